@@ -1,0 +1,1 @@
+//! The unipool command.

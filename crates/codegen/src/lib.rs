@@ -1,0 +1,1 @@
+//! What the CUDA and WGSL kernel generators of unipool share.

@@ -1,0 +1,1 @@
+//! SIMD and threaded CPU kernels of unipool.

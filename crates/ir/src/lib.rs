@@ -1,0 +1,1 @@
+//! The vocabulary of unipool: dtypes, layouts, primitives and kernels.

@@ -1,0 +1,1 @@
+//! The memory pool, streams and back-end interface of unipool.

@@ -1,0 +1,1 @@
+//! Lazy arrays in one memory pool that CPU and GPU share.

@@ -1,0 +1,1 @@
+//! The Metal and Vulkan back end of unipool.
