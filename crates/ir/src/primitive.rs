@@ -1,0 +1,156 @@
+//! The operations that graphs are made of, and the shapes of their results.
+
+use serde::{Deserialize, Serialize};
+use smallvec::smallvec;
+
+use crate::{
+    AxisSet, BinaryOp, Dtype, ReduceOp, Result, Routine, Scalar, Shape, Slice, Spec, Specs, Tuple, UnaryOp,
+    View, bail, broadcast_shapes, ensure, error,
+};
+
+/// What a [`Primitive::Reduce`] computes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Reduction {
+    /// A fold of the elements.
+    Fold(ReduceOp),
+    /// Their sum over their count, divided before it is narrowed.
+    Mean,
+}
+
+/// One node of a graph. Public operations are compositions of these.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Primitive {
+    /// An array with one value everywhere.
+    Fill(Scalar, Shape),
+    /// The numbers from zero up to a length, as 32- or 64-bit integers.
+    Iota(usize, Dtype),
+    /// A function of each element.
+    Unary(UnaryOp),
+    /// A function of two inputs of one dtype, which broadcast.
+    Binary(BinaryOp),
+    /// Chooses between its second and third input by its first; all three broadcast.
+    Select,
+    /// Converts each element.
+    Cast(Dtype),
+    /// Folds some axes, of which there is at least one.
+    Reduce {
+        /// What it computes.
+        reduction: Reduction,
+        /// The folded axes.
+        axes: AxisSet,
+        /// Whether they stay, with length one.
+        keepdims: bool,
+    },
+    /// Moves no bytes, if it can be helped.
+    View(View),
+    /// The input, stored in row-major order.
+    Contiguous {
+        /// Whether column-major order will do too.
+        allow_column_major: bool,
+    },
+    /// Joins its inputs along an axis.
+    Concatenate(usize),
+    /// The first input with a part replaced by the second, which broadcasts to it.
+    SliceUpdate(Slice),
+    /// The first input, not to be had before the others are computed.
+    Depends,
+    /// An operation with a kernel of its own.
+    Routine(Routine),
+}
+
+impl Primitive {
+    /// A lower-case name for messages and plans.
+    pub fn name(&self) -> String {
+        let debug = match self {
+            Self::Unary(op) => format!("{op:?}"),
+            Self::Binary(op) => format!("{op:?}"),
+            Self::Reduce { reduction: Reduction::Fold(op), .. } => format!("{op:?}"),
+            Self::Reduce { reduction, .. } => format!("{reduction:?}"),
+            Self::View(view) => format!("{view:?}"),
+            Self::Routine(Routine::Linalg(linalg)) => format!("{linalg:?}"),
+            Self::Routine(routine) => format!("{routine:?}"),
+            _ => format!("{self:?}"),
+        };
+        let mut name = String::new();
+        for letter in debug.chars().take_while(char::is_ascii_alphanumeric) {
+            if letter.is_ascii_uppercase() && !name.is_empty() {
+                name.push('_');
+            }
+            name.push(letter.to_ascii_lowercase());
+        }
+        name
+    }
+
+    /// The shapes and dtypes of the results.
+    ///
+    /// This is the gate that keeps kernels in bounds: it refuses any inputs and attributes that
+    /// they could not run safely, wherever those came from.
+    pub fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
+        let specs = match self {
+            Self::Routine(routine) => routine.infer(inputs)?,
+            _ => smallvec![self.infer_one(inputs)?],
+        };
+        for spec in &specs {
+            spec.validate("").or_else(|_| spec.validate(&self.name()))?;
+        }
+        Ok(specs)
+    }
+
+    fn infer_one(&self, inputs: &[&Spec]) -> Result<Spec> {
+        let refuse = |dtype: Dtype| error!(Value, "[{}] Arrays of {dtype} are not supported.", self.name());
+        let broadcast = |a: &[usize], b: &[usize]| {
+            broadcast_shapes("", a, b).or_else(|_| broadcast_shapes(&self.name(), a, b))
+        };
+        Ok(match (self, inputs) {
+            (Self::Fill(value, shape), []) => Spec::new(shape, value.dtype()),
+            (&Self::Iota(length, dtype), []) if dtype.is_integer() && dtype.size() >= 4 => {
+                Spec::new(&[length], dtype)
+            }
+            (Self::Unary(op), [a]) => Spec::new(&a.shape, op.dtype(a.dtype).ok_or_else(|| refuse(a.dtype))?),
+            (Self::Binary(op), [a, b]) if a.dtype == b.dtype => Spec {
+                dtype: op.dtype(a.dtype).ok_or_else(|| refuse(a.dtype))?,
+                shape: broadcast(&a.shape, &b.shape)?,
+            },
+            (Self::Select, [mask, a, b]) if mask.dtype == Dtype::Bool && a.dtype == b.dtype => {
+                Spec { shape: broadcast(&mask.shape, &broadcast(&a.shape, &b.shape)?)?, dtype: a.dtype }
+            }
+            (&Self::Cast(dtype), [a]) => Spec::new(&a.shape, dtype),
+            (&Self::Reduce { reduction, axes, keepdims }, [a])
+                if !axes.is_empty() && axes.fits(a.shape.len()) =>
+            {
+                let dtype = match reduction {
+                    Reduction::Fold(op) => op.combine().dtype(a.dtype),
+                    Reduction::Mean => BinaryOp::Divide.dtype(a.dtype),
+                };
+                let shape = if keepdims { axes.collapse(&a.shape) } else { axes.remove(&a.shape) };
+                Spec { shape, dtype: dtype.ok_or_else(|| refuse(a.dtype))? }
+            }
+            (Self::View(view), [a]) => view.infer(a)?,
+            (Self::Contiguous { .. }, [a]) | (Self::Depends, [a, ..]) => (*a).clone(),
+            (&Self::Concatenate(axis), [first, rest @ ..]) if axis < first.shape.len() => {
+                concatenate(axis, first, rest)?
+            }
+            (Self::SliceUpdate(slice), [a, update]) if a.dtype == update.dtype => {
+                slice.validate(&a.shape)?;
+                View::Broadcast(slice.shape.clone()).infer(update)?;
+                (*a).clone()
+            }
+            _ => bail!("[{}] It cannot take the inputs {inputs:?}.", self.name()),
+        })
+    }
+}
+
+fn concatenate(axis: usize, first: &Spec, rest: &[&Spec]) -> Result<Spec> {
+    let others = AxisSet::EMPTY.with(axis);
+    let mut joined = first.clone();
+    for next in rest {
+        ensure!(
+            next.dtype == first.dtype && others.collapse(&next.shape) == others.collapse(&first.shape),
+            "[concatenate] Shapes {} and {} must agree in all but axis {axis}.",
+            Tuple(&first.shape),
+            Tuple(&next.shape)
+        );
+        joined.shape[axis] = joined.shape[axis].saturating_add(next.shape[axis]);
+    }
+    Ok(joined)
+}

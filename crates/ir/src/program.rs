@@ -1,0 +1,210 @@
+//! Fused kernels: a scalar program run at every point of an index space.
+//!
+//! Copies, casts, fills, elementwise chains, reductions and whole softmaxes are all of this one
+//! form. The space has kept axes and reduced axes; a *row* is the points that differ only in the
+//! reduced ones. Without reduced axes the kernel is a plain map.
+
+use std::sync::Arc;
+
+use crate::{AxisSet, BinaryOp, Dtype, ReduceOp, Routine, Scalar, Shape, UnaryOp};
+
+/// The result of an instruction: its index in [`Program::instructions`].
+pub type Value = usize;
+
+/// What an instruction computes from earlier ones.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Expr {
+    /// The element of this input of the launch.
+    Load(usize),
+    /// This entry of [`Fused::constants`]. It is an argument, so that a new value compiles nothing.
+    Constant(usize),
+    /// The number that this entry of [`Fused::counters`] gives the point, as a 32- or 64-bit integer.
+    Counter(usize),
+    /// A function of one value.
+    Unary(UnaryOp, Value),
+    /// A function of two values of one dtype.
+    Binary(BinaryOp, Value, Value),
+    /// A `bool`, the value if true and the value if false.
+    Select(Value, Value, Value),
+    /// Converts to the instruction's dtype. Integers wrap; floats become integers by truncating and
+    /// saturating, NaN as 0; anything nonzero is true; a complex number gives its real part. The way
+    /// to and from a 16-bit float leads through `float32`.
+    Cast(Value),
+    /// Folds the value over the row. The dtype stays, and is never a 16-bit float.
+    Reduce(ReduceOp, Value),
+}
+
+impl Expr {
+    /// The values that it reads.
+    pub fn operands(self) -> impl Iterator<Item = Value> {
+        let (values, count) = match self {
+            Self::Load(_) | Self::Constant(_) | Self::Counter(_) => ([0; 3], 0),
+            Self::Unary(_, a) | Self::Cast(a) | Self::Reduce(_, a) => ([a, 0, 0], 1),
+            Self::Binary(_, a, b) => ([a, b, 0], 2),
+            Self::Select(condition, a, b) => ([condition, a, b], 3),
+        };
+        values.into_iter().take(count)
+    }
+}
+
+/// One step of a [`Program`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Instruction {
+    /// What it computes.
+    pub expr: Expr,
+    /// The type of the result, to which it is rounded before any use.
+    pub dtype: Dtype,
+    /// Whether it is the same all along a row: a constant, a reduction, a load of an input that has
+    /// no reduced axes, or a function of such values. In a plain map: whether it is constant.
+    pub per_row: bool,
+    /// How many passes over the row must have ended before it can be computed.
+    pub stage: u8,
+}
+
+/// Writes a value to the output of the launch with the same index.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Store {
+    /// What to write; it has the output's dtype.
+    pub value: Value,
+    /// Whether the output has one element a row rather than one a point.
+    pub per_row: bool,
+}
+
+/// The code of a fused kernel. It holds no size, stride or constant, so it can key a kernel cache.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Program {
+    /// The steps, each after its operands.
+    pub instructions: Vec<Instruction>,
+    /// One store for each output.
+    pub stores: Vec<Store>,
+}
+
+impl Program {
+    /// The number of passes over a row that end in reductions; zero for a plain map.
+    pub fn stages(&self) -> u8 {
+        self.instructions.iter().map(|instruction| instruction.stage).max().unwrap_or(0)
+    }
+
+    /// Whether work at every point of a row follows a reduction, as in a softmax.
+    ///
+    /// The planner makes such programs only where the reduced axes are the last ones, and where one
+    /// thread or block a row is a sound way to run them. Any other reduction may have any axes and
+    /// sizes, so back ends split its rows.
+    pub fn revisits_rows(&self) -> bool {
+        let late = |value: Value| self.instructions[value].stage > 0;
+        self.stages() > 1
+            || self.instructions.iter().any(|instruction| instruction.stage > 0 && !instruction.per_row)
+            || self.stores.iter().any(|store| !store.per_row && late(store.value))
+    }
+}
+
+/// A [`Program`] with its index space and arguments.
+///
+/// Every operand of the launch has the layout of [`Fused::shape`], with stride zero where it is
+/// broadcast; see [`Space`](crate::Space). Outputs may be strided, and overlap no input.
+#[derive(Clone, Debug)]
+pub struct Fused {
+    /// The code.
+    pub program: Arc<Program>,
+    /// The index space.
+    pub shape: Shape,
+    /// The axes that reductions fold; empty exactly when there is none.
+    pub reduced: AxisSet,
+    /// The values of [`Expr::Constant`].
+    pub constants: Vec<Scalar>,
+    /// For each [`Expr::Counter`], the axis whose index it is.
+    pub counters: Vec<usize>,
+}
+
+impl Fused {
+    /// Copies its one input to its one output, converting the elements.
+    pub fn copy(shape: &[usize], from: Dtype, to: Dtype) -> Self {
+        let mut builder = ProgramBuilder::default();
+        let loaded = builder.load(0, from, false);
+        let value = builder.cast(loaded, to);
+        builder.store(value, false);
+        builder.finish(shape, AxisSet::EMPTY)
+    }
+
+    /// Writes `value` to every element of its one output.
+    pub fn fill(shape: &[usize], value: Scalar) -> Self {
+        let mut builder = ProgramBuilder::default();
+        let value = builder.constant(value);
+        builder.store(value, false);
+        builder.finish(shape, AxisSet::EMPTY)
+    }
+}
+
+/// What a back end is asked to run.
+#[derive(Clone, Debug)]
+pub enum Kernel {
+    /// Generated code.
+    Fused(Fused),
+    /// A hand-written kernel or a vendor's.
+    Routine(Routine),
+}
+
+/// Assembles a [`Fused`] kernel, working out the stage of each instruction.
+#[derive(Default)]
+pub struct ProgramBuilder {
+    program: Program,
+    constants: Vec<Scalar>,
+    counters: Vec<usize>,
+}
+
+impl ProgramBuilder {
+    /// Appends an instruction whose operands are earlier values.
+    pub fn push(&mut self, expr: Expr, dtype: Dtype) -> Value {
+        let (mut per_row, mut stage) = (true, 0);
+        for operand in expr.operands().map(|value| &self.program.instructions[value]) {
+            per_row &= operand.per_row;
+            stage = stage.max(operand.stage);
+        }
+        if matches!(expr, Expr::Reduce(..)) {
+            (per_row, stage) = (true, stage + 1);
+        }
+        self.append(Instruction { expr, dtype, per_row, stage })
+    }
+
+    /// Reads an input; `per_row` says that it has no reduced axes.
+    pub fn load(&mut self, input: usize, dtype: Dtype, per_row: bool) -> Value {
+        self.append(Instruction { expr: Expr::Load(input), dtype, per_row, stage: 0 })
+    }
+
+    /// Adds a scalar argument.
+    pub fn constant(&mut self, value: Scalar) -> Value {
+        self.constants.push(value);
+        self.push(Expr::Constant(self.constants.len() - 1), value.dtype())
+    }
+
+    /// The index of each point along `axis`.
+    pub fn counter(&mut self, axis: usize, dtype: Dtype) -> Value {
+        self.counters.push(axis);
+        let expr = Expr::Counter(self.counters.len() - 1);
+        self.append(Instruction { expr, dtype, per_row: false, stage: 0 })
+    }
+
+    /// Converts a value, unless it has that dtype.
+    pub fn cast(&mut self, value: Value, dtype: Dtype) -> Value {
+        if self.program.instructions[value].dtype == dtype {
+            return value;
+        }
+        self.push(Expr::Cast(value), dtype)
+    }
+
+    /// Adds an output.
+    pub fn store(&mut self, value: Value, per_row: bool) {
+        self.program.stores.push(Store { value, per_row });
+    }
+
+    /// The kernel that runs the program over `shape`.
+    pub fn finish(self, shape: &[usize], reduced: AxisSet) -> Fused {
+        let Self { program, constants, counters } = self;
+        Fused { program: Arc::new(program), shape: Shape::from_slice(shape), reduced, constants, counters }
+    }
+
+    fn append(&mut self, instruction: Instruction) -> Value {
+        self.program.instructions.push(instruction);
+        self.program.instructions.len() - 1
+    }
+}

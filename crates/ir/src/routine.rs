@@ -1,0 +1,233 @@
+//! Operations with kernels of their own: what each computes, and what a back end may rely on.
+//!
+//! No operand of a launch is empty. Outputs are contiguous, and so are inputs, unless a routine says
+//! otherwise. An *index* input has one of the four 32- and 64-bit integer dtypes; negative indices
+//! count from the end, and one that is out of range touches no memory and fails the launch with
+//! [`index_error`].
+
+use serde::{Deserialize, Serialize};
+use smallvec::smallvec;
+
+use crate::{
+    AxisSet, BinaryOp, Conv, Dtype, Error, Linalg, ReduceOp, Result, Shape, Spec, Specs, Tuple, bail,
+    broadcast_shapes, ensure, error,
+};
+
+/// An operation that is not a fused program.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Routine {
+    /// `[.., M, K] × [.., K, N]`, in any dtype but `bool`, summed in `float32` or wider.
+    ///
+    /// A launch has both inputs broadcast to the output's batch axes, with strides that are not
+    /// negative, and each has a [`matrix_order`](crate::Layout::matrix_order).
+    Matmul {
+        /// Whether `float32` inputs may be rounded to TF32.
+        tf32: bool,
+    },
+    /// From `a [A, M, K]`, `b [B, K, N]` and two index inputs of one shape and dtype, the products
+    /// `a[left[i]] × b[right[i]]`. The matrices are laid out as for [`Routine::Matmul`].
+    GatherMatmul {
+        /// Whether `float32` inputs may be rounded to TF32.
+        tf32: bool,
+    },
+    /// From `a [M, K]`, `b [K, N]` and `uint32` pairs `[.., 2]`, the products `a[:, s..e] × b[s..e]`;
+    /// zero where `s >= e`, an index error where `e > K`. Laid out as for [`Routine::Matmul`].
+    SegmentedMatmul {
+        /// Whether `float32` inputs may be rounded to TF32.
+        tf32: bool,
+    },
+    /// From a source and one index input for each of the axes, all of one dtype, an array whose shape
+    /// is that of the indices followed by the source's other axes.
+    ///
+    /// A launch has the indices broadcast to one shape, and any strides in any input.
+    Gather(AxisSet),
+    /// The reverse of a gather: from a target, updates that broadcast to the gather's shape, and the
+    /// indices, the target with the updates applied.
+    ///
+    /// A launch's inputs are only the updates and indices, broadcast and with any strides. Its output
+    /// already holds the target, with its axes stored in any order.
+    Scatter {
+        /// The indexed axes.
+        axes: AxisSet,
+        /// How an update joins what is there; sums are kept in a wide type. Without it an update
+        /// replaces, and of several for one place the last in row-major order stays.
+        combine: Option<ReduceOp>,
+    },
+    /// A running fold along one axis, kept in a wide type and blocked so that it does not stall.
+    Scan {
+        /// An operation with an [identity](BinaryOp::identity).
+        op: BinaryOp,
+        /// The axis.
+        axis: usize,
+        /// Whether it runs from the end.
+        reverse: bool,
+        /// Whether an element takes part in its own result.
+        inclusive: bool,
+    },
+    /// A stable ascending sort of the last axis. NaN comes last; the two zeros are equal.
+    Sort {
+        /// Whether to give the `uint32` positions instead of the values.
+        indices: bool,
+    },
+    /// Like a sort, but only element `kth` need be in its place, with none greater before it and
+    /// none less after it. Both forms arrange the same input alike.
+    Partition {
+        /// The place along the last axis.
+        kth: usize,
+        /// Whether to give the `uint32` positions instead of the values.
+        indices: bool,
+    },
+    /// From sorted rows `[.., N]` and values `[.., M]`, the `uint32` places at which to insert them.
+    SearchSorted {
+        /// Whether a value goes after its equals.
+        right: bool,
+    },
+    /// From `uint32` keys `[.., 2]`, this many random `uint32` for each key.
+    ///
+    /// With `half = ceil(n / 2)`, Threefry-2x32 (20 rounds) of the counter `(i, i + half)` gives
+    /// words `i` and `i + half`. For odd `n` the last counter is `(half - 1, 0)` and gives one word.
+    RandomBits(usize),
+    /// A convolution or one of its gradients.
+    Conv(Conv),
+    /// A Fourier transform.
+    Fft(Fft),
+    /// A matrix factorisation or solver.
+    Linalg(Linalg),
+}
+
+/// An unnormalised Fourier transform over the last axes, in `complex64`.
+///
+/// A real transform takes `float32` and keeps the first `n / 2 + 1` terms of the last axis. Its
+/// inverse takes those, ignores the imaginary parts that symmetry rules out, and gives `float32`.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Fft {
+    /// The lengths of the transformed axes in the signal.
+    pub lengths: Shape,
+    /// Whether it goes from spectrum to signal.
+    pub inverse: bool,
+    /// Whether the signal is real.
+    pub real: bool,
+}
+
+impl Fft {
+    fn infer(&self, input: &Spec) -> Option<Spec> {
+        let signal = Spec::new(&self.lengths, if self.real { Dtype::F32 } else { Dtype::C64 });
+        let mut spectrum = Spec::new(&self.lengths, Dtype::C64);
+        let last = spectrum.shape.last_mut()?;
+        if self.real {
+            *last = *last / 2 + 1;
+        }
+        let (from, mut to) = if self.inverse { (spectrum, signal) } else { (signal, spectrum) };
+        to.shape.insert_from_slice(0, input.shape.strip_suffix(&from.shape[..])?);
+        (input.dtype == from.dtype && !self.lengths.contains(&0)).then_some(to)
+    }
+}
+
+/// The failure of a launch that met `index` on an axis of `length`.
+pub fn index_error(index: i128, length: usize) -> Error {
+    error!(Index, "[index] Index {index} is out of range for an axis of length {length}.")
+}
+
+impl Routine {
+    pub(crate) fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
+        let spec = match (self, inputs) {
+            (Self::Matmul { .. }, [a, b]) => {
+                let matrix = product_shape(a, b)?;
+                let batch = |x: &Spec| Shape::from_slice(&x.shape[..x.shape.len() - 2]);
+                Some(joined(&broadcast_shapes("matmul", &batch(a), &batch(b))?, &matrix, a.dtype))
+            }
+            (Self::GatherMatmul { .. }, [a, b, left, right]) => {
+                let fits = a.shape.len() == 3 && b.shape.len() == 3 && left == right && is_index(left.dtype);
+                fits.then_some(joined(&left.shape, &product_shape(a, b)?, a.dtype))
+            }
+            (Self::SegmentedMatmul { .. }, [a, b, segments]) => {
+                let fits = a.shape.len() == 2 && b.shape.len() == 2 && segments.dtype == Dtype::U32;
+                let matrix = product_shape(a, b)?;
+                segments.shape.strip_suffix(&[2]).filter(|_| fits).map(|s| joined(s, &matrix, a.dtype))
+            }
+            (&Self::Gather(axes), [source, indices @ ..]) => Some(gathered(source, axes, indices)?),
+            (&Self::Scatter { axes, combine }, [target, updates, indices @ ..]) => {
+                let wanted = gathered(target, axes, indices)?;
+                wanted.validate("scatter")?;
+                ensure!(
+                    broadcast_shapes("", &updates.shape, &wanted.shape).is_ok_and(|s| s == wanted.shape),
+                    "[scatter] Updates of shape {} cannot be broadcast to {}.",
+                    Tuple(&updates.shape),
+                    Tuple(&wanted.shape)
+                );
+                let combines = combine.is_none_or(|op| op.combine().dtype(target.dtype).is_some());
+                (combines && updates.dtype == target.dtype).then(|| (*target).clone())
+            }
+            (&Self::Scan { op, axis, .. }, [a]) => {
+                let folds = op.identity(a.dtype).is_some() && op.dtype(a.dtype).is_some();
+                (folds && axis < a.shape.len()).then(|| (*a).clone())
+            }
+            (&Self::Sort { indices }, [a]) => sorted(a, indices),
+            (&Self::Partition { kth, indices }, [a]) => sorted(a, indices).filter(|_| kth < last(a)),
+            (Self::SearchSorted { .. }, [rows, values]) => {
+                let batch = |x: &Spec| x.shape.split_last().map(|(_, batch)| Shape::from_slice(batch));
+                let fits = rows.dtype == values.dtype && batch(rows) == batch(values);
+                sorted(rows, true).filter(|_| fits).map(|_| Spec::new(&values.shape, Dtype::U32))
+            }
+            (&Self::RandomBits(words), [keys]) => {
+                ensure!(u32::try_from(words).is_ok(), "[random] One key cannot give {words} words.");
+                let batch = keys.shape.strip_suffix(&[2]).filter(|_| keys.dtype == Dtype::U32);
+                batch.map(|batch| joined(batch, &[words], Dtype::U32))
+            }
+            (Self::Conv(conv), [a, b]) => Some(conv.infer(a, b)?),
+            (Self::Fft(fft), [a]) => fft.infer(a),
+            (Self::Linalg(linalg), _) => return linalg.infer(inputs),
+            _ => None,
+        };
+        let spec = spec.ok_or_else(|| error!(Value, "{self:?} cannot take the inputs {inputs:?}."))?;
+        Ok(smallvec![spec])
+    }
+}
+
+fn is_index(dtype: Dtype) -> bool {
+    dtype.is_integer() && dtype.size() >= 4
+}
+
+fn last(a: &Spec) -> usize {
+    a.shape.last().copied().unwrap_or(0)
+}
+
+fn joined(outer: &[usize], inner: &[usize], dtype: Dtype) -> Spec {
+    Spec { shape: outer.iter().chain(inner).copied().collect(), dtype }
+}
+
+fn product_shape(a: &Spec, b: &Spec) -> Result<[usize; 2]> {
+    ensure!(
+        a.dtype == b.dtype && a.dtype != Dtype::Bool,
+        "[matmul] Cannot multiply matrices of {} and {}.",
+        a.dtype,
+        b.dtype
+    );
+    match (&a.shape[..], &b.shape[..]) {
+        (&[.., rows, inner], &[.., other, columns]) if inner == other => Ok([rows, columns]),
+        _ => bail!(
+            "[matmul] The last axis of shape {} must match the second to last of shape {}.",
+            Tuple(&a.shape),
+            Tuple(&b.shape)
+        ),
+    }
+}
+
+fn gathered(source: &Spec, axes: AxisSet, indices: &[&Spec]) -> Result<Spec> {
+    ensure!(
+        !indices.is_empty()
+            && axes.len() == indices.len()
+            && axes.fits(source.shape.len())
+            && indices.iter().all(|index| is_index(index.dtype) && index.dtype == indices[0].dtype),
+        "[index] Shape {} cannot be indexed by {indices:?}.",
+        Tuple(&source.shape)
+    );
+    let shape =
+        indices.iter().try_fold(Shape::new(), |s, index| broadcast_shapes("index", &s, &index.shape))?;
+    Ok(joined(&shape, &axes.remove(&source.shape), source.dtype))
+}
+
+fn sorted(a: &Spec, indices: bool) -> Option<Spec> {
+    u32::try_from(*a.shape.last()?).ok()?;
+    Some(Spec::new(&a.shape, if indices { Dtype::U32 } else { a.dtype }))
+}

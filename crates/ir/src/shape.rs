@@ -1,0 +1,153 @@
+//! Shapes, sets of axes and broadcasting.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
+
+use crate::{Dtype, Result, bail, ensure};
+
+/// The most axes that an array can have.
+pub const MAX_RANK: usize = 64;
+
+/// The length of each axis.
+pub type Shape = SmallVec<[usize; 4]>;
+
+/// What is known of an array before it is computed.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Spec {
+    /// The length of each axis.
+    pub shape: Shape,
+    /// The type of the elements.
+    pub dtype: Dtype,
+}
+
+/// The outputs of a primitive, of which there is nearly always one.
+pub type Specs = SmallVec<[Spec; 1]>;
+
+impl Spec {
+    /// An unchecked spec; see [`Spec::validate`].
+    pub fn new(shape: &[usize], dtype: Dtype) -> Self {
+        Self { shape: Shape::from_slice(shape), dtype }
+    }
+
+    /// Refuses a spec so large that arithmetic on its sizes and strides could overflow.
+    pub fn validate(&self, op: &str) -> Result<()> {
+        let rank = self.shape.len();
+        ensure!(rank <= MAX_RANK, "[{op}] An array has at most {MAX_RANK} axes, not {rank}.");
+        let widest_element = Dtype::F64.size();
+        let bytes = self.shape.iter().try_fold(widest_element, |bytes, &n| bytes.checked_mul(n.max(1)));
+        ensure!(
+            bytes.is_some_and(|bytes| isize::try_from(bytes).is_ok()),
+            "[{op}] Shape {} is too large to allocate.",
+            Tuple(&self.shape)
+        );
+        Ok(())
+    }
+
+    /// The number of elements.
+    pub fn size(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// The bytes that a contiguous copy takes.
+    pub fn bytes(&self) -> usize {
+        self.size() * self.dtype.size()
+    }
+}
+
+/// The shape that both broadcast to. `op` opens the error message.
+pub fn broadcast_shapes(op: &str, a: &[usize], b: &[usize]) -> Result<Shape> {
+    let (long, short) = if a.len() >= b.len() { (a, b) } else { (b, a) };
+    let mut shape = Shape::from_slice(long);
+    for (length, &other) in shape.iter_mut().rev().zip(short.iter().rev()) {
+        if *length == 1 {
+            *length = other;
+        } else if other != 1 && other != *length {
+            bail!("[{op}] Shapes {} and {} cannot be broadcast.", Tuple(a), Tuple(b));
+        }
+    }
+    Ok(shape)
+}
+
+/// Prints a list of numbers as `(2,3)`, for messages.
+pub struct Tuple<'a, T>(pub &'a [T]);
+
+impl<T: fmt::Display> fmt::Display for Tuple<'_, T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let items: Vec<String> = self.0.iter().map(T::to_string).collect();
+        write!(f, "({})", items.join(","))
+    }
+}
+
+/// A set of axes, each below [`MAX_RANK`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct AxisSet(u64);
+
+impl AxisSet {
+    /// No axes.
+    pub const EMPTY: Self = Self(0);
+
+    /// Every axis of an array of that rank.
+    pub fn all(rank: usize) -> Self {
+        (0..rank).collect()
+    }
+
+    /// Whether `axis` is in the set.
+    pub fn contains(self, axis: usize) -> bool {
+        axis < MAX_RANK && self.0 >> axis & 1 == 1
+    }
+
+    /// The set with `axis` added.
+    pub fn with(self, axis: usize) -> Self {
+        Self(self.0 | 1u64.unbounded_shl(axis as u32))
+    }
+
+    /// The number of axes.
+    pub fn len(self) -> usize {
+        self.0.count_ones() as usize
+    }
+
+    /// Whether it has no axes.
+    pub fn is_empty(self) -> bool {
+        self.0 == 0
+    }
+
+    /// Whether an array of that rank has all of these axes.
+    pub fn fits(self, rank: usize) -> bool {
+        self.0.unbounded_shr(rank as u32) == 0
+    }
+
+    /// The axes, ascending.
+    pub fn iter(self) -> impl DoubleEndedIterator<Item = usize> + Clone {
+        (0..MAX_RANK - self.0.leading_zeros() as usize).filter(move |&axis| self.contains(axis))
+    }
+
+    /// The items at these axes.
+    pub fn select<T: Copy>(self, items: &[T]) -> SmallVec<[T; 4]> {
+        self.iter().map(|axis| items[axis]).collect()
+    }
+
+    /// The items at all other axes.
+    pub fn remove<T: Copy>(self, items: &[T]) -> SmallVec<[T; 4]> {
+        items.iter().enumerate().filter(|(axis, _)| !self.contains(*axis)).map(|(_, &item)| item).collect()
+    }
+
+    /// The inverse of [`AxisSet::remove`], with `filler` at these axes.
+    pub fn insert<T: Copy>(self, items: &[T], filler: T) -> SmallVec<[T; 4]> {
+        let mut items = SmallVec::from_slice(items);
+        self.iter().for_each(|axis| items.insert(axis, filler));
+        items
+    }
+
+    /// `shape` with these axes at length one.
+    pub fn collapse(self, shape: &[usize]) -> Shape {
+        shape.iter().enumerate().map(|(axis, &n)| if self.contains(axis) { 1 } else { n }).collect()
+    }
+}
+
+impl FromIterator<usize> for AxisSet {
+    fn from_iter<I: IntoIterator<Item = usize>>(axes: I) -> Self {
+        axes.into_iter().fold(Self::EMPTY, Self::with)
+    }
+}

@@ -1,0 +1,167 @@
+//! What the runtime asks of a back end.
+
+use std::any::Any;
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::time::Duration;
+
+use unipool_ir::{Dtype, Kernel, Layout, Result};
+
+/// One allocation, freed when dropped. The runtime drops it only once no work on it is in flight.
+///
+/// A back end finds its own type again with [`Operand::memory_as`].
+pub trait Memory: Any + Send + Sync {
+    /// Its first byte, if the CPU can address it.
+    fn host_address(&self) -> Option<NonNull<u8>>;
+
+    /// Its first byte as CUDA addresses it, for sharing with other libraries.
+    fn cuda_address(&self) -> Option<u64> {
+        None
+    }
+}
+
+/// An input or output of a launch. The layout lies within the memory, whose start is aligned to the
+/// dtype, and to 64 bytes unless it was adopted.
+#[derive(Clone)]
+pub struct Operand<'a> {
+    /// The bytes, in a form that the launch's processor can address.
+    pub memory: &'a dyn Memory,
+    /// The type of the elements.
+    pub dtype: Dtype,
+    /// Where they lie.
+    pub layout: Layout,
+}
+
+impl<'a> Operand<'a> {
+    /// The memory as the type that the back end allocated.
+    ///
+    /// # Panics
+    /// If it is another back end's, which would be a fault of the runtime.
+    pub fn memory_as<M: Memory>(&self) -> &'a M {
+        (self.memory as &dyn Any).downcast_ref().expect("operands are in the memory of their back end")
+    }
+}
+
+/// One kernel with its operands. Nothing else touches the outputs while it runs, but a part of one
+/// may already hold results, so bytes outside an output's layout must keep their values.
+#[derive(Clone, Copy)]
+pub struct Launch<'a> {
+    /// What to run.
+    pub kernel: &'a Kernel,
+    /// What it reads.
+    pub inputs: &'a [Operand<'a>],
+    /// What it writes.
+    pub outputs: &'a [Operand<'a>],
+}
+
+/// Runs a launch on the CPU, to its end.
+///
+/// # Safety
+/// The launch must keep the promises of [`Operand`], [`Launch`] and its kernel, in host memory.
+pub type HostKernels = unsafe fn(Launch<'_>, &dyn Scratch) -> Result<()>;
+
+/// Lends uninitialised memory from the pool for the length of one launch.
+pub trait Scratch: Sync {
+    /// At least `bytes` bytes that the launch's processor can address.
+    fn allocate(&self, bytes: usize) -> Result<&dyn Memory>;
+}
+
+/// Who can address an allocation of a GPU back end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Visibility {
+    /// The GPU, and the CPU at a fixed address with no flushing.
+    Shared,
+    /// The GPU alone.
+    Private,
+}
+
+/// Memory that a GPU back end did not allocate.
+#[derive(Clone, Copy, Debug)]
+pub enum Foreign {
+    /// Ordinary host memory, at any alignment. Its pages may overlap those of other imports.
+    Host(NonNull<u8>),
+    /// An allocation of another library on the same CUDA device.
+    Cuda(u64),
+}
+
+/// The most that one fused kernel may hold.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// Inputs and outputs together.
+    pub operands: usize,
+    /// Instructions, roughly: the planner adds a few casts around reductions.
+    pub instructions: usize,
+}
+
+/// Facts about a GPU.
+#[derive(Clone, Debug)]
+pub struct GpuInfo {
+    /// The product's name.
+    pub name: String,
+    /// `cuda`, `vulkan` or `metal`.
+    pub api: &'static str,
+    /// Such as `sm_90`.
+    pub architecture: String,
+    /// Whether it works in the CPU's memory at full speed.
+    pub unified: bool,
+    /// The bytes of memory that it has, if known.
+    pub memory: Option<usize>,
+    /// The bounds on fusion.
+    pub limits: Limits,
+}
+
+/// A GPU. Any thread may call it.
+pub trait Backend: Send + Sync {
+    /// What it is.
+    fn info(&self) -> &GpuInfo;
+
+    /// Whether it can run `kernel` on inputs and then outputs of these dtypes and layouts. If not,
+    /// the CPU does, and that is counted.
+    fn supports(&self, kernel: &Kernel, operands: &[(Dtype, &Layout)]) -> bool;
+
+    /// `bytes` uninitialised bytes, a positive multiple of 64. Exhaustion is an
+    /// [`ErrorKind::Memory`](unipool_ir::ErrorKind::Memory) error that leaves the GPU usable.
+    fn allocate(&self, bytes: usize, visibility: Visibility) -> Result<Box<dyn Memory>>;
+
+    /// Lets kernels read foreign memory in place. If this fails for host memory, it is copied.
+    ///
+    /// # Safety
+    /// The `bytes` bytes must stay valid until the result is dropped.
+    unsafe fn import(&self, memory: Foreign, bytes: usize) -> Result<Box<dyn Memory>>;
+
+    /// Copies the start of `from`, whose writer has finished, to the host. It blocks until then, and
+    /// should not wait for work in any queue.
+    fn download(&self, from: &dyn Memory, to: &mut [u8]) -> Result<()>;
+
+    /// A new queue, for one stream.
+    fn queue(&self) -> Result<Box<dyn Queue>>;
+}
+
+/// Runs work on a GPU in order, without waiting for it. Successive calls may come from different
+/// threads, and work need not start before the next [`Queue::fence`].
+pub trait Queue: Send {
+    /// Copies host bytes to the start of private memory, after the work so far. `from` is not read
+    /// once this returns.
+    fn upload(&mut self, from: &[u8], to: &dyn Memory) -> Result<()>;
+
+    /// Adds a kernel. One that checks indices returns the [`Verdict`] on them.
+    ///
+    /// # Safety
+    /// The launch must keep the promises of [`Operand`], [`Launch`] and its kernel, and its memory
+    /// must live until a later fence has passed.
+    unsafe fn launch(&mut self, launch: Launch<'_>, scratch: &dyn Scratch) -> Result<Option<Verdict>>;
+
+    /// Starts all the work so far, and marks its end.
+    fn fence(&mut self) -> Result<Arc<dyn Fence>>;
+}
+
+/// Says whether a launch met bad data. It is called or dropped only after the launch has ended, and
+/// must be cheap: it reads a word of host-visible memory.
+pub type Verdict = Box<dyn FnOnce() -> Result<()> + Send>;
+
+/// A point in a queue. Once it has passed, the CPU sees what was written to shared memory before it.
+pub trait Fence: Send + Sync {
+    /// Whether it has passed, waiting up to `timeout` for that. Short waits must end promptly, and
+    /// long ones must not keep a core busy. An error means that the device is lost.
+    fn wait(&self, timeout: Duration) -> Result<bool>;
+}
