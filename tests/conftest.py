@@ -1,0 +1,67 @@
+"""Fixtures shared by the suite.
+
+The GPU is chosen per process with UNIPOOL_GPU. `-m gpu` runs only the tests on it, `-m "not gpu"` the
+others. With UNIPOOL_TEST_STRICT=1, a missing GPU or package fails instead of skipping.
+"""
+
+import os
+
+import pytest
+
+import unipool.core as mx
+from support import missing, require
+
+# Results are compared with float64, which TF32's ten bits of mantissa would not bear.
+os.environ.setdefault("MLX_ENABLE_TF32", "0")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if "gpu" in item.fixturenames:
+            item.add_marker("gpu")
+        if item.get_closest_marker("slow") and not config.getoption("--slow"):
+            item.add_marker(pytest.mark.skip(reason="needs --slow"))
+
+
+def find_gpu():
+    if os.environ.get("UNIPOOL_GPU") == "none":
+        pytest.skip("UNIPOOL_GPU=none")
+    if not mx.is_available(mx.gpu):
+        missing("a GPU (UNIPOOL_GPU=wgpu admits lavapipe)")
+    return mx.gpu
+
+
+@pytest.fixture(autouse=True)
+def cpu_by_default():
+    """Tests that ask for no device run on the CPU."""
+    mx.set_default_device(mx.cpu)
+
+
+@pytest.fixture
+def gpu(cpu_by_default):
+    """Runs the test with the GPU as the default device."""
+    mx.set_default_device(find_gpu())
+    return mx.gpu
+
+
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def device(request, cpu_by_default):
+    """Runs the test with each processor as the default device."""
+    chosen = mx.cpu if request.param == "cpu" else find_gpu()
+    mx.set_default_device(chosen)
+    return chosen
+
+
+@pytest.fixture(scope="session")
+def mlx():
+    """The real MLX package, on its CPU, with `core`, `nn`, `optimizers` and `utils` imported."""
+    core = require("mlx.core")
+    assert core is not mx, "the suite compares with real MLX: do not run it through `python -m unipool`"
+    core.set_default_device(core.cpu)
+    for name in ("nn", "optimizers", "utils"):
+        require(f"mlx.{name}")
+    return require("mlx")
