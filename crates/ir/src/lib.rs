@@ -29,7 +29,7 @@ pub use layout::{Layout, MatrixOrder, Strides};
 pub use linalg::Linalg;
 pub use num_complex::Complex32;
 pub use op::{BinaryOp, ReduceOp, UnaryOp};
-pub use primitive::{Primitive, Reduction};
+pub use primitive::{Primitive, Reduction, StorageMode};
 pub use program::{Expr, Fused, Instruction, Kernel, Program, ProgramBuilder, Store, Value};
 pub use routine::{Fft, Routine, index_error};
 pub use scalar::Scalar;

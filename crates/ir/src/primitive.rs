@@ -17,6 +17,18 @@ pub enum Reduction {
     Mean,
 }
 
+/// Where an array's bytes may be kept. It changes speed and memory use, never a result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum StorageMode {
+    /// One copy, which CPU and GPU both use in place. The default on unified memory.
+    Shared,
+    /// Kept where it is computed, and mirrored when the other processor first reads it. The default
+    /// beside a discrete GPU.
+    Managed,
+    /// Only in the GPU's memory once the GPU has used it. Each CPU read takes a temporary copy.
+    Private,
+}
+
 /// One node of a graph. Public operations are compositions of these.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Primitive {
@@ -48,6 +60,8 @@ pub enum Primitive {
         /// Whether column-major order will do too.
         allow_column_major: bool,
     },
+    /// A copy of the input in a storage mode.
+    Stored(StorageMode),
     /// Joins its inputs along an axis.
     Concatenate(usize),
     /// The first input with a part replaced by the second, which broadcasts to it.
@@ -126,7 +140,7 @@ impl Primitive {
                 Spec { shape, dtype: dtype.ok_or_else(|| refuse(a.dtype))? }
             }
             (Self::View(view), [a]) => view.infer(a)?,
-            (Self::Contiguous { .. }, [a]) | (Self::Depends, [a, ..]) => (*a).clone(),
+            (Self::Contiguous { .. } | Self::Stored(_), [a]) | (Self::Depends, [a, ..]) => (*a).clone(),
             (&Self::Concatenate(axis), [first, rest @ ..]) if axis < first.shape.len() => {
                 concatenate(axis, first, rest)?
             }

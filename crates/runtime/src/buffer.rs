@@ -1,0 +1,168 @@
+//! The bytes of an array, which exist as a promise from the moment their job is queued.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+
+use parking_lot::Mutex;
+use unipool_ir::{Dtype, Layout, Result, Spec, StorageMode};
+
+use crate::residency::Contents;
+use crate::{Event, Stream, gpu};
+
+/// A logical owner of bytes in the pool. Jobs keep the bytes alive too, but are not owners, so work
+/// in flight does not stand in the way of an update in place.
+pub struct Buffer(pub(crate) Arc<Storage>);
+
+pub(crate) struct Storage {
+    pub(crate) bytes: usize,
+    /// `None` follows the hardware, which may not have been looked at yet.
+    chosen_mode: Option<StorageMode>,
+    pub(crate) adopted: bool,
+    owners: AtomicUsize,
+    /// What has been queued. Apart from `contents`, whose lock is held for a whole transfer.
+    pub(crate) schedule: Mutex<Schedule>,
+    pub(crate) contents: Mutex<Contents>,
+}
+
+#[derive(Default)]
+pub(crate) struct Schedule {
+    pub(crate) last_write: Option<Event>,
+    /// The first stream to touch it, and whether any other has.
+    first_user: Option<&'static Stream>,
+    many_users: bool,
+    /// Where its bytes will be once the queued jobs have run.
+    pub(crate) residence: Residence,
+}
+
+/// Which processors can read a buffer without a transfer.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Residence {
+    /// The CPU can.
+    pub host: bool,
+    /// The GPU can.
+    pub gpu: bool,
+}
+
+impl Schedule {
+    pub(crate) fn note_use(&mut self, stream: &'static Stream) {
+        self.many_users |= *self.first_user.get_or_insert(stream) != stream;
+        *(if stream.is_gpu() { &mut self.residence.gpu } else { &mut self.residence.host }) = true;
+    }
+}
+
+impl Storage {
+    pub(crate) fn mode(&self) -> StorageMode {
+        self.chosen_mode.unwrap_or_else(gpu::natural_mode)
+    }
+}
+
+impl Buffer {
+    /// Room for `bytes`, which the first job to write it takes from the pool.
+    pub fn new(bytes: usize, mode: Option<StorageMode>) -> Self {
+        Self::with_contents(bytes, mode, false, Contents::default())
+    }
+
+    pub(crate) fn with_contents(
+        bytes: usize,
+        mode: Option<StorageMode>,
+        adopted: bool,
+        contents: Contents,
+    ) -> Self {
+        let residence = Residence { host: contents.host.is_some(), gpu: contents.device.is_some() };
+        Self(Arc::new(Storage {
+            bytes,
+            chosen_mode: mode.or_else(gpu::chosen_mode),
+            adopted,
+            owners: AtomicUsize::new(1),
+            schedule: Mutex::new(Schedule { residence, ..Schedule::default() }),
+            contents: Mutex::new(contents),
+        }))
+    }
+
+    /// Its size.
+    pub fn bytes(&self) -> usize {
+        self.0.bytes
+    }
+
+    /// A number that no other living buffer has.
+    pub fn id(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
+    }
+
+    /// Its storage mode.
+    pub fn mode(&self) -> StorageMode {
+        self.0.mode()
+    }
+
+    /// Whether someone else allocated it, at an address that may be aligned only for its own dtype.
+    pub fn is_adopted(&self) -> bool {
+        self.0.adopted
+    }
+
+    /// Where its bytes will be once the work queued so far has run. This does not depend on timing.
+    pub fn residence(&self) -> Residence {
+        self.0.schedule.lock().residence
+    }
+
+    /// Whether a job on `stream` may overwrite it: this is its only owner, and only that stream,
+    /// whose order protects earlier readers, has used it.
+    pub fn can_donate(&self, stream: &Stream) -> bool {
+        let schedule = self.0.schedule.lock();
+        let ordered = !schedule.many_users && schedule.first_user.is_none_or(|user| user == stream);
+        ordered && !self.0.adopted && self.0.owners.load(Acquire) == 1
+    }
+
+    /// Waits until it is written, and returns the error if that failed.
+    pub fn wait(&self) -> Result<()> {
+        let last_write = self.0.schedule.lock().last_write;
+        last_write.map_or(Ok(()), Event::wait)?;
+        self.0.contents.lock().health()
+    }
+}
+
+impl Clone for Buffer {
+    fn clone(&self) -> Self {
+        self.0.owners.fetch_add(1, Relaxed);
+        Self(self.0.clone())
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        self.0.owners.fetch_sub(1, AcqRel);
+    }
+}
+
+/// Elements in a buffer: the value of an array that has been scheduled.
+#[derive(Clone)]
+pub struct Tensor {
+    /// The bytes.
+    pub buffer: Buffer,
+    /// The type of the elements.
+    pub dtype: Dtype,
+    /// Where they lie.
+    pub layout: Layout,
+}
+
+impl Tensor {
+    /// A contiguous tensor in a new buffer, for a job to write.
+    pub fn new(spec: &Spec, mode: Option<StorageMode>) -> Self {
+        Self {
+            buffer: Buffer::new(spec.bytes(), mode),
+            dtype: spec.dtype,
+            layout: Layout::contiguous(&spec.shape),
+        }
+    }
+
+    /// Other elements of the same buffer.
+    pub fn with_layout(&self, layout: Layout) -> Self {
+        Self { buffer: self.buffer.clone(), dtype: self.dtype, layout }
+    }
+
+    /// Whether every element lies within the buffer.
+    pub fn is_in_bounds(&self) -> bool {
+        let span = self.layout.span();
+        span.start <= span.end && span.end <= self.buffer.bytes() / self.dtype.size()
+    }
+}

@@ -1,0 +1,40 @@
+//! The process's one GPU, and the storage mode that follows from it.
+
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+use unipool_ir::StorageMode;
+
+use crate::Backend;
+
+static GPU: OnceLock<Arc<dyn Backend>> = OnceLock::new();
+static CHOSEN_MODE: Mutex<Option<StorageMode>> = Mutex::new(None);
+
+/// Makes `backend` the process's GPU, unless it has one, and returns that GPU.
+pub fn install_gpu(backend: Arc<dyn Backend>) -> &'static dyn Backend {
+    crate::fork::watch();
+    &**GPU.get_or_init(|| backend)
+}
+
+/// The GPU, if one has been opened.
+pub fn gpu() -> Option<&'static dyn Backend> {
+    GPU.get().map(|backend| &**backend)
+}
+
+/// The mode of new buffers: the one that was set, else managed beside a discrete GPU, else shared.
+pub fn default_storage_mode() -> StorageMode {
+    chosen_mode().unwrap_or_else(natural_mode)
+}
+
+/// Sets the mode of new buffers; `None` leaves it to the hardware.
+pub fn set_default_storage_mode(mode: Option<StorageMode>) {
+    *CHOSEN_MODE.lock() = mode;
+}
+
+pub(crate) fn chosen_mode() -> Option<StorageMode> {
+    *CHOSEN_MODE.lock()
+}
+
+pub(crate) fn natural_mode() -> StorageMode {
+    if gpu().is_some_and(|gpu| !gpu.info().unified) { StorageMode::Managed } else { StorageMode::Shared }
+}

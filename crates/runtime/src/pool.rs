@@ -1,0 +1,259 @@
+//! Hands out blocks, caches freed ones within a bound, and keeps the accounts.
+
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
+
+use rustc_hash::FxHashMap;
+use unipool_ir::{ErrorKind, Result, error};
+
+use crate::block::{Allocation, Block, Kind};
+use crate::host::HostMemory;
+use crate::{Memory, Stream, Visibility, counters, fork, gpu, host_memory_size, residency};
+
+/// The two memories that can fill up. With unified memory there is only the host's.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Side {
+    Host,
+    Device,
+}
+
+impl Side {
+    pub(crate) fn of(kind: Kind) -> Self {
+        let discrete = kind == Kind::Private && gpu().is_some_and(|gpu| !gpu.info().unified);
+        if discrete { Self::Device } else { Self::Host }
+    }
+
+    /// What the pool may take before it gives up spare blocks, leaving a little for others.
+    fn budget(self) -> usize {
+        let size = match self {
+            Self::Host => Some(host_memory_size()),
+            Self::Device => gpu().and_then(|gpu| gpu.info().memory),
+        };
+        size.map_or(usize::MAX, |size| size / 20 * 19)
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Pool {
+    /// Freed blocks by kind and capacity, oldest first, each with the time of its release.
+    cache: FxHashMap<(Kind, usize), VecDeque<(u64, Allocation)>>,
+    /// Blocks to free once the GPU is done with them.
+    retiring: Vec<Allocation>,
+    clock: u64,
+    active: [usize; 2],
+    cached: [usize; 2],
+    peak: usize,
+    cache_limit: Option<usize>,
+    memory_limit: Option<usize>,
+}
+
+// The standard mutex, because it can be released in the child of a fork.
+static POOL: LazyLock<Mutex<Pool>> = LazyLock::new(Mutex::default);
+
+pub(crate) fn lock() -> MutexGuard<'static, Pool> {
+    POOL.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Pool {
+    fn discrete_memory() -> Option<usize> {
+        gpu().map(|gpu| gpu.info()).filter(|info| !info.unified)?.memory
+    }
+
+    fn cache_limit(&self) -> usize {
+        self.cache_limit
+            .unwrap_or_else(|| (host_memory_size() / 4).max(Self::discrete_memory().unwrap_or(0) / 2))
+    }
+
+    fn memory_limit(&self) -> usize {
+        let device = || Self::discrete_memory().map_or(0, |_| Side::Device.budget());
+        self.memory_limit.unwrap_or_else(|| Side::Host.budget() + device())
+    }
+
+    fn activate(&mut self, kind: Kind, capacity: usize) {
+        self.active[Side::of(kind) as usize] += capacity;
+        self.peak = self.peak.max(self.active.iter().sum());
+        counters::ALLOCATED.fetch_add(capacity as u64, Relaxed);
+    }
+
+    fn reuse(&mut self, kind: Kind, capacity: usize, behind: Option<&Stream>) -> Option<Allocation> {
+        let bin = self.cache.get_mut(&(kind, capacity))?;
+        // The newest is likeliest to be in a cache, the oldest to be out of flight.
+        let place = [bin.len().checked_sub(1)?, 0].into_iter().find(|&place| bin[place].1.is_free(behind))?;
+        let (_, allocation) = bin.remove(place)?;
+        self.cached[Side::of(kind) as usize] -= capacity;
+        self.activate(kind, capacity);
+        Some(allocation)
+    }
+
+    /// Retires cached blocks, oldest first, until `bytes` have gone. Returns how many are still wanted.
+    fn shed(&mut self, mut bytes: usize, side: Option<Side>) -> usize {
+        while bytes > 0 {
+            let bins =
+                self.cache.iter_mut().filter(|((kind, _), _)| side.is_none_or(|s| s == Side::of(*kind)));
+            let oldest =
+                bins.filter_map(|(_, bin)| Some((bin.front()?.0, bin))).min_by_key(|(time, _)| *time);
+            let Some((_, allocation)) = oldest.and_then(|(_, bin)| bin.pop_front()) else { break };
+            self.cached[Side::of(allocation.kind) as usize] -= allocation.capacity;
+            bytes = bytes.saturating_sub(allocation.capacity);
+            self.retiring.push(allocation);
+        }
+        bytes
+    }
+
+    fn shed_to_limit(&mut self) {
+        self.shed(self.cached.iter().sum::<usize>().saturating_sub(self.cache_limit()), None);
+    }
+
+    /// Makes room for `bytes` more out of the cache. Returns how many bytes are still lacking.
+    fn make_room(&mut self, side: Side, bytes: usize) -> usize {
+        let on_side = self.active[side as usize] + self.cached[side as usize] + bytes;
+        let lacking = self.shed(on_side.saturating_sub(side.budget()), Some(side));
+        let in_all = self.active.iter().chain(&self.cached).sum::<usize>() + bytes;
+        lacking.max(self.shed(in_all.saturating_sub(self.memory_limit()), None))
+    }
+}
+
+/// Frees the retired blocks that are out of flight, outside the lock since that can be slow.
+fn sweep(mut pool: MutexGuard<'_, Pool>) {
+    if !pool.retiring.is_empty() && !fork::is_forked() {
+        let free: Vec<_> = pool.retiring.extract_if(.., |allocation| allocation.is_free(None)).collect();
+        drop(pool);
+        drop(free);
+    }
+}
+
+/// Called when a GPU stream has made progress.
+pub(crate) fn free_retired() {
+    sweep(lock());
+}
+
+pub(crate) fn release(allocation: Allocation) {
+    let mut pool = lock();
+    if allocation.is_adopted() {
+        pool.retiring.push(allocation);
+    } else {
+        let (side, capacity) = (Side::of(allocation.kind) as usize, allocation.capacity);
+        pool.active[side] -= capacity;
+        pool.cached[side] += capacity;
+        pool.clock += 1;
+        let time = pool.clock;
+        pool.cache.entry((allocation.kind, capacity)).or_default().push_back((time, allocation));
+        pool.shed_to_limit();
+    }
+    sweep(pool);
+}
+
+/// Sixteen sizes to each doubling, so that arrays which grow step by step still find cached blocks.
+fn size_class(bytes: usize) -> usize {
+    bytes.max(1).next_multiple_of((bytes.next_power_of_two() / 32).max(64))
+}
+
+/// A block of at least `bytes`, with any contents, for the CPU or for work on the GPU stream `behind`.
+pub(crate) fn allocate(kind: Kind, bytes: usize, behind: Option<&Stream>) -> Result<Arc<Block>> {
+    allocate_or_wait(kind, bytes, behind, || {
+        // Only issued work is waited for, so two streams that are both short cannot deadlock.
+        for stream in Stream::all().into_iter().filter(|stream| stream.is_gpu()) {
+            // A lost device shows in the allocation that follows.
+            _ = stream.issued().block();
+        }
+    })
+}
+
+/// Private memory for a launch that holds its stream's queue, and so cannot wait for the GPU.
+pub(crate) fn allocate_in_launch(bytes: usize, stream: &Stream) -> Result<Arc<Block>> {
+    allocate_or_wait(Kind::Private, bytes, Some(stream), || ())
+}
+
+fn allocate_or_wait(
+    kind: Kind,
+    bytes: usize,
+    behind: Option<&Stream>,
+    wait_for_gpu: fn(),
+) -> Result<Arc<Block>> {
+    let (capacity, side) = (size_class(bytes), Side::of(kind));
+    let mut pool = lock();
+    if let Some(allocation) = pool.reuse(kind, capacity, behind) {
+        return Ok(Block::new(allocation));
+    }
+    let lacking = pool.make_room(side, capacity);
+    sweep(pool);
+    fork::watch();
+    if lacking > 0 && capacity <= side.budget() {
+        residency::drop_mirrors(side, lacking);
+    }
+    let memory = obtain(kind, capacity).or_else(|error| {
+        if error.kind() != ErrorKind::Memory || capacity > side.budget() {
+            return Err(error);
+        }
+        residency::drop_mirrors(side, capacity);
+        lock().shed(usize::MAX, None);
+        wait_for_gpu();
+        free_retired();
+        obtain(kind, capacity)
+    })?;
+    lock().activate(kind, capacity);
+    Ok(Block::new(Allocation::new(memory, kind, capacity, None)))
+}
+
+fn obtain(kind: Kind, bytes: usize) -> Result<Box<dyn Memory>> {
+    let backend = || gpu().expect("GPU memory is asked for only once the GPU is open");
+    match kind {
+        Kind::Host => match HostMemory::allocate(bytes) {
+            Some(memory) => Ok(Box::new(memory)),
+            None => Err(error!(Memory, "[pool] Out of host memory: cannot allocate {bytes} bytes.")),
+        },
+        Kind::Shared => backend().allocate(bytes, Visibility::Shared),
+        Kind::Private => backend().allocate(bytes, Visibility::Private),
+    }
+}
+
+/// The bytes that arrays hold now, in all memories. Adopted memory does not count.
+pub fn active_memory() -> usize {
+    lock().active.iter().sum()
+}
+
+/// The most that [`active_memory`] has been.
+pub fn peak_memory() -> usize {
+    lock().peak
+}
+
+/// Sets [`peak_memory`] to zero.
+pub fn reset_peak_memory() {
+    lock().peak = 0;
+}
+
+/// The bytes that were freed and are kept for reuse.
+pub fn cache_memory() -> usize {
+    lock().cached.iter().sum()
+}
+
+/// Gives the cached bytes back to the system.
+pub fn clear_cache() {
+    let mut pool = lock();
+    pool.shed(usize::MAX, None);
+    sweep(pool);
+}
+
+/// Bounds [`cache_memory`], and returns the bound before.
+pub fn set_cache_limit(bytes: usize) -> usize {
+    let mut pool = lock();
+    let before = pool.cache_limit();
+    pool.cache_limit = Some(bytes);
+    pool.shed_to_limit();
+    sweep(pool);
+    before
+}
+
+/// The size above which the pool gives up cached blocks and second copies. Arrays may exceed it.
+pub fn memory_limit() -> usize {
+    lock().memory_limit()
+}
+
+/// Sets [`memory_limit`], and returns the limit before.
+pub fn set_memory_limit(bytes: usize) -> usize {
+    let mut pool = lock();
+    let before = pool.memory_limit();
+    pool.memory_limit = Some(bytes);
+    before
+}

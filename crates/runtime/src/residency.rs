@@ -1,0 +1,221 @@
+//! Which copies of a buffer exist, and the storage modes' rules for making and dropping them.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use smallvec::SmallVec;
+use unipool_ir::{Error, Result, StorageMode};
+
+use crate::block::{Block, Kind};
+use crate::buffer::Storage;
+use crate::pool::{self, Side};
+use crate::timeline::Check;
+use crate::{Backend, CopyCause, Event, count_copy, gpu};
+
+pub(crate) type Checks = SmallVec<[Arc<Check>; 1]>;
+
+#[derive(Default)]
+pub(crate) struct Contents {
+    /// The copy that the CPU can address. The GPU may be able to as well.
+    pub(crate) host: Option<Arc<Block>>,
+    /// The copy that only the GPU can address.
+    pub(crate) device: Option<Arc<Block>>,
+    /// The job that last wrote the bytes on the GPU, or uploaded them.
+    pub(crate) gpu_write: Option<Event>,
+    /// The host copy exists only to be uploaded, unless the CPU reads it first.
+    pub(crate) staged: bool,
+    /// Outside code can write the only copy, so a second would go stale.
+    pub(crate) aliases: usize,
+    /// Adopted memory that must not be written.
+    pub(crate) read_only: bool,
+    pub(crate) failure: Option<Error>,
+    /// GPU launches, its own or its inputs', that may yet turn out to have failed.
+    pub(crate) checks: Checks,
+    last_use: u64,
+}
+
+impl Contents {
+    pub(crate) fn on_host(block: Arc<Block>) -> Self {
+        Self { host: Some(block), ..Self::default() }
+    }
+
+    /// The failure of this buffer as far as that is known.
+    pub(crate) fn health(&mut self) -> Result<()> {
+        self.checks.retain(|check| match check.outcome.get() {
+            Some(Err(error)) => {
+                self.failure.get_or_insert_with(|| error.clone());
+                false
+            }
+            outcome => outcome.is_none(),
+        });
+        self.failure.clone().map_or(Ok(()), Err)
+    }
+
+    fn touch(&mut self) {
+        static CLOCK: AtomicU64 = AtomicU64::new(0);
+        if self.host.is_some() && self.device.is_some() {
+            self.last_use = CLOCK.fetch_add(1, Relaxed);
+        }
+    }
+}
+
+/// The kind of block for bytes that the CPU writes.
+pub(crate) fn host_kind(mode: StorageMode, bytes: usize) -> Kind {
+    // Large blocks want huge pages, and an import costs little beside them.
+    let small = bytes < 2 << 20;
+    let gpu_reads_in_place = mode == StorageMode::Shared && gpu().is_some() && !crate::is_forked();
+    if small && gpu_reads_in_place { Kind::Shared } else { Kind::Host }
+}
+
+impl Storage {
+    /// The bytes for the CPU to read. Their writer has been issued, and is waited for.
+    pub(crate) fn read_on_host(self: &Arc<Self>) -> Result<Arc<Block>> {
+        let mut contents = self.contents.lock();
+        contents.gpu_write.map_or(Ok(()), Event::block)?;
+        contents.health()?;
+        contents.staged = false;
+        contents.touch();
+        if let Some(block) = &contents.host {
+            return Ok(block.clone());
+        }
+        let block = pool::allocate(Kind::Host, self.bytes, None)?;
+        if let Some((device, gpu)) = contents.device.as_ref().zip(gpu()) {
+            crate::ensure_not_forked()?;
+            // SAFETY: the block is new, so nothing else refers to it, and has room for the bytes.
+            let bytes = unsafe { std::slice::from_raw_parts_mut(block.host_address().as_ptr(), self.bytes) };
+            count_copy(CopyCause::Download, self.bytes, || gpu.download(device.memory(), bytes))?;
+            if self.mode() != StorageMode::Private && contents.aliases == 0 {
+                contents.host = Some(block.clone());
+                self.note_mirrored(&mut contents);
+            }
+        }
+        Ok(block)
+    }
+
+    /// The only copy from now on, for the CPU to write, in part if some was written before.
+    pub(crate) fn write_on_host(self: &Arc<Self>) -> Result<Arc<Block>> {
+        let mut contents = self.contents.lock();
+        let block = if contents.host.is_none() && contents.device.is_none() {
+            contents.health()?;
+            pool::allocate(host_kind(self.mode(), self.bytes), self.bytes, None)?
+        } else {
+            drop(contents);
+            let block = self.read_on_host()?;
+            block.settle()?;
+            contents = self.contents.lock();
+            block
+        };
+        (contents.host, contents.device, contents.gpu_write) = (Some(block.clone()), None, None);
+        Ok(block)
+    }
+
+    /// The bytes for the GPU job `job` to read. Unsettled checks on them are added to `checks`.
+    pub(crate) fn read_on_gpu(
+        self: &Arc<Self>,
+        gpu: &dyn Backend,
+        job: Event,
+        checks: &mut Checks,
+    ) -> Result<Arc<Block>> {
+        let mut contents = self.contents.lock();
+        let block = self.bring_to_gpu(&mut contents, gpu, job, checks)?;
+        block.mark_used(job);
+        Ok(block)
+    }
+
+    /// The only copy from now on, for the GPU job `job` to write, in part if some was written before.
+    pub(crate) fn write_on_gpu(
+        self: &Arc<Self>,
+        gpu: &dyn Backend,
+        job: Event,
+        checks: &mut Checks,
+    ) -> Result<Arc<Block>> {
+        let mut contents = self.contents.lock();
+        let block = if contents.host.is_none() && contents.device.is_none() {
+            contents.health()?;
+            let kind = if self.mode() == StorageMode::Shared { Kind::Shared } else { Kind::Private };
+            pool::allocate(kind, self.bytes, Some(job.stream))?
+        } else {
+            self.bring_to_gpu(&mut contents, gpu, job, checks)?
+        };
+        block.mark_used(job);
+        let copy = Some(block.clone());
+        (contents.host, contents.device) =
+            if block.kind == Kind::Private { (None, copy) } else { (copy, None) };
+        contents.gpu_write = Some(job);
+        Ok(block)
+    }
+
+    fn bring_to_gpu(
+        self: &Arc<Self>,
+        contents: &mut Contents,
+        gpu: &dyn Backend,
+        job: Event,
+        checks: &mut Checks,
+    ) -> Result<Arc<Block>> {
+        contents.gpu_write.filter(|write| write.stream != job.stream).map_or(Ok(()), Event::block)?;
+        contents.health()?;
+        for check in &contents.checks {
+            if !checks.iter().any(|known| Arc::ptr_eq(known, check)) {
+                checks.push(check.clone());
+            }
+        }
+        contents.touch();
+        if let Some(block) = &contents.device {
+            return Ok(block.clone());
+        }
+        let host = contents.host.clone().expect("a buffer is written before it is read");
+        let in_place =
+            host.kind == Kind::Shared || self.mode() == StorageMode::Shared || contents.aliases > 0;
+        if in_place && host.gpu_memory(gpu).is_some() {
+            return Ok(host);
+        }
+        let block = pool::allocate(Kind::Private, self.bytes, Some(job.stream))?;
+        block.mark_used(job);
+        // SAFETY: the block holds that many bytes, and their writer has finished.
+        let bytes = unsafe { std::slice::from_raw_parts(host.host_address().as_ptr(), self.bytes) };
+        count_copy(CopyCause::Upload, self.bytes, || job.stream.queue().upload(bytes, block.memory()))?;
+        if contents.aliases == 0 {
+            (contents.device, contents.gpu_write) = (Some(block.clone()), Some(job));
+            if contents.staged || self.mode() == StorageMode::Private {
+                contents.host = None;
+            } else {
+                self.note_mirrored(contents);
+            }
+        }
+        Ok(block)
+    }
+
+    fn note_mirrored(self: &Arc<Self>, contents: &mut Contents) {
+        contents.touch();
+        let mut mirrored = MIRRORED.lock();
+        if mirrored.len() == mirrored.capacity() {
+            mirrored.retain(|storage| storage.strong_count() > 0);
+            mirrored.sort_unstable_by_key(|storage| storage.as_ptr());
+            mirrored.dedup_by_key(|storage| storage.as_ptr());
+            let room = mirrored.len();
+            mirrored.reserve(room);
+        }
+        mirrored.push(Arc::downgrade(self));
+    }
+}
+
+/// The buffers that have had two copies.
+static MIRRORED: Mutex<Vec<Weak<Storage>>> = Mutex::new(Vec::new());
+
+/// Frees about `bytes` on one side by dropping second copies, least recently used first.
+pub(crate) fn drop_mirrors(side: Side, mut bytes: usize) {
+    let storages: Vec<_> = MIRRORED.lock().iter().filter_map(Weak::upgrade).collect();
+    // A buffer that is locked is in use, perhaps by the caller.
+    let mut mirrored: Vec<_> = storages.iter().filter_map(|storage| storage.contents.try_lock()).collect();
+    mirrored.retain(|contents| contents.host.is_some() && contents.device.is_some());
+    mirrored.sort_unstable_by_key(|contents| contents.last_use);
+    for contents in &mut mirrored {
+        if bytes == 0 {
+            break;
+        }
+        let copy = if side == Side::of(Kind::Private) { &mut contents.device } else { &mut contents.host };
+        bytes = bytes.saturating_sub(copy.take().map_or(0, |block| block.capacity));
+    }
+}

@@ -1,0 +1,187 @@
+//! A queue of jobs that run in order, on a thread of its own or on the thread that waits for them.
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex, MutexGuard};
+use unipool_ir::Result;
+
+use crate::job::Job;
+use crate::timeline::{Timeline, call_wait_hook};
+use crate::{Backend, Event, HostKernels, profile};
+
+/// A stream's thread ends after this long without work, so that unused streams cost next to nothing.
+const IDLE_LIFETIME: Duration = Duration::from_secs(5);
+/// A GPU is started on its work at least once in this many jobs.
+const FLUSH_EVERY: u64 = 64;
+const POLL_EVERY: Duration = Duration::from_millis(20);
+
+static STREAMS: Mutex<Vec<&'static Stream>> = Mutex::new(Vec::new());
+
+/// Jobs in order on one processor. Streams belong to the process, and last as long.
+pub struct Stream {
+    index: usize,
+    pub(crate) gpu: Option<&'static dyn Backend>,
+    /// Also a GPU stream's fallback.
+    pub(crate) host_kernels: HostKernels,
+    pub(crate) timeline: Timeline,
+    inbox: Mutex<Inbox>,
+    work_arrived: Condvar,
+}
+
+#[derive(Default)]
+struct Inbox {
+    jobs: VecDeque<Job>,
+    enqueued: u64,
+    /// Whether some thread is running this stream's jobs.
+    claimed: bool,
+    has_worker: bool,
+}
+
+impl Stream {
+    /// A stream on `gpu`, or on the CPU. `index` is what users call it.
+    pub fn new(
+        index: usize,
+        gpu: Option<&'static dyn Backend>,
+        host_kernels: HostKernels,
+    ) -> Result<&'static Self> {
+        crate::fork::watch();
+        let timeline = Timeline::new(gpu.map(|gpu| gpu.queue()).transpose()?);
+        let (inbox, work_arrived) = Default::default();
+        let stream = Box::leak(Box::new(Self { index, gpu, host_kernels, timeline, inbox, work_arrived }));
+        STREAMS.lock().push(stream);
+        Ok(stream)
+    }
+
+    /// Every stream so far.
+    pub fn all() -> Vec<&'static Self> {
+        STREAMS.lock().clone()
+    }
+
+    /// What users call it.
+    pub fn index(&self) -> usize {
+        self.index
+    }
+
+    /// Whether it runs on the GPU.
+    pub fn is_gpu(&self) -> bool {
+        self.gpu.is_some()
+    }
+
+    /// The end of everything that has been put on it.
+    pub fn end(&'static self) -> Event {
+        Event { stream: self, job: self.inbox.lock().enqueued }
+    }
+
+    /// Fails the jobs that have not begun, and waits for the rest: what an exiting process must do
+    /// before the libraries under it shut down.
+    pub fn abandon(&'static self) -> Result<()> {
+        self.inbox.lock().jobs.iter_mut().for_each(Job::cancel);
+        self.end().wait()
+    }
+
+    pub(crate) fn issued(&'static self) -> Event {
+        Event { stream: self, job: self.timeline.issued() }
+    }
+
+    /// Adds a job without starting it.
+    pub(crate) fn enqueue(&'static self, job: impl FnOnce(Event) -> Job) {
+        let mut inbox = self.inbox.lock();
+        inbox.enqueued += 1;
+        let job = job(Event { stream: self, job: inbox.enqueued });
+        inbox.jobs.push_back(job);
+    }
+
+    /// Has the stream's thread run what is queued.
+    pub(crate) fn start(&'static self) {
+        let mut inbox = self.inbox.lock();
+        let Some(last) = inbox.jobs.back_mut() else { return };
+        last.ends_batch = true;
+        if inbox.has_worker {
+            self.work_arrived.notify_one();
+            return;
+        }
+        let thread = std::thread::Builder::new().name(format!("unipool-stream-{}", self.index));
+        inbox.has_worker = thread.stack_size(8 << 20).spawn(|| self.serve()).is_ok();
+        if !inbox.has_worker {
+            // With no thread to be had, the work is merely not in the background.
+            self.drain(&mut inbox, |_| true);
+        }
+    }
+
+    /// Runs queued jobs here while they are short, which saves two thread switches, and leaves the
+    /// rest to the stream's thread.
+    pub(crate) fn assist(&'static self) -> Result<()> {
+        let (mut outcome, mut polled) = (Ok(()), Instant::now());
+        let mut inbox = self.inbox.lock();
+        let last = inbox.enqueued;
+        while outcome.is_ok() {
+            let mut due = false;
+            self.drain(&mut inbox, |job| {
+                due = polled.elapsed() > POLL_EVERY;
+                !due && job.event.job <= last && job.is_short()
+            });
+            if !due {
+                break;
+            }
+            outcome = MutexGuard::unlocked(&mut inbox, || {
+                // The hook may run code that waits for this very stream.
+                self.start();
+                call_wait_hook()
+            });
+            polled = Instant::now();
+        }
+        drop(inbox);
+        self.start();
+        outcome
+    }
+
+    fn serve(&'static self) {
+        let mut inbox = self.inbox.lock();
+        loop {
+            self.drain(&mut inbox, |_| true);
+            if self.work_arrived.wait_for(&mut inbox, IDLE_LIFETIME).timed_out() && inbox.jobs.is_empty() {
+                inbox.has_worker = false;
+                return;
+            }
+        }
+    }
+
+    /// Runs jobs for as long as `accept` takes them, unless another thread is doing that.
+    fn drain(&'static self, inbox: &mut MutexGuard<'_, Inbox>, mut accept: impl FnMut(&Job) -> bool) {
+        if std::mem::replace(&mut inbox.claimed, true) {
+            return;
+        }
+        let outer_lane = profile::LANE.replace(Some(self));
+        while let Some(job) = inbox.jobs.pop_front_if(|job| accept(job)) {
+            let flush = job.ends_batch || inbox.jobs.is_empty() || job.event.job.is_multiple_of(FLUSH_EVERY);
+            MutexGuard::unlocked(inbox, || {
+                let number = job.event.job;
+                job.run();
+                self.timeline.mark_issued(number);
+                if flush {
+                    // A lost device is reported to whoever waits.
+                    _ = self.timeline.flush();
+                }
+                self.timeline.wake_sleepers();
+            });
+        }
+        profile::LANE.set(outer_lane);
+        inbox.claimed = false;
+    }
+}
+
+impl PartialEq for Stream {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self, other)
+    }
+}
+
+impl Eq for Stream {}
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} stream {}", if self.is_gpu() { "gpu" } else { "cpu" }, self.index)
+    }
+}

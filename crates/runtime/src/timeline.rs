@@ -1,0 +1,186 @@
+//! How far a stream has come, and waiting for it to come further.
+//!
+//! Jobs are numbered from one. A job is *issued* once the stream's thread is through with it, and
+//! *done* once its results exist. On the CPU that is the same; a GPU job is done when a later fence
+//! has passed.
+
+use std::collections::VecDeque;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use parking_lot::{Condvar, Mutex};
+use unipool_ir::Result;
+
+use crate::{Fence, Queue, Stream, Verdict};
+
+/// How often a waiting thread of the program looks for an interrupt.
+const POLL: Duration = Duration::from_millis(20);
+
+static WAIT_HOOK: OnceLock<fn() -> Result<()>> = OnceLock::new();
+
+/// Has threads of the program call `hook` every few milliseconds while they wait for results. An
+/// error from it ends the wait, not the work. Only the first hook that is set counts.
+pub fn set_wait_hook(hook: fn() -> Result<()>) {
+    _ = WAIT_HOOK.set(hook);
+}
+
+pub(crate) fn call_wait_hook() -> Result<()> {
+    WAIT_HOOK.get().map_or(Ok(()), |hook| hook())
+}
+
+/// The end of one job, and so of all before it on its stream.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Event {
+    pub(crate) stream: &'static Stream,
+    pub(crate) job: u64,
+}
+
+impl Event {
+    /// Whether it is known to have happened.
+    pub fn is_done(self) -> bool {
+        self.stream.timeline.done.load(Acquire) >= self.job
+    }
+
+    /// Waits for it on behalf of the program, which can interrupt that.
+    pub fn wait(self) -> Result<()> {
+        self.wait_polling(call_wait_hook)
+    }
+
+    /// Waits for it on behalf of a job.
+    pub(crate) fn block(self) -> Result<()> {
+        self.wait_polling(|| Ok(()))
+    }
+
+    fn wait_polling(self, poll: fn() -> Result<()>) -> Result<()> {
+        while !self.is_done() {
+            crate::ensure_not_forked()?;
+            if !self.stream.timeline.advance_to(self.job)? {
+                poll()?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The outcome of a GPU launch that checks its data, known once the launch is done.
+pub(crate) struct Check {
+    pub(crate) event: Event,
+    pub(crate) outcome: OnceLock<Result<()>>,
+}
+
+#[derive(Default)]
+struct InFlight {
+    /// Each with the last job that it covers.
+    fences: VecDeque<(u64, Arc<dyn Fence>)>,
+    verdicts: VecDeque<(Arc<Check>, Verdict)>,
+}
+
+#[derive(Default)]
+pub(crate) struct Timeline {
+    issued: AtomicU64,
+    done: AtomicU64,
+    /// The earliest job that a thread is asleep on, or zero. Changed only under `bed`.
+    awaited: AtomicU64,
+    bed: Mutex<()>,
+    progress: Condvar,
+    /// Present on a GPU stream. Locked before `in_flight`.
+    pub(crate) queue: Option<Mutex<Box<dyn Queue>>>,
+    in_flight: Mutex<InFlight>,
+}
+
+impl Timeline {
+    pub(crate) fn new(queue: Option<Box<dyn Queue>>) -> Self {
+        Self { queue: queue.map(Mutex::new), ..Self::default() }
+    }
+
+    pub(crate) fn issued(&self) -> u64 {
+        self.issued.load(SeqCst)
+    }
+
+    pub(crate) fn mark_issued(&self, job: u64) {
+        if self.queue.is_none() {
+            self.done.store(job, Release);
+        }
+        self.issued.store(job, SeqCst);
+    }
+
+    pub(crate) fn wake_sleepers(&self) {
+        if (1..=self.issued()).contains(&self.awaited.load(SeqCst)) {
+            let _bed = self.bed.lock();
+            self.awaited.store(0, SeqCst);
+            self.progress.notify_all();
+        }
+    }
+
+    pub(crate) fn expect_verdict(&self, event: Event, verdict: Verdict) -> Arc<Check> {
+        let check = Arc::new(Check { event, outcome: OnceLock::new() });
+        self.in_flight.lock().verdicts.push_back((check.clone(), verdict));
+        check
+    }
+
+    /// Starts the GPU on what has been issued, and takes note of what it has finished.
+    pub(crate) fn flush(&self) -> Result<()> {
+        self.fence_over(self.issued())?;
+        loop {
+            // The newest fence has only just been queued, so asking about it would be wasted.
+            let oldest = {
+                let fences = &self.in_flight.lock().fences;
+                fences.front().filter(|_| fences.len() > 1).cloned()
+            };
+            match oldest {
+                Some((job, fence)) if fence.wait(Duration::ZERO)? => self.retire(job),
+                _ => return Ok(()),
+            }
+        }
+    }
+
+    /// The first fence after an issued job, made now if need be; `None` if the job is done.
+    fn fence_over(&self, job: u64) -> Result<Option<(u64, Arc<dyn Fence>)>> {
+        let existing = || self.in_flight.lock().fences.iter().find(|(last, _)| *last >= job).cloned();
+        let Some(queue) = self.queue.as_ref().filter(|_| self.done.load(Acquire) < job) else {
+            return Ok(None);
+        };
+        if let Some(fence) = existing() {
+            return Ok(Some(fence));
+        }
+        let mut queue = queue.lock();
+        let fence = (self.issued(), queue.fence()?);
+        self.in_flight.lock().fences.push_back(fence.clone());
+        Ok(Some(fence))
+    }
+
+    fn retire(&self, job: u64) {
+        let mut in_flight = self.in_flight.lock();
+        while in_flight.fences.pop_front_if(|(last, _)| *last <= job).is_some() {}
+        while let Some((check, verdict)) =
+            in_flight.verdicts.pop_front_if(|(check, _)| check.event.job <= job)
+        {
+            _ = check.outcome.set(verdict());
+        }
+        self.done.fetch_max(job, Release);
+        drop(in_flight);
+        crate::pool::free_retired();
+    }
+
+    /// Waits a short while for `job` to come closer to done. False if the time ran out.
+    fn advance_to(&self, job: u64) -> Result<bool> {
+        if self.issued() < job {
+            let mut bed = self.bed.lock();
+            if !(1..job).contains(&self.awaited.load(SeqCst)) {
+                self.awaited.store(job, SeqCst);
+            }
+            if self.issued() < job {
+                self.progress.wait_for(&mut bed, POLL);
+            }
+            return Ok(self.issued() >= job);
+        }
+        let Some((last, fence)) = self.fence_over(job)? else { return Ok(true) };
+        let passed = fence.wait(POLL)?;
+        if passed {
+            self.retire(last);
+        }
+        Ok(passed)
+    }
+}
