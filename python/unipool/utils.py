@@ -53,6 +53,14 @@ def tree_map_with_path(
     return _like(tree, children)
 
 
+def _collect(node: Any, path: str, is_leaf: _IsLeaf, pairs: list[tuple[str, Any]]) -> None:
+    if _is_branch(node, is_leaf):
+        for key, child in _children(node):
+            _collect(child, f"{path}.{key}", is_leaf, pairs)
+    else:
+        pairs.append((path[1:], node))
+
+
 def tree_flatten(
     tree: Any,
     prefix: str = "",
@@ -69,18 +77,7 @@ def tree_flatten(
     if not isinstance(destination, (list, dict)):
         raise ValueError(f"[tree_flatten] destination must be a list or a dict, not {type(destination)}")
     pairs: list[tuple[str, Any]] = []
-
-    def visit(node: Any, path: str) -> None:
-        if _is_branch(node, is_leaf):
-            for key, child in _children(node):
-                visit(child, f"{path}.{key}")
-        else:
-            pairs.append((path[1:], node))
-
-    try:
-        visit(tree, prefix)
-    finally:
-        del visit  # The closure refers to itself, and would keep the leaves alive until a collection.
+    _collect(tree, prefix, is_leaf, pairs)
     if isinstance(destination, dict):
         destination.update(pairs)
     else:

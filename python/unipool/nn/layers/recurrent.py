@@ -1,0 +1,104 @@
+"""Recurrent layers over inputs shaped `([batch,] length, features)`. They return the state at every step."""
+
+from collections.abc import Callable
+
+import unipool.core as mx
+from unipool.nn.layers._shared import uniform
+from unipool.nn.layers.activations import tanh
+from unipool.nn.layers.base import Module
+
+
+def _steps(x: mx.array, weight: mx.array, bias: mx.array | None) -> tuple[mx.array, ...]:
+    """The input's share of each step, from one product."""
+    return mx.unstack(x @ weight.T if bias is None else mx.addmm(bias, x, weight.T), axis=-2)
+
+
+class RNN(Module):
+    """An Elman network: `h = nonlinearity(Wxh @ x + Whh @ h + bias)`, by default with `tanh`."""
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        nonlinearity: Callable[[mx.array], mx.array] | None = None,
+    ) -> None:
+        super().__init__()
+        self.nonlinearity = tanh if nonlinearity is None else nonlinearity
+        if not callable(self.nonlinearity):
+            raise ValueError(f"[RNN] nonlinearity must be callable, not {nonlinearity!r}")
+        self.hidden_size = hidden_size
+        self.Wxh = uniform(hidden_size, hidden_size, input_size)
+        self.Whh = uniform(hidden_size, hidden_size, hidden_size)
+        self.bias = uniform(hidden_size, hidden_size) if bias else None
+
+    def _extra_repr(self) -> str:
+        sizes = f"input_dims={self.Wxh.shape[1]}, hidden_size={self.hidden_size}"
+        return f"{sizes}, nonlinearity={self.nonlinearity}, bias={self.bias is not None}"
+
+    def __call__(self, x: mx.array, hidden: mx.array | None = None) -> mx.array:
+        states = []
+        for step in _steps(x, self.Wxh, self.bias):
+            hidden = self.nonlinearity(step if hidden is None else step + hidden @ self.Whh.T)
+            states.append(hidden)
+        return mx.stack(states, axis=-2)
+
+
+class GRU(Module):
+    """A gated recurrent unit. `Wx`, `Wh` and `b` stack the reset gate, the update gate and the candidate."""
+
+    def __init__(self, input_size: int, hidden_size: int, bias: bool = True) -> None:
+        super().__init__()
+        self.hidden_size = hidden_size
+        self.Wx = uniform(hidden_size, 3 * hidden_size, input_size)
+        self.Wh = uniform(hidden_size, 3 * hidden_size, hidden_size)
+        self.b = uniform(hidden_size, 3 * hidden_size) if bias else None
+        self.bhn = uniform(hidden_size, hidden_size) if bias else None
+
+    def _extra_repr(self) -> str:
+        return f"input_dims={self.Wx.shape[1]}, hidden_size={self.hidden_size}, bias={self.b is not None}"
+
+    def __call__(self, x: mx.array, hidden: mx.array | None = None) -> mx.array:
+        states = []
+        state = mx.zeros(self.hidden_size, self.Wh.dtype) if hidden is None else hidden
+        for step in _steps(x, self.Wx, self.b):
+            x_reset, x_update, x_new = mx.split(step, 3, axis=-1)
+            h_reset, h_update, h_new = mx.split(state @ self.Wh.T, 3, axis=-1)
+            if self.bhn is not None:
+                h_new = h_new + self.bhn
+            update = mx.sigmoid(x_update + h_update)
+            candidate = mx.tanh(x_new + mx.sigmoid(x_reset + h_reset) * h_new)
+            state = (1 - update) * candidate + update * state
+            states.append(state)
+        return mx.stack(states, axis=-2)
+
+
+class LSTM(Module):
+    """A long short-term memory, which returns the hidden states and the cell states.
+
+    `Wx`, `Wh` and `bias` stack the input gate, the forget gate, the candidate and the output gate.
+    """
+
+    def __init__(self, input_size: int, hidden_size: int, bias: bool = True) -> None:
+        super().__init__()
+        self.hidden_size = hidden_size
+        self.Wx = uniform(hidden_size, 4 * hidden_size, input_size)
+        self.Wh = uniform(hidden_size, 4 * hidden_size, hidden_size)
+        self.bias = uniform(hidden_size, 4 * hidden_size) if bias else None
+
+    def _extra_repr(self) -> str:
+        return f"input_dims={self.Wx.shape[1]}, hidden_size={self.hidden_size}, bias={self.bias is not None}"
+
+    def __call__(
+        self, x: mx.array, hidden: mx.array | None = None, cell: mx.array | None = None
+    ) -> tuple[mx.array, mx.array]:
+        states, cells = [], []
+        for step in _steps(x, self.Wx, self.bias):
+            gates = step if hidden is None else step + hidden @ self.Wh.T
+            admit, forget, candidate, output = mx.split(gates, 4, axis=-1)
+            added = mx.sigmoid(admit) * mx.tanh(candidate)
+            cell = added if cell is None else mx.sigmoid(forget) * cell + added
+            hidden = mx.sigmoid(output) * mx.tanh(cell)
+            states.append(hidden)
+            cells.append(cell)
+        return mx.stack(states, axis=-2), mx.stack(cells, axis=-2)

@@ -1,0 +1,185 @@
+"""Loss functions. `reduction` is "none" for the loss of each example, or their "mean" or "sum"."""
+
+import math
+from typing import Literal
+
+import unipool.core as mx
+
+Reduction = Literal["none", "mean", "sum"]
+
+
+def _reduce(loss: mx.array, reduction: Reduction, weights: mx.array | None = None) -> mx.array:
+    if weights is not None:
+        _same_shape(weights=weights, loss=loss)
+        loss = loss * weights
+    if reduction not in ("none", "mean", "sum"):
+        raise ValueError(f"reduction must be 'none', 'mean' or 'sum', not {reduction!r}")
+    return loss if reduction == "none" else getattr(mx, reduction)(loss)
+
+
+def _same_shape(**arrays: mx.array) -> None:
+    if len({array.shape for array in arrays.values()}) > 1:
+        shapes = ", ".join(f"{name} {array.shape}" for name, array in arrays.items())
+        raise ValueError(f"the shapes must be equal: {shapes}")
+
+
+def _pick(values: mx.array, classes: mx.array, axis: int) -> mx.array:
+    return mx.take_along_axis(values, mx.expand_dims(classes, axis), axis).squeeze(axis)
+
+
+def cross_entropy(
+    logits: mx.array,
+    targets: mx.array,
+    weights: mx.array | None = None,
+    axis: int = -1,
+    label_smoothing: float = 0.0,
+    reduction: Reduction = "none",
+) -> mx.array:
+    """The cross entropy of `softmax(logits, axis)` with `targets`: class indices, or probabilities.
+
+    `label_smoothing` moves that share of the targets to the uniform distribution.
+    """
+    if not 0 <= label_smoothing < 1:
+        raise ValueError(f"[cross_entropy] label_smoothing must be in [0, 1), not {label_smoothing}")
+    # Shifting keeps the small differences between large logits.
+    logits = logits - mx.stop_gradient(logits.max(axis=axis, keepdims=True))
+    normalizer = mx.logsumexp(logits, axis=axis)
+    if targets.shape == logits.shape:
+        score = (logits * targets).sum(axis=axis)
+    elif targets.shape == normalizer.shape:
+        score = _pick(logits, targets, axis)
+    else:
+        raise ValueError(f"[cross_entropy] targets {targets.shape} do not suit logits {logits.shape}")
+    if label_smoothing:
+        score = (1 - label_smoothing) * score + label_smoothing * logits.mean(axis=axis)
+    return _reduce(normalizer - score, reduction, weights)
+
+
+def binary_cross_entropy(
+    inputs: mx.array,
+    targets: mx.array,
+    weights: mx.array | None = None,
+    with_logits: bool = True,
+    reduction: Reduction = "mean",
+) -> mx.array:
+    """The cross entropy of two classes, from logits or from probabilities, whose logarithms stop at -100."""
+    _same_shape(inputs=inputs, targets=targets)
+    if with_logits:
+        return _reduce(mx.logaddexp(0.0, inputs) - inputs * targets, reduction, weights)
+
+    def log(p: mx.array) -> mx.array:
+        # The logarithm must not see zero, or its gradient would be NaN.
+        return mx.where(p == 0, -100.0, mx.maximum(mx.log(mx.where(p == 0, 1.0, p)), -100.0))
+
+    return _reduce(-(targets * log(inputs) + (1 - targets) * log(1 - inputs)), reduction, weights)
+
+
+def l1_loss(predictions: mx.array, targets: mx.array, reduction: Reduction = "mean") -> mx.array:
+    """The absolute error."""
+    _same_shape(predictions=predictions, targets=targets)
+    return _reduce(mx.abs(predictions - targets), reduction)
+
+
+def mse_loss(predictions: mx.array, targets: mx.array, reduction: Reduction = "mean") -> mx.array:
+    """The squared error."""
+    _same_shape(predictions=predictions, targets=targets)
+    return _reduce(mx.square(predictions - targets), reduction)
+
+
+def nll_loss(inputs: mx.array, targets: mx.array, axis: int = -1, reduction: Reduction = "none") -> mx.array:
+    """Minus the log-probability, among `inputs`, of the class in `targets`."""
+    return _reduce(-_pick(inputs, targets, axis), reduction)
+
+
+def gaussian_nll_loss(
+    inputs: mx.array,
+    targets: mx.array,
+    vars: mx.array,
+    full: bool = False,
+    eps: float = 1e-6,
+    reduction: Reduction = "mean",
+) -> mx.array:
+    """Minus the log-density of `targets` under means `inputs` and variances `vars`, at least `eps`.
+
+    `full` includes the constant term.
+    """
+    _same_shape(inputs=inputs, targets=targets, vars=vars)
+    variance = mx.maximum(vars, eps)
+    loss = 0.5 * (mx.log(variance) + mx.square(inputs - targets) / variance)
+    return _reduce(loss + 0.5 * math.log(math.tau) if full else loss, reduction)
+
+
+def kl_div_loss(
+    inputs: mx.array, targets: mx.array, axis: int = -1, reduction: Reduction = "none"
+) -> mx.array:
+    """The Kullback-Leibler divergence of `targets` from `inputs`, both log-probabilities."""
+    return _reduce((mx.exp(targets) * (targets - inputs)).sum(axis), reduction)
+
+
+def smooth_l1_loss(
+    predictions: mx.array, targets: mx.array, beta: float = 1.0, reduction: Reduction = "mean"
+) -> mx.array:
+    """`error ** 2 / (2 * beta)` up to `beta`, and `abs(error) - beta / 2` beyond."""
+    _same_shape(predictions=predictions, targets=targets)
+    error = mx.abs(predictions - targets)
+    return _reduce(
+        mx.where(error < beta, 0.5 * mx.square(error) / (beta or 1), error - 0.5 * beta), reduction
+    )
+
+
+def huber_loss(
+    inputs: mx.array, targets: mx.array, delta: float = 1.0, reduction: Reduction = "none"
+) -> mx.array:
+    """`error ** 2 / 2` up to `delta`, and linear beyond."""
+    error = mx.abs(inputs - targets)
+    within = mx.minimum(error, delta)
+    return _reduce(0.5 * mx.square(within) + delta * (error - within), reduction)
+
+
+def log_cosh_loss(inputs: mx.array, targets: mx.array, reduction: Reduction = "none") -> mx.array:
+    """`log(cosh(error))`."""
+    error = inputs - targets
+    return _reduce(mx.logaddexp(error, -error) - math.log(2), reduction)
+
+
+def hinge_loss(inputs: mx.array, targets: mx.array, reduction: Reduction = "none") -> mx.array:
+    """`max(1 - inputs * targets, 0)`, for targets of 1 and -1."""
+    return _reduce(mx.maximum(1 - inputs * targets, 0), reduction)
+
+
+def triplet_loss(
+    anchors: mx.array,
+    positives: mx.array,
+    negatives: mx.array,
+    axis: int = -1,
+    p: int = 2,
+    margin: float = 1.0,
+    eps: float = 1e-6,
+    reduction: Reduction = "none",
+) -> mx.array:
+    """How far the negative is from being `margin` farther off than the positive, in the `p`-norm."""
+
+    def distance(other: mx.array) -> mx.array:
+        return ((mx.abs(anchors - other) ** p).sum(axis) + eps) ** (1 / p)
+
+    return _reduce(mx.maximum(distance(positives) - distance(negatives) + margin, 0), reduction)
+
+
+def cosine_similarity_loss(
+    x1: mx.array, x2: mx.array, axis: int = 1, eps: float = 1e-8, reduction: Reduction = "none"
+) -> mx.array:
+    """The cosine of the angle between vectors along `axis`; the product of norms is at least `eps`."""
+    norms = mx.linalg.norm(x1, axis=axis) * mx.linalg.norm(x2, axis=axis)
+    return _reduce((x1 * x2).sum(axis) / mx.maximum(norms, eps), reduction)
+
+
+def margin_ranking_loss(
+    inputs1: mx.array,
+    inputs2: mx.array,
+    targets: mx.array,
+    margin: float = 0.0,
+    reduction: Reduction = "none",
+) -> mx.array:
+    """`max(0, margin - targets * (inputs1 - inputs2))`, for targets of 1 and -1."""
+    _same_shape(inputs1=inputs1, inputs2=inputs2, targets=targets)
+    return _reduce(mx.maximum(0, margin - targets * (inputs1 - inputs2)), reduction)

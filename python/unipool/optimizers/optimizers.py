@@ -1,0 +1,484 @@
+"""Optimizers. In the formulas, `w` is a parameter, `g` its gradient and `rate` the learning rate."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import unipool.core as mx
+from unipool.nn.layers.base import Module
+from unipool.nn.utils import _clip
+from unipool.optimizers.schedulers import Schedule
+from unipool.utils import tree_map, tree_map_with_path, tree_merge
+
+_Rate = float | mx.array | Schedule
+_State = dict[str, Any]
+
+
+class Optimizer:
+    """The base class. A subclass defines `init_single` and `apply_single` for one parameter."""
+
+    def __init__(self, schedulers: dict[str, Schedule] | None = None) -> None:
+        self._initialized = False
+        self._state: _State = {"step": mx.array(0, mx.uint64)}
+        self._schedulers = dict(schedulers or {})
+
+    @property
+    def state(self) -> _State:
+        """The step, the learning rate, and a tree like the parameters with the state of each."""
+        return self._state
+
+    @state.setter
+    def state(self, state: _State) -> None:
+        self._initialized = False
+        self._state = state
+
+    @property
+    def step(self) -> mx.array:
+        """How many updates have been made."""
+        return self.state["step"]
+
+    @property
+    def learning_rate(self) -> mx.array:
+        return self.state["learning_rate"]
+
+    @learning_rate.setter
+    def learning_rate(self, learning_rate: float | mx.array) -> None:
+        self.state["learning_rate"] = mx.array(learning_rate)
+
+    def init(self, parameters: Any) -> None:
+        """Creates the state of the parameters that have none. The first update does so by itself."""
+        self._state.update(self._grown(parameters, self._state))
+        self._initialized = True
+
+    def _grown(self, node: Any, state: Any) -> Any:
+        if isinstance(node, dict):
+            known = state or {}
+            return {**known, **{key: self._grown(child, known.get(key)) for key, child in node.items()}}
+        if isinstance(node, (list, tuple)):
+            grown = [*(state or []), *[None] * (len(node) - len(state or []))]
+            grown[: len(node)] = map(self._grown, node, list(grown))
+            return grown
+        if not state:
+            state = {}
+            self.init_single(node, state)
+        return state
+
+    def init_single(self, parameter: mx.array, state: _State) -> None:
+        """Fills `state` for one parameter."""
+        raise NotImplementedError
+
+    def apply_single(self, gradient: mx.array, parameter: mx.array, state: _State) -> mx.array:
+        """Returns the next value of one parameter, and updates its `state`."""
+        raise NotImplementedError
+
+    def apply_gradients(self, gradients: Any, parameters: Any) -> Any:
+        """Returns the next values of the parameters that have gradients."""
+        if not self._initialized:
+            self.init(gradients)
+        for name, schedule in self._schedulers.items():
+            self.state[name] = mx.array(schedule(self.step))
+        self.state["step"] = self.step + 1
+        return tree_map(self.apply_single, gradients, parameters, self.state)
+
+    def update(self, model: Module, gradients: Any) -> None:
+        """Takes one step, and puts the new parameters in the model."""
+        model.update(self.apply_gradients(gradients, model))
+
+    def _maybe_schedule(self, name: str, value: _Rate) -> None:
+        """Keeps a setting in the state, where it follows `value` if that is a schedule."""
+        if callable(value):
+            self._schedulers[name] = value
+            value = value(self.step)
+        self.state[name] = mx.array(value)
+
+    def _rate(self, gradient: mx.array) -> mx.array:
+        return self.learning_rate.astype(gradient.dtype)
+
+    def _require(self, holds: bool, rule: str) -> None:
+        if not holds:
+            raise ValueError(f"[{type(self).__name__}] {rule}")
+
+    def _check_betas(self, betas: Sequence[float]) -> None:
+        self._require(
+            len(betas) == 2 and all(0 <= b < 1 for b in betas), f"betas {betas} are not two in [0, 1)"
+        )
+
+
+class MultiOptimizer(Optimizer):
+    """Gives each parameter to the first optimizer whose `filter(path, array)` accepts it.
+
+    The last optimizer has no filter, and takes the rest.
+    """
+
+    def __init__(
+        self, optimizers: Sequence[Optimizer], filters: Sequence[Callable[[str, mx.array], bool]] = ()
+    ) -> None:
+        super().__init__()
+        counts = f"{len(optimizers)} optimizers and {len(filters)} filters"
+        self._require(
+            len(filters) == len(optimizers) - 1, f"needs one more optimizer than filters, not {counts}"
+        )
+        self.optimizers = optimizers
+        self.filters = [*filters, lambda path, array: True]
+
+    def _parts(self, tree: Any) -> list[Any]:
+        def owner(path: str, leaf: mx.array) -> int:
+            return next(index for index, accepts in enumerate(self.filters) if accepts(path, leaf))
+
+        owners = tree_map_with_path(owner, tree)
+        return [_owned(tree, owners, index) for index in range(len(self.optimizers))]
+
+    def init(self, parameters: Any) -> None:
+        for optimizer, part in zip(self.optimizers, self._parts(parameters)):
+            optimizer.init(part)
+
+    def apply_gradients(self, gradients: Any, parameters: Any) -> Any:
+        updated: Any = {}
+        for optimizer, part in zip(self.optimizers, self._parts(gradients)):
+            updated = tree_merge(updated, optimizer.apply_gradients(part, parameters))
+        return updated
+
+    @property
+    def state(self) -> _State:
+        """`{"states": [...]}`, with the state of each optimizer."""
+        return {"states": [optimizer.state for optimizer in self.optimizers]}
+
+    @state.setter
+    def state(self, state: _State) -> None:
+        self._require(
+            len(state.get("states", ())) == len(self.optimizers), "needs a state for each optimizer"
+        )
+        for optimizer, part in zip(self.optimizers, state["states"]):
+            optimizer.state = part
+
+    @property
+    def step(self) -> mx.array:
+        return self.optimizers[0].step
+
+    @property
+    def learning_rate(self) -> mx.array:
+        """That of the first optimizer. Setting it sets all."""
+        return self.optimizers[0].learning_rate
+
+    @learning_rate.setter
+    def learning_rate(self, learning_rate: float | mx.array) -> None:
+        for optimizer in self.optimizers:
+            optimizer.learning_rate = learning_rate
+
+
+def _owned(tree: Any, owners: Any, owner: int) -> Any:
+    """The part of `tree` that belongs to `owner`; `{}` if none does."""
+    if isinstance(tree, dict):
+        parts = {key: _owned(child, owners[key], owner) for key, child in tree.items()}
+        return {key: part for key, part in parts.items() if isinstance(part, mx.array) or part}
+    if isinstance(tree, (list, tuple)):
+        items = [_owned(child, below, owner) for child, below in zip(tree, owners)]
+        return items if any(isinstance(item, mx.array) or item for item in items) else {}
+    return tree if owners == owner else {}
+
+
+def _mix(old: mx.array, new: mx.array, kept: Any) -> mx.array:
+    return kept * old + (1 - kept) * new
+
+
+class SGD(Optimizer):
+    """`v = momentum * v + (1 - dampening) * g; w -= rate * v`, with `weight_decay * w` added to `g`."""
+
+    def __init__(
+        self,
+        learning_rate: _Rate,
+        momentum: float = 0.0,
+        weight_decay: float = 0.0,
+        dampening: float = 0.0,
+        nesterov: bool = False,
+    ) -> None:
+        super().__init__()
+        self._require(
+            not nesterov or (momentum > 0 and dampening == 0), "nesterov needs momentum and no dampening"
+        )
+        self._maybe_schedule("learning_rate", learning_rate)
+        self.momentum = momentum
+        self.weight_decay = weight_decay
+        self.dampening = dampening
+        self.nesterov = nesterov
+
+    def init_single(self, parameter: mx.array, state: _State) -> None:
+        state["v"] = mx.zeros_like(parameter)
+
+    def apply_single(self, gradient: mx.array, parameter: mx.array, state: _State) -> mx.array:
+        direction = gradient + self.weight_decay * parameter if self.weight_decay else gradient
+        if self.momentum > 0:
+            state["v"] = v = self.momentum * state["v"] + (1 - self.dampening) * direction
+            direction = direction + self.momentum * v if self.nesterov else v
+        return parameter - self._rate(gradient) * direction
+
+
+class RMSprop(Optimizer):
+    """`v = alpha * v + (1 - alpha) * g**2; w -= rate * g / (sqrt(v) + eps)`."""
+
+    def __init__(self, learning_rate: _Rate, alpha: float = 0.99, eps: float = 1e-8) -> None:
+        super().__init__()
+        self._require(alpha >= 0 and eps > 0, f"needs alpha >= 0 and eps > 0, not {alpha} and {eps}")
+        self._maybe_schedule("learning_rate", learning_rate)
+        self.alpha = alpha
+        self.eps = eps
+
+    def init_single(self, parameter: mx.array, state: _State) -> None:
+        state["v"] = mx.zeros_like(parameter)
+
+    def apply_single(self, gradient: mx.array, parameter: mx.array, state: _State) -> mx.array:
+        state["v"] = v = _mix(state["v"], mx.square(gradient), self.alpha)
+        return parameter - self._rate(gradient) * gradient / (mx.sqrt(v) + self.eps)
+
+
+class Adagrad(Optimizer):
+    """`v += g**2; w -= rate * g / (sqrt(v) + eps)`."""
+
+    def __init__(self, learning_rate: _Rate, eps: float = 1e-8) -> None:
+        super().__init__()
+        self._require(eps > 0, f"eps must be positive, not {eps}")
+        self._maybe_schedule("learning_rate", learning_rate)
+        self.eps = eps
+
+    def init_single(self, parameter: mx.array, state: _State) -> None:
+        state["v"] = mx.zeros_like(parameter)
+
+    def apply_single(self, gradient: mx.array, parameter: mx.array, state: _State) -> mx.array:
+        state["v"] = v = state["v"] + mx.square(gradient)
+        return parameter - self._rate(gradient) * gradient / (mx.sqrt(v) + self.eps)
+
+
+class AdaDelta(Optimizer):
+    """Scales `g` by the ratio of the running root mean squares of past steps (`u`) and gradients (`v`)."""
+
+    def __init__(self, learning_rate: _Rate, rho: float = 0.9, eps: float = 1e-6) -> None:
+        super().__init__()
+        self._require(rho >= 0 and eps > 0, f"needs rho >= 0 and eps > 0, not {rho} and {eps}")
+        self._maybe_schedule("learning_rate", learning_rate)
+        self.rho = rho
+        self.eps = eps
+
+    def init_single(self, parameter: mx.array, state: _State) -> None:
+        state["v"] = mx.zeros_like(parameter)
+        state["u"] = mx.zeros_like(parameter)
+
+    def apply_single(self, gradient: mx.array, parameter: mx.array, state: _State) -> mx.array:
+        state["v"] = v = _mix(state["v"], mx.square(gradient), self.rho)
+        delta = mx.sqrt(state["u"] + self.eps) / mx.sqrt(v + self.eps) * gradient
+        state["u"] = _mix(state["u"], mx.square(delta), self.rho)
+        return parameter - self._rate(gradient) * delta
+
+
+class Adam(Optimizer):
+    """`w -= rate * m / (sqrt(v) + eps)`, where `m` and `v` are running means of `g` and `g**2`.
+
+    `bias_correction` makes up for their start at zero.
+    """
+
+    def __init__(
+        self,
+        learning_rate: _Rate,
+        betas: Sequence[float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        bias_correction: bool = False,
+    ) -> None:
+        super().__init__()
+        self._check_betas(betas)
+        self._require(eps >= 0, f"eps must not be negative: {eps}")
+        self._maybe_schedule("learning_rate", learning_rate)
+        self.betas = betas
+        self.eps = eps
+        self.bias_correction = bias_correction
+
+    def init_single(self, parameter: mx.array, state: _State) -> None:
+        state["m"] = mx.zeros_like(parameter)
+        state["v"] = mx.zeros_like(parameter)
+
+    def apply_single(self, gradient: mx.array, parameter: mx.array, state: _State) -> mx.array:
+        first, second = self.betas
+        state["m"] = m = _mix(state["m"], gradient, first)
+        state["v"] = v = _mix(state["v"], mx.square(gradient), second)
+        rate, spread = self._rate(gradient), mx.sqrt(v)
+        if self.bias_correction:
+            rate = (rate / (1 - first**self.step)).astype(gradient.dtype)
+            spread = spread * mx.rsqrt(1 - second**self.step).astype(gradient.dtype)
+        return parameter - rate * m / (spread + self.eps)
+
+
+class AdamW(Adam):
+    """`Adam`, after shrinking `w` by `rate * weight_decay` of itself."""
+
+    def __init__(
+        self,
+        learning_rate: _Rate,
+        betas: Sequence[float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.01,
+        bias_correction: bool = False,
+    ) -> None:
+        super().__init__(learning_rate, betas, eps, bias_correction)
+        self.weight_decay = weight_decay
+
+    def apply_single(self, gradient: mx.array, parameter: mx.array, state: _State) -> mx.array:
+        return super().apply_single(
+            gradient, parameter * (1 - self._rate(gradient) * self.weight_decay), state
+        )
+
+
+class Adamax(Adam):
+    """`Adam` with `v = max(betas[1] * v, abs(g))` in the place of its root mean square."""
+
+    def __init__(
+        self, learning_rate: _Rate, betas: Sequence[float] = (0.9, 0.999), eps: float = 1e-8
+    ) -> None:
+        super().__init__(learning_rate, betas, eps)
+
+    def apply_single(self, gradient: mx.array, parameter: mx.array, state: _State) -> mx.array:
+        state["m"] = m = _mix(state["m"], gradient, self.betas[0])
+        state["v"] = v = mx.maximum(self.betas[1] * state["v"], mx.abs(gradient))
+        return parameter - self._rate(gradient) * m / (v + self.eps)
+
+
+class Lion(Optimizer):
+    """Steps by the sign of a mix of `g` and its running mean, with weight decay as in `AdamW`."""
+
+    def __init__(
+        self, learning_rate: _Rate, betas: Sequence[float] = (0.9, 0.99), weight_decay: float = 0.0
+    ) -> None:
+        super().__init__()
+        self._check_betas(betas)
+        self._maybe_schedule("learning_rate", learning_rate)
+        self.betas = betas
+        self.weight_decay = weight_decay
+
+    def init_single(self, parameter: mx.array, state: _State) -> None:
+        state["m"] = mx.zeros_like(parameter)
+
+    def apply_single(self, gradient: mx.array, parameter: mx.array, state: _State) -> mx.array:
+        rate, direction = self._rate(gradient), mx.sign(_mix(state["m"], gradient, self.betas[0]))
+        state["m"] = _mix(state["m"], gradient, self.betas[1])
+        return parameter * (1 - rate * self.weight_decay) - rate * direction
+
+
+def _rms(x: mx.array) -> mx.array:
+    return mx.sqrt(mx.mean(mx.square(x)))
+
+
+class Adafactor(Optimizer):
+    """Like `Adam`, but keeps only the row and column means of a matrix's squared gradients.
+
+    With `relative_step` the rate is `min(0.01, 1 / sqrt(step))`, where `warmup_init` puts `1e-6 * step` for
+    the constant. `scale_parameter` multiplies it by the root mean square of `w`, at least `eps[1]`.
+    `beta_1` adds momentum.
+    """
+
+    def __init__(
+        self,
+        learning_rate: _Rate | None = None,
+        eps: tuple[float, float] = (1e-30, 1e-3),
+        clip_threshold: float = 1.0,
+        decay_rate: float = -0.8,
+        beta_1: float | None = None,
+        weight_decay: float = 0.0,
+        scale_parameter: bool = True,
+        relative_step: bool = True,
+        warmup_init: bool = False,
+    ) -> None:
+        super().__init__()
+        if learning_rate is not None:
+            self._maybe_schedule("learning_rate", learning_rate)
+        self.eps = eps
+        self.clip_threshold = clip_threshold
+        self.decay_rate = decay_rate
+        self.beta_1 = beta_1
+        self.weight_decay = weight_decay
+        self.scale_parameter = scale_parameter
+        self.relative_step = relative_step
+        self.warmup_init = warmup_init
+
+    def init_single(self, parameter: mx.array, state: _State) -> None:
+        shape = parameter.shape
+        if parameter.ndim >= 2:
+            state["exp_avg_sq_row"] = mx.zeros(shape[:-1], parameter.dtype)
+            state["exp_avg_sq_col"] = mx.zeros(shape[:-2] + shape[-1:], parameter.dtype)
+        else:
+            state["exp_avg_sq"] = mx.zeros_like(parameter)
+        if self.beta_1 is not None:
+            state["exp_avg"] = mx.zeros_like(parameter)
+
+    def _step_size(self, parameter: mx.array) -> mx.array:
+        if self.relative_step:
+            rate = mx.minimum(1e-6 * self.step if self.warmup_init else 0.01, mx.rsqrt(self.step))
+        else:
+            self._require("learning_rate" in self.state, "needs a learning_rate unless relative_step is set")
+            rate = self.learning_rate
+        rate = rate.astype(parameter.dtype)
+        return rate * mx.maximum(self.eps[1], _rms(parameter)) if self.scale_parameter else rate
+
+    def apply_single(self, gradient: mx.array, parameter: mx.array, state: _State) -> mx.array:
+        kept = 1 - (self.step**self.decay_rate).astype(gradient.dtype)
+        squares = mx.square(gradient) + self.eps[0]
+        if gradient.ndim >= 2:
+            state["exp_avg_sq_row"] = rows = _mix(state["exp_avg_sq_row"], squares.mean(axis=-1), kept)
+            state["exp_avg_sq_col"] = columns = _mix(state["exp_avg_sq_col"], squares.mean(axis=-2), kept)
+            scale = (
+                mx.rsqrt(rows / rows.mean(axis=-1, keepdims=True))[..., None]
+                * mx.rsqrt(columns)[..., None, :]
+            )
+        else:
+            state["exp_avg_sq"] = _mix(state["exp_avg_sq"], squares, kept)
+            scale = mx.rsqrt(state["exp_avg_sq"])
+        rate, direction = self._step_size(parameter), scale * gradient
+        change = rate * direction / mx.maximum(1.0, _rms(direction) / self.clip_threshold)
+        if self.beta_1 is not None:
+            state["exp_avg"] = change = _mix(state["exp_avg"], change, self.beta_1)
+        return parameter * (1 - rate * self.weight_decay) - change
+
+
+class Muon(Optimizer):
+    """Momentum whose step for a matrix is made nearly orthogonal, by `ns_steps` Newton-Schulz iterations.
+
+    Axes after the first count as one. Vectors and scalars get plain momentum.
+    """
+
+    def __init__(
+        self,
+        learning_rate: _Rate,
+        momentum: float = 0.95,
+        weight_decay: float = 0.01,
+        nesterov: bool = True,
+        ns_steps: int = 5,
+    ) -> None:
+        super().__init__()
+        self._maybe_schedule("learning_rate", learning_rate)
+        self.momentum = momentum
+        self.weight_decay = weight_decay
+        self.nesterov = nesterov
+        self.ns_steps = ns_steps
+
+    def init_single(self, parameter: mx.array, state: _State) -> None:
+        state["v"] = mx.zeros_like(parameter)
+
+    def _orthogonalize(self, x: mx.array) -> mx.array:
+        if x.shape[0] > x.shape[1]:
+            return self._orthogonalize(x.T).T
+        x = x / (mx.linalg.norm(x) + 1e-7)
+        for _ in range(self.ns_steps):
+            # The quintic of Muon's authors, which pushes every singular value towards one.
+            gram = x @ x.T
+            x = 3.4445 * x + (-4.7750 * gram + 2.0315 * (gram @ gram)) @ x
+        return x
+
+    def apply_single(self, gradient: mx.array, parameter: mx.array, state: _State) -> mx.array:
+        direction = gradient + self.weight_decay * parameter if self.weight_decay else gradient
+        state["v"] = v = _mix(state["v"], direction, self.momentum)
+        direction = _mix(v, direction, self.momentum) if self.nesterov else v
+        rate = self._rate(gradient)
+        if direction.ndim >= 2:
+            rate = rate * max(1, direction.shape[-2] / direction.shape[-1]) ** 0.5
+            direction = self._orthogonalize(direction.flatten(1)).reshape(direction.shape)
+        return parameter - rate * direction
+
+
+def clip_grad_norm(grads: Any, max_norm: float) -> tuple[Any, mx.array]:
+    """Scales a tree down so that its joint norm is at most `max_norm`. Returns it and the norm it had."""
+    return _clip(grads, max_norm, lambda squares: squares)

@@ -1,0 +1,125 @@
+"""`nn.Module`: its tree of parameters, freezing, weights on disk, and training."""
+
+import copy
+import pickle
+
+import pytest
+import unipool.core as mx
+
+import unipool.nn as nn
+import unipool.optimizers as optim
+from support import same
+from unipool.utils import tree_flatten
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = [nn.Linear(2, 2), "label", {"norm": nn.BatchNorm(2), "gain": mx.ones(1)}]
+        self.head = nn.Sequential(nn.ReLU(), nn.Linear(2, 1, bias=False))
+        self._cache = mx.zeros(1)
+        self.pair = (mx.ones(1), 2)
+        self.size = 2
+
+
+def paths(tree):
+    return {path for path, _ in tree_flatten(tree, is_leaf=nn.Module.is_module)}
+
+
+TRAINED = {"blocks.0.weight", "blocks.0.bias", "blocks.2.norm.weight", "blocks.2.norm.bias"}
+TRAINED |= {"blocks.2.gain", "head.layers.1.weight"}
+
+
+def test_trees():
+    model = Model()
+    assert paths(model.trainable_parameters()) == TRAINED
+    assert paths(model.parameters()) - TRAINED == {"blocks.2.norm.running_mean", "blocks.2.norm.running_var"}
+    assert paths(model.children()) == {"blocks.0", "blocks.2.norm", "head"}
+    assert paths(model.leaf_modules()) == {"blocks.0", "blocks.2.norm", "head.layers.0", "head.layers.1"}
+    assert [path for path, _ in model.named_modules()][:3] == ["", "head", "head.layers.1"]
+
+
+def test_attributes_move_between_the_dict_and_the_object():
+    model = Model()
+    model.size = mx.array(3)
+    assert model.size.item() == 3 and "size" in model
+    model.size = None
+    assert model.size is None and "size" not in model
+    del model.head
+    assert not hasattr(model, "head")
+
+
+def test_freezing():
+    model = Model()
+    assert not paths(model.freeze().trainable_parameters())
+    assert paths(model.unfreeze(keys="bias").trainable_parameters()) == {
+        "blocks.0.bias",
+        "blocks.2.norm.bias",
+    }
+    assert paths(model.unfreeze().trainable_parameters()) == TRAINED
+    assert paths(model.freeze(recurse=False).trainable_parameters()) == TRAINED - {"blocks.2.gain"}
+    with pytest.raises(KeyError, match="absent"):
+        model.freeze(keys="absent", strict=True)
+
+
+@pytest.mark.parametrize(
+    "tree", [{"absent": 1}, {"blocks": [{"bias": 3}]}, {"blocks": [{}] * 4}, {"head": mx.ones(1)}, 3]
+)
+def test_strict_update(tree):
+    model = Model()
+    with pytest.raises(ValueError, match="update"):
+        model.update(tree)
+    assert paths(model.update(tree, strict=False).trainable_parameters()) == TRAINED
+
+
+def test_update_modules_apply_and_modes():
+    model = Model().update_modules({"head": {"layers": [nn.Tanh()]}}).eval()
+    assert isinstance(model.head.layers[0], nn.Tanh) and not any(m.training for m in model.modules())
+    model.count = mx.array(1)
+    model.set_dtype(mx.float16)
+    assert (model.blocks[0].weight.dtype, model.count.dtype) == (mx.float16, mx.int32)
+
+
+@pytest.mark.parametrize("name", ["w.npz", "w.safetensors"])
+def test_weights_round_trip(tmp_path, name):
+    saved = Model()
+    saved.save_weights(tmp_path / name)
+    same(Model().load_weights(tmp_path / name).blocks[0].weight, saved.blocks[0].weight)
+
+
+def test_mismatched_weights_are_named():
+    with pytest.raises(ValueError, match=r"(?s)extra is not.*weight has shape \(1,\).*bias is missing"):
+        nn.Linear(2, 2).load_weights([("weight", mx.ones(1)), ("extra", mx.ones(1))])
+
+
+def test_dicts_with_numerals_for_keys_load():
+    model = nn.Module()
+    model.experts = {"0": mx.zeros(1), "2": mx.zeros(1)}
+    model.load_weights([("experts.0", mx.ones(1)), ("experts.2", mx.ones(1))])
+    same(model.experts["2"], [1])
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_copies(clone):
+    model = Model()
+    twin = clone(model)
+    same(twin.blocks[0].weight, model.blocks[0].weight)
+    assert twin.size == 2 and paths(twin.trainable_parameters()) == TRAINED
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_training_lowers_the_loss(device, compiled):
+    mx.random.seed(0)
+    model = nn.Sequential(nn.Linear(2, 16), nn.Tanh(), nn.Dropout(0.01), nn.Linear(16, 2))
+    optimizer = optim.Adam(0.05)
+    x, y = mx.array([[0.0, 0], [0, 1], [1, 0], [1, 1]]), mx.array([0, 1, 1, 0])
+
+    def step():
+        loss, gradients = nn.value_and_grad(model, lambda: nn.losses.cross_entropy(model(x), y).mean())()
+        optimizer.update(model, gradients)
+        return loss
+
+    state = [model.state, optimizer.state, mx.random.state]
+    step = mx.compile(step, state, state) if compiled else step
+    losses = [step().item() for _ in range(40)]
+    assert losses[-1] < losses[0] / 10 and optimizer.step.item() == 40
