@@ -1,1 +1,51 @@
-//! SIMD and threaded CPU kernels of unipool.
+//! The CPU back end of unipool: vectorised kernels on a pool of threads.
+//!
+//! No result depends on the number of threads or on their timing.
+//!
+//! This crate is an implementation detail of `unipool` and makes no promise of stability.
+
+mod convert;
+mod fused;
+mod index;
+mod loops;
+mod math;
+mod matmul;
+mod memory;
+mod number;
+mod random;
+mod simd;
+mod strided;
+mod threads;
+mod transpose;
+mod vector;
+
+use unipool_ir::{Kernel, Result, Routine, error};
+use unipool_runtime::{Launch, Scratch};
+
+pub use memory::copy_bytes;
+pub use simd::simd_name;
+pub use threads::{parallel_each, parallel_for, threads};
+
+/// Runs a launch to its end. Any number of threads may call this at once.
+///
+/// # Safety
+/// The launch must keep the promises of [`Operand`](unipool_runtime::Operand), [`Launch`] and its
+/// kernel, in host memory.
+pub unsafe fn run(launch: Launch<'_>, scratch: &dyn Scratch) -> Result<()> {
+    // SAFETY: each of these asks for the caller's promise and no more.
+    unsafe {
+        let routine = match launch.kernel {
+            Kernel::Fused(fused) => return fused::run(fused, launch, scratch),
+            Kernel::Routine(routine) => routine,
+        };
+        match *routine {
+            Routine::Matmul { .. } => matmul::matmul(launch, scratch),
+            Routine::GatherMatmul { .. } => matmul::gather_matmul(launch, scratch),
+            Routine::SegmentedMatmul { .. } => matmul::segmented_matmul(launch, scratch),
+            Routine::Gather(axes) => index::gather(axes, launch),
+            Routine::Scatter { axes, combine } => index::scatter(axes, combine, launch, scratch),
+            Routine::RandomBits(words) => random::bits(words, launch),
+            _ => Err(error!(Runtime, "[cpu] {routine:?} is not implemented.")),
+        }
+    }
+}

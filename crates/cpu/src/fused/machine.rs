@@ -1,0 +1,217 @@
+//! Runs compiled steps on tiles: one thread's registers, and the traffic between them and memory.
+
+use std::ops::Range;
+
+use smallvec::SmallVec;
+use unipool_ir::Result;
+
+use super::compile::{Access, Code, Extent, Phase, Reg, Step};
+use crate::memory::{Address, Workspace};
+use crate::number::with_type;
+use crate::simd::prefetch;
+use crate::strided::{Grid, Run, copy_grid};
+
+/// A rectangle of the index space.
+pub(super) struct Tile {
+    pub lines: Range<usize>,
+    pub columns: Range<usize>,
+}
+
+impl Tile {
+    /// The lines and columns that a value of this extent has.
+    #[inline]
+    fn size(&self, extent: Extent) -> (usize, usize) {
+        match extent {
+            Extent::One => (1, 1),
+            Extent::Line => (self.lines.len(), 1),
+            Extent::Full => (self.lines.len(), self.columns.len()),
+        }
+    }
+}
+
+pub(super) struct Machine<'a> {
+    code: &'a Code,
+    /// Where each register is now: in its slot, or in an operand.
+    places: SmallVec<[Address; 32]>,
+    slots: Address,
+    /// The memory that the next tile will most likely use, and its length.
+    ahead: SmallVec<[(Address, usize); 8]>,
+    _memory: Workspace,
+}
+
+impl<'a> Machine<'a> {
+    pub fn new(code: &'a Code) -> Result<Self> {
+        let mut memory = Workspace::new(code.slots.saturating_mul(code.slot_bytes))?;
+        let (places, ahead) = (SmallVec::with_capacity(code.registers.len()), SmallVec::new());
+        let mut machine = Self { code, places, slots: memory.address(), ahead, _memory: memory };
+        for register in 0..code.registers.len() {
+            machine.places.push(machine.home(register as Reg));
+        }
+        Ok(machine)
+    }
+
+    fn home(&self, register: Reg) -> Address {
+        let register = &self.code.registers[register as usize];
+        let constant = Address::new(&raw const register.bits);
+        register.slot.map_or(constant, |slot| self.slots.step(slot as isize, self.code.slot_bytes))
+    }
+
+    fn place(&self, register: Reg) -> Address {
+        self.places[register as usize]
+    }
+
+    /// The lines, columns and element size of a register in this tile.
+    #[inline]
+    fn dimensions(&self, register: Reg, tile: &Tile) -> (usize, usize, usize) {
+        let register = &self.code.registers[register as usize];
+        let (lines, columns) = tile.size(register.extent);
+        (lines, columns, register.size.into())
+    }
+
+    /// Starts `count` totals of each reduction afresh.
+    pub unsafe fn clear_totals(&mut self, count: usize) {
+        for total in &self.code.totals {
+            let identity = Grid { start: Address::new(&raw const total.identity), down: 0, across: 0 };
+            let size = self.code.registers[total.register as usize].size.into();
+            // SAFETY: a slot holds a whole tile, and there are no more totals than that.
+            unsafe { copy_grid(identity, Grid::rows(self.place(total.register), 0), 1, count, size) };
+        }
+    }
+
+    /// Folds `copies` lines of `width` totals into the first, pairwise.
+    pub unsafe fn merge_totals(&mut self, copies: usize, width: usize) {
+        for total in &self.code.totals {
+            let size = usize::from(self.code.registers[total.register as usize].size);
+            let (start, mut left) = (self.place(total.register), copies);
+            while left > 1 {
+                let kept = left.div_ceil(2);
+                // SAFETY: these lines were cleared, and the two halves do not overlap.
+                unsafe {
+                    (total.accumulate)(start, start.step(kept as isize, width * size), left - kept, width)
+                };
+                left = kept;
+            }
+        }
+    }
+
+    /// # Safety
+    /// The tile must lie within the operands, be no larger than the tiling's, and be this thread's alone.
+    pub unsafe fn run_body(&mut self, tile: &Tile) {
+        // SAFETY: the caller's promise.
+        unsafe { self.run(&self.code.body, tile) }
+    }
+
+    /// # Safety
+    /// As for [`Machine::run_body`].
+    pub unsafe fn run_finish(&mut self, tile: &Tile) {
+        // SAFETY: the caller's promise.
+        unsafe { self.run(&self.code.finish, tile) }
+    }
+
+    unsafe fn run(&mut self, phase: &Phase, tile: &Tile) {
+        self.ahead.clear();
+        for access in phase.reads.iter().filter(|access| !access.start.ptr::<u8>().is_null()) {
+            self.bind(access, tile);
+        }
+        for access in phase.writes.iter().filter(|access| access.direct) {
+            self.bind(access, tile);
+        }
+        for (index, step) in phase.steps.iter().enumerate() {
+            self.fetch_ahead(index, phase.steps.len());
+            // SAFETY: every register has room for its extent, and a step's result shares none with its
+            // operands; accesses are in bounds by the caller's promise.
+            unsafe { self.step(*step, phase, tile) };
+        }
+    }
+
+    /// Puts the register of `access` in the operand itself if the tile is dense there.
+    fn bind(&mut self, access: &Access, tile: &Tile) {
+        let (lines, columns, size) = self.dimensions(access.register, tile);
+        let (down, lines_left) = access.lines.run_at(tile.lines.start);
+        let (across, columns_left) = access.columns.run_at(tile.columns.start);
+        let dense = (columns == 1 || access.columns.stride == 1 && columns <= columns_left)
+            && (lines == 1 || access.lines.stride == columns as isize && lines <= lines_left);
+        let place = if dense { access.start.step(down + across, size) } else { self.home(access.register) };
+        self.places[access.register as usize] = place;
+        let (bytes, more) = (lines * columns * size, columns < columns_left || lines < lines_left);
+        if dense && more && self.code.prefetches && (512..=32768).contains(&bytes) {
+            self.ahead.push((place.step(1, bytes), bytes));
+        }
+    }
+
+    /// Spreads the loading of the next tile over the steps of this one, which leave memory idle.
+    #[inline]
+    fn fetch_ahead(&self, step: usize, steps: usize) {
+        for &(start, bytes) in &self.ahead {
+            let share = (bytes as u32 / 64).div_ceil(steps as u32) as usize;
+            for line in step * share..(bytes / 64).min((step + 1) * share) {
+                prefetch(start.step(line as isize, 64).ptr::<u8>());
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn step(&self, step: Step, phase: &Phase, tile: &Tile) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match step {
+                Step::Apply(function, out, [a, b, c]) => {
+                    let (lines, columns, _) = self.dimensions(out, tile);
+                    function(self.place(out), self.place(a), self.place(b), self.place(c), lines * columns);
+                }
+                Step::Fold(function, out, from) | Step::Accumulate(function, out, from) => {
+                    let (lines, columns, _) = self.dimensions(from, tile);
+                    function(self.place(out), self.place(from), lines, columns);
+                }
+                Step::Spread(out, from) => {
+                    let (lines, columns, size) = self.dimensions(out, tile);
+                    let one = self.code.registers[from as usize].extent == Extent::One;
+                    let (lines, columns) = if one { (1, lines * columns) } else { (lines, columns) };
+                    let from = Grid { start: self.place(from), down: 1, across: 0 };
+                    copy_grid(from, Grid::rows(self.place(out), columns), lines, columns, size);
+                }
+                Step::Read(access) => {
+                    let access = &phase.reads[access];
+                    if self.place(access.register) == self.home(access.register) {
+                        self.blocks(access, tile, |memory, register, lines, columns, size| {
+                            copy_grid(memory, register, lines.length, columns.length, size);
+                        });
+                    }
+                }
+                Step::Write(access) => {
+                    let access = &phase.writes[access];
+                    if !access.direct || self.place(access.register) == self.home(access.register) {
+                        self.blocks(access, tile, |memory, register, lines, columns, size| {
+                            copy_grid(register, memory, lines.length, columns.length, size);
+                        });
+                    }
+                }
+                Step::Count(access) => {
+                    self.blocks(&phase.reads[access], tile, |steps, to, lines, columns, size| {
+                        with_type!(size, { 4 => i32, 8 => i64 }, T => for line in 0..lines.length {
+                            let mut next = (lines.offset + columns.offset + line as isize * steps.down) as T;
+                            for out in to.from(line, 0, size).start.slice_mut::<T>(0, columns.length) {
+                                (*out, next) = (next, next.wrapping_add(steps.across as T));
+                            }
+                        })
+                    })
+                }
+            }
+        }
+    }
+
+    /// Visits the evenly strided blocks of a tile, in the operand and in its register.
+    #[inline]
+    fn blocks(&self, access: &Access, tile: &Tile, visit: impl Fn(Grid, Grid, Run, Run, usize)) {
+        let (height, width, size) = self.dimensions(access.register, tile);
+        let register = Grid::rows(self.place(access.register), width);
+        let (down, across) = (access.lines.stride, access.columns.stride);
+        for lines in access.lines.runs(tile.lines.start..tile.lines.start + height) {
+            for columns in access.columns.runs(tile.columns.start..tile.columns.start + width) {
+                let memory =
+                    Grid { start: access.start.step(lines.offset + columns.offset, size), down, across };
+                visit(memory, register.from(lines.skipped, columns.skipped, size), lines, columns, size);
+            }
+        }
+    }
+}

@@ -1,0 +1,275 @@
+//! The worker threads, and loops that share their indices among them.
+//!
+//! A caller posts its loop on a board and starts on it at once; workers join if they are free. So a
+//! loop never waits for a worker to arrive, loops of different streams cannot block each other, and
+//! a forked child, which has no workers, still gets its answers. Nothing here takes a lock.
+
+use std::any::Any;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
+use std::sync::{LazyLock, OnceLock};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+use smallvec::SmallVec;
+use unipool_ir::Result;
+
+/// How long a worker looks for more work before it sleeps: longer than the gap between two kernels.
+const LINGER: Duration = Duration::from_micros(200);
+
+/// The least work, in rough processor cycles, that repays a second thread.
+const WORTH_SHARING: usize = 40_000;
+
+/// The number of threads that work on one kernel: `UNIPOOL_THREADS`, or else one for each core.
+pub fn threads() -> usize {
+    static COUNT: LazyLock<usize> = LazyLock::new(|| {
+        let asked = std::env::var("UNIPOOL_THREADS").ok().and_then(|text| text.parse::<usize>().ok());
+        asked.or_else(|| thread::available_parallelism().ok().map(usize::from)).unwrap_or(1).clamp(1, 1024)
+    });
+    *COUNT
+}
+
+/// Calls `task` with each index below `count`, on all cores, and returns one of the errors if any.
+pub fn parallel_for(count: usize, task: impl Fn(usize) -> Result<()> + Sync) -> Result<()> {
+    share(count, usize::MAX, &|tasks| tasks.try_for_each(&task))
+}
+
+/// Calls `task` with each item, on all cores: `parallel_each(bytes.chunks_mut(size), ..)`.
+pub fn parallel_each<T: Send>(
+    items: impl IntoIterator<Item = T>,
+    task: impl Fn(T) -> Result<()> + Sync,
+) -> Result<()> {
+    let items: Vec<_> = items.into_iter().map(|item| std::sync::Mutex::new(Some(item))).collect();
+    parallel_for(items.len(), |index| {
+        let item = items[index].lock().ok().and_then(|mut item| item.take());
+        item.map_or(Ok(()), &task)
+    })
+}
+
+/// Runs `work` on as many threads as `cycles` of work in `count` tasks deserve. Each call draws
+/// indices from its iterator, so it can set up its buffers once for all of them.
+pub(crate) fn share(count: usize, cycles: usize, work: &Work<'_>) -> Result<()> {
+    let team = team_size(cycles).min(count).max(1);
+    let bound = |member: usize| (count as u128 * member as u128 / team as u128) as usize;
+    let ranges = (0..team).map(|member| Range { next: bound(member).into(), end: bound(member + 1) });
+    let job = Job { work, ranges: ranges.collect(), error: OnceLock::new(), panic: Default::default() };
+    if team == 1 {
+        return work(&mut Tasks { ranges: &job.ranges, current: 0, left: 1 });
+    }
+    let posted = BOARD.iter().find(|slot| slot.post(&job));
+    if posted.is_some() {
+        wake(team - 1);
+    }
+    job.join(0);
+    if let Some(slot) = posted {
+        slot.withdraw();
+    }
+    if let Ok(Some(panic)) = job.panic.into_inner() {
+        resume_unwind(panic);
+    }
+    job.error.into_inner().map_or(Ok(()), Err)
+}
+
+/// Splits `0..count` into pieces of some microseconds each, given the `cycles` of one item.
+pub(crate) fn share_ranges(
+    count: usize,
+    cycles: usize,
+    work: &(dyn Fn(std::ops::Range<usize>) -> Result<()> + Sync),
+) -> Result<()> {
+    let piece = (WORTH_SHARING / 2 / cycles.max(1)).max(count / (64 * threads())).max(1);
+    share(count.div_ceil(piece), count.saturating_mul(cycles), &|tasks| {
+        tasks.try_for_each(|task| work(task * piece..count.min((task + 1) * piece)))
+    })
+}
+
+/// How many threads that much work deserves.
+pub(crate) fn team_size(cycles: usize) -> usize {
+    (cycles / (WORTH_SHARING / 2)).clamp(1, threads())
+}
+
+type Work<'a> = dyn Fn(&mut Tasks<'_>) -> Result<()> + Sync + 'a;
+
+/// One thread's share of the indices. Keeping to it keeps data in that core's cache between kernels.
+#[repr(align(128))]
+struct Range {
+    next: AtomicUsize,
+    end: usize,
+}
+
+/// The indices that one thread gets: its own share, then whatever is left of the others'.
+pub(crate) struct Tasks<'a> {
+    ranges: &'a [Range],
+    current: usize,
+    left: usize,
+}
+
+impl Iterator for Tasks<'_> {
+    type Item = usize;
+
+    fn next(&mut self) -> Option<usize> {
+        while self.left > 0 {
+            let range = &self.ranges[self.current];
+            let index = range.next.fetch_add(1, Relaxed);
+            if index < range.end {
+                return Some(index);
+            }
+            self.current = (self.current + 1) % self.ranges.len();
+            self.left -= 1;
+        }
+        None
+    }
+}
+
+struct Job<'a> {
+    work: &'a Work<'a>,
+    ranges: SmallVec<[Range; 4]>,
+    error: OnceLock<unipool_ir::Error>,
+    panic: std::sync::Mutex<Option<Box<dyn Any + Send>>>,
+}
+
+impl Job<'_> {
+    fn has_work(&self) -> bool {
+        self.ranges.iter().any(|range| range.next.load(Relaxed) < range.end)
+    }
+
+    fn join(&self, member: usize) {
+        let left = self.ranges.len();
+        let mut tasks = Tasks { ranges: &self.ranges, current: member % left, left };
+        match catch_unwind(AssertUnwindSafe(|| (self.work)(&mut tasks))) {
+            Ok(Ok(())) => return,
+            Ok(Err(error)) => drop(self.error.set(error)),
+            Err(panic) => drop(self.panic.lock().map(|mut slot| *slot = Some(panic))),
+        }
+        self.ranges.iter().for_each(|range| range.next.store(range.end, Relaxed));
+    }
+}
+
+/// A place for one job. Its state is two flags and, above them, the number of workers inside.
+#[repr(align(128))]
+struct Slot {
+    state: AtomicUsize,
+    job: AtomicPtr<()>,
+}
+
+const OWNED: usize = 1;
+const OPEN: usize = 2;
+const VISITOR: usize = 4;
+
+static BOARD: [Slot; 8] =
+    [const { Slot { state: AtomicUsize::new(0), job: AtomicPtr::new(std::ptr::null_mut()) } }; 8];
+
+impl Slot {
+    fn post(&self, job: &Job<'_>) -> bool {
+        let free = self.state.compare_exchange(0, OWNED, Acquire, Relaxed).is_ok();
+        if free {
+            self.job.store(std::ptr::from_ref(job).cast_mut().cast(), Relaxed);
+            self.state.store(OWNED | OPEN, SeqCst);
+        }
+        free
+    }
+
+    /// Frees the slot once the last worker has left it.
+    fn withdraw(&self) {
+        self.state.fetch_and(!OPEN, Relaxed);
+        let mut patience = Patience::default();
+        while self.state.load(Acquire) != OWNED {
+            if !patience.pause(5 * LINGER) {
+                thread::sleep(LINGER / 4);
+            }
+        }
+        self.state.store(0, Release);
+    }
+
+    fn is_open(&self) -> bool {
+        self.state.load(SeqCst) & OPEN != 0
+    }
+
+    fn visit(&self, member: usize) -> bool {
+        let enter = |state| (state & OPEN != 0).then_some(state + VISITOR);
+        if self.state.fetch_update(Acquire, Relaxed, enter).is_err() {
+            return false;
+        }
+        // SAFETY: the owner set the pointer before opening, and keeps the job until visitors have left.
+        let job = unsafe { &*self.job.load(Relaxed).cast::<Job<'_>>() };
+        if job.has_work() {
+            job.join(member);
+        }
+        // Every task is taken, so nobody else need look in.
+        self.state.fetch_and(!OPEN, Relaxed);
+        self.state.fetch_sub(VISITOR, Release);
+        true
+    }
+}
+
+/// Busy waiting that soon offers the core to other threads.
+#[derive(Default)]
+struct Patience {
+    spins: u32,
+    since: Option<Instant>,
+}
+
+impl Patience {
+    /// Waits a moment; false once `limit` has passed.
+    fn pause(&mut self, limit: Duration) -> bool {
+        self.spins = self.spins.wrapping_add(1);
+        if !self.spins.is_multiple_of(64) {
+            std::hint::spin_loop();
+            return true;
+        }
+        thread::yield_now();
+        self.since.get_or_insert_with(Instant::now).elapsed() < limit
+    }
+}
+
+#[derive(Default)]
+struct Worker {
+    started: AtomicBool,
+    asleep: AtomicBool,
+    thread: OnceLock<Thread>,
+}
+
+static WORKERS: LazyLock<Vec<Worker>> = LazyLock::new(|| (1..threads()).map(|_| Worker::default()).collect());
+
+/// Rouses the first `count` workers. Each wakes two more, so the caller pays for two at most.
+fn wake(count: usize) {
+    WANTED.store(count, SeqCst);
+    wake_children(0);
+}
+
+static WANTED: AtomicUsize = AtomicUsize::new(0);
+
+fn wake_children(parent: usize) {
+    for member in (2 * parent + 1..=2 * parent + 2).filter(|&member| member <= WANTED.load(SeqCst)) {
+        let worker = &WORKERS[member - 1];
+        if !worker.started.load(Relaxed) && !worker.started.swap(true, Relaxed) {
+            // Without the thread, loops only run slower.
+            drop(thread::Builder::new().name(format!("unipool-cpu-{member}")).spawn(move || serve(member)));
+        } else if worker.asleep.load(SeqCst) && worker.asleep.swap(false, SeqCst) {
+            worker.thread.get().inspect(|thread| thread.unpark());
+        }
+    }
+}
+
+fn serve(member: usize) {
+    let worker = &WORKERS[member - 1];
+    worker.thread.get_or_init(thread::current);
+    let mut patience = Patience::default();
+    loop {
+        // Workers start at different slots, which spreads them over the streams that are busy.
+        let open = (0..BOARD.len()).map(|turn| &BOARD[(member + turn) % BOARD.len()]).find(|s| s.is_open());
+        if let Some(slot) = open {
+            wake_children(member);
+            if slot.visit(member) {
+                patience = Patience::default();
+            }
+        } else if !patience.pause(LINGER) {
+            worker.asleep.store(true, SeqCst);
+            if !BOARD.iter().any(Slot::is_open) {
+                thread::park();
+            }
+            worker.asleep.store(false, SeqCst);
+            patience = Patience::default();
+        }
+    }
+}

@@ -1,0 +1,128 @@
+//! Host arrays with any layout, a seeded generator, and a way to launch a kernel on them.
+
+use std::ptr::NonNull;
+use std::sync::Mutex;
+
+use unipool_ir::{Dtype, Kernel, Layout, Result, Scalar};
+use unipool_runtime::{Launch, Memory, Operand, Scratch};
+
+pub struct Random(pub u64);
+
+impl Random {
+    pub fn bits(&mut self) -> u64 {
+        self.0 = self.0.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
+        (self.0 ^ self.0 >> 29).wrapping_mul(0xbf58_476d_1ce4_e5b9).rotate_left(32)
+    }
+
+    pub fn below(&mut self, limit: usize) -> usize {
+        (self.bits() % limit as u64) as usize
+    }
+
+    pub fn pick<T: Copy>(&mut self, items: &[T]) -> T {
+        items[self.below(items.len())]
+    }
+
+    /// A layout of `shape` with its axes in any order, perhaps with gaps or reversed.
+    pub fn layout(&mut self, shape: &[usize]) -> Layout {
+        let mut layout = Layout::contiguous(shape);
+        if self.below(2) == 0 {
+            return layout;
+        }
+        let (mut axes, mut step): (Vec<_>, _) = ((0..shape.len()).collect(), 1);
+        while !axes.is_empty() {
+            let axis = axes.swap_remove(self.below(axes.len()));
+            let factor: isize = self.pick(&[1, 1, 1, 1, 2, -1]);
+            layout.strides[axis] = step * factor;
+            layout.offset += if factor < 0 { step as usize * (shape[axis] - 1) } else { 0 };
+            step *= factor.abs() * shape[axis] as isize;
+        }
+        layout
+    }
+}
+
+struct Bytes(NonNull<[u64]>);
+
+// SAFETY: it owns its allocation, which only launches and `&mut` methods write.
+unsafe impl Send for Bytes {}
+// SAFETY: as above.
+unsafe impl Sync for Bytes {}
+
+impl Bytes {
+    fn new(bytes: usize) -> Self {
+        Self(NonNull::from(Vec::leak(vec![0x7b7b_7b7b_7b7b_7b7b; bytes.div_ceil(8)])))
+    }
+}
+
+impl Drop for Bytes {
+    fn drop(&mut self) {
+        // SAFETY: it was leaked in `new`, with no spare capacity.
+        drop(unsafe { Box::from_raw(self.0.as_ptr()) });
+    }
+}
+
+impl Memory for Bytes {
+    fn host_address(&self) -> Option<NonNull<u8>> {
+        Some(self.0.cast())
+    }
+}
+
+#[derive(Default)]
+#[allow(clippy::vec_box, reason = "lent memory must not move")]
+struct Lender(Mutex<Vec<Box<Bytes>>>);
+
+impl Scratch for Lender {
+    fn allocate(&self, bytes: usize) -> Result<&dyn Memory> {
+        let mut lent = self.0.lock().unwrap();
+        lent.push(Box::new(Bytes::new(bytes)));
+        // SAFETY: the box lives as long as `self`.
+        Ok(unsafe { &*std::ptr::from_ref::<Bytes>(lent.last().unwrap()) })
+    }
+}
+
+pub struct Host {
+    bytes: Bytes,
+    pub dtype: Dtype,
+    pub layout: Layout,
+}
+
+impl Host {
+    pub fn new(layout: Layout, dtype: Dtype) -> Self {
+        Self { bytes: Bytes::new(layout.span().end * dtype.size()), dtype, layout }
+    }
+
+    pub fn filled(layout: Layout, dtype: Dtype, mut value: impl FnMut(usize) -> Scalar) -> Self {
+        let mut host = Self::new(layout, dtype);
+        // SAFETY: nothing else can reach the new allocation.
+        let bytes: &mut [u8] = bytemuck::cast_slice_mut(unsafe { host.bytes.0.as_mut() });
+        for position in 0..host.layout.size() {
+            let bits = value(position).cast(dtype).bits().to_le_bytes();
+            let at = host.layout.locate(position) * dtype.size();
+            bytes[at..][..dtype.size()].copy_from_slice(&bits[..dtype.size()]);
+        }
+        host
+    }
+
+    /// The elements in row-major order.
+    pub fn values(&self) -> Vec<Scalar> {
+        // SAFETY: launches have ended by the time that they return.
+        let bytes: &[u8] = bytemuck::cast_slice(unsafe { self.bytes.0.as_ref() });
+        let size = self.dtype.size();
+        let read =
+            |position| Scalar::from_bytes(self.dtype, &bytes[self.layout.locate(position) * size..][..size]);
+        (0..self.layout.size()).map(read).collect()
+    }
+
+    pub fn broadcast(mut self, shape: &[usize]) -> Self {
+        self.layout = self.layout.broadcast(shape);
+        self
+    }
+}
+
+pub fn launch(kernel: Kernel, inputs: &[Host], outputs: &mut [Host]) -> Result<()> {
+    fn operands(hosts: &[Host]) -> Vec<Operand<'_>> {
+        hosts.iter().map(|h| Operand { memory: &h.bytes, dtype: h.dtype, layout: h.layout.clone() }).collect()
+    }
+    let launch = Launch { kernel: &kernel, inputs: &operands(inputs), outputs: &operands(outputs) };
+    // SAFETY: each layout lies within its own memory, and the tests give kernels the shapes they want.
+    unsafe { unipool_cpu::run(launch, &Lender::default()) }
+}
