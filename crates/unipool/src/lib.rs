@@ -1,1 +1,54 @@
 //! Lazy arrays in one memory pool that CPU and GPU share.
+//!
+//! An [`Array`] has no location. Operations record a graph, a [`Device`] or [`Stream`] only says who
+//! runs the next one, and nothing is computed until a value is asked for.
+//!
+//! ```
+//! use unipool::{Array, Device, ops};
+//!
+//! let a = Array::from_slice(&[1.0f32, 2.0, 3.0, 4.0], &[2, 2])?;
+//! let b = Device::Cpu.run(|| ops::matmul(&a, &a))?;
+//! let total = ops::sum(&(&b + 1.0), .., false)?;
+//! assert_eq!(total.item::<f32>()?, 58.0);
+//! # Ok::<(), unipool::Error>(())
+//! ```
+//!
+//! Named operations return a [`Result`] that tells of bad shapes and dtypes at the call; operators
+//! panic instead. A failure while computing is the permanent state of that array and its dependents.
+#![forbid(unsafe_code)]
+
+mod array;
+mod device;
+mod graph;
+pub mod ops;
+mod plan;
+pub mod pool;
+pub mod random;
+mod settings;
+mod transforms;
+
+pub use array::{Arg, Array, HostView, Number, Operand, print_precision, set_print_precision};
+pub use device::{
+    Device, GpuInfo, Stream, StreamScope, default_device, default_stream, gpu_info, new_stream,
+    set_default_device, set_default_stream, synchronize,
+};
+pub use plan::{async_eval, eval};
+pub use settings::{set_tf32, tf32};
+pub use unipool_ir::{
+    Category, Complex32, Dtype, Element, Error, ErrorKind, MAX_RANK, Result, Scalar, Shape, bf16, f16,
+};
+
+/// What a bridge to another language needs. It is not covered by any promise of stability.
+#[doc(hidden)]
+pub mod bridge {
+    #[cfg(feature = "cuda")]
+    pub use unipool_cuda as cuda;
+    pub use unipool_ir::{Layout, Spec, Strides, Tuple, bail, ensure, error};
+    pub use unipool_runtime::{
+        Export, ForeignMemory, Residence, count_copy, host_memory_size, is_forked, set_wait_hook,
+    };
+
+    pub use crate::array::{Exported, ForeignArray};
+    pub use crate::device::shut_down;
+    pub use crate::plan::{Pending, schedule};
+}

@@ -1,0 +1,80 @@
+//! Finds and opens the GPU, the first time that it is asked for.
+
+use std::sync::{Arc, OnceLock};
+
+use unipool_ir::{Result, error};
+use unipool_runtime::{Backend, ensure_not_forked, install_gpu};
+
+const CHOICE: &str = "UNIPOOL_GPU";
+
+static GPU: OnceLock<Result<&'static dyn Backend>> = OnceLock::new();
+
+/// Facts about the GPU.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct GpuInfo {
+    /// The product's name.
+    pub name: String,
+    /// `cuda`, `vulkan` or `metal`.
+    pub api: &'static str,
+    /// Such as `sm_90`.
+    pub architecture: String,
+    /// Whether it shares the CPU's memory.
+    pub unified: bool,
+    /// The bytes of memory that it has, if known.
+    pub memory: Option<usize>,
+}
+
+/// Opens the GPU and describes it. The error says what was looked for.
+pub fn gpu_info() -> Result<GpuInfo> {
+    let unipool_runtime::GpuInfo { name, api, architecture, unified, memory, .. } = open()?.info().clone();
+    Ok(GpuInfo { name, api, architecture, unified, memory })
+}
+
+pub(super) fn open() -> Result<&'static dyn Backend> {
+    GPU.get_or_init(|| search().map(install_gpu)).clone()
+}
+
+/// Whether there is a GPU. Its absence is an error only if the user asked for one.
+pub(super) fn open_if_present() -> Result<bool> {
+    match open() {
+        Err(error) if !matches!(choice().as_str(), "" | "none") => Err(error),
+        outcome => Ok(outcome.is_ok()),
+    }
+}
+
+fn choice() -> String {
+    std::env::var_os(CHOICE).unwrap_or_default().to_string_lossy().trim().to_lowercase()
+}
+
+fn search() -> Result<Arc<dyn Backend>> {
+    ensure_not_forked()?;
+    let choice = choice();
+    let missing =
+        |cause| error!(Value, "[device] {CHOICE}={choice} asks for a GPU that is not there: {cause}");
+    match choice.as_str() {
+        "" => open_cuda().or_else(|cuda| {
+            open_wgpu(false)
+                .map_err(|wgpu| error!(Value, "[device] No GPU was found. CUDA: {cuda} wgpu: {wgpu}"))
+        }),
+        "cuda" => open_cuda().map_err(missing),
+        "wgpu" => open_wgpu(true).map_err(missing),
+        "none" => Err(error!(Value, "[device] No GPU was looked for, because {CHOICE}=none.")),
+        _ => Err(error!(Value, "[device] {CHOICE} must be cuda, wgpu or none, not {choice:?}.")),
+    }
+}
+
+#[cfg(feature = "cuda")]
+use unipool_cuda::open as open_cuda;
+#[cfg(feature = "wgpu")]
+use unipool_wgpu::open as open_wgpu;
+
+#[cfg(not(feature = "cuda"))]
+fn open_cuda() -> Result<Arc<dyn Backend>> {
+    Err(error!(Value, "This build has the `cuda` feature off."))
+}
+
+#[cfg(not(feature = "wgpu"))]
+fn open_wgpu(_allow_software: bool) -> Result<Arc<dyn Backend>> {
+    Err(error!(Value, "This build has the `wgpu` feature off."))
+}

@@ -1,0 +1,18 @@
+//! The lazy graph: its nodes, the traces that transforms leave on them, and the one way to walk it.
+
+mod node;
+mod tape;
+mod trace;
+
+pub(crate) use node::{Node, Op, Source};
+use parking_lot::{Mutex, MutexGuard};
+pub(crate) use tape::{Step, Tape};
+pub(crate) use trace::{Trace, TraceScope};
+
+/// Proof that no other thread is walking or scheduling a graph. Building nodes needs no lock.
+pub(crate) struct GraphLock(#[expect(dead_code, reason = "held for its drop")] MutexGuard<'static, ()>);
+
+pub(crate) fn lock() -> GraphLock {
+    static GRAPH: Mutex<()> = Mutex::new(());
+    GraphLock(GRAPH.lock())
+}

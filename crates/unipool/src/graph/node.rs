@@ -1,0 +1,174 @@
+//! One array in the graph, and the ways to make one.
+
+use std::sync::{Arc, OnceLock, Weak};
+
+use parking_lot::Mutex;
+use smallvec::SmallVec;
+use unipool_ir::{Dtype, Primitive, Result, Spec};
+use unipool_runtime::Tensor;
+
+use super::Trace;
+use crate::plan::Function;
+use crate::transforms::CustomRules;
+use crate::{Array, Stream};
+
+/// Writes an array's bytes, in row-major order.
+pub(crate) type Source = Arc<dyn Fn(&mut [u8]) -> Result<()> + Send + Sync>;
+
+/// How a node's value comes about.
+#[derive(Clone)]
+pub(crate) enum Op {
+    Primitive(Primitive),
+    /// It was given.
+    Data,
+    /// It stands for an argument of the named transform, and has no value.
+    Placeholder(&'static str),
+    /// Its input, marked as an argument of a differentiated function.
+    Argument,
+    Load(Source),
+    /// One result of its input, which is a joint node.
+    Output(usize),
+    /// A function's arguments and then its results, of which it hands on the results, under rules of
+    /// the user's for transforms.
+    Custom(Arc<CustomRules>),
+    /// A compiled function.
+    Call(Arc<Function>),
+}
+
+impl Op {
+    pub(crate) fn name(&self) -> String {
+        match self {
+            Self::Primitive(primitive) => return primitive.name(),
+            Self::Data => "data",
+            Self::Placeholder(_) => "placeholder",
+            Self::Argument => "argument",
+            Self::Load(_) => "load",
+            Self::Output(_) => "output",
+            Self::Custom(_) => "custom_function",
+            Self::Call(_) => "compiled",
+        }
+        .to_owned()
+    }
+}
+
+pub(crate) struct Node {
+    pub(crate) op: Op,
+    pub(crate) spec: Spec,
+    /// `None` where nothing runs.
+    pub(crate) stream: Option<Stream>,
+    /// The innermost transform whose arguments it depends on.
+    pub(crate) trace: Option<Arc<Trace>>,
+    /// Present if the op has several results. The node then is no array itself: each result is a node
+    /// of its own, so that holding one does not keep the others' memory.
+    pub(crate) joint: Option<Box<Joint>>,
+    pub(crate) state: Mutex<State>,
+}
+
+pub(crate) struct Joint {
+    pub(crate) specs: Vec<Spec>,
+    outputs: OnceLock<Vec<Weak<Node>>>,
+}
+
+#[derive(Default)]
+pub(crate) struct State {
+    /// Dropped once the node is scheduled, unless a transform still needs them.
+    pub(crate) inputs: SmallVec<[Array; 2]>,
+    pub(crate) tensor: Option<Tensor>,
+}
+
+impl Node {
+    fn new(op: Op, spec: Spec, stream: Option<Stream>, inputs: &[&Array]) -> Self {
+        let trace =
+            inputs.iter().filter_map(|input| input.0.live_trace()).max_by_key(|trace| trace.id()).cloned();
+        let state = State { inputs: inputs.iter().map(|&input| input.clone()).collect(), tensor: None };
+        Self { op, spec, stream, trace, joint: None, state: Mutex::new(state) }
+    }
+
+    pub(crate) fn live_trace(&self) -> Option<&Arc<Trace>> {
+        self.trace.as_ref()?.live()
+    }
+
+    pub(crate) fn primitive(&self) -> Option<&Primitive> {
+        if let Op::Primitive(primitive) = &self.op { Some(primitive) } else { None }
+    }
+}
+
+impl Drop for Node {
+    /// Unlinks the nodes that only this one holds with a loop, since a chain can outgrow any stack.
+    fn drop(&mut self) {
+        let mut orphans = std::mem::take(&mut self.state.get_mut().inputs);
+        while let Some(Array(input)) = orphans.pop() {
+            if let Some(mut node) = Arc::into_inner(input) {
+                orphans.append(&mut node.state.get_mut().inputs);
+            }
+        }
+    }
+}
+
+impl Array {
+    /// Records a primitive with one result on the current stream.
+    pub(crate) fn apply(primitive: Primitive, inputs: &[&Array]) -> Result<Self> {
+        let specs: SmallVec<[&Spec; 3]> = inputs.iter().map(|input| &input.0.spec).collect();
+        let spec = primitive.infer(&specs)?.swap_remove(0);
+        Ok(Self::record(Op::Primitive(primitive), spec, Some(Stream::current()?), inputs))
+    }
+
+    /// Records a primitive with any number of results on the current stream.
+    pub(crate) fn apply_many(primitive: Primitive, inputs: &[&Array]) -> Result<Vec<Self>> {
+        let specs: SmallVec<[&Spec; 3]> = inputs.iter().map(|input| &input.0.spec).collect();
+        let (mut specs, op, stream) =
+            (primitive.infer(&specs)?, Op::Primitive(primitive), Some(Stream::current()?));
+        Ok(match specs.len() {
+            1 => vec![Self::record(op, specs.swap_remove(0), stream, inputs)],
+            _ => Self::record_joint(op, specs.into_vec(), stream, inputs),
+        })
+    }
+
+    pub(crate) fn record(op: Op, spec: Spec, stream: Option<Stream>, inputs: &[&Array]) -> Self {
+        Self(Arc::new(Node::new(op, spec, stream, inputs)))
+    }
+
+    pub(crate) fn record_joint(
+        op: Op,
+        specs: Vec<Spec>,
+        stream: Option<Stream>,
+        inputs: &[&Array],
+    ) -> Vec<Self> {
+        let count = specs.len();
+        let mut node = Node::new(op, Spec::new(&[], Dtype::Bool), stream, inputs);
+        node.joint = Some(Box::new(Joint { specs, outputs: OnceLock::new() }));
+        let joint = Self(Arc::new(node));
+        let outputs: Vec<Self> = (0..count).map(|index| joint.joint_output(index)).collect();
+        _ = joint.joint().outputs.set(outputs.iter().map(|output| Arc::downgrade(&output.0)).collect());
+        outputs
+    }
+
+    /// An argument of the transform `trace`: a placeholder, or a stand-in for its one input.
+    pub(crate) fn traced(op: Op, spec: Spec, inputs: &[&Array], trace: &Arc<Trace>) -> Self {
+        let mut node = Node::new(op, spec, None, inputs);
+        node.trace = Some(trace.clone());
+        Self(Arc::new(node))
+    }
+
+    pub(crate) fn from_tensor(tensor: Tensor) -> Self {
+        let mut node = Node::new(Op::Data, Spec::new(&tensor.layout.shape, tensor.dtype), None, &[]);
+        node.state.get_mut().tensor = Some(tensor);
+        Self(Arc::new(node))
+    }
+
+    /// A result of this joint node: the one that is still held, or a new one.
+    pub(super) fn joint_output(&self, index: usize) -> Self {
+        let joint = self.joint();
+        let held = joint.outputs.get().and_then(|outputs| outputs[index].upgrade());
+        held.map_or_else(|| Self::record(Op::Output(index), joint.specs[index].clone(), None, &[self]), Self)
+    }
+
+    fn joint(&self) -> &Joint {
+        self.0.joint.as_ref().expect("only joint nodes have outputs")
+    }
+
+    /// Its value, if it has been scheduled.
+    pub(crate) fn tensor(&self) -> Option<Tensor> {
+        self.0.state.lock().tensor.clone()
+    }
+}

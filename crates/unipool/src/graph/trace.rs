@@ -1,0 +1,87 @@
+//! Marks the nodes that depend on the arguments of a transform while it runs its function.
+
+use std::cell::RefCell;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use unipool_ir::Spec;
+
+use super::{Node, Op};
+use crate::Array;
+
+pub(crate) struct Trace {
+    /// Greater in a trace that began later, and so in one that is nested.
+    id: u64,
+    outer: Option<Arc<Trace>>,
+    running: AtomicBool,
+    /// Nodes that were evaluated meanwhile, and kept their inputs for the transform's sake.
+    retained: Mutex<Vec<Weak<Node>>>,
+}
+
+thread_local! {
+    static INNERMOST: RefCell<Option<Arc<Trace>>> = const { RefCell::new(None) };
+}
+
+impl Trace {
+    pub(crate) fn id(&self) -> u64 {
+        self.id
+    }
+
+    /// Itself while it runs, then the nearest enclosing trace that does.
+    pub(crate) fn live(self: &Arc<Self>) -> Option<&Arc<Self>> {
+        std::iter::successors(Some(self), |trace| trace.outer.as_ref())
+            .find(|trace| trace.running.load(Relaxed))
+    }
+
+    pub(crate) fn retain(&self, node: &Arc<Node>) {
+        self.retained.lock().push(Arc::downgrade(node));
+    }
+}
+
+/// A running trace, which ends when this is dropped.
+pub(crate) struct TraceScope(Arc<Trace>);
+
+impl TraceScope {
+    pub(crate) fn begin() -> Self {
+        static COUNT: AtomicU64 = AtomicU64::new(0);
+        let (id, outer) = (COUNT.fetch_add(1, Relaxed), INNERMOST.take());
+        let trace = Arc::new(Trace { id, outer, running: AtomicBool::new(true), retained: Mutex::default() });
+        INNERMOST.set(Some(trace.clone()));
+        Self(trace)
+    }
+
+    /// An argument with the value of `array`.
+    pub(crate) fn argument(&self, array: &Array) -> Array {
+        Array::traced(Op::Argument, array.0.spec.clone(), &[array], &self.0)
+    }
+
+    /// An argument without a value. `transform` is for the error if someone asks for one.
+    pub(crate) fn placeholder(&self, transform: &'static str, spec: Spec) -> Array {
+        Array::traced(Op::Placeholder(transform), spec, &[], &self.0)
+    }
+
+    /// Whether `node` may depend on this trace's arguments.
+    pub(crate) fn covers(&self, node: &Node) -> bool {
+        let traces = std::iter::successors(node.trace.as_ref(), |trace| trace.outer.as_ref());
+        traces.take_while(|trace| trace.id >= self.0.id).any(|trace| trace.id == self.0.id)
+    }
+}
+
+impl Drop for TraceScope {
+    fn drop(&mut self) {
+        self.0.running.store(false, Relaxed);
+        INNERMOST.set(self.0.outer.clone());
+        let retained = std::mem::take(&mut *self.0.retained.lock());
+        for node in retained.iter().filter_map(Weak::upgrade) {
+            match node.live_trace() {
+                Some(outer) => outer.retain(&node),
+                None => {
+                    let inputs = std::mem::take(&mut node.state.lock().inputs);
+                    drop(inputs);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! Turns the axes that a caller names into axes that exist.
+
+use std::ops::RangeFull;
+
+use unipool_ir::{AxisSet, ErrorKind, Result, ensure};
+
+use crate::Error;
+
+/// Some axes of an array: `..` or `None` for all of them, one axis, or a list.
+pub trait Axes {
+    /// The axes as given, or `None` for all.
+    fn listed(&self) -> Option<&[isize]>;
+}
+
+impl Axes for RangeFull {
+    fn listed(&self) -> Option<&[isize]> {
+        None
+    }
+}
+
+impl Axes for isize {
+    fn listed(&self) -> Option<&[isize]> {
+        Some(std::slice::from_ref(self))
+    }
+}
+
+impl Axes for [isize] {
+    fn listed(&self) -> Option<&[isize]> {
+        Some(self)
+    }
+}
+
+impl<const N: usize> Axes for [isize; N] {
+    fn listed(&self) -> Option<&[isize]> {
+        Some(self)
+    }
+}
+
+impl Axes for Vec<isize> {
+    fn listed(&self) -> Option<&[isize]> {
+        Some(self)
+    }
+}
+
+impl<T: Axes> Axes for Option<T> {
+    fn listed(&self) -> Option<&[isize]> {
+        self.as_ref()?.listed()
+    }
+}
+
+impl<T: Axes + ?Sized> Axes for &T {
+    fn listed(&self) -> Option<&[isize]> {
+        (**self).listed()
+    }
+}
+
+fn resolve_as(kind: ErrorKind, op: &str, axis: isize, rank: usize) -> Result<usize> {
+    let resolved = if axis < 0 { rank.checked_add_signed(axis) } else { Some(axis.unsigned_abs()) };
+    let invalid =
+        || Error::new(kind, format!("[{op}] Axis {axis} is out of range for an array with {rank} axes."));
+    resolved.filter(|&axis| axis < rank).ok_or_else(invalid)
+}
+
+pub(crate) fn resolve_axis(op: &str, axis: isize, rank: usize) -> Result<usize> {
+    resolve_as(ErrorKind::Value, op, axis, rank)
+}
+
+/// `kind` is that of the error for an axis out of range, on which MLX's operations differ.
+pub(crate) fn resolve_set(kind: ErrorKind, op: &str, axes: Option<&[isize]>, rank: usize) -> Result<AxisSet> {
+    let Some(axes) = axes else { return Ok(AxisSet::all(rank)) };
+    axes.iter().try_fold(AxisSet::EMPTY, |set, &axis| {
+        let resolved = resolve_as(kind, op, axis, rank)?;
+        ensure!(!set.contains(resolved), "[{op}] Axis {axis} is named twice.");
+        Ok(set.with(resolved))
+    })
+}
+
+/// Lengths or axes as the public operations take them.
+pub(crate) fn signed(items: impl IntoIterator<Item = usize>) -> Vec<isize> {
+    items.into_iter().map(|item| item as isize).collect()
+}

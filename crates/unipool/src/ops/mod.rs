@@ -1,0 +1,49 @@
+//! The operations on arrays, with NumPy's names and MLX's dtypes.
+//!
+//! Each records work on the current [`Stream`](crate::Stream) and returns at once. A negative axis
+//! counts from the end, and `..` means all axes.
+//!
+//! ```
+//! use unipool::{Dtype, ops};
+//!
+//! let x = ops::reshape(&ops::arange(0, 6, 1, Dtype::F32)?, &[2, -1])?;
+//! let rows = ops::sum(&ops::square(&x)?, -1, false)?;
+//! assert_eq!(rows.to_vec::<f32>()?, [5.0, 50.0]);
+//! # Ok::<(), unipool::Error>(())
+//! ```
+
+mod arithmetic;
+mod axes;
+mod compare;
+mod complex;
+mod creation;
+mod gather;
+mod hadamard;
+mod index;
+mod join;
+mod math;
+mod matmul;
+mod reduce;
+mod scan;
+mod sets;
+mod shape;
+mod sort;
+
+pub use arithmetic::*;
+pub use axes::Axes;
+pub(crate) use axes::{resolve_axis, signed};
+pub use compare::*;
+pub(crate) use complex::join as complex_from_parts;
+pub use complex::{conjugate, imag, real};
+pub use creation::*;
+pub use gather::*;
+pub use hadamard::hadamard_transform;
+pub use index::*;
+pub use join::*;
+pub use math::*;
+pub use matmul::*;
+pub use reduce::*;
+pub use scan::*;
+pub use sets::*;
+pub use shape::*;
+pub use sort::*;

@@ -1,0 +1,186 @@
+//! Reductions. They accumulate in a wide type, and with `keepdims` leave their axes at length one.
+
+use unipool_ir::{AxisSet, Dtype, ErrorKind, Primitive, ReduceOp, Reduction, Result, Tuple, ensure};
+
+use super::axes::resolve_set;
+use super::{
+    Axes, add, astype, complex_from_parts, diagonal, divide, equal, exp, flatten, full, imag, iota, isfinite,
+    isnan, log, logical_or, multiply, real, reshape_to, resolve_axis, select, sqrt, square, squeeze_set,
+    stop_gradient, subtract,
+};
+use crate::Array;
+
+pub(super) fn axes_of(op: &str, a: &Array, axes: Option<&[isize]>) -> Result<AxisSet> {
+    resolve_set(ErrorKind::Index, op, axes, a.ndim())
+}
+
+pub(crate) fn reduce(a: &Array, reduction: Reduction, axes: AxisSet, keepdims: bool) -> Result<Array> {
+    if axes.is_empty() {
+        return Ok(a.clone());
+    }
+    if count(a, axes) > 0 {
+        return Array::apply(Primitive::Reduce { reduction, axes, keepdims }, &[a]);
+    }
+    let shape = if keepdims { axes.collapse(a.shape()) } else { axes.remove(a.shape()) };
+    match reduction {
+        Reduction::Fold(ReduceOp::Sum) => full(&shape, 0, a.dtype()),
+        Reduction::Fold(op) => full(&shape, crate::Number::from(op.identity(a.dtype())), a.dtype()),
+        Reduction::Mean => full(&shape, f64::NAN, a.dtype()),
+    }
+}
+
+pub(crate) fn fold(a: &Array, op: ReduceOp, axes: AxisSet, keepdims: bool) -> Result<Array> {
+    reduce(a, Reduction::Fold(op), axes, keepdims)
+}
+
+/// The number of elements that each result covers.
+pub(crate) fn count(a: &Array, axes: AxisSet) -> usize {
+    axes.iter().map(|axis| a.shape()[axis]).product()
+}
+
+/// `a` in the dtype of its sums: integers of at least 32 bits.
+pub(super) fn summable(a: &Array) -> Result<Array> {
+    match a.dtype() {
+        Dtype::Bool | Dtype::I8 | Dtype::I16 => astype(a, Dtype::I32),
+        Dtype::U8 | Dtype::U16 => astype(a, Dtype::U32),
+        _ => Ok(a.clone()),
+    }
+}
+
+/// The sum over `axes`.
+pub fn sum(a: &Array, axes: impl Axes, keepdims: bool) -> Result<Array> {
+    fold(&summable(a)?, ReduceOp::Sum, axes_of("sum", a, axes.listed())?, keepdims)
+}
+
+/// The product over `axes`.
+pub fn prod(a: &Array, axes: impl Axes, keepdims: bool) -> Result<Array> {
+    fold(&summable(a)?, ReduceOp::Prod, axes_of("prod", a, axes.listed())?, keepdims)
+}
+
+fn extreme(name: &str, op: ReduceOp, a: &Array, axes: AxisSet, keepdims: bool) -> Result<Array> {
+    ensure!(count(a, axes) > 0, "[{name}] An empty axis of shape {} has no extreme.", Tuple(a.shape()));
+    fold(a, op, axes, keepdims)
+}
+
+/// The greatest element over `axes`, or NaN if there is one.
+pub fn max(a: &Array, axes: impl Axes, keepdims: bool) -> Result<Array> {
+    extreme("max", ReduceOp::Max, a, axes_of("max", a, axes.listed())?, keepdims)
+}
+
+/// The least element over `axes`, or NaN if there is one.
+pub fn min(a: &Array, axes: impl Axes, keepdims: bool) -> Result<Array> {
+    extreme("min", ReduceOp::Min, a, axes_of("min", a, axes.listed())?, keepdims)
+}
+
+/// [`min`] and [`max`].
+pub fn minmax(a: &Array, axes: impl Axes, keepdims: bool) -> Result<(Array, Array)> {
+    Ok((min(a, &axes, keepdims)?, max(a, &axes, keepdims)?))
+}
+
+/// Whether every element over `axes` is nonzero.
+pub fn all(a: &Array, axes: impl Axes, keepdims: bool) -> Result<Array> {
+    fold(&astype(a, Dtype::Bool)?, ReduceOp::Min, axes_of("all", a, axes.listed())?, keepdims)
+}
+
+/// Whether any element over `axes` is nonzero.
+pub fn any(a: &Array, axes: impl Axes, keepdims: bool) -> Result<Array> {
+    fold(&astype(a, Dtype::Bool)?, ReduceOp::Max, axes_of("any", a, axes.listed())?, keepdims)
+}
+
+/// How many elements over `axes` are nonzero.
+pub fn count_nonzero(a: &Array, axes: impl Axes, keepdims: bool) -> Result<Array> {
+    let axes = axes_of("count_nonzero", a, axes.listed())?;
+    fold(&astype(astype(a, Dtype::Bool)?, super::index_dtype(count(a, axes)))?, ReduceOp::Sum, axes, keepdims)
+}
+
+fn mean_over(a: &Array, axes: AxisSet, keepdims: bool) -> Result<Array> {
+    match a.dtype().inexact() {
+        Dtype::C64 => {
+            complex_from_parts(mean_over(&real(a)?, axes, keepdims)?, mean_over(&imag(a)?, axes, keepdims)?)
+        }
+        dtype => reduce(&astype(a, dtype)?, Reduction::Mean, axes, keepdims),
+    }
+}
+
+/// The mean over `axes`.
+pub fn mean(a: &Array, axes: impl Axes, keepdims: bool) -> Result<Array> {
+    mean_over(a, resolve_set(ErrorKind::Value, "mean", axes.listed(), a.ndim())?, keepdims)
+}
+
+/// The variance in the wide type, and the dtype to narrow it to.
+fn wide_variance(a: &Array, axes: Option<&[isize]>, keepdims: bool, ddof: f64) -> Result<(Array, Dtype)> {
+    let axes = resolve_set(ErrorKind::Value, "var", axes, a.ndim())?;
+    let wide = astype(a, a.dtype().inexact().widened())?;
+    let deviation = subtract(&wide, mean_over(&wide, axes, true)?)?;
+    let (squares, dtype) = match a.dtype().inexact() {
+        Dtype::C64 => (add(square(real(&deviation)?)?, square(imag(&deviation)?)?)?, Dtype::F32),
+        dtype => (square(deviation)?, dtype),
+    };
+    if ddof == 0.0 {
+        return Ok((mean_over(&squares, axes, keepdims)?, dtype));
+    }
+    // Counted by the graph, so that it holds for other shapes too.
+    let ones = add(astype(equal(&squares, -1)?, squares.dtype())?, 1)?;
+    let freedom = super::maximum(subtract(fold(&ones, ReduceOp::Sum, axes, keepdims)?, ddof)?, 0)?;
+    Ok((divide(fold(&squares, ReduceOp::Sum, axes, keepdims)?, freedom)?, dtype))
+}
+
+/// The variance over `axes`: the sum of squared deviations over the count less `ddof`.
+pub fn var(a: &Array, axes: impl Axes, keepdims: bool, ddof: f64) -> Result<Array> {
+    let (variance, dtype) = wide_variance(a, axes.listed(), keepdims, ddof)?;
+    astype(variance, dtype)
+}
+
+/// The square root of [`var`].
+pub fn std(a: &Array, axes: impl Axes, keepdims: bool, ddof: f64) -> Result<Array> {
+    let (variance, dtype) = wide_variance(a, axes.listed(), keepdims, ddof)?;
+    astype(sqrt(variance)?, dtype)
+}
+
+/// `log(sum(exp(a)))` over `axes`, without overflow.
+pub fn logsumexp(a: &Array, axes: impl Axes, keepdims: bool) -> Result<Array> {
+    let (axes, dtype) = (axes_of("logsumexp", a, axes.listed())?, a.dtype().inexact());
+    let wide = astype(a, dtype.widened())?;
+    let peak = fold(&real(stop_gradient(&wide)?)?, ReduceOp::Max, axes, true)?;
+    let shift = select(isfinite(&peak)?, &peak, 0)?;
+    let total = fold(&exp(subtract(wide, &shift)?)?, ReduceOp::Sum, axes, true)?;
+    squeeze_set(&astype(add(log(total)?, shift)?, dtype)?, if keepdims { AxisSet::EMPTY } else { axes })
+}
+
+/// `exp(a)`, scaled to sum to one over `axes`. It is always computed in at least `float32`.
+pub fn softmax(a: &Array, axes: impl Axes) -> Result<Array> {
+    let (axes, dtype) = (axes_of("softmax", a, axes.listed())?, a.dtype().inexact());
+    let wide = astype(a, dtype.widened())?;
+    let weights = exp(subtract(&wide, fold(&stop_gradient(&wide)?, ReduceOp::Max, axes, true)?)?)?;
+    astype(multiply(&weights, super::reciprocal(fold(&weights, ReduceOp::Sum, axes, true)?)?)?, dtype)
+}
+
+fn first_extreme(name: &str, op: ReduceOp, a: &Array, axis: Option<isize>, keepdims: bool) -> Result<Array> {
+    let Some(axis) = axis else {
+        let place = first_extreme(name, op, &flatten(a, 0, -1)?, Some(0), false)?;
+        return reshape_to(&place, &vec![1; if keepdims { a.ndim() } else { 0 }]);
+    };
+    let axis = resolve_axis(name, axis, a.ndim())?;
+    let (a, axes, length) = (stop_gradient(a)?, AxisSet::EMPTY.with(axis), a.shape()[axis]);
+    let mut hit = equal(&a, extreme(name, op, &a, axes, true)?)?;
+    if a.dtype().is_inexact() {
+        hit = logical_or(hit, isnan(&a)?)?;
+    }
+    let dtype = if u32::try_from(length).is_ok() { Dtype::U32 } else { Dtype::U64 };
+    fold(&select(hit, iota(length, a.ndim() - 1 - axis, dtype)?, length)?, ReduceOp::Min, axes, keepdims)
+}
+
+/// The index of the first greatest element, or of the first NaN, along `axis` or in the flattened array.
+pub fn argmax(a: &Array, axis: Option<isize>, keepdims: bool) -> Result<Array> {
+    first_extreme("argmax", ReduceOp::Max, a, axis, keepdims)
+}
+
+/// The index of the first least element, or of the first NaN, along `axis` or in the flattened array.
+pub fn argmin(a: &Array, axis: Option<isize>, keepdims: bool) -> Result<Array> {
+    first_extreme("argmin", ReduceOp::Min, a, axis, keepdims)
+}
+
+/// The sum of a [`diagonal`].
+pub fn trace(a: &Array, offset: isize, row_axis: isize, column_axis: isize) -> Result<Array> {
+    sum(&diagonal(a, offset, row_axis, column_axis)?, -1, false)
+}

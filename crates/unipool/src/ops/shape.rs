@@ -1,0 +1,220 @@
+//! Operations that rearrange an array without moving its bytes.
+
+use unipool_ir::{
+    AxisSet, Dtype, ErrorKind, Layout, MAX_RANK, Primitive, Result, Shape, Slice, Tuple, View, ensure, error,
+};
+
+use super::axes::resolve_set;
+use super::{Axes, resolve_axis};
+use crate::Array;
+
+pub(crate) fn view_as(a: &Array, view: View) -> Result<Array> {
+    Array::apply(Primitive::View(view), &[a])
+}
+
+pub(crate) fn reshape_to(a: &Array, shape: &[usize]) -> Result<Array> {
+    if a.shape() == shape { Ok(a.clone()) } else { view_as(a, View::Reshape(Shape::from_slice(shape))) }
+}
+
+pub(crate) fn permute(a: &Array, order: impl IntoIterator<Item = usize>) -> Result<Array> {
+    let order: Shape = order.into_iter().collect();
+    if order.iter().copied().eq(0..a.ndim()) { Ok(a.clone()) } else { view_as(a, View::Transpose(order)) }
+}
+
+pub(crate) fn squeeze_set(a: &Array, axes: AxisSet) -> Result<Array> {
+    if axes.is_empty() { Ok(a.clone()) } else { view_as(a, View::Squeeze(axes)) }
+}
+
+pub(crate) fn expand_set(a: &Array, axes: AxisSet) -> Result<Array> {
+    let rank = a.ndim() + axes.len();
+    ensure!(rank <= MAX_RANK, "[expand_dims] An array has at most {MAX_RANK} axes, not {rank}.");
+    if axes.is_empty() { Ok(a.clone()) } else { view_as(a, View::ExpandDims(axes)) }
+}
+
+pub(crate) fn take_slice(a: &Array, slice: Slice) -> Result<Array> {
+    if slice == Slice::whole(a.shape()) { Ok(a.clone()) } else { view_as(a, View::Slice(slice)) }
+}
+
+/// `length` elements of `axis`, from `start` on.
+pub(crate) fn narrow(a: &Array, axis: usize, start: usize, length: usize) -> Result<Array> {
+    let mut slice = Slice::whole(a.shape());
+    (slice.start[axis], slice.shape[axis]) = (start, length);
+    take_slice(a, slice)
+}
+
+/// `lengths`, with a -1 replaced by what makes `size` elements.
+fn complete(op: &str, lengths: &[isize], size: usize) -> Result<Shape> {
+    let unknown = lengths.iter().filter(|&&length| length < 0).count();
+    let known = lengths.iter().filter_map(|&n| usize::try_from(n).ok()).fold(1usize, usize::saturating_mul);
+    ensure!(
+        unknown <= 1 && lengths.iter().all(|&length| length >= -1),
+        "[{op}] Only one length of shape {} may be negative, and only -1.",
+        Tuple(lengths)
+    );
+    ensure!(
+        unknown == 0 || known > 0,
+        "[{op}] The -1 in the empty shape {} could be anything.",
+        Tuple(lengths)
+    );
+    let shape: Shape = lengths.iter().map(|&n| usize::try_from(n).unwrap_or_else(|_| size / known)).collect();
+    let fits = if unknown == 0 { known == size } else { size.is_multiple_of(known) };
+    ensure!(fits, "[{op}] An array of size {size} does not fit shape {}.", Tuple(lengths));
+    Ok(shape)
+}
+
+/// The elements in row-major order under a new shape, in which one length may be -1.
+pub fn reshape(a: &Array, shape: &[isize]) -> Result<Array> {
+    view_as(a, View::Reshape(complete("reshape", shape, a.size())?))
+}
+
+/// Merges the axes from `start` to `end` inclusive; both are clamped to the array.
+pub fn flatten(a: &Array, start: isize, end: isize) -> Result<Array> {
+    let rank = a.ndim() as isize;
+    if rank == 0 {
+        return view_as(a, View::Flatten(0, 0));
+    }
+    let [first, last] = [start, end].map(|axis| if axis < 0 { axis + rank } else { axis });
+    let (first, last) = (first.max(0), last.min(rank - 1));
+    ensure!(first <= last, "[flatten] Axes {start} to {end} are no range of the {rank} axes.");
+    if first == last { Ok(a.clone()) } else { view_as(a, View::Flatten(first as usize, last as usize + 1)) }
+}
+
+/// Splits `axis` into several, one of whose lengths may be -1.
+pub fn unflatten(a: &Array, axis: isize, lengths: &[isize]) -> Result<Array> {
+    ensure!(!lengths.is_empty(), "[unflatten] At least one length is needed.");
+    let axis = resolve_axis("unflatten", axis, a.ndim())?;
+    let parts = complete("unflatten", lengths, a.shape()[axis])?;
+    reshape_to(a, &[&a.shape()[..axis], &parts, &a.shape()[axis + 1..]].concat())
+}
+
+/// Removes axes of length one: those named, or with `..` all there are.
+pub fn squeeze(a: &Array, axes: impl Axes) -> Result<Array> {
+    match axes.listed() {
+        None => reshape_to(a, &a.shape().iter().copied().filter(|&length| length != 1).collect::<Shape>()),
+        listed => squeeze_set(a, resolve_set(ErrorKind::Value, "squeeze", listed, a.ndim())?),
+    }
+}
+
+/// Inserts axes of length one, named by their places in the result.
+pub fn expand_dims(a: &Array, axes: impl Axes) -> Result<Array> {
+    let axes = axes.listed().ok_or_else(|| error!(Value, "[expand_dims] The new axes must be named."))?;
+    let rank = a.ndim() + axes.len();
+    ensure!(rank <= MAX_RANK, "[expand_dims] An array has at most {MAX_RANK} axes, not {rank}.");
+    expand_set(a, resolve_set(ErrorKind::Value, "expand_dims", Some(axes), rank)?)
+}
+
+/// Puts the axes in the listed order, or with `..` reverses them.
+pub fn transpose(a: &Array, axes: impl Axes) -> Result<Array> {
+    let Some(axes) = axes.listed() else { return permute(a, (0..a.ndim()).rev()) };
+    permute(a, axes.iter().map(|&axis| resolve_axis("transpose", axis, a.ndim())).collect::<Result<Shape>>()?)
+}
+
+/// Exchanges two axes.
+pub fn swapaxes(a: &Array, first: isize, second: isize) -> Result<Array> {
+    let mut order: Shape = (0..a.ndim()).collect();
+    order.swap(resolve_axis("swapaxes", first, a.ndim())?, resolve_axis("swapaxes", second, a.ndim())?);
+    permute(a, order)
+}
+
+/// Moves one axis, keeping the order of the others.
+pub fn moveaxis(a: &Array, source: isize, destination: isize) -> Result<Array> {
+    let mut order: Shape = (0..a.ndim()).collect();
+    let moved = order.remove(resolve_axis("moveaxis", source, a.ndim())?);
+    order.insert(resolve_axis("moveaxis", destination, a.ndim())?, moved);
+    permute(a, order)
+}
+
+/// Exchanges the last two axes.
+pub fn matrix_transpose(a: &Array) -> Result<Array> {
+    ensure!(a.ndim() >= 2, "[matrix_transpose] Shape {} has fewer than two axes.", Tuple(a.shape()));
+    swapaxes(a, -2, -1)
+}
+
+/// Repeats `a` to fill `shape`, without copying.
+pub fn broadcast_to(a: &Array, shape: &[usize]) -> Result<Array> {
+    if a.shape() == shape { Ok(a.clone()) } else { view_as(a, View::Broadcast(Shape::from_slice(shape))) }
+}
+
+/// The shape that all of `shapes` broadcast to.
+pub fn broadcast_shapes<'a>(shapes: impl IntoIterator<Item = &'a [usize]>) -> Result<Shape> {
+    shapes
+        .into_iter()
+        .try_fold(Shape::new(), |all, shape| unipool_ir::broadcast_shapes("broadcast_shapes", &all, shape))
+}
+
+/// The arrays, each broadcast to their common shape.
+pub fn broadcast_arrays(arrays: &[Array]) -> Result<Vec<Array>> {
+    let shape = broadcast_shapes(arrays.iter().map(Array::shape))?;
+    arrays.iter().map(|array| broadcast_to(array, &shape)).collect()
+}
+
+/// `a` with at least one axis.
+pub fn atleast_1d(a: &Array) -> Result<Array> {
+    expand_set(a, (a.ndim()..1).collect())
+}
+
+/// `a` with at least two axes, the new ones in front.
+pub fn atleast_2d(a: &Array) -> Result<Array> {
+    expand_set(a, AxisSet::all(2usize.saturating_sub(a.ndim())))
+}
+
+/// `a` with at least three axes: a vector becomes `[1, N, 1]` and a matrix `[M, N, 1]`.
+pub fn atleast_3d(a: &Array) -> Result<Array> {
+    if a.ndim() >= 3 { Ok(a.clone()) } else { expand_dims(&atleast_2d(a)?, -1) }
+}
+
+/// Any layout over the elements of `a` in row-major order; `strides` default to contiguous. One that
+/// reaches outside the array is refused.
+pub fn as_strided(a: &Array, shape: &[usize], strides: Option<&[isize]>, offset: usize) -> Result<Array> {
+    unipool_ir::Spec::new(shape, a.dtype()).validate("as_strided")?;
+    let strides = strides.map_or_else(|| Layout::contiguous(shape).strides, Into::into);
+    view_as(a, View::Strided { shape: Shape::from_slice(shape), strides, offset })
+}
+
+/// The same bytes as `dtype`. If its size differs, the last axis grows or shrinks.
+pub fn view(a: &Array, dtype: Dtype) -> Result<Array> {
+    if dtype == a.dtype() { Ok(a.clone()) } else { view_as(a, View::Bitcast(dtype)) }
+}
+
+/// `a`, stored in row-major order or, if allowed and already so, in column-major order.
+pub fn contiguous(a: &Array, allow_column_major: bool) -> Result<Array> {
+    Array::apply(Primitive::Contiguous { allow_column_major }, &[a])
+}
+
+/// Reverses the order of the elements along `axes`.
+pub fn flip(a: &Array, axes: impl Axes) -> Result<Array> {
+    let mut slice = Slice::whole(a.shape());
+    for axis in resolve_set(ErrorKind::Value, "flip", axes.listed(), a.ndim())?.iter() {
+        (slice.start[axis], slice.step[axis]) = (a.shape()[axis].saturating_sub(1), -1);
+    }
+    take_slice(a, slice)
+}
+
+/// The diagonal that lies `offset` above the main one of two axes, as a new last axis in their place.
+pub fn diagonal(a: &Array, offset: isize, row_axis: isize, column_axis: isize) -> Result<Array> {
+    ensure!(a.ndim() >= 2, "[diagonal] Shape {} has fewer than two axes.", Tuple(a.shape()));
+    let both = resolve_set(ErrorKind::Index, "diagonal", Some(&[row_axis, column_axis]), a.ndim())?;
+    let row = resolve_axis("diagonal", row_axis, a.ndim())?;
+    let column = resolve_axis("diagonal", column_axis, a.ndim())?;
+    let (skipped, other) = if offset < 0 { (row, column) } else { (column, row) };
+    let length = a.shape()[skipped].saturating_sub(offset.unsigned_abs()).min(a.shape()[other]);
+    let whole = Layout::contiguous(a.shape()).strides;
+    let (mut shape, mut strides) = (both.remove(a.shape()), both.remove(&whole));
+    shape.push(length);
+    strides.push(whole[row] + whole[column]);
+    let start = if length == 0 { 0 } else { offset.unsigned_abs() * whole[skipped] as usize };
+    as_strided(a, &shape, Some(&strides), start)
+}
+
+/// `a`, which gradients treat as a constant.
+pub fn stop_gradient(a: &Array) -> Result<Array> {
+    view_as(a, View::StopGradient)
+}
+
+/// The `inputs`, such that evaluating any of them first evaluates the `dependencies`.
+pub fn depends(inputs: &[Array], dependencies: &[Array]) -> Result<Vec<Array>> {
+    let after = |input| {
+        Array::apply(Primitive::Depends, &[input].into_iter().chain(dependencies).collect::<Vec<_>>())
+    };
+    inputs.iter().map(after).collect()
+}

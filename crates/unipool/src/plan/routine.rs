@@ -1,0 +1,85 @@
+//! Brings the operands of a routine into the form that its kernel is promised.
+
+use unipool_ir::{AxisSet, Kernel, Layout, Primitive, Routine, Shape, Spec, broadcast_shapes};
+use unipool_runtime::Tensor;
+
+use super::run::{Launcher, Tensors};
+
+impl Launcher<'_> {
+    pub(super) fn routine(&mut self, routine: &Routine, mut inputs: Tensors, specs: &[&Spec]) -> Tensors {
+        let results: Tensors = match routine {
+            Routine::Scatter { .. } => [self.writable(inputs.remove(0))].into_iter().collect(),
+            _ => specs.iter().map(|spec| Tensor::new(spec, None)).collect(),
+        };
+        let mut outputs = results.clone();
+        let inputs = match routine {
+            Routine::Matmul { .. } => self.matmul_operands(inputs, &mut outputs[0].layout),
+            Routine::GatherMatmul { .. } | Routine::SegmentedMatmul { .. } => {
+                let prepare =
+                    |(place, input)| if place < 2 { self.matrices(input) } else { self.contiguous(input) };
+                inputs.into_iter().enumerate().map(prepare).collect()
+            }
+            Routine::Gather(_) => {
+                broadcast_indices(&mut inputs[1..]);
+                inputs
+            }
+            &Routine::Scatter { axes, .. } => {
+                let mut shape = broadcast_indices(&mut inputs[1..]);
+                shape.extend(axes.remove(&outputs[0].layout.shape));
+                inputs[0].layout = inputs[0].layout.broadcast(&shape);
+                inputs
+            }
+            _ => inputs.into_iter().map(|input| self.contiguous(input)).collect(),
+        };
+        let name = || Primitive::Routine(routine.clone()).name();
+        self.batch.launch(self.lane, Kernel::Routine(routine.clone()), &inputs, &outputs, name);
+        results
+    }
+
+    /// `tensor`, or a copy, with matrices that BLAS can read. A broadcast batch is copied only once.
+    fn matrices(&mut self, tensor: Tensor) -> Tensor {
+        let Layout { shape, strides, .. } = &tensor.layout;
+        let batch = 0..shape.len() - 2;
+        if tensor.layout.matrix_order().is_some() && strides[batch.clone()].iter().all(|&stride| stride >= 0)
+        {
+            return tensor;
+        }
+        let repeated: AxisSet = batch.filter(|&axis| strides[axis] == 0).collect();
+        let distinct = Layout { shape: repeated.collapse(shape), ..tensor.layout.clone() };
+        let copy = self.copy(&tensor.with_layout(distinct), None);
+        copy.with_layout(copy.layout.broadcast(shape))
+    }
+
+    fn matmul_operands(&mut self, inputs: Tensors, output: &mut Layout) -> Tensors {
+        let mut inputs: Tensors = inputs.into_iter().map(|input| self.matrices(input)).collect();
+        let batch = output.shape.len() - 2;
+        for Tensor { layout, .. } in &mut inputs {
+            let matrix = &layout.shape[layout.shape.len() - 2..];
+            *layout = layout.broadcast(&[&output.shape[..batch], matrix].concat());
+        }
+        // Batch axes along which the right side repeats are just more rows on the left.
+        let [left, right] = &mut inputs[..] else { unreachable!("a product has two sides") };
+        let kept = (0..batch).rfind(|&axis| right.layout.strides[axis] != 0).map_or(0, |axis| axis + 1);
+        let with_rows_merged = |layout: &Layout| {
+            let mut shape = layout.shape.clone();
+            let rows = shape.drain(kept..=batch).product();
+            shape.insert(kept, rows);
+            layout.reshape(&shape).filter(|merged| merged.matrix_order().is_some())
+        };
+        if let Some((rows, product)) = with_rows_merged(&left.layout).zip(with_rows_merged(output)) {
+            (left.layout, *output) = (rows, product);
+            right.layout = right.layout.pick((0..kept).chain(batch..batch + 2));
+        }
+        inputs
+    }
+}
+
+/// Gives all index arrays their common shape, and returns it.
+fn broadcast_indices(indices: &mut [Tensor]) -> Shape {
+    let common = indices
+        .iter()
+        .try_fold(Shape::new(), |shape, index| broadcast_shapes("", &shape, &index.layout.shape));
+    let shape = common.expect("shape inference has checked them");
+    indices.iter_mut().for_each(|index| index.layout = index.layout.broadcast(&shape));
+    shape
+}

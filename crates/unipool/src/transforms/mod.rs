@@ -1,0 +1,3 @@
+//! Function transforms.
+
+pub(crate) struct CustomRules;
