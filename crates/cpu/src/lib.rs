@@ -4,7 +4,9 @@
 //!
 //! This crate is an implementation detail of `unipool` and makes no promise of stability.
 
+mod conv;
 mod convert;
+mod fft;
 mod fused;
 mod index;
 mod loops;
@@ -13,7 +15,9 @@ mod matmul;
 mod memory;
 mod number;
 mod random;
+mod scan;
 mod simd;
+mod sort;
 mod strided;
 mod threads;
 mod transpose;
@@ -44,6 +48,14 @@ pub unsafe fn run(launch: Launch<'_>, scratch: &dyn Scratch) -> Result<()> {
             Routine::SegmentedMatmul { .. } => matmul::segmented_matmul(launch, scratch),
             Routine::Gather(axes) => index::gather(axes, launch),
             Routine::Scatter { axes, combine } => index::scatter(axes, combine, launch, scratch),
+            Routine::Scan { op, axis, reverse, inclusive } => {
+                scan::scan(op, axis, [reverse, inclusive], launch, scratch)
+            }
+            Routine::Sort { indices } => sort::sort(None, indices, launch, scratch),
+            Routine::Partition { kth, indices } => sort::sort(Some(kth), indices, launch, scratch),
+            Routine::SearchSorted { right } => sort::search_sorted(right, launch),
+            Routine::Conv(ref conv) => conv::convolve(conv, launch, scratch),
+            Routine::Fft(ref fft) => fft::transform(fft, launch, scratch),
             Routine::RandomBits(words) => random::bits(words, launch),
             _ => Err(error!(Runtime, "[cpu] {routine:?} is not implemented.")),
         }

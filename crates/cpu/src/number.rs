@@ -1,6 +1,6 @@
 //! Arithmetic as the IR defines it, and macros that turn a dtype into a Rust type.
 
-use unipool_ir::Complex32;
+use num_complex::{Complex32, Complex64};
 
 /// A type that arithmetic is done in. `bool` is a `u8`; the 16-bit floats are widened first.
 pub(crate) trait Number: bytemuck::Pod + PartialEq + Send + Sync {
@@ -47,7 +47,7 @@ macro_rules! number {
 number!(u8, u16, u32, u64, i8, i16, i32, i64:
     |a, b| a.wrapping_add(b), a.wrapping_sub(b), a.wrapping_mul(b), a < b, false);
 number!(f32, f64: |a, b| a + b, a - b, a * b, a < b, a.is_nan());
-number!(Complex32:
+number!(Complex32, Complex64:
     |a, b| a + b, a - b, a * b, (a.re < b.re) | ((a.re == b.re) & (a.im < b.im)), a.re.is_nan() | a.im.is_nan());
 
 /// Evaluates an expression with `$T` naming the type that a table gives for a value.

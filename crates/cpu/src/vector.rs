@@ -3,9 +3,12 @@
 //! Every method is unsafe because it needs its [`Level`](crate::simd::Level) and valid addresses, and
 //! must be inlined into a function compiled for that level.
 
+use unipool_ir::Dtype;
+
 use crate::math::half;
 use crate::memory::Address;
 use crate::number::Number;
+use crate::simd::{Level, for_level, level};
 
 /// How elements are stored: as the lanes are, or as 16-bit floats that widen to `f32` lanes.
 pub(crate) type Format = u8;
@@ -74,6 +77,28 @@ pub(crate) trait Vector: Copy {
         unsafe { to.ptr::<Self::Lane>().add(index).cast::<Self>().write_unaligned(self) }
     }
 
+    /// Loads a whole vector or a part of one.
+    #[inline(always)]
+    unsafe fn load_some(from: Address, index: usize, count: usize) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if count == Self::LANES {
+                Self::load::<NATIVE>(from, index)
+            } else {
+                Self::load_part::<NATIVE>(from, index, count)
+            }
+        }
+    }
+
+    /// Stores a whole vector or a part of one.
+    #[inline(always)]
+    unsafe fn store_some(self, to: Address, index: usize, count: usize) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if count == Self::LANES { self.store(to, index) } else { self.store_part(to, index, count) }
+        }
+    }
+
     /// Stores the first `count` lanes.
     #[inline(always)]
     unsafe fn store_part(self, to: Address, index: usize, count: usize) {
@@ -85,6 +110,46 @@ pub(crate) trait Vector: Copy {
                 to.step(index as isize, size).ptr(),
                 count * size,
             )
+        }
+    }
+}
+
+/// Code for any type of vector. Its method must be `#[inline(always)]`.
+pub(crate) trait VectorKernel {
+    unsafe fn run<V: Vector>(self);
+}
+
+/// Runs a kernel with the widest vectors of `float32` or `float64`.
+///
+/// # Safety
+/// As for the kernel.
+#[inline]
+pub(crate) unsafe fn dispatch(dtype: Dtype, kernel: impl VectorKernel) {
+    for_level!(
+        Avx2,
+        unsafe fn avx2<V: Vector>(kernel: impl VectorKernel) {
+            // SAFETY: the caller's promise.
+            unsafe { kernel.run::<V>() }
+        }
+    );
+    for_level!(
+        Avx512,
+        unsafe fn avx512<V: Vector>(kernel: impl VectorKernel) {
+            // SAFETY: the caller's promise.
+            unsafe { kernel.run::<V>() }
+        }
+    );
+    // SAFETY: the caller's promise, and the processor has the level.
+    unsafe {
+        match (level(), dtype) {
+            (Level::Baseline, Dtype::F64) => kernel.run::<Lanes<f64, 2>>(),
+            (Level::Baseline, _) => kernel.run::<Lanes<f32, 4>>(),
+            #[cfg(target_arch = "x86_64")]
+            (Level::Avx2 | Level::Avx512, Dtype::F64) => avx2::<std::arch::x86_64::__m256d>(kernel),
+            #[cfg(target_arch = "x86_64")]
+            (Level::Avx2, _) => avx2::<std::arch::x86_64::__m256>(kernel),
+            #[cfg(target_arch = "x86_64")]
+            (Level::Avx512, _) => avx512::<std::arch::x86_64::__m512>(kernel),
         }
     }
 }

@@ -263,10 +263,11 @@ impl Multiplier {
     unsafe fn sweep(&self, kernels: Kernels, product: Product, panel_bytes: usize, accumulate: bool) {
         let Product { a, b, out, height, width, depth } = product;
         for top in (0..height).step_by(HEIGHT) {
-            let rows = [std::array::from_fn(|row| a.from((top + row).min(height - 1), 0, self.wide).start)];
+            let rows = std::array::from_fn(|row| a.from((top + row).min(height - 1), 0, self.wide).start);
             for (panel, left) in (0..width).step_by(kernels.width).enumerate() {
                 let patch = Patch {
-                    a: &rows,
+                    a: rows,
+                    segments: &[0],
                     a_step: a.across,
                     depth,
                     b: Grid { start: b.start.step(panel as isize, panel_bytes), ..b },

@@ -17,9 +17,10 @@ pub(crate) const HEIGHT: usize = 6;
 
 /// A sum of outer products: elements of some rows of `a`, times lines of `b`.
 pub(crate) struct Patch<'a> {
-    /// Where each row starts, for each of the segments that make up the summed axis. Unused places
-    /// must repeat a row.
-    pub a: &'a [[Address; HEIGHT]],
+    /// Where each row starts. Unused places must repeat a row.
+    pub a: [Address; HEIGHT],
+    /// The offset in a row of each of the segments that make up the summed axis.
+    pub segments: &'a [isize],
     /// The elements from one term of a row to the next.
     pub a_step: isize,
     /// The terms in each segment.
@@ -140,15 +141,15 @@ unsafe fn patch<V: Vector, const FORMAT: Format, const ROWS: usize, const VECTOR
             }
         }
         let mut b = p.b.start;
-        for rows in p.a {
-            let mut term = 0;
+        for &segment in p.segments {
+            let mut term = segment;
             for _ in 0..p.depth {
                 let mut line = [V::zero(); VECTORS];
                 for vector in 0..VECTORS {
                     line[vector] = V::load::<FORMAT>(b, vector * V::LANES);
                 }
                 for row in 0..ROWS {
-                    let factor = V::splat(*rows[row].ptr::<V::Lane>().offset(term));
+                    let factor = V::splat(*p.a[row].ptr::<V::Lane>().offset(term));
                     for vector in 0..VECTORS {
                         sums[row][vector] = factor.mul_add(line[vector], sums[row][vector]);
                     }

@@ -1,7 +1,10 @@
 //! The CPU kernels against plain loops. `UNIPOOL_SIMD` and `UNIPOOL_THREADS` pick what is tested.
 
+mod conv;
 mod functions;
 mod fused;
 mod harness;
+mod index;
 mod matmul;
+mod ordering;
 mod threads;

@@ -1,0 +1,171 @@
+//! Fourier transforms: `rustfft` and `realfft` on each line, with the lines shared among threads.
+
+use std::any::Any;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use realfft::RealFftPlanner;
+use rustfft::{FftDirection, FftPlanner};
+use unipool_ir::{Complex32, Fft, Result, error};
+use unipool_runtime::{Launch, Scratch};
+
+use crate::memory::{Address, Workspace};
+use crate::strided::{Grid, copy_grid};
+use crate::threads::{Tasks, share};
+
+const SIZE: usize = size_of::<Complex32>();
+
+/// The plan of type `P` for a length and direction. The latest few are kept, since making one costs
+/// many transforms.
+fn plan<P: Any + Clone + Send>(length: usize, inverse: bool, make: impl FnOnce() -> P) -> P {
+    const KEPT: usize = 16;
+    type Entry = ((usize, bool), Box<dyn Any + Send>);
+    static PLANS: Mutex<Vec<Entry>> = Mutex::new(Vec::new());
+    let plans = || PLANS.lock().unwrap_or_else(PoisonError::into_inner);
+    let known = plans().iter().filter(|e| e.0 == (length, inverse)).find_map(|e| e.1.downcast_ref().cloned());
+    known.unwrap_or_else(|| {
+        let made = make();
+        let mut plans = plans();
+        plans.truncate(KEPT - 1);
+        plans.insert(0, ((length, inverse), Box::new(made.clone())));
+        made
+    })
+}
+
+/// Shares out `count` tasks of `points` each, giving each thread `room` zeroed complex numbers.
+fn each(
+    count: usize,
+    points: usize,
+    room: usize,
+    work: impl Fn(&mut Tasks<'_>, &mut [Complex32]) -> Result<()> + Sync,
+) -> Result<()> {
+    share(count, count * points * 6, &|tasks| {
+        let mut memory = Workspace::new(room * SIZE)?;
+        // SAFETY: the workspace has that room, and is zeroed before it is read.
+        work(tasks, unsafe {
+            memory.address().ptr::<Complex32>().write_bytes(0, room);
+            memory.address().slice_mut(0, room)
+        })
+    })
+}
+
+/// # Safety
+/// As for [`crate::run`].
+pub(crate) unsafe fn transform(fft: &Fft, launch: Launch<'_>, scratch: &dyn Scratch) -> Result<()> {
+    let (input, output) = (&launch.inputs[0], &launch.outputs[0]);
+    let spectrum = if fft.inverse { &input.layout } else { &output.layout };
+    let (rank, points) = (spectrum.shape.len(), spectrum.size());
+    let (length, lines) = (fft.lengths[fft.lengths.len() - 1], points / spectrum.shape[rank - 1]);
+    let (mut from, out) = (Address::of(input), Address::of(output));
+    let ends_real = fft.real && fft.inverse;
+    let to = if ends_real && fft.lengths.len() > 1 { Address::lent(scratch, points, SIZE)? } else { out };
+    // SAFETY: `from` and `to` are contiguous arrays of the spectrum's shape, or of the signal's.
+    unsafe {
+        if fft.real && !fft.inverse {
+            real_forward(from, to, lines, length)?;
+            from = to;
+        }
+        for axis in (rank - fft.lengths.len()..rank - usize::from(fft.real)).rev() {
+            let inner = spectrum.shape[axis + 1..].iter().product();
+            complex(
+                from,
+                to,
+                [points / inner / spectrum.shape[axis], spectrum.shape[axis], inner],
+                fft.inverse,
+            )?;
+            from = to;
+        }
+        if ends_real { real_inverse(from, out, lines, length) } else { Ok(()) }
+    }
+}
+
+/// Transforms the middle axis; `from` may be `to`.
+unsafe fn complex(
+    from: Address,
+    to: Address,
+    [outer, length, inner]: [usize; 3],
+    inverse: bool,
+) -> Result<()> {
+    let direction = if inverse { FftDirection::Inverse } else { FftDirection::Forward };
+    let fft: Arc<dyn rustfft::Fft<f32>> =
+        plan(length, inverse, || FftPlanner::new().plan_fft(length, direction));
+    let spare = fft.get_inplace_scratch_len().max(fft.get_immutable_scratch_len());
+    if inner == 1 {
+        let batch = (4096 / length).clamp(1, outer);
+        return each(outer.div_ceil(batch), batch * length, spare, |tasks, spare| {
+            for first in tasks.map(|task| task * batch) {
+                let (start, count) = (first * length, batch.min(outer - first) * length);
+                // SAFETY: these lines are in bounds and this thread's.
+                unsafe {
+                    if from == to {
+                        fft.process_with_scratch(to.slice_mut(start, count), spare);
+                    } else {
+                        fft.process_immutable_with_scratch(
+                            from.slice(start, count),
+                            to.slice_mut(start, count),
+                            spare,
+                        );
+                    }
+                }
+            }
+            Ok(())
+        });
+    }
+    let width = (4096 / length).max(16).min(inner);
+    let blocks = inner.div_ceil(width);
+    each(outer * blocks, width * length, width * length + spare, |tasks, room| {
+        let (lines, spare) = room.split_at_mut(width * length);
+        for task in tasks {
+            let (left, top) = (task % blocks * width, task / blocks * length);
+            let count = width.min(inner - left);
+            let columns = |start: Address| Grid::rows(start, inner).from(top, left, SIZE).transposed();
+            // SAFETY: these columns are in bounds and this thread's, and fit its lines.
+            unsafe {
+                copy_grid(
+                    columns(from),
+                    Grid::rows(Address::new(lines.as_mut_ptr()), length),
+                    count,
+                    length,
+                    SIZE,
+                );
+                fft.process_with_scratch(&mut lines[..count * length], spare);
+                copy_grid(Grid::rows(Address::new(lines.as_ptr()), length), columns(to), count, length, SIZE);
+            }
+        }
+        Ok(())
+    })
+}
+
+unsafe fn real_forward(from: Address, to: Address, lines: usize, length: usize) -> Result<()> {
+    let fft = plan(length, false, || RealFftPlanner::<f32>::new().plan_fft_forward(length));
+    let (terms, batch) = (length / 2 + 1, (4096 / length).clamp(1, lines));
+    each(lines.div_ceil(batch), batch * terms, terms + fft.get_scratch_len(), |tasks, room| {
+        let (copy, spare) = room.split_at_mut(terms);
+        let copy = &mut bytemuck::cast_slice_mut(copy)[..length];
+        tasks.flat_map(|task| task * batch..lines.min((task + 1) * batch)).try_for_each(|line| {
+            // SAFETY: the line is in bounds and this thread's.
+            let (signal, spectrum) =
+                unsafe { (from.slice(line * length, length), to.slice_mut(line * terms, terms)) };
+            copy.copy_from_slice(signal);
+            fft.process_with_scratch(copy, spectrum, spare).map_err(|cause| error!(Runtime, "[fft] {cause}"))
+        })
+    })
+}
+
+unsafe fn real_inverse(from: Address, to: Address, lines: usize, length: usize) -> Result<()> {
+    let fft = plan(length, true, || RealFftPlanner::<f32>::new().plan_fft_inverse(length));
+    let (terms, batch) = (length / 2 + 1, (4096 / length).clamp(1, lines));
+    each(lines.div_ceil(batch), batch * terms, terms + fft.get_scratch_len(), |tasks, room| {
+        let (copy, spare) = room.split_at_mut(terms);
+        tasks.flat_map(|task| task * batch..lines.min((task + 1) * batch)).try_for_each(|line| {
+            // SAFETY: the line is in bounds and this thread's.
+            let (spectrum, signal) =
+                unsafe { (from.slice(line * terms, terms), to.slice_mut(line * length, length)) };
+            copy.copy_from_slice(spectrum);
+            copy[0].im = 0.0;
+            if length.is_multiple_of(2) {
+                copy[terms - 1].im = 0.0;
+            }
+            fft.process_with_scratch(copy, signal, spare).map_err(|cause| error!(Runtime, "[fft] {cause}"))
+        })
+    })
+}

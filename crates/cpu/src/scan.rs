@@ -1,0 +1,224 @@
+//! Running folds along one axis. Totals of floats are kept in double precision.
+
+use num_complex::{Complex32, Complex64};
+use unipool_ir::{BinaryOp, Dtype, Element, Result};
+use unipool_runtime::{Launch, Scratch};
+
+use crate::convert::{convert, convert_operand};
+use crate::math::double;
+use crate::memory::Address;
+use crate::number::{Number, with_integer, with_type};
+use crate::simd::vectorized;
+use crate::threads::share_ranges;
+
+/// The most columns that are scanned side by side.
+const WIDTH: usize = 1024;
+/// The elements in each of the parts that a very long scan is shared out in.
+const PART: usize = 1 << 16;
+
+/// An element, and the type of its running totals.
+trait Summand: Element {
+    type Total: Number;
+    fn widen(self) -> Self::Total;
+    fn narrow(total: Self::Total) -> Self;
+}
+
+macro_rules! summands {
+    ($($type:ty => $total:ty),*: |$x:ident| $widen:expr, $narrow:expr) => {$(
+        impl Summand for $type {
+            type Total = $total;
+            #[inline(always)]
+            fn widen(self) -> $total { let $x = self; $widen }
+            #[inline(always)]
+            fn narrow($x: $total) -> Self { $narrow }
+        }
+    )*};
+}
+
+summands!(u8 => u8, u16 => u16, u32 => u32, u64 => u64, i8 => i8, i16 => i16, i32 => i32, i64 => i64, f64 => f64: |x| x, x);
+summands!(f32 => f64: |x| x.into(), x as f32);
+summands!(Complex32 => Complex64: |x| Complex64::new(x.re.into(), x.im.into()), Complex32::new(x.re as f32, x.im as f32));
+
+/// Some steps of the scan of adjacent columns.
+struct Strip {
+    from: Address,
+    /// Null if only the totals are wanted.
+    to: Address,
+    steps: usize,
+    /// The elements from one step to the next.
+    stride: isize,
+    width: usize,
+    inclusive: bool,
+}
+
+type Kernel<T> = unsafe fn(&Strip, &mut [<T as Summand>::Total]);
+
+/// The array as `[outer, length, inner]`.
+struct Problem {
+    from: Address,
+    to: Address,
+    shape: [usize; 3],
+    reverse: bool,
+    inclusive: bool,
+}
+
+/// # Safety
+/// As for [`crate::run`].
+pub(crate) unsafe fn scan(
+    op: BinaryOp,
+    axis: usize,
+    [reverse, inclusive]: [bool; 2],
+    launch: Launch<'_>,
+    scratch: &dyn Scratch,
+) -> Result<()> {
+    let (input, out) = (&launch.inputs[0], Address::of(&launch.outputs[0]));
+    let (shape, count, dtype) = (&input.layout.shape, input.layout.size(), input.dtype.widened());
+    let shape = [shape[..axis].iter().product(), shape[axis], shape[axis + 1..].iter().product()];
+    // Stray bytes in a `bool` are made 1 on the way out.
+    let staged = input.dtype.is_half() || dtype == Dtype::Bool;
+    let to = if staged { Address::lent(scratch, count, dtype.size())? } else { out };
+    let identity = op.identity(dtype).expect("shape inference wants an identity");
+    // SAFETY: the operands are contiguous and of this shape.
+    unsafe {
+        let problem =
+            Problem { from: convert_operand(input, dtype, scratch)?.0, to, shape, reverse, inclusive };
+        macro_rules! by {
+            ($T:ty, $join:expr) => {
+                solve::<$T>(&problem, identity.get::<$T>().widen(), $join, |s, totals| {
+                    strip::<$T>(s, totals, $join)
+                })
+            };
+        }
+        macro_rules! any {
+            ($T:ty) => {
+                match op {
+                    BinaryOp::Add => by!($T, Number::plus),
+                    BinaryOp::Multiply => by!($T, Number::times),
+                    BinaryOp::Maximum => by!($T, Number::greater_of),
+                    _ => by!($T, Number::lesser_of),
+                }
+            };
+        }
+        match dtype {
+            Dtype::F32 if op == BinaryOp::LogAddExp => by!(
+                f32,
+                #[inline(always)]
+                |a, b| double::log_add_exp(a, b)
+            ),
+            Dtype::F64 if op == BinaryOp::LogAddExp => by!(
+                f64,
+                #[inline(always)]
+                |a, b| double::log_add_exp(a, b)
+            ),
+            Dtype::F32 | Dtype::F64 | Dtype::C64 => {
+                with_type!(dtype, { Dtype::F32 => f32, Dtype::F64 => f64, Dtype::C64 => Complex32 }, T => any!(T))
+            }
+            _ => with_integer!(dtype, T => any!(T)),
+        }?;
+        if staged { convert(to, dtype, out, input.dtype, count) } else { Ok(()) }
+    }
+}
+
+#[inline(never)]
+unsafe fn solve<T: Summand>(
+    problem: &Problem,
+    identity: T::Total,
+    join: fn(T::Total, T::Total) -> T::Total,
+    kernel: Kernel<T>,
+) -> Result<()> {
+    let [outer, length, inner] = problem.shape;
+    let (width, size) = (inner.min(WIDTH), size_of::<T>());
+    let blocks = inner.div_ceil(width);
+    // Few long scans are cut into parts: first each part's totals are found, then all parts run at once.
+    let steps = if outer * blocks == 1 && length * width > 4 * PART { PART / width } else { length };
+    let parts = length.div_ceil(steps);
+    let strip = |task: usize, writes: bool| {
+        let (first, left) = (task % parts * steps, task / parts % blocks * width);
+        let step = if problem.reverse { length - 1 - first } else { first };
+        let start = ((task / parts / blocks * length + step) * inner + left) as isize;
+        Strip {
+            from: problem.from.step(start, size),
+            to: if writes { problem.to.step(start, size) } else { Address::NULL },
+            steps: steps.min(length - first),
+            stride: if problem.reverse { -(inner as isize) } else { inner as isize },
+            width: width.min(inner - left),
+            inclusive: problem.inclusive,
+        }
+    };
+    let mut carries = vec![identity; parts * width];
+    if parts > 1 {
+        let totals = Address::new(carries.as_mut_ptr());
+        share_ranges(parts - 1, PART, &|tasks| {
+            // SAFETY: the strips are in bounds, and each has its own totals.
+            tasks.for_each(|part| unsafe {
+                kernel(&strip(part, false), totals.slice_mut((part + 1) * width, width))
+            });
+            Ok(())
+        })?;
+        (2 * width..carries.len()).for_each(|at| carries[at] = join(carries[at - width], carries[at]));
+    }
+    share_ranges(outer * blocks * parts, 2 * steps * width + 20, &|tasks| {
+        let mut totals = vec![identity; width];
+        for task in tasks {
+            totals.copy_from_slice(&carries[task % parts * width..][..width]);
+            // SAFETY: the strips are in bounds and do not overlap.
+            unsafe { kernel(&strip(task, true), &mut totals) };
+        }
+        Ok(())
+    })
+}
+
+#[inline(always)]
+unsafe fn strip<T: Summand>(
+    strip: &Strip,
+    totals: &mut [T::Total],
+    join: impl Fn(T::Total, T::Total) -> T::Total,
+) {
+    let &Strip { from, to, steps, stride, width, inclusive } = strip;
+    let (size, writes) = (size_of::<T>(), to != Address::NULL);
+    let at = |start: Address, step: usize| start.step(step as isize * stride, size);
+    // An exclusive scan is an inclusive one that is written a step later.
+    let shift = usize::from(!inclusive && writes);
+    let (steps, out) = (steps - shift, at(to, shift));
+    // SAFETY: the caller's promise.
+    unsafe {
+        if shift == 1 {
+            to.slice_mut(0, width).iter_mut().zip(&*totals).for_each(|(out, &total)| *out = T::narrow(total));
+        }
+        vectorized(
+            #[inline(always)]
+            || {
+                let mut done = 0;
+                if width == 1 {
+                    // Four at a time, of which only one operation waits for the total so far.
+                    let mut total = totals[0];
+                    while done + 4 <= steps {
+                        let [a, b, c, d] = [0, 1, 2, 3].map(|i| (*at(from, done + i).ptr::<T>()).widen());
+                        let (ab, cd) = (join(a, b), join(c, d));
+                        let next = join(total, join(ab, cd));
+                        if writes {
+                            let half = join(total, ab);
+                            for (i, result) in
+                                [join(total, a), half, join(half, c), next].into_iter().enumerate()
+                            {
+                                *at(out, done + i).ptr() = T::narrow(result);
+                            }
+                        }
+                        (total, done) = (next, done + 4);
+                    }
+                    totals[0] = total;
+                }
+                for step in done..steps {
+                    for (total, &x) in totals.iter_mut().zip(at(from, step).slice::<T>(0, width)) {
+                        *total = join(*total, x.widen());
+                    }
+                    if writes {
+                        for (out, &total) in at(out, step).slice_mut(0, width).iter_mut().zip(&*totals) {
+                            *out = T::narrow(total);
+                        }
+                    }
+                }
+            },
+        );
+    }
+}
