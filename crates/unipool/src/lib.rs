@@ -24,8 +24,9 @@ pub mod ops;
 mod plan;
 pub mod pool;
 pub mod random;
+mod rules;
 mod settings;
-mod transforms;
+pub mod transforms;
 
 pub use array::{Arg, Array, HostView, Number, Operand, print_precision, set_print_precision};
 pub use device::{
@@ -51,4 +52,5 @@ pub mod bridge {
     pub use crate::array::{Exported, ForeignArray};
     pub use crate::device::shut_down;
     pub use crate::plan::{Pending, schedule};
+    pub use crate::transforms::compile::TraceCache;
 }

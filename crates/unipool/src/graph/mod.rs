@@ -2,11 +2,13 @@
 
 mod node;
 mod tape;
+mod template;
 mod trace;
 
 pub(crate) use node::{Node, Op, Source};
 use parking_lot::{Mutex, MutexGuard};
 pub(crate) use tape::{Step, Tape};
+pub(crate) use template::Template;
 pub(crate) use trace::{Trace, TraceScope};
 
 /// Proof that no other thread is walking or scheduling a graph. Building nodes needs no lock.

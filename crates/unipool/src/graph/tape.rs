@@ -114,6 +114,13 @@ impl Tape {
         }
     }
 
+    /// The leaf that each of `arrays` is, if any.
+    pub(crate) fn find_leaves(&self, arrays: &[Array]) -> Vec<Option<usize>> {
+        let leaves = self.steps.iter().enumerate().filter(|(_, step)| step.is_leaf);
+        let steps: FxHashMap<usize, usize> = leaves.map(|(index, step)| (step.array.id(), index)).collect();
+        arrays.iter().map(|array| steps.get(&array.id()).copied()).collect()
+    }
+
     /// The steps that apply an op: neither leaves nor results of joint nodes.
     pub(crate) fn operations(&self) -> impl DoubleEndedIterator<Item = (usize, &Step)> {
         self.steps.iter().enumerate().filter(|(_, step)| !matches!(step.op(), None | Some(Op::Output(_))))

@@ -16,6 +16,8 @@ pub(crate) struct Trace {
     id: u64,
     outer: Option<Arc<Trace>>,
     running: AtomicBool,
+    /// Whether it recorded something that holds only for the shapes that it ran with.
+    shape_bound: AtomicBool,
     /// Nodes that were evaluated meanwhile, and kept their inputs for the transform's sake.
     retained: Mutex<Vec<Weak<Node>>>,
 }
@@ -35,6 +37,14 @@ impl Trace {
             .find(|trace| trace.running.load(Relaxed))
     }
 
+    /// Tells this thread's running traces that an operation has built a length into the graph.
+    pub(crate) fn note_fixed_shape() {
+        INNERMOST.with_borrow(|innermost| {
+            let traces = std::iter::successors(innermost.as_ref(), |trace| trace.outer.as_ref());
+            traces.for_each(|trace| trace.shape_bound.store(true, Relaxed));
+        });
+    }
+
     pub(crate) fn retain(&self, node: &Arc<Node>) {
         self.retained.lock().push(Arc::downgrade(node));
     }
@@ -47,7 +57,13 @@ impl TraceScope {
     pub(crate) fn begin() -> Self {
         static COUNT: AtomicU64 = AtomicU64::new(0);
         let (id, outer) = (COUNT.fetch_add(1, Relaxed), INNERMOST.take());
-        let trace = Arc::new(Trace { id, outer, running: AtomicBool::new(true), retained: Mutex::default() });
+        let trace = Arc::new(Trace {
+            id,
+            outer,
+            running: AtomicBool::new(true),
+            shape_bound: AtomicBool::new(false),
+            retained: Mutex::default(),
+        });
         INNERMOST.set(Some(trace.clone()));
         Self(trace)
     }
@@ -60,6 +76,16 @@ impl TraceScope {
     /// An argument without a value. `transform` is for the error if someone asks for one.
     pub(crate) fn placeholder(&self, transform: &'static str, spec: Spec) -> Array {
         Array::traced(Op::Placeholder(transform), spec, &[], &self.0)
+    }
+
+    pub(crate) fn is_shape_bound(&self) -> bool {
+        self.0.shape_bound.load(Relaxed)
+    }
+
+    /// Whether `node` is one of this trace's arguments.
+    pub(crate) fn owns(&self, node: &Node) -> bool {
+        matches!(node.op, Op::Argument | Op::Placeholder(_))
+            && node.trace.as_ref().is_some_and(|own| own.id == self.0.id)
     }
 
     /// Whether `node` may depend on this trace's arguments.

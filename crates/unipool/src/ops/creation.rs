@@ -8,10 +8,14 @@ use super::{
     abs, add, astype, broadcast_to, contiguous, cos, diagonal, divide, equal, expand_dims, flatten,
     greater_equal, less_equal, multiply, reshape, select, signed, subtract,
 };
+use crate::graph::Trace;
 use crate::{Arg, Array, Number, Operand};
 
 /// An array of `shape` with `value`, which is broadcast to it.
 pub fn full(shape: &[usize], value: impl Operand, dtype: Dtype) -> Result<Array> {
+    if !shape.is_empty() {
+        Trace::note_fixed_shape();
+    }
     match value.arg() {
         Arg::Number(number) => {
             Array::apply(Primitive::Fill(number.to_scalar(dtype)?, Shape::from_slice(shape)), &[])
@@ -52,6 +56,7 @@ pub(crate) fn index_dtype(length: usize) -> Dtype {
 
 /// The indices of an axis of `length`, followed by `trailing` axes of length one.
 pub(crate) fn iota(length: usize, trailing: usize, dtype: Dtype) -> Result<Array> {
+    Trace::note_fixed_shape();
     let indices = Array::apply(Primitive::Iota(length, dtype), &[])?;
     expand_dims(&indices, signed(1..=trailing))
 }

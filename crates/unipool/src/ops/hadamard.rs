@@ -24,7 +24,7 @@ pub fn hadamard_transform(a: &Array, scale: Option<f64>) -> Result<Array> {
     let dtype = a.dtype().inexact();
     let (mut x, mut inner) = (astype(a, dtype.widened())?, 1);
     for size in powers.chain((base > 1).then_some(base)) {
-        let entries: Vec<f32> = (0..size * size).map(|at| entry(size, at / size, at % size) as f32).collect();
+        let entries: Vec<f32> = (0..size * size).map(|at| entry(size, at / size, at % size)).collect();
         let matrix = Array::from_slice(&entries, &[size, size])?;
         // Rounding the data to TF32 would cost accuracy and gain nothing here.
         let exact = Routine::Matmul { tf32: false };
@@ -42,35 +42,27 @@ pub fn hadamard_transform(a: &Array, scale: Option<f64>) -> Result<Array> {
     astype(multiply(reshape_to(&x, a.shape())?, scale.unwrap_or((length as f64).sqrt().recip()))?, dtype)
 }
 
-/// An entry of Sylvester's matrix for a power of two, and else of Paley's.
-fn entry(size: usize, row: usize, column: usize) -> i32 {
-    match size {
-        12 | 20 => conference(size - 1, row, column, -1) + i32::from(row == column),
-        28 => {
-            let sign = if row % 2 == 1 && column % 2 == 1 { -1 } else { 1 };
-            match conference(13, row / 2, column / 2, 1) {
-                0 => {
-                    if row % 2 == 0 && column % 2 == 0 {
-                        1
-                    } else {
-                        -1
-                    }
-                }
-                outer => outer * sign,
-            }
-        }
-        _ => 1 - 2 * ((row & column).count_ones() % 2) as i32,
-    }
-}
+// Hadamard matrices of these orders are not unique; weights rotated by MLX need these ones. A row is a
+// number whose set bits are its negative entries.
+const ORDER_12: [u32; 12] =
+    [0x2, 0xaab, 0x3c8, 0x96e, 0xf20, 0x5ba, 0xc8c, 0x6e6, 0x23c, 0xb96, 0x8f0, 0xe5a];
+const ORDER_20: [u32; 20] = [
+    0x933de, 0x2e3bd, 0x5477b, 0xa0ef7, 0x499ef, 0x637c1, 0xc6ba2, 0x8d764, 0x1aee8, 0x359f0, 0xfa53,
+    0x174a7, 0x26d4e, 0x45e9c, 0x83d39, 0xf7a6d, 0xef4fa, 0xdedd5, 0xbdf8b, 0x7bf36,
+];
+const ORDER_28: [u32; 28] = [
+    0xcd69e7e, 0x9ad7c7d, 0x37ab8fb, 0x6d571f7, 0xd8ae3ef, 0xb3587df, 0x66b4f3f, 0xb467f43, 0x6acbe87,
+    0xd593d8e, 0xab27b9c, 0x564f7b8, 0xac9aff0, 0x5b31fe1, 0x87fb325, 0xff66ca, 0x1decd95, 0x39ddb2a,
+    0x71bf654, 0xe17eca9, 0xc2fd9d2, 0xfcf1299, 0xfbe2532, 0xf7c4ae4, 0xef8d549, 0xdf1ea13, 0xbe3d4a6,
+    0x7e7a94c,
+];
 
-/// An entry of the conference matrix of a prime, whose first column is `border` times its first row.
-fn conference(prime: usize, row: usize, column: usize, border: i32) -> i32 {
-    let difference = (prime + column - row) % prime;
-    match (row, column) {
-        _ if row == column => 0,
-        (0, _) => 1,
-        (_, 0) => border,
-        _ if (1..prime).any(|root| root * root % prime == difference) => 1,
-        _ => -1,
-    }
+fn entry(size: usize, row: usize, column: usize) -> f32 {
+    let negative = match size {
+        12 => ORDER_12[row] >> column,
+        20 => ORDER_20[row] >> column,
+        28 => ORDER_28[row] >> column,
+        _ => (row & column).count_ones(),
+    };
+    if negative % 2 == 1 { -1.0 } else { 1.0 }
 }

@@ -10,6 +10,7 @@ use super::{
     inverse_order, nonzero, permute, reshape_to, scatter, select, squeeze_set, take, take_slice,
     update_slice,
 };
+use crate::graph::Trace;
 use crate::{Array, Operand};
 
 /// One item between NumPy's square brackets. Integers, ranges and arrays convert into it.
@@ -74,6 +75,14 @@ struct Selection {
 impl Selection {
     fn new(a: &Array, items: &[Index]) -> Result<Self> {
         let items = expand_items(a, items)?;
+        if items.iter().flatten().any(|item| {
+            !matches!(
+                item,
+                Index::NewAxis | Index::Array(_) | Index::Slice { start: None, stop: None, step: 1 }
+            )
+        }) {
+            Trace::note_fixed_shape();
+        }
         let has_arrays = items.iter().any(|item| matches!(item, Some(Index::Array(_))));
         let (dropped, gathered, indices, index_shape, inserted) = Default::default();
         let mut this = Self {

@@ -58,7 +58,7 @@ pub fn unique(a: &Array, size: Option<usize>, fill: Option<&Array>) -> Result<Un
         let size = size.unwrap_or(0);
         ensure!(size == 0 || fill.is_some(), "[unique] An empty array needs a fill value to pad with.");
         let values = fill.map_or(Ok(flat), |fill| full(&[size], fill, a.dtype()))?;
-        let (index, counts) = (zeros(&[size], Dtype::U32)?, zeros(&[size], Dtype::U32)?);
+        let (index, counts) = (zeros(&[size], Dtype::U32)?, zeros(&[size], Dtype::I32)?);
         return Ok(Unique { values, index, inverse: zeros(a.shape(), Dtype::U32)?, counts });
     }
     let order = argsort(&flat, None)?;
@@ -71,7 +71,7 @@ pub fn unique(a: &Array, size: Option<usize>, fill: Option<&Array>) -> Result<Un
         None => count_nonzero(&starts, .., false)?.item::<u64>()? as usize,
     };
     let places = minimum(&ranks, size)?;
-    let counts = collect(size, &places, &ones(&[], Dtype::U32)?, Some(ReduceOp::Sum))?;
+    let counts = collect(size, &places, &ones(&[], Dtype::I32)?, Some(ReduceOp::Sum))?;
     let firsts = collect(size, &select(starts, &places, size)?, &iota(length, 0, Dtype::U32)?, None)?;
     let values = take(&sorted, &firsts, None)?;
     let inverse = collect(length, &order, &minimum(ranks, size.saturating_sub(1))?, None)?;

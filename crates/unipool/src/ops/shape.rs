@@ -7,12 +7,14 @@ use unipool_ir::{
 use super::axes::resolve_set;
 use super::{Axes, resolve_axis};
 use crate::Array;
+use crate::graph::Trace;
 
 pub(crate) fn view_as(a: &Array, view: View) -> Result<Array> {
     Array::apply(Primitive::View(view), &[a])
 }
 
 pub(crate) fn reshape_to(a: &Array, shape: &[usize]) -> Result<Array> {
+    Trace::note_fixed_shape();
     if a.shape() == shape { Ok(a.clone()) } else { view_as(a, View::Reshape(Shape::from_slice(shape))) }
 }
 
@@ -37,6 +39,7 @@ pub(crate) fn take_slice(a: &Array, slice: Slice) -> Result<Array> {
 
 /// `length` elements of `axis`, from `start` on.
 pub(crate) fn narrow(a: &Array, axis: usize, start: usize, length: usize) -> Result<Array> {
+    Trace::note_fixed_shape();
     let mut slice = Slice::whole(a.shape());
     (slice.start[axis], slice.shape[axis]) = (start, length);
     take_slice(a, slice)
@@ -132,6 +135,7 @@ pub fn matrix_transpose(a: &Array) -> Result<Array> {
 
 /// Repeats `a` to fill `shape`, without copying.
 pub fn broadcast_to(a: &Array, shape: &[usize]) -> Result<Array> {
+    Trace::note_fixed_shape();
     if a.shape() == shape { Ok(a.clone()) } else { view_as(a, View::Broadcast(Shape::from_slice(shape))) }
 }
 

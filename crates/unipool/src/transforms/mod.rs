@@ -1,3 +1,22 @@
-//! Function transforms.
+//! Function transforms. They take closures over [`Tree`]s of arrays, and nest in any order.
+//!
+//! ```
+//! use unipool::transforms::{grad, vmap};
+//! use unipool::{Array, ops};
+//!
+//! let slopes = vmap(grad(|x: &Array| ops::multiply(x, x)));
+//! assert_eq!(slopes(&Array::from_slice(&[1.0f32, 2.0], &[2])?)?.to_vec::<f32>()?, [2.0, 4.0]);
+//! # Ok::<(), unipool::Error>(())
+//! ```
 
-pub(crate) struct CustomRules;
+mod autodiff;
+pub(crate) mod compile;
+mod custom;
+mod tree;
+mod vmap;
+
+pub use autodiff::{grad, jvp, value_and_grad, value_and_grad_with, vjp};
+pub use compile::{compile, compile_shapeless, is_compile_enabled, set_compile_enabled};
+pub use custom::{CustomRules, Mapped, checkpoint, custom_function};
+pub use tree::Tree;
+pub use vmap::{vmap, vmap_axes};

@@ -1,0 +1,173 @@
+//! A traced function, cut loose from every value, that can be recorded again on any inputs.
+
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+use unipool_ir::{Primitive, Result, Spec};
+
+use super::{Node, Op, Step, Tape, TraceScope};
+use crate::{Array, Stream};
+
+/// A graph whose leaves are all placeholders, so that it keeps no memory alive.
+pub(crate) struct Template {
+    pub(crate) tape: Tape,
+    /// The spec of each parameter, and its step if any result depends on it.
+    pub(crate) parameters: Vec<(Spec, Option<usize>)>,
+    /// The parameter that each leaf is.
+    pub(crate) parameter_at: FxHashMap<usize, usize>,
+}
+
+impl Step {
+    /// Records its op again, on other inputs.
+    pub(crate) fn reapply(&self, inputs: &[&Array]) -> Result<Vec<Array>> {
+        let node = self.node();
+        let _stream = node.stream.map(Stream::enter);
+        match &node.op {
+            Op::Primitive(primitive) => Array::apply_many(primitive.clone(), inputs),
+            Op::Custom(_) => {
+                let results = node.joint.as_ref().map_or(0, |joint| joint.specs.len());
+                let specs =
+                    inputs[inputs.len() - results..].iter().map(|result| result.spec().clone()).collect();
+                Ok(Array::record_joint(node.op.clone(), specs, None, inputs))
+            }
+            Op::Argument => Ok(vec![inputs[0].clone()]),
+            op => unreachable!("{} is always a leaf of a trace", op.name()),
+        }
+    }
+}
+
+impl Tape {
+    /// The part of the graph behind `results` that `scope` has traced.
+    pub(crate) fn of_trace(scope: &TraceScope, results: &[Array]) -> Self {
+        Self::record(&super::lock(), results, |node, _| !scope.covers(node) || scope.owns(node))
+    }
+
+    /// Gives every step a value, and returns those of the roots: `leaf` has them for the leaves, and
+    /// `apply` makes an op's results from its inputs.
+    pub(crate) fn interpret<T: Clone>(
+        &self,
+        mut leaf: impl FnMut(usize) -> Result<T>,
+        mut apply: impl FnMut(usize, &[&T]) -> Result<Vec<T>>,
+    ) -> Result<Vec<T>> {
+        let mut values: Vec<Option<T>> = vec![None; self.steps.len()];
+        for (index, step) in self.steps.iter().enumerate() {
+            match step.op() {
+                None => values[index] = Some(leaf(index)?),
+                Some(Op::Output(_)) => {}
+                Some(_) => {
+                    let inputs: SmallVec<[&T; 3]> =
+                        step.inputs.iter().flat_map(|&input| &values[input]).collect();
+                    let results = apply(index, &inputs)?;
+                    drop(inputs);
+                    self.outputs(index)
+                        .zip(results)
+                        .for_each(|(output, result)| values[output] = Some(result));
+                }
+            }
+        }
+        Ok(self.roots.iter().flat_map(|&root| values[root].clone()).collect())
+    }
+
+    /// The steps whose bytes may end up in a result, as it or under a view.
+    fn escaping_steps(&self) -> Vec<bool> {
+        let mut escapes = vec![false; self.steps.len()];
+        self.roots.iter().for_each(|&root| escapes[root] = true);
+        for (index, step) in self.steps.iter().enumerate().rev() {
+            let shares_bytes = step.node().primitive().is_none_or(|primitive| {
+                matches!(primitive, Primitive::View(_) | Primitive::Contiguous { .. } | Primitive::Depends)
+            });
+            if escapes[index] && shares_bytes {
+                step.inputs.iter().for_each(|&input| escapes[input] = true);
+            }
+        }
+        escapes
+    }
+}
+
+impl Template {
+    /// The function from `arguments` to `results` that `scope` has traced, with common subexpressions
+    /// merged. Whatever else it read is returned too, and makes up its last parameters.
+    pub(crate) fn capture(
+        scope: &TraceScope,
+        arguments: &[Array],
+        results: &[Array],
+    ) -> Result<(Self, Vec<Array>)> {
+        let is_generated =
+            |node: &Node| matches!(node.primitive(), Some(Primitive::Fill(..) | Primitive::Iota(..)));
+        let is_leaf = |node: &Node, scheduled: bool| {
+            scope.owns(node) || !scope.covers(node) && (scheduled || !is_generated(node))
+        };
+        let tape = Tape::record(&super::lock(), results, is_leaf);
+        let mut places: FxHashMap<usize, usize> = arguments.iter().map(Array::id).zip(0..).collect();
+        let leaves = tape.steps.iter().filter(|step| step.is_leaf).map(|step| &step.array);
+        let captured: Vec<Array> = leaves.filter(|leaf| !places.contains_key(&leaf.id())).cloned().collect();
+        places.extend(captured.iter().map(Array::id).zip(arguments.len()..));
+        let specs: Vec<Spec> = arguments.iter().chain(&captured).map(|array| array.spec().clone()).collect();
+        let template = Self::build(specs, |parameters| {
+            let escapes = tape.escaping_steps();
+            let mut known = FxHashMap::<_, Vec<Array>>::default();
+            let leaf = |index: usize| Ok(parameters[places[&tape.steps[index].array.id()]].clone());
+            tape.interpret(leaf, |index, inputs| {
+                let step = &tape.steps[index];
+                let Some(primitive) = step.node().primitive() else { return step.reapply(inputs) };
+                let key = (
+                    primitive,
+                    step.node().stream,
+                    inputs.iter().map(|input| input.id()).collect::<Vec<_>>(),
+                );
+                // Two results never share bytes, since a write through a view of one would show in both.
+                match known.get(&key).filter(|_| !escapes[index]) {
+                    Some(results) => Ok(results.clone()),
+                    None => step
+                        .reapply(inputs)
+                        .inspect(|results| _ = known.entry(key).or_insert_with(|| results.clone())),
+                }
+            })
+        })?;
+        Ok((template, captured))
+    }
+
+    /// Traces `function`, which must read nothing but its parameters.
+    pub(crate) fn build(
+        specs: Vec<Spec>,
+        function: impl FnOnce(&[Array]) -> Result<Vec<Array>>,
+    ) -> Result<Self> {
+        let scope = TraceScope::begin();
+        let placeholders: Vec<Array> =
+            specs.iter().map(|spec| scope.placeholder("compile", spec.clone())).collect();
+        let results = function(&placeholders)?;
+        let tape = Tape::record(&super::lock(), &results, |node, _| scope.owns(node));
+        let parameters: Vec<_> = specs.into_iter().zip(tape.find_leaves(&placeholders)).collect();
+        let parameter_at = parameters
+            .iter()
+            .zip(0..)
+            .filter_map(|((_, step), parameter)| Some(((*step)?, parameter)))
+            .collect();
+        Ok(Self { tape, parameters, parameter_at })
+    }
+
+    /// Each parameter that some result depends on, with its step.
+    pub(crate) fn used_parameters(&self) -> impl Iterator<Item = (usize, usize)> {
+        self.parameters.iter().enumerate().filter_map(|(parameter, (_, step))| Some((parameter, (*step)?)))
+    }
+
+    /// Records the function on `arguments`, inferring every shape anew.
+    pub(crate) fn instantiate(&self, arguments: &[Array]) -> Result<Vec<Array>> {
+        let argument = |leaf| Ok(arguments[self.parameter_at[&leaf]].clone());
+        self.tape.interpret(argument, |index, inputs| self.tape.steps[index].reapply(inputs))
+    }
+
+    /// Whether no op has a length built into it.
+    pub(crate) fn is_shape_generic(&self) -> bool {
+        use unipool_ir::{Routine, View};
+        self.tape.steps.iter().filter_map(|step| step.node().primitive()).all(|primitive| match primitive {
+            Primitive::Fill(_, shape) => shape.is_empty(),
+            Primitive::View(
+                View::Reshape(_) | View::Broadcast(_) | View::Slice(_) | View::Strided { .. },
+            )
+            | Primitive::Routine(Routine::Partition { .. } | Routine::Conv(_) | Routine::Fft(_))
+            | Primitive::Iota(..)
+            | Primitive::SliceUpdate(_) => false,
+            _ => true,
+        })
+    }
+}
