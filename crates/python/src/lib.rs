@@ -1,1 +1,70 @@
-//! The Python module of unipool.
+//! The extension module behind `unipool.core`. It converts arguments and results, and has no array logic.
+
+mod arguments;
+mod array;
+mod declare;
+mod device;
+mod dtype;
+mod error;
+mod exchange;
+mod interpreter;
+mod ops;
+mod pool;
+mod random;
+mod tree;
+
+use std::path::PathBuf;
+
+use pyo3::prelude::*;
+
+/// Adds `classes` or `functions` to a module.
+macro_rules! add {
+    ($module:expr, classes: $($class:ty),+) => {
+        $($module.add_class::<$class>()?;)+
+    };
+    ($module:expr, functions: $($function:path),+) => {
+        $($module.add_function(wrap_pyfunction!($function, $module)?)?;)+
+    };
+}
+pub(crate) use add;
+
+/// Fills a module.
+type Register = fn(&Bound<'_, PyModule>) -> PyResult<()>;
+
+/// The modules inside `unipool.core`, with their docstrings.
+const SUBMODULES: &[(&str, &str, Register)] = &[
+    ("random", "Random numbers from Threefry-2x32, the same on every device.", random::register_all),
+    ("_pool", "What `unipool.pool` exports.", pool::register_pool),
+];
+
+/// Names folders in which to look for NVIDIA's libraries.
+#[pyfunction]
+fn _add_library_dirs(folders: Vec<PathBuf>) {
+    unipool::bridge::cuda::add_library_dirs(folders);
+}
+
+#[pymodule(gil_used = true)]
+fn _unipool(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    let py = module.py();
+    interpreter::install(py)?;
+    module.add("_version", env!("CARGO_PKG_VERSION"))?;
+    module.add("_MAX_RANK", unipool::MAX_RANK)?;
+    add!(module, functions: _add_library_dirs);
+    dtype::register(module)?;
+    device::register(module)?;
+    pool::register_core(module)?;
+    ops::register(module)?;
+    array::register(module)?;
+
+    let machinery = py.import("importlib.machinery")?;
+    for (name, doc, register) in SUBMODULES {
+        let path = format!("unipool.core.{name}");
+        let submodule = PyModule::new(py, &path)?;
+        register(&submodule)?;
+        submodule.setattr("__doc__", doc)?;
+        submodule.setattr("__spec__", machinery.call_method1("ModuleSpec", (&path, py.None()))?)?;
+        py.import("sys")?.getattr("modules")?.set_item(path, &submodule)?;
+        module.add(name, submodule)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,300 @@
+//! The types that arguments are converted to, and results from.
+
+use std::ops::Deref;
+
+use pyo3::prelude::*;
+use pyo3::types::{PyBool, PyComplex, PyFloat, PyInt, PyList, PySequence, PyString, PyTuple};
+use pyo3::{IntoPyObjectExt, intern};
+use unipool::{Arg, Array, Complex32, Dtype, Number, Operand, Shape};
+
+use crate::array::PyArray;
+use crate::dtype::PyDtype;
+use crate::error::{Failure, Outcome, raise, type_name};
+use crate::exchange;
+
+/// Makes a type an argument type, from the body of a function of one object.
+macro_rules! argument {
+    ($type:ty, |$object:ident| $body:expr) => {
+        impl<'py> ::pyo3::FromPyObject<'_, 'py> for $type {
+            type Error = $crate::error::Failure;
+
+            fn extract(object: ::pyo3::Borrowed<'_, 'py, ::pyo3::PyAny>) -> $crate::error::Outcome<Self> {
+                let $object: &::pyo3::Bound<'py, ::pyo3::PyAny> = &object;
+                $body
+            }
+        }
+    };
+}
+pub(crate) use argument;
+
+macro_rules! deref {
+    ($($type:ty => $target:ty),*) => {$(
+        impl Deref for $type {
+            type Target = $target;
+
+            fn deref(&self) -> &$target {
+                &self.0
+            }
+        }
+    )*};
+}
+
+deref!(Arr => Array, Arrays => [Array], Ints => [isize], Dims => [usize]);
+
+/// The array that an object is, if it is one.
+#[inline]
+pub fn as_array(object: &Bound<'_, PyAny>) -> Option<Array> {
+    object.cast::<PyArray>().ok().map(|array| array.get().array())
+}
+
+/// The array that an object is, or that its `__mlx_array__` method returns.
+pub fn array_like(object: &Bound<'_, PyAny>) -> Outcome<Option<Array>> {
+    if let Some(array) = as_array(object) {
+        return Ok(Some(array));
+    }
+    let Some(method) = object.getattr_opt(intern!(object.py(), "__mlx_array__"))? else { return Ok(None) };
+    match as_array(&method.call0()?) {
+        None => raise!(PyTypeError, "__mlx_array__ of {} did not return an array", type_name(object)),
+        array => Ok(array),
+    }
+}
+
+/// An array.
+pub struct Arr(pub Array);
+
+argument!(Arr, |object| match array_like(object)? {
+    Some(array) => Ok(Self(array)),
+    None => raise!(PyTypeError, "expected an array, not {}", type_name(object)),
+});
+
+impl Operand for Arr {
+    fn arg(&self) -> Arg<'_> {
+        Arg::Array(&self.0)
+    }
+}
+
+/// A sequence of arrays.
+pub struct Arrays(pub Vec<Array>);
+
+argument!(Arrays, |object| Ok(Self(items(object, |item| Ok(item.extract::<Arr>()?.0))?)));
+
+impl Arrays {
+    /// One array, or a sequence of them.
+    pub fn one_or_many(object: &Bound<'_, PyAny>) -> Outcome<Vec<Array>> {
+        as_array(object).map_or_else(|| Ok(object.extract::<Self>()?.0), |array| Ok(vec![array]))
+    }
+}
+
+/// Converts each item of a sequence.
+pub fn items<T, C: FromIterator<T>>(
+    object: &Bound<'_, PyAny>,
+    convert: impl Fn(&Bound<'_, PyAny>) -> Outcome<T>,
+) -> Outcome<C> {
+    if let Ok(tuple) = object.cast::<PyTuple>() {
+        return tuple.iter_borrowed().map(|item| convert(&item)).collect();
+    }
+    let is_sequence =
+        object.is_instance_of::<PySequence>() || object.hasattr(intern!(object.py(), "shape"))?;
+    if !is_sequence || object.is_instance_of::<PyString>() {
+        raise!(PyTypeError, "expected a sequence, not {}", type_name(object));
+    }
+    object.try_iter()?.map(|item| convert(&item?)).collect()
+}
+
+/// The number that a Python `bool`, `int`, `float` or `complex` is.
+pub fn as_number(object: &Bound<'_, PyAny>) -> Outcome<Option<Number>> {
+    Ok(Some(if let Ok(float) = object.cast_exact::<PyFloat>() {
+        Number::Float(float.value())
+    } else if let Ok(truth) = object.cast::<PyBool>() {
+        Number::Bool(truth.is_true())
+    } else if object.is_instance_of::<PyInt>() {
+        match object.extract::<i64>().map(i128::from).or_else(|_| object.extract()) {
+            Ok(integer) => Number::Int(integer),
+            Err(_) => raise!(PyValueError, "an integer of more than 128 bits would overflow every dtype"),
+        }
+    } else if let Ok(float) = object.cast::<PyFloat>() {
+        Number::Float(float.value())
+    } else if let Ok(complex) = object.cast::<PyComplex>() {
+        Number::Complex(Complex32::new(complex.real() as f32, complex.imag() as f32))
+    } else {
+        return Ok(None);
+    }))
+}
+
+/// The number that one of NumPy's scalars holds.
+pub fn as_foreign_number(object: &Bound<'_, PyAny>) -> Outcome<Option<Number>> {
+    let py = object.py();
+    if object.hasattr(intern!(py, "__len__"))? || !object.hasattr(intern!(py, "__array_interface__"))? {
+        return Ok(None);
+    }
+    object.getattr_opt(intern!(py, "item"))?.map_or(Ok(None), |item| as_number(&item.call0()?))
+}
+
+/// An array, a weak number, or an array of another library.
+#[derive(Clone)]
+pub enum Value {
+    Array(Array),
+    Number(Number),
+}
+
+argument!(Value, |object| match Self::of(object)? {
+    Some(value) => Ok(value),
+    None if object.is_none() => raise!(PyTypeError, "expected an array or a number, not None"),
+    None => raise!(PyValueError, "expected an array or a number, not {}", type_name(object)),
+});
+
+impl Value {
+    /// `None` for an object of any other kind.
+    pub fn of(object: &Bound<'_, PyAny>) -> Outcome<Option<Self>> {
+        if let Some(array) = as_array(object) {
+            return Ok(Some(Self::Array(array)));
+        }
+        if let Some(number) = as_number(object)?.map_or_else(|| as_foreign_number(object), |n| Ok(Some(n)))? {
+            return Ok(Some(Self::Number(number)));
+        }
+        let array =
+            array_like(object)?.map_or_else(|| exchange::import(object, None, None), |a| Ok(Some(a)))?;
+        Ok(array.map(Self::Array))
+    }
+
+    pub fn int(value: i128) -> Self {
+        Self::Number(Number::Int(value))
+    }
+
+    pub fn float(value: f64) -> Self {
+        Self::Number(Number::Float(value))
+    }
+
+    /// It as an array, of a number's natural dtype.
+    pub fn array(&self) -> unipool::Result<Array> {
+        self.beside(self)
+    }
+
+    /// It as an array of the dtype of an operation on it and `other`.
+    pub fn beside(&self, other: &Self) -> unipool::Result<Array> {
+        Ok(self.arg().cast(self.arg().promote(other.arg()))?.into_owned())
+    }
+}
+
+impl Operand for Value {
+    fn arg(&self) -> Arg<'_> {
+        match self {
+            Self::Array(array) => Arg::Array(array),
+            Self::Number(number) => Arg::Number(*number),
+        }
+    }
+}
+
+/// An integer, or a sequence of them.
+pub struct Ints(pub Vec<isize>);
+
+argument!(Ints, |object| {
+    let is_sequence =
+        object.is_instance_of::<PyTuple>() || (!object.is_instance_of::<PyInt>() && object.len().is_ok());
+    Ok(Self(if is_sequence { items(object, |item| Ok(item.extract()?))? } else { vec![object.extract()?] }))
+});
+
+impl unipool::ops::Axes for Ints {
+    fn listed(&self) -> Option<&[isize]> {
+        Some(self)
+    }
+}
+
+/// A shape: a length, or a sequence of them.
+#[derive(Default)]
+pub struct Dims(pub Shape);
+
+argument!(Dims, |object| {
+    let lengths = object.extract::<Ints>()?;
+    match lengths.iter().map(|&length| usize::try_from(length)).collect() {
+        Ok(shape) => Ok(Self(shape)),
+        Err(_) => raise!(PyValueError, "a length cannot be negative: {object}"),
+    }
+});
+
+/// An integer that is not negative.
+#[derive(Clone, Copy)]
+pub struct Count(pub usize);
+
+argument!(Count, |object| match usize::try_from(object.extract::<isize>()?) {
+    Ok(count) => Ok(Self(count)),
+    Err(_) => raise!(PyValueError, "a count cannot be negative: {object}"),
+});
+
+/// A dtype.
+#[derive(Clone, Copy)]
+pub struct Type(pub Dtype);
+
+argument!(Type, |object| match object.cast::<PyDtype>() {
+    Ok(dtype) => Ok(Self(dtype.get().0)),
+    Err(_) => raise!(PyTypeError, "expected a dtype of unipool, such as float32, not {}", object.repr()?),
+});
+
+/// The dtype, or `float32` if none was given.
+pub fn or_float32(dtype: Option<Type>) -> Dtype {
+    dtype.map_or(Dtype::F32, |dtype| dtype.0)
+}
+
+/// A result of the library that Python can take.
+pub trait Returned {
+    fn into_python(self, py: Python<'_>) -> PyResult<Bound<'_, PyAny>>;
+}
+
+/// A result on its way to Python.
+pub struct Out<T = Array>(pub T);
+
+impl<'py, T: Returned> IntoPyObject<'py> for Out<T> {
+    type Target = PyAny;
+    type Output = Bound<'py, PyAny>;
+    type Error = PyErr;
+
+    fn into_pyobject(self, py: Python<'py>) -> PyResult<Self::Output> {
+        self.0.into_python(py)
+    }
+}
+
+/// Arrays that are returned as a tuple, where a `Vec` is a list.
+pub struct Tuple(pub Vec<Array>);
+
+/// Arrays that are returned as a tuple, unless there is just one.
+pub struct OneOrTuple(pub Vec<Array>);
+
+macro_rules! returned {
+    ($($type:ty: |$value:pat_param, $py:ident| $body:expr;)*) => {$(
+        impl Returned for $type {
+            fn into_python(self, $py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
+                let $value = self;
+                $body.into_bound_py_any($py)
+            }
+        }
+    )*};
+}
+
+returned! {
+    Array: |array, py| PyArray::from(array);
+    Dtype: |dtype, py| PyDtype::of(py, dtype)?;
+    Vec<Array>: |arrays, py| PyList::new(py, arrays.into_iter().map(Out))?;
+    Tuple: |Tuple(arrays), py| PyTuple::new(py, arrays.into_iter().map(Out))?;
+    OneOrTuple: |OneOrTuple(arrays), py| match <[Array; 1]>::try_from(arrays) {
+        Ok([array]) => array.into_python(py)?,
+        Err(arrays) => Tuple(arrays).into_python(py)?,
+    };
+    (Array, Array): |(a, b), py| (Out(a), Out(b));
+    (Array, Array, Array): |(a, b, c), py| (Out(a), Out(b), Out(c));
+    Py<PyAny>: |object, py| object;
+    Number: |number, py| match number {
+        Number::Bool(truth) => truth.into_bound_py_any(py)?,
+        Number::Int(integer) => match i64::try_from(integer) {
+            Ok(small) => small.into_bound_py_any(py)?,
+            Err(_) => integer.into_bound_py_any(py)?,
+        },
+        Number::Float(float) => float.into_bound_py_any(py)?,
+        Number::Complex(z) => PyComplex::from_doubles(py, z.re.into(), z.im.into()).into_any(),
+    };
+}
+
+impl From<std::convert::Infallible> for Failure {
+    fn from(never: std::convert::Infallible) -> Self {
+        match never {}
+    }
+}

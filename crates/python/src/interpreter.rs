@@ -1,0 +1,79 @@
+//! Living beside the interpreter: waiting without its lock, signals, releasing its objects, and exit.
+
+use std::ffi::{c_int, c_void};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+
+use parking_lot::Mutex;
+use pyo3::ffi;
+use pyo3::prelude::*;
+use unipool::{Error, bridge};
+
+use crate::error::{Outcome, guard};
+
+/// The only thread on which Python runs signal handlers.
+static MAIN_THREAD: AtomicUsize = AtomicUsize::new(0);
+static EXITING: AtomicBool = AtomicBool::new(false);
+static AWAITING_RELEASE: Mutex<Vec<Box<dyn Send>>> = Mutex::new(Vec::new());
+
+/// Runs `work`, which may wait for results, while other Python threads go on.
+pub fn waiting<T: Send>(py: Python<'_>, work: impl FnOnce() -> unipool::Result<T> + Send) -> Outcome<T> {
+    let outcome = py.detach(|| guard(|| Ok(work()?)));
+    release_waiting(py);
+    outcome
+}
+
+fn poll_signals() -> unipool::Result<()> {
+    // SAFETY: it has no preconditions.
+    if unsafe { libc::pthread_self() } as usize != MAIN_THREAD.load(Relaxed) {
+        return Ok(());
+    }
+    Python::try_attach(|py| py.check_signals()).unwrap_or(Ok(())).map_err(Error::external)
+}
+
+/// Keeps memory of another library alive. Its last user may be a worker, or hold the pool's locks, so
+/// the release, which can run any Python code, is left to a Python thread.
+pub struct Owner(Mutex<Option<Box<dyn Send>>>);
+
+impl Owner {
+    pub fn new(held: impl Send + 'static) -> Self {
+        Self(Mutex::new(Some(Box::new(held))))
+    }
+}
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        extern "C" fn release(_: *mut c_void) -> c_int {
+            Python::try_attach(release_waiting);
+            0
+        }
+        let mut waiting = AWAITING_RELEASE.lock();
+        waiting.extend(self.0.get_mut().take());
+        if waiting.len() == 1 && !EXITING.load(SeqCst) {
+            // SAFETY: any thread may call this until the interpreter finalises, which comes after
+            // `EXITING` is set. If its queue is full, the next wait releases the object.
+            unsafe { ffi::Py_AddPendingCall(Some(release), std::ptr::null_mut()) };
+        }
+    }
+}
+
+/// Releases what [`Owner`]s have left.
+pub fn release_waiting(_: Python<'_>) {
+    let released = std::mem::take(&mut *AWAITING_RELEASE.lock());
+    drop(released);
+}
+
+/// Ends the work in flight, which must not outlive the libraries that it runs in.
+#[pyfunction]
+fn shut_down(py: Python<'_>) -> Outcome<()> {
+    EXITING.store(true, SeqCst);
+    waiting(py, bridge::shut_down)
+}
+
+pub fn install(py: Python<'_>) -> PyResult<()> {
+    let main = py.import("threading")?.call_method0("main_thread")?;
+    MAIN_THREAD.store(main.getattr("ident")?.extract()?, Relaxed);
+    bridge::set_wait_hook(poll_signals);
+    py.import("atexit")?.call_method1("register", (wrap_pyfunction!(shut_down, py)?,))?;
+    Ok(())
+}

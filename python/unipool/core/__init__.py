@@ -1,0 +1,26 @@
+"""Lazy arrays in one pool of memory that CPU and GPU share, with the names and behaviour of `mlx.core`."""
+
+import math as _math
+
+from unipool._unipool import *
+from unipool.core import config, cuda, metal
+from unipool.core._extras import (
+    ArrayLike,
+    PrintOptions,
+    __array_namespace_info__,
+    get_printoptions,
+    printoptions,
+    set_printoptions,
+    set_wired_limit,
+)
+
+# Programs test this for MLX's features, so it is the release of MLX that this module follows.
+__version__ = "0.32.5"
+__array_api_version__ = "2025.12"
+
+e = _math.e
+euler_gamma = 0.5772156649015329
+inf = _math.inf
+nan = _math.nan
+newaxis = None
+pi = _math.pi
