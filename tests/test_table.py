@@ -1,5 +1,6 @@
 """Runs the table of operations against 64-bit NumPy on each processor, and against real MLX."""
 
+import ast
 import re
 import zlib
 
@@ -88,18 +89,28 @@ def outcome(code, library, dtype):
         return error
 
 
-@pytest.mark.parametrize("row", [row for row in ROWS if row.differs != ALL], ids=lambda row: row.code)
-def test_agrees_with_mlx(mlx, row):
+def describe(result):
+    if isinstance(result, Exception):
+        return type(result).__name__
+    return [f"{str(r.dtype)[9:]}{list(r.shape)}" if hasattr(r, "at") else r for r in result]
+
+
+def expressions(row):
+    whole = ast.parse(row.code, mode="eval").body
+    return [ast.unparse(part) for part in (whole.elts if isinstance(whole, ast.Tuple) else [whole])]
+
+
+@pytest.mark.parametrize(
+    ("code", "row"),
+    [pytest.param(code, row, id=code) for row in ROWS if row.differs != ALL for code in expressions(row)],
+)
+def test_agrees_with_mlx(mlx, code, row):
     def check(dtype):
-        ours, theirs = outcome(row.code, mx, dtype), outcome(row.code, mlx.core, dtype)
-        if isinstance(ours, Exception) or isinstance(theirs, Exception):
-            assert type(ours) is type(theirs), f"{ours!r:.150} but MLX {theirs!r:.150}"
-            return
-        describe = lambda results: [(str(r.dtype), r.shape) if hasattr(r, "at") else r for r in results]
-        for index, (got, want) in enumerate(zip(describe(ours), describe(theirs), strict=True)):
-            assert got == want, f"result {index}: {got} but MLX {want}"
+        ours, theirs = outcome(code, mx, dtype), outcome(code, mlx.core, dtype)
+        if describe(ours) != describe(theirs):
+            raise AssertionError(f"{describe(ours)} but MLX {describe(theirs)}".replace(dtype, "D"))
         # Where NumPy can judge the values it does, as it is the more accurate.
-        if row.reference is None or dtype not in row.dtypes:
+        if isinstance(ours, list) and (row.reference is None or dtype not in row.dtypes):
             for got, want in zip(ours, theirs):
                 precision = "float32" if dtype == "float64" else dtype
                 assert_close(got, to_numpy(want) if hasattr(want, "at") else want, precision, slack=4)

@@ -11,6 +11,7 @@ mod interpreter;
 mod ops;
 mod pool;
 mod random;
+mod transforms;
 mod tree;
 
 use std::path::PathBuf;
@@ -55,6 +56,7 @@ fn _unipool(module: &Bound<'_, PyModule>) -> PyResult<()> {
     pool::register_core(module)?;
     ops::register(module)?;
     array::register(module)?;
+    transforms::register(module)?;
 
     let machinery = py.import("importlib.machinery")?;
     for (name, doc, register) in SUBMODULES {

@@ -1,38 +1,252 @@
 //! Trees of Python objects: lists, tuples and dicts around leaves.
 
-use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyList, PyTuple};
-use unipool::Array;
+use std::hash::{Hash, Hasher};
 
-use crate::arguments::as_array;
-use crate::error::raise;
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyBool, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
+use unipool::{Array, random};
+
+use crate::arguments::{Arrays, Out, Returned, as_array};
+use crate::dtype::PyDtype;
+use crate::error::{Outcome, raise};
+use crate::random::State;
+
+type Object<'py> = Bound<'py, PyAny>;
 
 /// Deeper than any real tree, and shallow enough for a small thread's stack.
 const MAX_DEPTH: usize = 200;
 
 /// The depth inside a container at `depth`.
-pub fn deeper(depth: usize) -> PyResult<usize> {
+fn deeper(depth: usize) -> PyResult<usize> {
     if depth >= MAX_DEPTH {
         raise!(PyRecursionError, "a tree is nested more than {MAX_DEPTH} deep, or has a cycle");
     }
     Ok(depth + 1)
 }
 
-/// The arrays among the leaves, in order.
-pub fn arrays_in(tree: &Bound<'_, PyAny>) -> PyResult<Vec<Array>> {
-    fn collect(node: &Bound<'_, PyAny>, depth: usize, arrays: &mut Vec<Array>) -> PyResult<()> {
-        if let Some(array) = as_array(node) {
+/// The arrays among the leaves, in order. The random state counts as its key.
+pub fn arrays_in(tree: &Object<'_>) -> Outcome<Vec<Array>> {
+    let mut arrays = Vec::new();
+    replace(tree, &mut |_, array| {
+        arrays.push(array);
+        Ok(None)
+    })?;
+    Ok(arrays)
+}
+
+/// Says what is to stand in the place of an array, given as its object and its value, if anything.
+type Replacer<'a, 'py> = dyn FnMut(&Object<'py>, Array) -> Outcome<Option<Object<'py>>> + 'a;
+
+/// Replaces arrays in place, so that containers such as modules keep their type and identity. Only
+/// tuples are made anew.
+pub fn replace<'py>(tree: &Object<'py>, replacer: &mut Replacer<'_, 'py>) -> Outcome<()> {
+    replace_below(tree, 0, replacer).map(drop)
+}
+
+fn replace_below<'py>(
+    node: &Object<'py>,
+    depth: usize,
+    replacer: &mut Replacer<'_, 'py>,
+) -> Outcome<Option<Object<'py>>> {
+    if let Some(array) = as_array(node) {
+        return replacer(node, array);
+    }
+    if let Ok(dict) = node.cast::<PyDict>() {
+        for (key, child) in dict {
+            replace_below(&child, deeper(depth)?, replacer)?
+                .map(|new| dict.set_item(key, new))
+                .transpose()?;
+        }
+    } else if let Ok(list) = node.cast::<PyList>() {
+        for (index, child) in list.iter().enumerate() {
+            replace_below(&child, deeper(depth)?, replacer)?
+                .map(|new| list.set_item(index, new))
+                .transpose()?;
+        }
+    } else if let Ok(tuple) = node.cast::<PyTuple>() {
+        let mut changed: Option<Vec<Object<'py>>> = None;
+        for (index, child) in tuple.iter().enumerate() {
+            if let Some(new) = replace_below(&child, deeper(depth)?, replacer)? {
+                changed.get_or_insert_with(|| tuple.iter().collect())[index] = new;
+            }
+        }
+        let class = named_tuple_class(tuple)?;
+        return Ok(changed.map(|children| make_tuple(node.py(), class.as_ref(), children)).transpose()?);
+    } else if node.is_instance_of::<State>() {
+        let key = random::state()?;
+        if let Some(new) = replacer(&key.clone().into_python(node.py())?, key)?.as_ref().and_then(as_array) {
+            random::set_state(&new)?;
+        }
+    }
+    Ok(None)
+}
+
+/// Puts `arrays` in the places of those that are there, as far as they last.
+pub fn fill(tree: &Object<'_>, arrays: &[Array]) -> Outcome<()> {
+    let mut arrays = arrays.iter();
+    replace(tree, &mut |_, old| {
+        let new = arrays.next().filter(|new| new.id() != old.id());
+        Ok(new.map(|new| new.clone().into_python(tree.py())).transpose()?)
+    })
+}
+
+fn named_tuple_class<'py>(tuple: &Bound<'py, PyTuple>) -> PyResult<Option<Object<'py>>> {
+    let is_named =
+        !tuple.is_exact_instance_of::<PyTuple>() && tuple.hasattr(intern!(tuple.py(), "_fields"))?;
+    Ok(is_named.then(|| tuple.get_type().into_any()))
+}
+
+fn make_tuple<'py>(
+    py: Python<'py>,
+    class: Option<&Object<'py>>,
+    children: Vec<Object<'py>>,
+) -> PyResult<Object<'py>> {
+    let tuple = PyTuple::new(py, children)?;
+    class.map_or_else(|| Ok(tuple.clone().into_any()), |class| class.call1(&tuple))
+}
+
+/// One node of a tree. Its children follow it.
+enum Node {
+    Array,
+    Constant(Py<PyAny>),
+    List(usize),
+    Tuple(usize, Option<Py<PyAny>>),
+    Dict(Vec<Py<PyAny>>),
+}
+
+/// A tree without its arrays.
+#[pyclass(name = "_Structure", frozen)]
+pub struct Structure(Vec<Node>);
+
+impl Structure {
+    /// Takes a tree apart.
+    pub fn of(tree: &Object<'_>) -> PyResult<(Vec<Array>, Self)> {
+        let (mut arrays, mut structure) = (Vec::new(), Self(Vec::new()));
+        structure.record(tree, 0, &mut arrays)?;
+        Ok((arrays, structure))
+    }
+
+    fn record(&mut self, node: &Object<'_>, depth: usize, arrays: &mut Vec<Array>) -> PyResult<()> {
+        let (recorded, children): (Node, Vec<Object<'_>>) = if let Some(array) = as_array(node) {
             arrays.push(array);
+            (Node::Array, Vec::new())
         } else if let Ok(tuple) = node.cast::<PyTuple>() {
-            tuple.iter().try_for_each(|child| collect(&child, deeper(depth)?, arrays))?;
+            (Node::Tuple(tuple.len(), named_tuple_class(tuple)?.map(Bound::unbind)), tuple.iter().collect())
         } else if let Ok(list) = node.cast::<PyList>() {
-            list.iter().try_for_each(|child| collect(&child, deeper(depth)?, arrays))?;
+            (Node::List(list.len()), list.iter().collect())
         } else if let Ok(dict) = node.cast::<PyDict>() {
-            dict.iter().try_for_each(|(_, child)| collect(&child, deeper(depth)?, arrays))?;
+            let (keys, values) = dict.iter().map(|(key, value)| (key.unbind(), value)).unzip();
+            (Node::Dict(keys), values)
+        } else {
+            (Node::Constant(node.clone().unbind()), Vec::new())
+        };
+        self.0.push(recorded);
+        children.iter().try_for_each(|child| self.record(child, deeper(depth)?, arrays))
+    }
+
+    /// The tree with `arrays`, of which there must be enough, for its own. Dicts become plain ones.
+    pub fn with<'py>(&self, py: Python<'py>, arrays: &[Array]) -> PyResult<Object<'py>> {
+        fn build<'py>(
+            py: Python<'py>,
+            nodes: &mut std::slice::Iter<Node>,
+            arrays: &mut std::slice::Iter<Array>,
+        ) -> PyResult<Object<'py>> {
+            let node = nodes.next().expect("a container's children follow it");
+            let mut children =
+                |count| (0..count).map(|_| build(py, nodes, arrays)).collect::<PyResult<Vec<_>>>();
+            match node {
+                Node::Constant(object) => Ok(object.bind(py).clone()),
+                Node::List(count) => Ok(PyList::new(py, children(*count)?)?.into_any()),
+                Node::Tuple(count, class) => {
+                    make_tuple(py, class.as_ref().map(|class| class.bind(py)), children(*count)?)
+                }
+                Node::Dict(keys) => {
+                    Ok(pyo3::types::IntoPyDict::into_py_dict(keys.iter().zip(children(keys.len())?), py)?
+                        .into_any())
+                }
+                Node::Array => match arrays.next() {
+                    Some(array) => array.clone().into_python(py),
+                    None => raise!(PyValueError, "there are too few arrays for the tree"),
+                },
+            }
+        }
+        build(py, &mut self.0.iter(), &mut arrays.iter())
+    }
+
+    /// The leaves that are not arrays.
+    pub fn constants(&self) -> impl Iterator<Item = &Py<PyAny>> {
+        self.0.iter().filter_map(|node| if let Node::Constant(object) = node { Some(object) } else { None })
+    }
+
+    /// Bytes that are equal for two structures only if those are, in their types too. An object other than
+    /// a plain value is told by its address, so the description is valid while this structure lives.
+    pub fn describe(&self, py: Python<'_>) -> PyResult<Vec<u8>> {
+        let mut text = Description(Vec::with_capacity(16 * self.0.len()));
+        for node in &self.0 {
+            match node {
+                Node::Array => b'a'.hash(&mut text),
+                Node::Constant(object) => text.value(object.bind(py))?,
+                Node::List(count) => (b'[', count).hash(&mut text),
+                Node::Tuple(count, class) => (b'(', count, class.as_ref().map(Py::as_ptr)).hash(&mut text),
+                Node::Dict(keys) => {
+                    (b'{', keys.len()).hash(&mut text);
+                    keys.iter().try_for_each(|key| text.value(key.bind(py)))?;
+                }
+            }
+        }
+        Ok(text.0)
+    }
+}
+
+/// Whether an object cannot change, so that a trace may have it built in.
+pub fn is_plain_value(object: &Object<'_>) -> bool {
+    object.is_none()
+        || object.is_instance_of::<PyInt>()
+        || object.is_instance_of::<PyFloat>()
+        || object.is_instance_of::<PyString>()
+        || object.is_instance_of::<PyDtype>()
+}
+
+/// Keeps all that it is fed, where a hash could collide.
+struct Description(Vec<u8>);
+
+impl Description {
+    fn value(&mut self, object: &Object<'_>) -> PyResult<()> {
+        (b'v', object.get_type_ptr()).hash(self);
+        if let Ok(text) = object.cast::<PyString>() {
+            text.to_str()?.hash(self);
+        } else if let Ok(float) = object.cast::<PyFloat>() {
+            float.value().to_bits().hash(self);
+        } else if object.is_instance_of::<PyInt>() && !object.is_instance_of::<PyBool>() {
+            object.extract::<i128>().map_err(|_| object.as_ptr()).hash(self);
+        } else {
+            object.as_ptr().hash(self);
         }
         Ok(())
     }
-    let mut arrays = Vec::new();
-    collect(tree, 0, &mut arrays)?;
-    Ok(arrays)
+}
+
+impl Hasher for Description {
+    fn write(&mut self, bytes: &[u8]) {
+        self.0.extend_from_slice(bytes);
+    }
+
+    fn finish(&self) -> u64 {
+        self.0.len() as u64
+    }
+}
+
+#[pymethods]
+impl Structure {
+    /// The tree with these arrays.
+    fn __call__<'py>(&self, py: Python<'py>, arrays: Arrays) -> PyResult<Object<'py>> {
+        self.with(py, &arrays)
+    }
+}
+
+/// The arrays of a tree, and a function that makes such a tree from others.
+#[pyfunction]
+pub fn _flatten(tree: &Object<'_>) -> PyResult<(Out<Vec<Array>>, Structure)> {
+    Structure::of(tree).map(|(arrays, structure)| (Out(arrays), structure))
 }

@@ -13,6 +13,7 @@ from unipool.core._extras import (
     set_printoptions,
     set_wired_limit,
 )
+from unipool.core._transforms import checkpoint, compile, custom_function, grad, value_and_grad, vmap
 
 # Programs test this for MLX's features, so it is the release of MLX that this module follows.
 __version__ = "0.32.5"
