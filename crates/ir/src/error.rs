@@ -9,6 +9,8 @@ use std::sync::Arc;
 pub enum ErrorKind {
     /// A bad shape, axis, dtype or other argument.
     Value,
+    /// An axis that the array lacks. As in NumPy, Python sees both a value and an index error.
+    Axis,
     /// An index outside its axis.
     Index,
     /// An allocation failed.

@@ -5,6 +5,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use pyo3::exceptions::{PyIndexError, PyKeyboardInterrupt, PyMemoryError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{IntoPyDict, PyType};
 use unipool::{Error, ErrorKind};
 
 /// An error of either language, so that `?` takes both.
@@ -49,12 +51,28 @@ impl From<Failure> for PyErr {
         let message = error.to_string();
         match error.kind() {
             ErrorKind::Value => PyValueError::new_err(message),
+            ErrorKind::Axis => Python::attach(|py| match axis_error(py) {
+                Ok(class) => PyErr::from_type(class.clone(), message),
+                Err(error) => error,
+            }),
             ErrorKind::Index => PyIndexError::new_err(message),
             ErrorKind::Memory => PyMemoryError::new_err(message),
             ErrorKind::Interrupted => PyKeyboardInterrupt::new_err(message),
             _ => PyRuntimeError::new_err(message),
         }
     }
+}
+
+/// The class `AxisError`, which has two bases.
+pub fn axis_error(py: Python<'_>) -> PyResult<&Bound<'_, PyType>> {
+    static CLASS: PyOnceLock<Py<PyType>> = PyOnceLock::new();
+    let class = CLASS.get_or_try_init(py, || {
+        let bases = (py.get_type::<PyValueError>(), py.get_type::<PyIndexError>());
+        let members = [("__module__", "unipool.core"), ("__doc__", "An axis that the array lacks.")];
+        let class = py.get_type::<PyType>().call1(("AxisError", bases, members.into_py_dict(py)?))?;
+        PyResult::Ok(class.cast_into::<PyType>()?.unbind())
+    });
+    Ok(class?.bind(py))
 }
 
 /// Returns a Python exception: `raise!(PyTypeError, "expected {what}")`.

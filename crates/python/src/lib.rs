@@ -51,6 +51,7 @@ fn _unipool(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("_version", env!("CARGO_PKG_VERSION"))?;
     module.add("_MAX_RANK", unipool::MAX_RANK)?;
     add!(module, functions: _add_library_dirs);
+    module.add("AxisError", error::axis_error(py)?)?;
     dtype::register(module)?;
     device::register(module)?;
     pool::register_core(module)?;

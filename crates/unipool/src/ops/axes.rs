@@ -2,7 +2,7 @@
 
 use std::ops::RangeFull;
 
-use unipool_ir::{AxisSet, ErrorKind, Result, ensure};
+use unipool_ir::{AxisSet, Result, ensure, error};
 
 use crate::Error;
 
@@ -54,22 +54,16 @@ impl<T: Axes + ?Sized> Axes for &T {
     }
 }
 
-fn resolve_as(kind: ErrorKind, op: &str, axis: isize, rank: usize) -> Result<usize> {
+pub(crate) fn resolve_axis(op: &str, axis: isize, rank: usize) -> Result<usize> {
     let resolved = if axis < 0 { rank.checked_add_signed(axis) } else { Some(axis.unsigned_abs()) };
-    let invalid =
-        || Error::new(kind, format!("[{op}] Axis {axis} is out of range for an array with {rank} axes."));
+    let invalid = || error!(Axis, "[{op}] Axis {axis} is out of range for an array with {rank} axes.");
     resolved.filter(|&axis| axis < rank).ok_or_else(invalid)
 }
 
-pub(crate) fn resolve_axis(op: &str, axis: isize, rank: usize) -> Result<usize> {
-    resolve_as(ErrorKind::Value, op, axis, rank)
-}
-
-/// `kind` is that of the error for an axis out of range, on which MLX's operations differ.
-pub(crate) fn resolve_set(kind: ErrorKind, op: &str, axes: Option<&[isize]>, rank: usize) -> Result<AxisSet> {
+pub(crate) fn resolve_set(op: &str, axes: Option<&[isize]>, rank: usize) -> Result<AxisSet> {
     let Some(axes) = axes else { return Ok(AxisSet::all(rank)) };
     axes.iter().try_fold(AxisSet::EMPTY, |set, &axis| {
-        let resolved = resolve_as(kind, op, axis, rank)?;
+        let resolved = resolve_axis(op, axis, rank)?;
         ensure!(!set.contains(resolved), "[{op}] Axis {axis} is named twice.");
         Ok(set.with(resolved))
     })

@@ -36,7 +36,7 @@ pub(super) fn common_indices(indices: &[Array]) -> Result<Vec<Array>> {
 fn check_nonempty(a: &Array, axes: AxisSet, indices: &[Array]) -> Result<()> {
     let asked = indices.iter().all(|index| index.size() > 0);
     match axes.iter().find(|&axis| asked && a.shape().get(axis) == Some(&0)) {
-        Some(axis) => Err(error!(Index, "[index] Every index is out of range for the empty axis {axis}.")),
+        Some(axis) => Err(error!(Axis, "[index] Every index is out of range for the empty axis {axis}.")),
         None => Ok(()),
     }
 }
@@ -145,7 +145,7 @@ fn window(
     axes: &[isize],
     lengths: &[usize],
 ) -> Result<(AxisSet, Vec<Array>, Vec<usize>)> {
-    let set = super::axes::resolve_set(unipool_ir::ErrorKind::Value, op, Some(axes), a.ndim())?;
+    let set = super::axes::resolve_set(op, Some(axes), a.ndim())?;
     ensure!(
         starts.ndim() <= 1 && starts.size() == axes.len() && starts.dtype().is_integer(),
         "[{op}] {} axes need as many integer start indices, not {starts:?}.",

@@ -1,6 +1,6 @@
 //! Matrix products and their relatives.
 
-use unipool_ir::{AxisSet, Dtype, ErrorKind, Primitive, Result, Routine, Shape, Tuple, ensure};
+use unipool_ir::{AxisSet, Dtype, Primitive, Result, Routine, Shape, Tuple, ensure};
 
 use super::axes::resolve_set;
 use super::gather::common_indices;
@@ -64,7 +64,7 @@ pub fn addmm(c: &Array, a: &Array, b: &Array, alpha: f64, beta: f64) -> Result<A
 pub fn tensordot(a: &Array, b: &Array, a_axes: &[isize], b_axes: &[isize]) -> Result<Array> {
     // The side as a matrix `[free, summed]`, with the lengths of both kinds of axes.
     let arrange = |side: &Array, axes: &[isize]| -> Result<(Array, Shape, Shape)> {
-        let set = resolve_set(ErrorKind::Value, "tensordot", Some(axes), side.ndim())?;
+        let set = resolve_set("tensordot", Some(axes), side.ndim())?;
         let summed = axes
             .iter()
             .map(|&axis| resolve_axis("tensordot", axis, side.ndim()))

@@ -1,6 +1,6 @@
 //! Reductions. They accumulate in a wide type, and with `keepdims` leave their axes at length one.
 
-use unipool_ir::{AxisSet, Dtype, ErrorKind, Primitive, ReduceOp, Reduction, Result, Tuple, ensure};
+use unipool_ir::{AxisSet, Dtype, Primitive, ReduceOp, Reduction, Result, Tuple, ensure};
 
 use super::axes::resolve_set;
 use super::{
@@ -11,7 +11,7 @@ use super::{
 use crate::Array;
 
 pub(super) fn axes_of(op: &str, a: &Array, axes: Option<&[isize]>) -> Result<AxisSet> {
-    resolve_set(ErrorKind::Index, op, axes, a.ndim())
+    resolve_set(op, axes, a.ndim())
 }
 
 pub(crate) fn reduce(a: &Array, reduction: Reduction, axes: AxisSet, keepdims: bool) -> Result<Array> {
@@ -104,12 +104,12 @@ fn mean_over(a: &Array, axes: AxisSet, keepdims: bool) -> Result<Array> {
 
 /// The mean over `axes`.
 pub fn mean(a: &Array, axes: impl Axes, keepdims: bool) -> Result<Array> {
-    mean_over(a, resolve_set(ErrorKind::Value, "mean", axes.listed(), a.ndim())?, keepdims)
+    mean_over(a, resolve_set("mean", axes.listed(), a.ndim())?, keepdims)
 }
 
 /// The variance in the wide type, and the dtype to narrow it to.
 fn wide_variance(a: &Array, axes: Option<&[isize]>, keepdims: bool, ddof: f64) -> Result<(Array, Dtype)> {
-    let axes = resolve_set(ErrorKind::Value, "var", axes, a.ndim())?;
+    let axes = resolve_set("var", axes, a.ndim())?;
     let wide = astype(a, a.dtype().inexact().widened())?;
     let deviation = subtract(&wide, mean_over(&wide, axes, true)?)?;
     let (squares, dtype) = match a.dtype().inexact() {

@@ -1,7 +1,7 @@
 //! Operations that rearrange an array without moving its bytes.
 
 use unipool_ir::{
-    AxisSet, Dtype, ErrorKind, Layout, MAX_RANK, Primitive, Result, Shape, Slice, Tuple, View, ensure, error,
+    AxisSet, Dtype, Layout, MAX_RANK, Primitive, Result, Shape, Slice, Tuple, View, ensure, error,
 };
 
 use super::axes::resolve_set;
@@ -94,7 +94,7 @@ pub fn unflatten(a: &Array, axis: isize, lengths: &[isize]) -> Result<Array> {
 pub fn squeeze(a: &Array, axes: impl Axes) -> Result<Array> {
     match axes.listed() {
         None => reshape_to(a, &a.shape().iter().copied().filter(|&length| length != 1).collect::<Shape>()),
-        listed => squeeze_set(a, resolve_set(ErrorKind::Value, "squeeze", listed, a.ndim())?),
+        listed => squeeze_set(a, resolve_set("squeeze", listed, a.ndim())?),
     }
 }
 
@@ -103,7 +103,7 @@ pub fn expand_dims(a: &Array, axes: impl Axes) -> Result<Array> {
     let axes = axes.listed().ok_or_else(|| error!(Value, "[expand_dims] The new axes must be named."))?;
     let rank = a.ndim() + axes.len();
     ensure!(rank <= MAX_RANK, "[expand_dims] An array has at most {MAX_RANK} axes, not {rank}.");
-    expand_set(a, resolve_set(ErrorKind::Value, "expand_dims", Some(axes), rank)?)
+    expand_set(a, resolve_set("expand_dims", Some(axes), rank)?)
 }
 
 /// Puts the axes in the listed order, or with `..` reverses them.
@@ -188,7 +188,7 @@ pub fn contiguous(a: &Array, allow_column_major: bool) -> Result<Array> {
 /// Reverses the order of the elements along `axes`.
 pub fn flip(a: &Array, axes: impl Axes) -> Result<Array> {
     let mut slice = Slice::whole(a.shape());
-    for axis in resolve_set(ErrorKind::Value, "flip", axes.listed(), a.ndim())?.iter() {
+    for axis in resolve_set("flip", axes.listed(), a.ndim())?.iter() {
         (slice.start[axis], slice.step[axis]) = (a.shape()[axis].saturating_sub(1), -1);
     }
     take_slice(a, slice)
@@ -197,7 +197,7 @@ pub fn flip(a: &Array, axes: impl Axes) -> Result<Array> {
 /// The diagonal that lies `offset` above the main one of two axes, as a new last axis in their place.
 pub fn diagonal(a: &Array, offset: isize, row_axis: isize, column_axis: isize) -> Result<Array> {
     ensure!(a.ndim() >= 2, "[diagonal] Shape {} has fewer than two axes.", Tuple(a.shape()));
-    let both = resolve_set(ErrorKind::Index, "diagonal", Some(&[row_axis, column_axis]), a.ndim())?;
+    let both = resolve_set("diagonal", Some(&[row_axis, column_axis]), a.ndim())?;
     let row = resolve_axis("diagonal", row_axis, a.ndim())?;
     let column = resolve_axis("diagonal", column_axis, a.ndim())?;
     let (skipped, other) = if offset < 0 { (row, column) } else { (column, row) };

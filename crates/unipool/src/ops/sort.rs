@@ -1,6 +1,6 @@
 //! Sorting and selecting by rank. NaN ranks above everything, and `None` flattens the array first.
 
-use unipool_ir::{AxisSet, ErrorKind, Primitive, Result, Routine, Tuple, ensure};
+use unipool_ir::{AxisSet, Primitive, Result, Routine, Tuple, ensure};
 
 use super::axes::resolve_set;
 use super::{
@@ -64,7 +64,7 @@ pub fn topk(a: &Array, k: usize, axis: Option<isize>) -> Result<Array> {
 
 /// The middle element over `axes`, or the mean of the two middle ones; NaN if there is one.
 pub fn median(a: &Array, axes: impl Axes, keepdims: bool) -> Result<Array> {
-    let axes = resolve_set(ErrorKind::Value, "median", axes.listed(), a.ndim())?;
+    let axes = resolve_set("median", axes.listed(), a.ndim())?;
     let (length, dtype) = (count(a, axes), a.dtype().inexact());
     ensure!(length > 0, "[median] An empty axis of shape {} has no median.", Tuple(a.shape()));
     let mut shape = axes.remove(a.shape());
