@@ -86,7 +86,7 @@ impl Batch {
                 schedule.note_use(stream);
                 schedule.last_write = Some(event);
                 let gpu = stream.is_gpu() && !matches!(work, Work::Fill(_));
-                schedule.residence = Residence { host: !gpu, gpu };
+                schedule.residence = Residence { host: !gpu, gpu, reads: 0 };
             }
             Job {
                 event,

@@ -42,10 +42,13 @@ pub struct Residence {
     pub host: bool,
     /// The GPU can.
     pub gpu: bool,
+    /// How many jobs have used it since it was written: a hint of how many more will.
+    pub reads: u32,
 }
 
 impl Schedule {
     pub(crate) fn note_use(&mut self, stream: &'static Stream) {
+        self.residence.reads = self.residence.reads.saturating_add(1);
         self.many_users |= *self.first_user.get_or_insert(stream) != stream;
         *(if stream.is_gpu() { &mut self.residence.gpu } else { &mut self.residence.host }) = true;
     }
@@ -69,7 +72,7 @@ impl Buffer {
         adopted: bool,
         contents: Contents,
     ) -> Self {
-        let residence = Residence { host: contents.host.is_some(), gpu: contents.device.is_some() };
+        let residence = Residence { host: contents.host.is_some(), gpu: contents.device.is_some(), reads: 0 };
         Self(Arc::new(Storage {
             bytes,
             chosen_mode: mode.or_else(gpu::chosen_mode),

@@ -20,6 +20,8 @@
 mod array;
 mod device;
 mod graph;
+pub mod inspect;
+pub mod io;
 pub mod ops;
 mod plan;
 pub mod pool;
@@ -30,8 +32,8 @@ pub mod transforms;
 
 pub use array::{Arg, Array, HostView, Number, Operand, print_precision, set_print_precision};
 pub use device::{
-    Device, GpuInfo, Stream, StreamScope, default_device, default_stream, gpu_info, new_stream,
-    set_default_device, set_default_stream, synchronize,
+    CpuInfo, Device, GpuInfo, Stream, StreamScope, cpu_info, default_device, default_stream, gpu_info,
+    new_stream, set_default_device, set_default_stream, synchronize,
 };
 pub use plan::{async_eval, eval};
 pub use settings::{set_tf32, tf32};

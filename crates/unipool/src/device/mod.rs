@@ -14,6 +14,8 @@ pub use gpu::{GpuInfo, gpu_info};
 use unipool_ir::Result;
 use unipool_runtime::{self as runtime, Batch};
 
+use crate::inspect::speed;
+
 /// A processor. It says who runs an operation, never where an array lives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -204,6 +206,27 @@ pub fn synchronize(stream: Stream) -> Result<()> {
     }
 }
 
+/// Facts about the CPU.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct CpuInfo {
+    /// The threads that share one kernel.
+    pub threads: usize,
+    /// The vector instructions in use.
+    pub simd: &'static str,
+    /// The bytes of RAM.
+    pub memory: usize,
+}
+
+/// Describes the CPU.
+pub fn cpu_info() -> CpuInfo {
+    CpuInfo {
+        threads: unipool_cpu::threads(),
+        simd: unipool_cpu::simd_name(),
+        memory: runtime::host_memory_size(),
+    }
+}
+
 /// Abandons the work that has not begun and waits for the rest, before the process exits.
 pub fn shut_down() -> Result<()> {
     if runtime::is_forked() {
@@ -230,6 +253,11 @@ pub(crate) fn first_lane(device: Device) -> Result<&'static runtime::Stream> {
 fn make_stream(device: Device) -> Result<Stream> {
     static COUNT: AtomicUsize = AtomicUsize::new(0);
     let gpu = (device == Device::Gpu).then(gpu::open).transpose()?;
+    // Here rather than when planning, which holds the graph's lock.
+    if device == Device::Auto && gpu::open_if_present()? {
+        speed::rates(Device::Cpu)?;
+        speed::rates(Device::Gpu)?;
+    }
     let index = COUNT.fetch_add(1, Relaxed);
     let lane =
         (device != Device::Auto).then(|| runtime::Stream::new(index, gpu, unipool_cpu::run)).transpose()?;

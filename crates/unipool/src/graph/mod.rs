@@ -5,7 +5,7 @@ mod tape;
 mod template;
 mod trace;
 
-pub(crate) use node::{Node, Op, Source};
+pub(crate) use node::{Node, Op};
 use parking_lot::{Mutex, MutexGuard};
 pub(crate) use tape::{Step, Tape};
 pub(crate) use template::Template;

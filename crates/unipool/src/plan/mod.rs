@@ -1,6 +1,7 @@
 //! From a graph to jobs on streams: prune, place, fuse, run.
 
 mod eval;
+mod explain;
 mod function;
 mod fuse;
 mod lower;
@@ -10,8 +11,10 @@ mod routine;
 mod run;
 
 pub use eval::{Pending, async_eval, eval, schedule};
+pub use explain::explain;
 pub(crate) use function::Function;
 pub(crate) use run::copy_on;
+use rustc_hash::FxHashMap;
 use unipool_ir::{Fused, Result};
 use unipool_runtime::Residence;
 
@@ -24,6 +27,7 @@ pub(crate) struct Plan {
     tasks: Vec<Task>,
     /// For each step, how many tasks read it, plus one if it is wanted afterwards.
     uses: Vec<u32>,
+    reasons: FxHashMap<usize, place::Costs>,
 }
 
 struct Task {
@@ -61,10 +65,10 @@ impl Plan {
     /// Plans the steps that are `wanted`. `residence` says where a leaf's bytes are.
     fn new(tape: &Tape, wanted: &[bool], residence: &dyn Fn(usize) -> Residence) -> Result<Self> {
         let graph = prune::Graph::new(tape, wanted)?;
-        let lanes = place::assign_lanes(&graph, residence)?;
+        let place::Placement { lanes, reasons } = place::place(&graph, residence)?;
         let tasks = fuse::make_tasks(&graph, &lanes);
         let mut uses: Vec<u32> = wanted.iter().map(|&wanted| wanted.into()).collect();
         tasks.iter().flat_map(|task| &task.inputs).for_each(|&input| uses[input] += 1);
-        Ok(Self { tasks, uses })
+        Ok(Self { tasks, uses, reasons })
     }
 }

@@ -1,17 +1,150 @@
-//! Gives each step the queue that it runs on.
+//! Gives each step the queue that it runs on, choosing a processor for those on the automatic device.
+//!
+//! A forward pass works out what it would cost to have each value on either processor, transfers included;
+//! a backward pass then decides, knowing where each value is read. That is exact for trees, and close for
+//! graphs that share values.
 
-use unipool_ir::Result;
+use rustc_hash::FxHashMap;
+use unipool_ir::{Primitive, Result, Routine};
 use unipool_runtime::Residence;
 
 use super::Lane;
-use super::prune::Graph;
+use super::prune::{Graph, Role};
 use crate::Device;
 use crate::device::first_lane;
+use crate::inspect::speed::{Rates, known_rates};
 
-pub(super) fn assign_lanes(
-    graph: &Graph,
-    _residence: &dyn Fn(usize) -> Residence,
-) -> Result<Vec<Option<Lane>>> {
-    let lane = |stream: crate::Stream| stream.lane().map_or_else(|| first_lane(Device::Cpu), Ok);
-    graph.tape.steps.iter().map(|step| step.node().stream.map(lane).transpose()).collect()
+/// Seconds on the CPU and on the GPU.
+pub(super) type Costs = [f64; 2];
+
+pub(super) struct Placement {
+    pub(super) lanes: Vec<Option<Lane>>,
+    /// For each step that was placed by cost, the two totals that were compared.
+    pub(super) reasons: FxHashMap<usize, Costs>,
+}
+
+pub(super) fn place(graph: &Graph, residence: &dyn Fn(usize) -> Residence) -> Result<Placement> {
+    let streams = || graph.tape.steps.iter().map(|step| step.node().stream.filter(|_| !step.is_leaf));
+    let mut placement =
+        Placement { lanes: streams().map(|stream| stream?.lane()).collect(), reasons: FxHashMap::default() };
+    let is_open = |stream: Option<crate::Stream>| stream.is_some_and(|stream| stream.lane().is_none());
+    if streams().any(is_open) {
+        let open: Vec<bool> = streams().map(is_open).collect();
+        if let Some(rates) = known_rates(Device::Cpu).zip(known_rates(Device::Gpu)) {
+            Model { graph, rates: rates.into(), residence }.decide(&open, &mut placement)?;
+        }
+        let cpu = first_lane(Device::Cpu)?;
+        placement
+            .lanes
+            .iter_mut()
+            .zip(open)
+            .filter(|step| step.1)
+            .for_each(|(lane, _)| _ = lane.get_or_insert(cpu));
+    }
+    Ok(placement)
+}
+
+struct Model<'a> {
+    graph: &'a Graph<'a>,
+    rates: [Rates; 2],
+    residence: &'a dyn Fn(usize) -> Residence,
+}
+
+impl Model<'_> {
+    fn decide(&self, open: &[bool], placement: &mut Placement) -> Result<()> {
+        let (graph, lanes) = (self.graph, [first_lane(Device::Cpu)?, first_lane(Device::Gpu)?]);
+        let needed = || (0..open.len()).filter(|&index| graph.is_needed(index));
+        let mut stored = graph.wanted.to_vec();
+        needed()
+            .filter(|&index| graph.roles[index] == Role::Alone)
+            .flat_map(|index| &graph.inputs[index])
+            .for_each(|&input| stored[input] = true);
+        // What making each value on a processor costs beyond making it on the cheaper one.
+        let mut regrets = vec![[0.0; 2]; open.len()];
+        let mut totals = regrets.clone();
+        for index in needed() {
+            totals[index] = match placement.lanes[index] {
+                _ if graph.tape.steps[index].is_leaf => self.leaf_costs(index),
+                Some(lane) => [lane.is_gpu(), !lane.is_gpu()]
+                    .map(|ruled_out| if ruled_out { f64::INFINITY } else { 0.0 }),
+                None => [0, 1].map(|side| {
+                    let fetch = |&input: &usize| {
+                        let cheapest =
+                            regrets[input][side].min(regrets[input][1 - side] + self.transfer(input));
+                        cheapest / f64::from(graph.consumers[input])
+                    };
+                    self.own_cost(index, &self.rates[side], stored[index])
+                        + graph.inputs[index].iter().map(fetch).sum::<f64>()
+                }),
+            };
+            regrets[index] = totals[index].map(|total| total - totals[index][0].min(totals[index][1]));
+        }
+        // Waiting for the GPU is paid once an evaluation, however many results it has.
+        let wait = (self.rates[1].round_trip - self.rates[1].launch).max(0.0) / graph.tape.roots.len() as f64;
+        graph.tape.roots.iter().for_each(|&root| totals[root][1] += wait);
+        let mut read_on = vec![[false; 2]; open.len()];
+        for index in needed().rev() {
+            if open[index] {
+                let costs = [0, 1].map(|side| {
+                    totals[index][side] + if read_on[index][1 - side] { self.transfer(index) } else { 0.0 }
+                });
+                placement.lanes[index] = Some(lanes[usize::from(costs[1] < costs[0])]);
+                placement.reasons.insert(index, costs);
+            }
+            let sides = placement.lanes[index].map_or(read_on[index], |lane| [!lane.is_gpu(), lane.is_gpu()]);
+            graph.inputs[index]
+                .iter()
+                .for_each(|&input| read_on[input] = [0, 1].map(|side| read_on[input][side] || sides[side]));
+        }
+        Ok(())
+    }
+
+    /// What it costs for one processor to read what the other has made.
+    fn transfer(&self, index: usize) -> f64 {
+        self.rates[1].round_trip + self.graph.spec(index).bytes() as f64 / self.rates[1].transfer
+    }
+
+    /// A mirror stays, so its cost is spread over as many reads as the bytes have had so far.
+    fn leaf_costs(&self, index: usize) -> Costs {
+        let Residence { host, gpu, reads } = (self.residence)(index);
+        [host, gpu].map(|there| {
+            if there || !host && !gpu { 0.0 } else { self.transfer(index) / f64::from(reads.max(1)) }
+        })
+    }
+
+    /// The step's share of its kernel's time, supposing that it fuses with its neighbours where it can.
+    fn own_cost(&self, index: usize, rates: &Rates, stored: bool) -> f64 {
+        let (graph, spec) = (self.graph, self.graph.spec(index));
+        let inputs = || graph.inputs[index].iter().map(|&input| (graph.roles[input], graph.spec(input)));
+        let size = inputs().map(|(_, input)| input.size()).fold(spec.size(), usize::max) as f64;
+        let is_fused = matches!(graph.roles[index], Role::Generator | Role::Elementwise | Role::Reduction);
+        let is_loaded = |role| !is_fused || matches!(role, Role::Given | Role::Alone);
+        let loaded: usize =
+            inputs().filter(|(role, _)| is_loaded(*role)).map(|(_, input)| input.bytes()).sum();
+        let written = if stored || !is_fused { spec.bytes() } else { 0 };
+        let product = |inner: usize| {
+            2.0 * spec.size() as f64 * inner as f64 / rates.matmul[usize::from(spec.dtype.is_half())]
+        };
+        let arithmetic = match graph.primitive(index) {
+            None | Some(Primitive::View(_) | Primitive::Depends) => return 0.0,
+            Some(Primitive::Fill(..) | Primitive::Iota(..)) if !stored => return 0.0,
+            Some(Primitive::Routine(routine)) => match (routine, inputs().next_back(), inputs().next()) {
+                (Routine::Matmul { .. } | Routine::GatherMatmul { .. }, _, Some((_, a))) => {
+                    product(a.shape[a.shape.len() - 1])
+                }
+                (Routine::Conv(_), Some((_, weight)), _) => product(weight.size() / weight.shape[0].max(1)),
+                // The CPU runs these in any case.
+                (Routine::Linalg(_), ..) if std::ptr::eq(rates, &self.rates[1]) => return f64::INFINITY,
+                (Routine::Gather(_), ..) => {
+                    return rates.launch + 2.0 * spec.bytes() as f64 / rates.bandwidth;
+                }
+                _ => 4.0 * size * size.max(2.0).log2() / rates.elementwise,
+            },
+            Some(Primitive::Unary(_)) => 4.0 * size / rates.elementwise,
+            Some(_) => size / rates.elementwise,
+        };
+        let starts_kernel =
+            !is_fused || inputs().all(|(role, _)| !matches!(role, Role::Elementwise | Role::Reduction));
+        f64::from(starts_kernel) * rates.launch + arithmetic.max((loaded + written) as f64 / rates.bandwidth)
+    }
 }

@@ -12,11 +12,13 @@
 mod autodiff;
 pub(crate) mod compile;
 mod custom;
+mod export;
 mod tree;
 mod vmap;
 
 pub use autodiff::{grad, jvp, value_and_grad, value_and_grad_with, vjp};
 pub use compile::{compile, compile_shapeless, is_compile_enabled, set_compile_enabled};
 pub use custom::{CustomRules, Mapped, checkpoint, custom_function};
+pub use export::{Exporter, ImportedFunction};
 pub use tree::Tree;
 pub use vmap::{vmap, vmap_axes};

@@ -1,0 +1,82 @@
+//! NumPy's format for several arrays: a zip archive of npy files.
+
+use std::io::{self, BufReader, Read};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use unipool_ir::{Result, ensure};
+use zip::write::SimpleFileOptions;
+use zip::{CompressionMethod, ZipArchive, ZipWriter};
+
+use super::npy::{self, Header};
+use super::{Input, Named, Output, Reader};
+use crate::Array;
+
+/// No deflate stream expands more than this, so a header that claims more is lying.
+const MAX_EXPANSION: u64 = 1032;
+
+type Archive = Arc<Mutex<ZipArchive<BufReader<Reader>>>>;
+
+/// The arrays in an npz file, compressed or not.
+pub fn load_npz(input: impl Into<Input>) -> Result<Named<Array>> {
+    let reader = Reader::open(input.into())?;
+    let archive = ZipArchive::new(BufReader::new(reader.clone()));
+    let archive =
+        archive.map_err(|cause| reader.error(format!("it is truncated or not an npz file ({cause}).")))?;
+    let (count, archive) = (archive.len(), Arc::new(Mutex::new(archive)));
+    (0..count).map(|number| member(&reader, &archive, number)).collect()
+}
+
+fn member(reader: &Reader, archive: &Archive, number: usize) -> Result<(String, Array)> {
+    let mut locked = archive.lock();
+    let mut entry = locked.by_index(number).map_err(|cause| reader.error(cause))?;
+    let name = entry.name().map_err(|cause| reader.error(cause))?.into_owned();
+    let header = Header::read(&mut entry).map_err(|cause| reader.error(format!("in {name:?}, {cause}")))?;
+    reader.validate(&header.spec)?;
+    let room = entry.size().min(entry.compressed_size().min(reader.len()).saturating_mul(MAX_EXPANSION));
+    if header.length + header.spec.bytes() as u64 > room {
+        return Err(reader.error(format!("{name:?} is truncated: its header claims more than it holds.")));
+    }
+    let (archive, skipped) = (archive.clone(), header.length);
+    let array = match entry.data_start().filter(|_| entry.compression() == CompressionMethod::Stored) {
+        Some(start) => header.array_at(reader, start.saturating_add(skipped))?,
+        None => header.array_from(reader, move |reader, target| {
+            inflate(&archive, number, skipped, target).map_err(|cause| reader.error(cause))
+        })?,
+    };
+    Ok((name.strip_suffix(".npy").unwrap_or(&name).to_owned(), array))
+}
+
+fn inflate(archive: &Archive, number: usize, skipped: u64, target: &mut [u8]) -> io::Result<()> {
+    let mut archive = archive.lock();
+    let mut entry = archive.by_index(number)?;
+    io::copy(&mut entry.by_ref().take(skipped), &mut io::sink())?;
+    entry.read_exact(target)?;
+    // The checksum is compared at the end.
+    io::copy(&mut entry.take(1), &mut io::sink()).map(drop)
+}
+
+/// Writes an npz file.
+pub fn save_npz<'a>(
+    output: impl Into<Output<'a>>,
+    arrays: &[(String, Array)],
+    compressed: bool,
+) -> Result<()> {
+    for (name, _) in arrays {
+        ensure!(
+            name.len() < 65_000 && !name.contains('\0'),
+            "[savez] A zip archive cannot hold the name {name:?}."
+        );
+    }
+    crate::eval(arrays.iter().map(|(_, array)| array))?;
+    let method = if compressed { CompressionMethod::Deflated } else { CompressionMethod::Stored };
+    output.into().write(|writer| {
+        let mut archive = ZipWriter::new_stream(writer);
+        for (name, array) in arrays {
+            let options = SimpleFileOptions::default().compression_method(method).with_alignment(64);
+            archive.start_file(format!("{name}.npy"), options.large_file(array.nbytes() > 1 << 31))?;
+            npy::write(&mut archive, array)?;
+        }
+        Ok(archive.finish().map(drop)?)
+    })
+}

@@ -1,0 +1,77 @@
+//! Writes a file whole or not at all.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, BufWriter, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use unipool_ir::{Error, Result, error};
+
+use crate::Array;
+
+/// What to save to. A path converts into it.
+#[non_exhaustive]
+pub enum Output<'a> {
+    /// A file, which is replaced only once the new one is complete.
+    Path(PathBuf),
+    /// Anything else that takes bytes.
+    Writer(&'a mut dyn Write),
+}
+
+impl<P: AsRef<Path>> From<P> for Output<'_> {
+    fn from(path: P) -> Self {
+        Self::Path(path.as_ref().to_owned())
+    }
+}
+
+impl Output<'_> {
+    /// Has `contents` write the file. An [`Error`] within its error comes out as it went in.
+    pub(crate) fn write(self, contents: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
+        let (name, outcome) = match self {
+            Self::Writer(writer) => ("the file object".to_owned(), buffered(writer, contents)),
+            Self::Path(path) => (format!("{path:?}"), replace(&path, contents)),
+        };
+        outcome.map_err(|cause| {
+            cause
+                .downcast::<Error>()
+                .unwrap_or_else(|cause| error!(Runtime, "[save] Cannot write {name}: {cause}"))
+        })
+    }
+}
+
+fn buffered(
+    writer: &mut dyn Write,
+    contents: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+) -> io::Result<()> {
+    let mut writer = BufWriter::new(writer);
+    contents(&mut writer)?;
+    writer.flush()
+}
+
+fn replace(path: &Path, contents: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<()> {
+    let old = fs::metadata(path).ok();
+    // A pipe or a device is written, not replaced.
+    if old.as_ref().is_some_and(|old| !old.is_file()) {
+        return buffered(&mut File::create(path)?, contents);
+    }
+    // A link stays, and what it leads to is replaced.
+    let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
+    let folder = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
+    let mut file = tempfile::Builder::new()
+        .prefix(".unipool-")
+        .permissions(Permissions::from_mode(0o666))
+        .tempfile_in(folder)?;
+    buffered(file.as_file_mut(), contents)?;
+    if let Some(old) = old {
+        file.as_file().set_permissions(old.permissions())?;
+        // Only when there is something to lose is a crash of the machine worth waiting for the disk.
+        file.as_file().sync_data()?;
+    }
+    file.persist(path).map(drop).map_err(|failure| failure.error)
+}
+
+/// Evaluates `array`, and writes its elements in row-major order.
+pub(crate) fn write_elements(writer: &mut dyn Write, array: &Array) -> io::Result<()> {
+    let view = array.read_contiguous().map_err(io::Error::other)?;
+    writer.write_all(view.as_bytes().unwrap_or_default())
+}

@@ -1,0 +1,240 @@
+//! Traced functions in files, to be run elsewhere, from either language.
+//!
+//! The format is the bytes `UNIPOOLF`, a `u32` version, a `u64` length and a checksum of a JSON header,
+//! that header, and the elements of each constant; all little-endian.
+
+use serde::{Deserialize, Serialize};
+use unipool_ir::{Primitive, Result, Spec, bail, ensure, error};
+
+use super::compile::TraceCache;
+use crate::Array;
+use crate::graph::{Op, Template, TraceScope};
+use crate::io::{Input, Output, Reader, write_elements};
+
+const MAGIC: [u8; 8] = *b"UNIPOOLF";
+const VERSION: u32 = 1;
+
+#[derive(Default, Serialize, Deserialize)]
+struct Header {
+    metadata: Option<String>,
+    /// Each with the checksum of its bytes.
+    constants: Vec<(Spec, u32)>,
+    traces: Vec<Trace>,
+}
+
+/// Its values are numbered: the inputs, its constants, and then the results of each operation.
+#[derive(Serialize, Deserialize)]
+struct Trace {
+    /// The names of the last inputs, sorted.
+    keywords: Vec<String>,
+    inputs: Vec<Spec>,
+    /// Whether it holds for any shapes of these ranks.
+    shapeless: bool,
+    constants: Vec<usize>,
+    operations: Vec<(Primitive, Vec<usize>)>,
+    outputs: Vec<usize>,
+}
+
+/// The arguments of a call in the order of a trace, and the names of the last ones.
+fn in_order(positional: &[Array], named: &[(String, Array)]) -> (Vec<Array>, Vec<String>) {
+    let mut named: Vec<_> = named.iter().collect();
+    named.sort_by_key(|(name, _)| name);
+    let arrays = positional.iter().chain(named.iter().map(|(_, array)| array)).cloned().collect();
+    (arrays, named.iter().map(|(name, _)| name.clone()).collect())
+}
+
+impl Trace {
+    fn accepts(&self, inputs: &[Array], keywords: &[String]) -> bool {
+        let fits = |(input, spec): (&Array, &Spec)| {
+            let alike = self.shapeless && input.dtype() == spec.dtype && input.ndim() == spec.shape.len();
+            alike && input.size() > 0 || input.spec() == spec
+        };
+        self.keywords == keywords
+            && self.inputs.len() == inputs.len()
+            && inputs.iter().zip(&self.inputs).all(fits)
+    }
+
+    /// Records its operations. Shape inference refuses whatever a damaged file may hold.
+    fn apply(&self, inputs: &[Array], constants: &[Array]) -> Result<Vec<Array>> {
+        let pick = |from: &[Array], numbers: &[usize]| -> Result<Vec<Array>> {
+            numbers
+                .iter()
+                .map(|&number| {
+                    from.get(number).cloned().ok_or_else(|| error!(Value, "There is no value {number}."))
+                })
+                .collect()
+        };
+        let mut values = [inputs, &pick(constants, &self.constants)?].concat();
+        for (primitive, inputs) in &self.operations {
+            values.extend(crate::rules::apply_to(primitive.clone(), &pick(&values, inputs)?)?);
+        }
+        pick(&values, &self.outputs)
+    }
+}
+
+/// Collects traces of a function, one for each set of example arguments, into one file.
+///
+/// ```
+/// use unipool::transforms::{Exporter, ImportedFunction};
+/// use unipool::{Array, ops};
+///
+/// let folder = tempfile::tempdir().unwrap();
+/// let (path, x) = (folder.path().join("double.fn"), [Array::from_slice(&[1, 2], &[2])?]);
+/// let mut exporter = Exporter::new(false, None);
+/// exporter.trace(|x, _| Ok(vec![ops::multiply(&x[0], 2)?]), &x, &[])?;
+/// exporter.save(&path)?;
+/// assert_eq!(ImportedFunction::load(&path)?.call(&x, &[])?[0].to_vec::<i32>()?, [2, 4]);
+/// # Ok::<(), unipool::Error>(())
+/// ```
+pub struct Exporter {
+    shapeless: bool,
+    header: Header,
+    constants: Vec<Array>,
+}
+
+impl Exporter {
+    /// With `shapeless`, a trace serves all shapes of its ranks, unless it has lengths built in.
+    pub fn new(shapeless: bool, metadata: Option<String>) -> Self {
+        Self { shapeless, header: Header { metadata, ..Header::default() }, constants: Vec::new() }
+    }
+
+    /// Traces `function` on placeholders like these arguments. The arrays that it captures are saved too.
+    pub fn trace(
+        &mut self,
+        function: impl FnOnce(&[Array], &[(String, Array)]) -> Result<Vec<Array>>,
+        positional: &[Array],
+        named: &[(String, Array)],
+    ) -> Result<()> {
+        let (examples, keywords) = in_order(positional, named);
+        if self.header.traces.iter().any(|trace| trace.accepts(&examples, &keywords)) {
+            return Err(error!(Runtime, "[export_function] There is a trace for such arguments already."));
+        }
+        let scope = TraceScope::begin();
+        let inputs: Vec<Array> = examples
+            .iter()
+            .map(|example| scope.placeholder("export_function", example.spec().clone()))
+            .collect();
+        let (first, last) = inputs.split_at(positional.len());
+        let results =
+            function(first, &keywords.iter().cloned().zip(last.iter().cloned()).collect::<Vec<_>>())?;
+        let is_shape_bound = scope.is_shape_bound();
+        let (template, captured) = Template::capture(&scope, &inputs, &results)?;
+        let (mut operations, mut count) = (Vec::new(), template.parameters.len());
+        let tape = &template.tape;
+        let outputs = tape.interpret(
+            |leaf| Ok(template.parameter_at[&leaf]),
+            |index, inputs| {
+                let (inputs, results): (Vec<usize>, _) =
+                    (inputs.iter().map(|&&input| input).collect(), tape.outputs(index).len());
+                // Custom rules are code, and stay behind.
+                let Op::Primitive(primitive) = &tape.steps[index].node().op else {
+                    return Ok(inputs[inputs.len() - results..].to_vec());
+                };
+                operations.push((primitive.clone(), inputs));
+                count += results;
+                Ok((count - results..count).collect())
+            },
+        )?;
+        let constants = captured.into_iter().map(|constant| self.number_of(constant)).collect();
+        let shapeless = self.shapeless && !is_shape_bound && template.is_shape_generic();
+        let inputs = examples.iter().map(|example| example.spec().clone()).collect();
+        self.header.traces.push(Trace { keywords, inputs, shapeless, constants, operations, outputs });
+        Ok(())
+    }
+
+    fn number_of(&mut self, constant: Array) -> usize {
+        self.constants.iter().position(|known| known.id() == constant.id()).unwrap_or_else(|| {
+            self.constants.push(constant);
+            self.constants.len() - 1
+        })
+    }
+
+    /// Writes the traces so far.
+    pub fn save<'a>(&mut self, output: impl Into<Output<'a>>) -> Result<()> {
+        crate::eval(&self.constants)?;
+        for constant in &self.constants[self.header.constants.len()..] {
+            let checksum = crc32fast::hash(constant.read_contiguous()?.as_bytes().unwrap_or_default());
+            self.header.constants.push((constant.spec().clone(), checksum));
+        }
+        output.into().write(|writer| {
+            let text = serde_json::to_vec(&self.header)?;
+            let (length, checksum) =
+                ((text.len() as u64).to_le_bytes(), crc32fast::hash(&text).to_le_bytes());
+            writer.write_all(&[&MAGIC[..], &VERSION.to_le_bytes(), &length, &checksum, &text].concat())?;
+            self.constants.iter().try_for_each(|constant| write_elements(writer, constant))
+        })
+    }
+}
+
+/// A function that an [`Exporter`] saved. It runs on the caller's stream, compiled.
+pub struct ImportedFunction {
+    header: Header,
+    constants: Vec<Array>,
+    compiled: TraceCache<usize, ()>,
+}
+
+impl ImportedFunction {
+    /// Reads a file, and refuses it if it is damaged.
+    pub fn load(input: impl Into<Input>) -> Result<Self> {
+        let mut reader = Reader::open(input.into())?;
+        if reader.take_number::<[u8; 8]>().ok() != Some(MAGIC) {
+            return Err(reader.error("it is not a function that unipool exported."));
+        }
+        match reader.take_number::<u32>()? {
+            VERSION => {}
+            version => {
+                return Err(reader
+                    .error(format!("it has format version {version}, and this release knows {VERSION}.")));
+            }
+        }
+        let (length, checksum) = (reader.take_number::<u64>()?, reader.take_number::<u32>()?);
+        let text = reader.take_bytes(length)?;
+        let damaged = |cause: &dyn std::fmt::Display| reader.error(format!("it is damaged: {cause}"));
+        let verify = |bytes: &[u8], checksum| {
+            (crc32fast::hash(bytes) == checksum)
+                .then_some(())
+                .ok_or_else(|| damaged(&"a checksum does not match."))
+        };
+        verify(&text, checksum)?;
+        let header: Header = serde_json::from_slice(&text).map_err(|cause| damaged(&cause))?;
+        let (mut constants, mut offset) = (Vec::new(), reader.position);
+        for (spec, checksum) in &header.constants {
+            reader.validate(spec)?;
+            reader.require(offset, spec.bytes() as u64)?;
+            constants.push(Array::build(&spec.shape, spec.dtype, |bytes| {
+                reader.read_at(offset, bytes).and_then(|()| verify(bytes, *checksum))
+            })?);
+            offset += spec.bytes() as u64;
+        }
+        for trace in &header.traces {
+            trace.inputs.iter().try_for_each(|spec| reader.validate(spec))?;
+            let scope = TraceScope::begin();
+            let inputs: Vec<Array> =
+                trace.inputs.iter().map(|spec| scope.placeholder("import_function", spec.clone())).collect();
+            trace.apply(&inputs, &constants).map_err(|cause| damaged(&cause))?;
+        }
+        Ok(Self { header, constants, compiled: TraceCache::new(false) })
+    }
+
+    /// The text that was saved with it.
+    pub fn metadata(&self) -> Option<&str> {
+        self.header.metadata.as_deref()
+    }
+
+    /// Runs the trace that fits the arguments.
+    pub fn call(&self, positional: &[Array], named: &[(String, Array)]) -> Result<Vec<Array>> {
+        let (inputs, keywords) = in_order(positional, named);
+        let traces = &self.header.traces;
+        ensure!(!traces.is_empty(), "[import_function] The file holds no trace.");
+        let Some(number) = traces.iter().position(|trace| trace.accepts(&inputs, &keywords)) else {
+            let known: Vec<_> = traces.iter().map(|trace| (&trace.inputs, &trace.keywords)).collect();
+            bail!(
+                "[import_function] No trace takes {inputs:?} with keywords {keywords:?}. There are: {known:?}."
+            );
+        };
+        Ok(self
+            .compiled
+            .call(number, &inputs, |inputs| Ok((traces[number].apply(inputs, &self.constants)?, ())))?
+            .0)
+    }
+}
