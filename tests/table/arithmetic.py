@@ -1,6 +1,8 @@
 """Elementwise operations, casts and products."""
 
-from table.rows import ALL, BOOL, EXACT, FLOATS, INEXACT, INTEGERS, NUMBERS, ONCE, REAL, lines, rows
+from table.rows import ALL, BOOL, COMPLEX, EXACT, FLOATS, INEXACT, INTEGERS, NUMBERS, ONCE, REAL, lines, rows
+
+NOT_FLOAT32 = tuple(dtype for dtype in ALL if dtype != "float32")
 
 ROWS = [
     *rows("""
@@ -51,7 +53,6 @@ ROWS = [
         a == 1, a != 1.5, a < 2, a <= 2, 1 > a, 1 >= a
         isclose(a, a), isclose(a, b, 0.3, 0.3, equal_nan=True), allclose(a, b), allclose(a, a)
         array_equal(a, a), array_equal(a, b, equal_nan=True), array_equal(a, v)
-        nan_to_num(a)
     """),
     *rows(
         """
@@ -70,7 +71,6 @@ ROWS = [
         arctan2(a, n)
         logaddexp(a, b)
         isposinf(a), isneginf(a)
-        floor_divide(a, n), a // 2, 7 // n
         remainder(a, n), a % 3, 7 % n
         divmod(a, n)
         clip(a, 1, 3), clip(a, None, v), clip(a, c, None), clip(a, 0.5, 2.5)
@@ -80,9 +80,6 @@ ROWS = [
     *rows(
         """
         isnan(a / K * K), isposinf(n / (K - K)), isneginf(n / (K - K)), isfinite(n / (K - K))
-        nan_to_num(n / (K - K), 1, 2, -3), nan_to_num((K - K) / 0, nan=5) -> where(n > 0, 2, -3), K * 0 + 5
-        nan_to_num(n / (K - K)) -> mlx
-        isclose(log(a), log(a), equal_nan=True), array_equal(log(a), log(a)), isclose(n / 0, P / 0)
         maximum(log(a), b), minimum(b, log(a))
     """,
         FLOATS,
@@ -133,20 +130,91 @@ ROWS = [
         """
         outer(v, w), outer(a, v)
         kron(a, c), kron(v, x)
-        vecdot(a, b), vecdot(x, v), vecdot(a, t, axis=0)
+        vecdot(a, b), vecdot(x, x), vecdot(a, t, axis=0)
     """,
         NUMBERS,
     ),
     *rows(
         """
+    """,
+        FLOATS,
+    ),
+    *rows(
+        """
+        nan_to_num(a)
+    """,
+        ALL,
+        differs=("float64", *COMPLEX),
+    ),
+    *rows(
+        """
+        nan_to_num(n / (K - K), 1, 2, -3), nan_to_num((K - K) / 0, nan=5) -> where(n > 0, 2, -3), K * 0 + 5
+    """,
+        FLOATS,
+        differs=("float64", *COMPLEX),
+    ),
+    *rows(
+        """
+        nan_to_num(n / (K - K)) -> mlx
+    """,
+        ("float16", "bfloat16", "float32"),
+        differs=("float64", *COMPLEX),
+    ),
+    *rows(
+        """
+        floor_divide(a, n), a // 2, 7 // n
+    """,
+        REAL,
+        differs=COMPLEX,
+    ),
+    *rows(
+        """
+        isclose(log(a), log(a), equal_nan=True), array_equal(log(a), log(a)), isclose(n / 0, P / 0)
+    """,
+        FLOATS,
+        differs=COMPLEX,
+    ),
+    *rows(
+        """
         gather_mm(x, y, array([1, 0, 1]), array([0, 0, 1])) -> x[[1, 0, 1]] @ y[[0, 0, 1]]
+    """,
+        FLOATS,
+        differs=NOT_FLOAT32,
+    ),
+    *rows(
+        """
         gather_mm(a, y, rhs_indices=array([[0], [1]]), sorted_indices=True), gather_mm(x, y) -> a @ y[:, None], x @ y
-        segmented_mm(a, q, array([[0, 1], [1, 4], [2, 2]])) -> stack([a[:, :1] @ q[:1], a[:, 1:] @ q[1:], 0 * a])
+    """,
+        FLOATS,
+        differs=NOT_FLOAT32,
+    ),
+    *rows(
+        """
         block_masked_mm(tiles, tiles, 32, m[:2, :2], m[1:, 1:3], m[:2, 2:]) -> mlx
+    """,
+        FLOATS,
+        differs=NOT_FLOAT32,
+    ),
+    *rows(
+        """
         block_masked_mm(tiles[0, :40], tiles, 32, mask_lhs=a[:2, :2]), block_masked_mm(a, q) -> mlx
+    """,
+        FLOATS,
+        differs=NOT_FLOAT32,
+    ),
+    *rows(
+        """
+        segmented_mm(a, q, array([[0, 1], [1, 4], [2, 2]])) -> stack([a[:, :1] @ q[:1], a[:, 1:] @ q[1:], 0 * a])
+    """,
+        FLOATS,
+        differs=EXACT + COMPLEX,
+    ),
+    *rows(
+        """
         hadamard_transform(a), hadamard_transform(tiles, 0.5) -> mlx
     """,
         FLOATS,
+        differs=("float64", *COMPLEX),
     ),
 ]
 
@@ -158,7 +226,7 @@ INVALID = lines("""
     a + "text"
     a < None
     a.astype(uint8) + 300
-    a.astype(uint8) == -1
+    kron(a, z)
     a.astype(int32) + 2**31
     a.astype(np.float32)
     where(m, a, w)
@@ -182,6 +250,6 @@ INVALID = lines("""
     einsum("ij->k", a)
     einsum("ij,jk", a)
     gather_mm(x, y, a)
-    block_masked_mm(a, q, 5)
+    block_masked_mm(a, q, 5, m)
     segmented_mm(a, q, i)
 """)

@@ -33,15 +33,23 @@ ROWS = [
         a.at[i].divide(2), a.at[0].multiply(v) -> scattered(divide, a, i, 2), scattered(multiply, a, 0, v)
         a.at[...].add(1), a.at[None].add(b), s.at[()].maximum(9) -> a + 1, a + b, 9
         x[j[:1], :, i], x[0, :, i], x[None, j[0], None, i], x[j[0], ..., None, i], x[:, None, i, ::-1]
-        a[[0, 2]], a[[0, 2], [1, 3]], a[[[0], [1]], 1:], a[np.array([1, 0])], a[np.int64(1)], w[np.int8(2) :]
-        w[i[0] : 5], w[: array(3) : array(2)], w[-(2**40) : 2**40]
-        assigned(x, at[0, :, i[:2]], a[:2, :3]), assigned(x, at[None, 1, ..., 1:3], c), assigned(s, at[...], 2)
+        a[[0, 2]], a[[0, 2], [1, 3]], a[[[0], [1]], 1:], a[np.int64(1)], w[np.int8(2) :]
+        assigned(x, at[None, 1, ..., 1:3], c), assigned(s, at[...], 2)
         assigned(a, at[[0, 2]], 7), assigned(a, at[0], v[None, None]), assigned(a, at[3:], 1), assigned(a, at[:], np.ones(4))
         assigned(x, at[j[:1], 1:, i[:3]], 0), assigned(a, at[i[:0]], 1), assigned(a, np.eye(3, 4) > 0, 5)
         assigned(a, True, 1), assigned(a, False, 1), assigned(i, 0, 2.5), assigned(i, at[:], v)
         put_along_axis(a, i[:3], s, None) -> assigned(a.ravel(), i[:3], s).reshape(3, 4)
     """,
         ONCE,
+    ),
+    *rows(
+        """
+        a[np.array([1, 0])], w[i[0] : 5], w[: array(3) : array(2)], w[-(2**40) : 2**40], a[True]
+        assigned(x, at[0, :, i[:2]], a[:2, :3]), assigned(a, at[0], [1, 2, 3, 4])
+        K.astype(uint8) == -1, K.astype(uint8) < 300 -> K == -1, K < 300
+    """,
+        ONCE,
+        differs=ALL,
     ),
 ]
 

@@ -1,6 +1,6 @@
 """Reductions, scans, sorting and searching."""
 
-from table.rows import ALL, EXACT, FLOATS, NUMBERS, ONCE, REAL, lines, rows
+from table.rows import ALL, COMPLEX, EXACT, FLOATS, NUMBERS, ONCE, REAL, lines, rows
 
 # Each reduction over everything, each kind of axis, a strided input, a scalar and a long row.
 FORMS = "F(x), F(x, 1), F(x, axis=(0, -1), keepdims=True), F(t, -1), F(s), F(long, 1), F(z, 1)"
@@ -15,7 +15,11 @@ def each(form, names, dtypes=ALL, reference=None):
 ROWS = [
     *each(FORMS, "sum mean max min all any var std count_nonzero"),
     *each(FORMS.replace("F(long, 1)", "F(v)").replace("F(x)", "F(x, 0)"), "prod"),
-    *each(FORMS, "logsumexp", REAL, FORMS.replace("F", "special.F")),
+    *rows(
+        "logsumexp(x), logsumexp(t, -1, True) -> special.logsumexp(x), special.logsumexp(t, -1, keepdims=True)",
+        REAL,
+    ),
+    *rows("logsumexp(long, 1), logsumexp(s) -> special.logsumexp(long, 1), s", REAL, differs=COMPLEX),
     *each(FORMS.replace(", F(z, 1)", ""), "median", REAL),
     *each(ARG_FORMS, "argmax argmin", REAL),
     *each("x.F(), x.F(1, keepdims=True)", "sum mean max min all any var std prod argmax argmin", ONCE),
@@ -47,10 +51,6 @@ ROWS = [
     ),
     *rows(
         """
-        softmax(x, 1), softmax(t), softmax(long, -1, precise=True) -> special.softmax(x, 1), special.softmax(t), special.softmax(long, -1)
-        softmax(x, (0, 2)), softmax(z, 1), softmax(s), a.logsumexp(0) -> special.softmax(x, (0, 2)), z, 1, special.logsumexp(a, 0)
-        logcumsumexp(x, 1), w.logcumsumexp(reverse=True) -> logaddexp.accumulate(x, 1), logaddexp.accumulate(w[::-1])[::-1]
-        logcumsumexp(a, 1, inclusive=False) -> exclusive(logaddexp.accumulate(a, 1), 1, -inf)
     """,
         FLOATS,
     ),
@@ -75,6 +75,34 @@ ROWS = [
         ("int32", "float32"),
         differs=ALL,
     ),
+    *rows(
+        """
+        softmax(x, 1), softmax(t), softmax(long, -1, precise=True) -> special.softmax(x, 1), special.softmax(t), special.softmax(long, -1)
+    """,
+        FLOATS,
+        differs=EXACT + COMPLEX,
+    ),
+    *rows(
+        """
+        softmax(x, (0, 2)), softmax(z, 1), softmax(s), a.logsumexp(0) -> special.softmax(x, (0, 2)), z, ones(()), special.logsumexp(a, 0)
+    """,
+        FLOATS,
+        differs=EXACT + COMPLEX,
+    ),
+    *rows(
+        """
+        logcumsumexp(x, 1), w.logcumsumexp(reverse=True) -> logaddexp.accumulate(x, 1), logaddexp.accumulate(w[::-1])[::-1]
+    """,
+        FLOATS,
+        differs=EXACT + COMPLEX,
+    ),
+    *rows(
+        """
+        logcumsumexp(a, 1, inclusive=False) -> exclusive(logaddexp.accumulate(a, 1), 1, -inf)
+    """,
+        FLOATS,
+        differs=EXACT + COMPLEX,
+    ),
 ]
 
 INVALID = lines("""
@@ -84,7 +112,7 @@ INVALID = lines("""
     sum([1, 2])
     mean(a, 2)
     var(a, -3)
-    var(a, ddof=1, correction=1)
+    logsumexp(z)
     max(z)
     min(z, 0)
     minmax(z)

@@ -34,7 +34,7 @@ class Row:
     reference: str | None = ""
     # Where the reference holds. MLX is asked about every dtype, unless this is ONCE.
     dtypes: tuple = ALL
-    # Where the outcome is not MLX's: see docs/differences.md.
+    # Where the outcome is deliberately not MLX's: see docs/differences.md.
     differs: tuple = ()
 
 

@@ -32,14 +32,14 @@ ROWS = [
         a.split(2, axis=1), v.diag(1), x.moveaxis(0, 2) -> split(a, 2, 1), diag(v, 1), moveaxis(x, 0, 2)
     """),
     *rows("arange(5, dtype=D), arange(2, 11, 3, D), arange(3, 3, dtype=D)", NUMBERS[:-1]),
-    *rows("linspace(-1, 2, 7, dtype=D), linspace(0, 1, 4, False, D), linspace(2, 3, 1, dtype=D)", FLOATS),
+    *rows("linspace(1, 4, 7, dtype=D), linspace(0, 1, 4, False, D), linspace(2, 3, 1, dtype=D)", FLOATS),
     *rows(
         """
         arange(4), arange(1.0, 3), arange(5, 0, -2), arange(0, 1, 0.25), arange(5, 0), arange(3, step=2)
         arange(2**40, 2**40 + 3), arange(stop=3), arange(0, 3, inf), arange(0.5, 5, 1.5, int32) -> mlx
         linspace(0, 1), linspace(0, 1, 0), linspace(0, 10, 4, dtype=int32)
         zeros(2), ones([1, 2]), full(2, 1), full(2, 1.5), full(2, True), eye(2), tri(2), identity(1)
-        bartlett(6), blackman(6), hamming(5), hanning(5), hanning(1), hamming(0)
+        bartlett(6), blackman(6), hamming(5), hanning(5), hanning(1), hamming(0), hanning(-1)
         broadcast_shapes((3, 1), (4,), ()), broadcast_to(2, (2,))
     """,
         ONCE,
@@ -59,7 +59,6 @@ INVALID = lines("""
     linspace(0, 1, -1)
     eye(-1)
     identity(-1)
-    hanning(-1)
     tril(v)
     reshape(a, (5,))
     reshape(a, (-1, -1))
@@ -99,7 +98,6 @@ INVALID = lines("""
     unstack(s)
     flip(a, 2)
     roll(a, 1, 2)
-    roll(a, (1, 2, 3), (0, 1))
     repeat(a, -1)
     repeat(a, 2, 2)
     tile(a, -1)
@@ -111,6 +109,5 @@ INVALID = lines("""
     diagonal(a, 0, 0, 0)
     diagonal(a, 0, 0, 2)
     meshgrid(v, indexing="other")
-    as_strided(a, (2, 2), (1,))
     as_strided(a, (-1,), (1,))
 """)

@@ -1,9 +1,20 @@
 //! Elementwise operations. Their operands broadcast, and may be numbers or NumPy arrays.
 
-use unipool::{Array, Operand, ops};
+use unipool::{Array, Error, ErrorKind, Operand, ops};
 
 use crate::arguments::{Arr, Type, Value};
 use crate::declare::operations;
+
+/// MLX's functions, unlike its operators, refuse floats with a `RuntimeError`.
+fn on_bits(
+    a: Value,
+    b: Value,
+    operation: fn(Value, Value) -> unipool::Result<Array>,
+) -> unipool::Result<Array> {
+    let has_floats = a.arg().promote(b.arg()).is_inexact();
+    operation(a, b)
+        .map_err(|error| if has_floats { Error::new(ErrorKind::Runtime, error.to_string()) } else { error })
+}
 
 operations! {
     /// The magnitude, which is float32 for a complex number.
@@ -122,15 +133,15 @@ operations! {
     /// `a >= b`.
     fn greater_equal(a: Value, b: Value, *) => ops::greater_equal(a, b);
     /// `a & b`, of integers or bool.
-    fn bitwise_and(a: Value, b: Value, *) => ops::bitwise_and(a, b);
+    fn bitwise_and(a: Value, b: Value, *) => on_bits(a, b, ops::bitwise_and);
     /// `a | b`, of integers or bool.
-    fn bitwise_or(a: Value, b: Value, *) => ops::bitwise_or(a, b);
+    fn bitwise_or(a: Value, b: Value, *) => on_bits(a, b, ops::bitwise_or);
     /// `a ^ b`, of integers or bool.
-    fn bitwise_xor(a: Value, b: Value, *) => ops::bitwise_xor(a, b);
+    fn bitwise_xor(a: Value, b: Value, *) => on_bits(a, b, ops::bitwise_xor);
     /// `a << b`.
-    fn left_shift(a: Value, b: Value, *) => ops::left_shift(a, b);
+    fn left_shift(a: Value, b: Value, *) => on_bits(a, b, ops::left_shift);
     /// `a >> b`, keeping the sign.
-    fn right_shift(a: Value, b: Value, *) => ops::right_shift(a, b);
+    fn right_shift(a: Value, b: Value, *) => on_bits(a, b, ops::right_shift);
 
     /// `a ** b`.
     fn power(a: Value, b: Value, /, *) => ops::power(a, b);

@@ -62,7 +62,8 @@ pub fn floor_divide(a: impl Operand, b: impl Operand) -> Result<Array> {
 /// The remainder of [`floor_divide`], with the sign of `b`.
 pub fn remainder(a: impl Operand, b: impl Operand) -> Result<Array> {
     let (a, b) = (a.arg(), b.arg());
-    if a.promote(b) == Dtype::C64 { complex::remainder(a, b) } else { numeric(BinaryOp::Remainder, a, b) }
+    ensure!(a.promote(b) != Dtype::C64, "[remainder] Complex numbers are not supported.");
+    numeric(BinaryOp::Remainder, a, b)
 }
 
 /// The quotient rounded down, and the remainder that goes with it.

@@ -67,12 +67,9 @@ pub(super) fn divide(a: Arg, b: Arg) -> Result<Array> {
     let scale = scale(&x, &y)?;
     let (x, y) = (ops::divide(x, &scale)?, ops::divide(y, &scale)?);
     let norm = add(square(&x)?, square(&y)?)?;
-    map_parts(&multiply(a, join(x, negative(y)?)?)?, |part| ops::divide(ops::divide(part, &norm)?, &scale))
-}
-
-pub(super) fn remainder(a: Arg, b: Arg) -> Result<Array> {
-    let ((a_re, a_im), (b_re, b_im)) = (parts(a)?, parts(b)?);
-    join(ops::remainder(a_re, b_re)?, ops::remainder(a_im, b_im)?)
+    // A divisor of zero makes each part infinite, as in real arithmetic.
+    let conjugate = join(select(equal(&norm, 0)?, 1, x)?, negative(y)?)?;
+    map_parts(&multiply(a, conjugate)?, |part| ops::divide(ops::divide(part, &norm)?, &scale))
 }
 
 pub(super) fn power(a: Arg, b: Arg) -> Result<Array> {
@@ -122,11 +119,6 @@ pub(super) fn function(op: UnaryOp, z: &Array) -> Result<Array> {
             let overflowed = ops::logical_and(ops::isinf(&magnitude)?, equal(&y, 0)?)?;
             join(multiply(magnitude, ops::cos(&y)?)?, select(overflowed, y, im)?)
         }
-        UnaryOp::Expm1 => {
-            let versine = multiply(square(ops::sin(multiply(&y, 0.5)?)?)?, 2)?;
-            let re = subtract(multiply(ops::expm1(&x)?, ops::cos(&y)?)?, versine)?;
-            join(re, multiply(ops::exp(&x)?, ops::sin(&y)?)?)
-        }
         UnaryOp::Log => join(ops::log(abs(z)?)?, ops::arctan2(&y, &x)?),
         UnaryOp::Log2 => map_parts(&ops::log(z)?, |part| ops::divide(part, LN_2)),
         UnaryOp::Log10 => map_parts(&ops::log(z)?, |part| ops::divide(part, LN_10)),
@@ -164,7 +156,6 @@ pub(super) fn function(op: UnaryOp, z: &Array) -> Result<Array> {
             map_parts(&subtract(ops::log1p(z)?, ops::log1p(negative(z)?)?)?, |part| multiply(part, 0.5))
         }
         UnaryOp::Atan => rotated(UnaryOp::Atanh),
-        UnaryOp::Sigmoid => ops::reciprocal(add(ops::exp(negative(z)?)?, 1)?),
         _ => bail!("[{}] Complex numbers are not supported.", format!("{op:?}").to_lowercase()),
     }
 }

@@ -308,6 +308,10 @@ pub fn update(a: &Array, items: &[Index], value: impl Operand, how: Update) -> R
         (Update::Minimum, true) => super::minimum(old, value)?,
         (Update::Set, false) => scattered(&old, &value, None)?,
         (Update::Add, false) => scattered(&old, &value, Some(ReduceOp::Sum))?,
+        (Update::Subtract, false) if a.dtype() == Dtype::Bool => {
+            let flips = scattered(&super::zeros(old.shape(), Dtype::U8)?, &value, Some(ReduceOp::Sum))?;
+            super::logical_xor(old, super::bitwise_and(flips, 1)?)?
+        }
         (Update::Subtract, false) => scattered(&old, &super::negative(value)?, Some(ReduceOp::Sum))?,
         (Update::Multiply, false) => scattered(&old, &value, Some(ReduceOp::Prod))?,
         (Update::Divide, false) => {

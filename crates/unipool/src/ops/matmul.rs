@@ -108,6 +108,7 @@ pub fn vecdot(a: &Array, b: &Array, axis: isize) -> Result<Array> {
 
 /// The Kronecker product: `b`, times each element of `a`, as blocks.
 pub fn kron(a: &Array, b: &Array) -> Result<Array> {
+    ensure!(a.size() > 0 && b.size() > 0, "[kron] The arrays cannot be empty.");
     let rank = a.ndim().max(b.ndim());
     let [a, b] = [a, b].map(|side| expand_set(side, AxisSet::all(rank - side.ndim())));
     let (a, b) = (a?, b?);

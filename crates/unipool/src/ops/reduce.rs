@@ -47,14 +47,19 @@ pub(super) fn summable(a: &Array) -> Result<Array> {
     }
 }
 
+/// Over no axes nothing is accumulated, and the dtype stays.
+fn accumulate(a: &Array, op: ReduceOp, axes: AxisSet, keepdims: bool) -> Result<Array> {
+    if axes.is_empty() { Ok(a.clone()) } else { fold(&summable(a)?, op, axes, keepdims) }
+}
+
 /// The sum over `axes`.
 pub fn sum(a: &Array, axes: impl Axes, keepdims: bool) -> Result<Array> {
-    fold(&summable(a)?, ReduceOp::Sum, axes_of("sum", a, axes.listed())?, keepdims)
+    accumulate(a, ReduceOp::Sum, axes_of("sum", a, axes.listed())?, keepdims)
 }
 
 /// The product over `axes`.
 pub fn prod(a: &Array, axes: impl Axes, keepdims: bool) -> Result<Array> {
-    fold(&summable(a)?, ReduceOp::Prod, axes_of("prod", a, axes.listed())?, keepdims)
+    accumulate(a, ReduceOp::Prod, axes_of("prod", a, axes.listed())?, keepdims)
 }
 
 fn extreme(name: &str, op: ReduceOp, a: &Array, axes: AxisSet, keepdims: bool) -> Result<Array> {
@@ -140,6 +145,7 @@ pub fn std(a: &Array, axes: impl Axes, keepdims: bool, ddof: f64) -> Result<Arra
 /// `log(sum(exp(a)))` over `axes`, without overflow.
 pub fn logsumexp(a: &Array, axes: impl Axes, keepdims: bool) -> Result<Array> {
     let (axes, dtype) = (axes_of("logsumexp", a, axes.listed())?, a.dtype().inexact());
+    ensure!(count(a, axes) > 0, "[logsumexp] An axis of shape {} to sum over is empty.", Tuple(a.shape()));
     let wide = astype(a, dtype.widened())?;
     let peak = fold(&real(stop_gradient(&wide)?)?, ReduceOp::Max, axes, true)?;
     let shift = select(isfinite(&peak)?, &peak, 0)?;

@@ -1,0 +1,87 @@
+"""Random numbers: MLX's streams of them, their distributions, and their state."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import scipy.stats
+
+import unipool.core as mx
+from support import same
+
+EXACT = """key(2**40+5) split(key(1),3) uniform(shape=(5,3)) uniform(-1,3,(7,),key=key(2)) uniform() permutation(9)
+uniform(shape=(9,),dtype=mx.float16) uniform(shape=(9,),dtype=mx.bfloat16) permutation(mx.eye(3),1)
+bernoulli(.3,(40,)) bernoulli(mx.array([.1,.5,.9])) categorical(mx.arange(40.).reshape(8,5)%3)""".split()
+TO_ROUNDING = """normal((9,)) normal((2,3),mx.float32,1,mx.array([1,2,3])) gumbel((9,)) laplace((9,),loc=1,scale=2)
+truncated_normal(-1,mx.array([1,2])) normal((4,),mx.complex64)
+multivariate_normal(mx.ones(2),mx.array([[2.,1],[1,2]]),(3,))""".split()
+
+
+def draw(core, code):
+    core.random.seed(3)
+    return eval(code, {"mx": core, **vars(core.random)})
+
+
+@pytest.mark.parametrize("code", EXACT + TO_ROUNDING)
+def test_numbers_are_those_of_mlx(mlx, code):
+    ours, theirs = draw(mx, code), draw(mlx.core, code)
+    assert str(ours.dtype) == str(theirs.dtype)
+    same(ours, theirs, atol=0 if code in EXACT else 1e-5)
+    same(mx.random.state[0], mlx.core.random.state[0])
+
+
+@pytest.mark.parametrize("code", EXACT + TO_ROUNDING)
+def test_numbers_are_the_same_on_the_gpu(gpu, code):
+    with mx.stream(mx.cpu):
+        on_cpu = draw(mx, code)
+    same(draw(mx, code), on_cpu, atol=0 if code in EXACT else 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("code", "law"),
+    [
+        ("uniform(2, 5, (N,))", scipy.stats.uniform(2, 3)),
+        ("normal((N,), loc=1, scale=2)", scipy.stats.norm(1, 2)),
+        ("normal((N,), mx.float64)", scipy.stats.norm()),
+        ("truncated_normal(-1, 2, (N,))", scipy.stats.truncnorm(-1, 2)),
+        ("gumbel((N,))", scipy.stats.gumbel_r()),
+        ("laplace((N,), scale=2)", scipy.stats.laplace(0, 2)),
+    ],
+)
+def test_distribution(device, code, law):
+    assert scipy.stats.kstest(np.array(draw(mx, code.replace("N", "20_000"))), law.cdf).pvalue > 1e-3
+
+
+@pytest.mark.parametrize(
+    ("code", "shares"),
+    [
+        ("randint(0, 3, (N,), mx.uint8)", [1 / 3] * 3),
+        ("bernoulli(0.2, (N,))", [0.8, 0.2]),
+        ("categorical(mx.log(mx.array([1, 2, 7])), num_samples=N)", [0.1, 0.2, 0.7]),
+        ("categorical(mx.log(mx.array([[1], [3]])), 0, (N,))", [0.25, 0.75]),
+    ],
+)
+def test_frequencies(device, code, shares):
+    counts = np.bincount(np.array(draw(mx, code.replace("N", "20_000"))))
+    assert scipy.stats.chisquare(counts, np.multiply(shares, 20_000)).pvalue > 1e-3
+
+
+def test_state_belongs_to_the_thread():
+    mx.random.seed(1)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(lambda: (mx.random.seed(2), mx.random.uniform())).result()
+    same(mx.random.state[0], mx.random.key(1))
+    first = mx.random.uniform()
+    mx.random.state[0] = mx.random.key(1)
+    same(mx.random.uniform(), first)
+
+
+@pytest.mark.parametrize(
+    "code",
+    """uniform(shape=(2,),dtype=mx.int32) uniform(mx.ones(3),2,(2,)) normal((-1,)) normal(key=mx.ones(2)) bernoulli(1)
+    randint(0,2,dtype=mx.float32) categorical(mx.ones(3),shape=(2,),num_samples=2) categorical(mx.ones(3),1)
+    multivariate_normal(mx.ones(2),mx.eye(3)) split(mx.ones(2))""".split(),
+)
+def test_bad_arguments(code):
+    with pytest.raises(ValueError):
+        draw(mx, code)
