@@ -1,8 +1,27 @@
 //! What the CUDA and WGSL back ends of unipool share.
 //!
+//! [`schedule`] turns a fused launch into [`Dispatch`]es for a [`Machine`]: it chooses how threads
+//! share the points, splits long rows and cuts what one binding cannot hold. A dispatch names its
+//! code by a [`Variant`], which holds no size, and [`emit`] writes that code in a [`Dialect`].
+//!
 //! This crate is an implementation detail of `unipool` and makes no promise of stability.
 #![forbid(unsafe_code)]
 
 mod cache;
+mod dialect;
+mod dispatch;
+mod emit;
+mod operands;
+mod product;
+pub mod samples;
+mod split;
+mod strategy;
+mod task;
 
 pub use cache::{DiskCache, KernelCache, cache_dir};
+pub use dialect::{Dialect, function_name};
+pub use dispatch::{Access, Argument, Dispatch, Divisor, Machine, Strategy, Variant, WORKGROUP, Window};
+pub use emit::{Body, emit};
+pub use operands::{as_bits, merged, reported_index, temporary};
+pub use product::{ConvProduct, Product, by_part, product_as_reduction};
+pub use split::schedule;

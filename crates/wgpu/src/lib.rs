@@ -2,13 +2,23 @@
 //!
 //! This crate is an implementation detail of `unipool` and makes no promise of stability.
 
+mod backend;
+mod device;
+mod library;
+mod memory;
+#[cfg_attr(target_vendor = "apple", path = "metal.rs")]
+#[cfg_attr(not(target_vendor = "apple"), path = "vulkan.rs")]
+mod native;
+mod queue;
+mod routines;
+mod wgsl;
+
 use std::sync::Arc;
 
-use unipool_ir::{Result, error};
+use unipool_ir::Result;
 use unipool_runtime::Backend;
 
 /// Opens the best Metal or Vulkan device, or says what was looked for.
 pub fn open(allow_software: bool) -> Result<Arc<dyn Backend>> {
-    let kind = if allow_software { "" } else { "hardware " };
-    Err(error!(Runtime, "[wgpu] This build has no kernels for a {kind}Metal or Vulkan device."))
+    Ok(Arc::new(backend::Gpu(Arc::new(device::Device::open(allow_software)?))))
 }

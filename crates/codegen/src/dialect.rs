@@ -1,0 +1,67 @@
+//! What differs between the languages of generated kernels.
+
+use std::fmt::Debug;
+
+use unipool_ir::{BinaryOp, Dtype, Scalar, UnaryOp};
+
+/// Spells the pieces of a kernel. Expressions and statements are plain text; `if`, `while`, `min`,
+/// assignment and arithmetic on indices are taken to be as in C.
+///
+/// The language's frame around the [`Body`](crate::Body) defines the indices `thread`, `group` and
+/// `part`, and `p`, whose fields are the [`Argument`](crate::Argument)s.
+pub trait Dialect {
+    /// The type that holds a value of `dtype`, or without one an index.
+    fn type_name(&self, dtype: Option<Dtype>) -> &'static str;
+
+    /// A statement that declares a variable of that type.
+    fn declare(&self, name: &str, type_name: &str, value: &str) -> String;
+
+    /// A value known when the kernel is written.
+    fn literal(&self, value: Scalar) -> String;
+
+    /// A value that the kernel is passed.
+    fn constant(&self, index: usize, dtype: Dtype) -> String;
+
+    /// An operation on a value of `dtype`, rounded to its own dtype.
+    fn unary(&self, op: UnaryOp, dtype: Dtype, a: &str) -> String;
+
+    /// An operation on two values of `dtype`, rounded to its own dtype.
+    fn binary(&self, op: BinaryOp, dtype: Dtype, a: &str, b: &str) -> String;
+
+    /// A conversion, as [`Expr::Cast`](unipool_ir::Expr::Cast) defines it.
+    fn cast(&self, from: Dtype, to: Dtype, a: &str) -> String;
+
+    /// One of two values.
+    fn select(&self, condition: &str, yes: &str, no: &str) -> String;
+
+    /// An index, not negative, divided by the argument that is this axis's length.
+    fn quotient(&self, index: &str, length: &str) -> String;
+
+    /// Statements that read `width` elements of an operand from index `at`, and the values of those.
+    /// Any variable that they need has a name that starts with `name`.
+    fn load(&self, operand: usize, at: &str, width: usize, name: &str) -> (String, Vec<String>);
+
+    /// Statements that write one value, or a pack of them, to an operand from index `at`.
+    fn store(&self, operand: usize, at: &str, values: &[String]) -> String;
+
+    /// A statement that waits for the whole workgroup.
+    fn barrier(&self) -> &'static str;
+
+    /// The fold of `value` over the `p.lanes` neighbouring threads of a slot, if the language has a
+    /// faster way to it than workgroup memory.
+    fn fold_lanes(&self, _op: BinaryOp, _dtype: Dtype, _value: &str) -> Option<String> {
+        None
+    }
+}
+
+/// The name of an operation in the libraries of both languages: `LogAddExp` is `log_add_exp`.
+pub fn function_name(op: impl Debug) -> String {
+    let mut name = String::new();
+    for letter in format!("{op:?}").chars() {
+        if letter.is_ascii_uppercase() && !name.is_empty() {
+            name.push('_');
+        }
+        name.push(letter.to_ascii_lowercase());
+    }
+    name
+}

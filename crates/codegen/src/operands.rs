@@ -1,0 +1,36 @@
+//! Small ways to make and reshape operands, which the routines of both back ends need.
+
+use unipool_ir::{Dtype, Error, Layout, Result, Walk, index_error};
+use unipool_runtime::{Operand, Scratch};
+
+/// An uninitialised contiguous array that lasts for the launch.
+pub fn temporary<'a>(scratch: &'a dyn Scratch, dtype: Dtype, shape: &[usize]) -> Result<Operand<'a>> {
+    let layout = Layout::contiguous(shape);
+    Ok(Operand { memory: scratch.allocate(layout.size() * dtype.size())?, dtype, layout })
+}
+
+/// The dtype as which elements of `dtype` are moved: every device has it, and it keeps all bits.
+pub(crate) fn bits_dtype(dtype: Dtype) -> Dtype {
+    match dtype.size() {
+        1 => Dtype::U8,
+        2 => Dtype::U16,
+        4 => Dtype::U32,
+        _ => Dtype::C64,
+    }
+}
+
+/// The operand for a kernel that only moves it, which can then serve all dtypes of one size.
+pub fn as_bits<'a>(operand: &Operand<'a>) -> Operand<'a> {
+    Operand { dtype: bits_dtype(operand.dtype), ..operand.clone() }
+}
+
+/// The same elements in the same order, on as few axes as may be.
+pub fn merged(layout: &Layout) -> Layout {
+    let Walk { shape, mut strides } = Walk::new(&layout.shape, 0..layout.shape.len(), &[&layout.strides]);
+    Layout { shape, strides: strides.remove(0), offset: layout.offset }
+}
+
+/// The failure of a kernel that reported the index with these bits.
+pub fn reported_index(bits: u64, signed: bool, length: usize) -> Error {
+    index_error(if signed { (bits as i64).into() } else { bits.into() }, length)
+}
