@@ -1,23 +1,81 @@
 //! The NVIDIA back end of unipool.
 //!
+//! It needs the driver and NVRTC, and uses cuBLASLt, cuDNN and cuFFT where it finds them. All are
+//! loaded at run time.
+//!
 //! This crate is an implementation detail of `unipool` and makes no promise of stability.
 
+mod compile;
+mod device;
+mod driver;
+mod event;
 mod library;
+mod memory;
+mod queue;
+mod report;
+mod routines;
+mod source;
+#[cfg(test)]
+mod tests;
+mod transfer;
 
 use std::sync::Arc;
 
 pub use library::add_library_dirs;
-use unipool_ir::{Result, error};
-use unipool_runtime::Backend;
+use unipool_ir::{Dtype, Kernel, Layout, Result};
+use unipool_runtime::{Backend, Foreign, GpuInfo, Memory, Queue, Visibility};
 
-library::functions! {
-    struct Driver in ["libcuda.so.1"], after [];
-    fn cuInit(u32) -> i32;
-}
+use crate::device::Device;
+use crate::event::Stream;
+use crate::memory::Allocation;
+use crate::queue::StreamQueue;
+use crate::transfer::Staging;
 
 /// Opens the first CUDA device, or says what was looked for.
 pub fn open() -> Result<Arc<dyn Backend>> {
-    // SAFETY: zero is the only valid flag.
-    let status = unsafe { (Driver::get()?.cuInit)(0) };
-    Err(error!(Runtime, "[cuda] The driver gave status {status}, but this build has no CUDA kernels."))
+    let device = Device::get()?;
+    Ok(Arc::new(Gpu { device, staging: Staging::default(), downloads: Stream::new(device)? }))
+}
+
+struct Gpu {
+    device: &'static Device,
+    staging: Staging,
+    /// A stream of their own, so that they wait for no kernel.
+    downloads: Stream,
+}
+
+impl Backend for Gpu {
+    fn info(&self) -> &GpuInfo {
+        &self.device.info
+    }
+
+    fn supports(&self, kernel: &Kernel, _: &[(Dtype, &Layout)]) -> bool {
+        match kernel {
+            Kernel::Fused(_) => true,
+            Kernel::Routine(routine) => routines::supports(routine),
+        }
+    }
+
+    fn allocate(&self, bytes: usize, visibility: Visibility) -> Result<Box<dyn Memory>> {
+        Ok(Box::new(match visibility {
+            Visibility::Shared => Allocation::locked(self.device, bytes)?,
+            Visibility::Private => Allocation::on_device(self.device, bytes)?,
+        }))
+    }
+
+    unsafe fn import(&self, memory: Foreign, bytes: usize) -> Result<Box<dyn Memory>> {
+        Ok(Box::new(match memory {
+            // SAFETY: the caller keeps the bytes valid.
+            Foreign::Host(start) => unsafe { Allocation::registered(self.device, start, bytes) }?,
+            Foreign::Cuda(address) => Allocation::borrowed(self.device, address)?,
+        }))
+    }
+
+    fn download(&self, from: &dyn Memory, to: &mut [u8]) -> Result<()> {
+        self.staging.download(&self.downloads, Allocation::of(from).address, to)
+    }
+
+    fn queue(&self) -> Result<Box<dyn Queue>> {
+        Ok(Box::new(StreamQueue::new(self.device)?))
+    }
 }

@@ -83,7 +83,7 @@ impl Backend for Gpu {
                 let (at, bytes) = ((index * TRANSFER) as u64, piece.len().next_multiple_of(4) as u64);
                 encoder.copy_buffer_to_buffer(&from.buffer, at, &staging.buffer, staging.start as u64, bytes);
                 crate::queue::submit(device, encoder, [&staging.buffer])
-            })?;
+            })??;
             device.wait(&submission, None)?;
             copy_out(&staging, piece);
         }

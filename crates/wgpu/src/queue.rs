@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use unipool_codegen::{Window, schedule};
-use unipool_ir::{Fused, Kernel, Result};
+use unipool_ir::{Fused, Kernel, Result, error};
 use unipool_runtime::{Fence, Launch, Memory, Operand, Queue, Scratch, Verdict};
 
 use crate::backend::TRANSFER;
@@ -36,10 +36,10 @@ pub(crate) fn submit<'a>(
     device: &Device,
     mut encoder: wgpu::CommandEncoder,
     shared: impl IntoIterator<Item = &'a wgpu::Buffer>,
-) -> wgpu::SubmissionIndex {
+) -> Result<wgpu::SubmissionIndex> {
     let to_host = |buffer| wgpu::BufferTransition { buffer, state: wgpu::BufferUses::MAP_READ };
     encoder.transition_resources(shared.into_iter().map(to_host), std::iter::empty());
-    device.queue.submit([encoder.finish()])
+    device.queue.submit([encoder.finish()]).ok_or_else(|| error!(Runtime, "[wgpu] The device refused work."))
 }
 
 impl Recorder {
@@ -112,7 +112,7 @@ impl Recorder {
         self.dispatches.clear();
         self.arguments.clear();
         self.shared.clear();
-        submission
+        submission?
     }
 }
 

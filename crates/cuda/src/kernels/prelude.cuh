@@ -1,0 +1,262 @@
+// What every kernel starts with: element types, scalar operations and index arithmetic.
+// No header is included, because a machine with only a driver has none. `I`, the type of indices, is
+// defined before this.
+
+typedef signed char i8;
+typedef short i16;
+typedef int i32;
+typedef long long i64;
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+typedef float f32;
+typedef double f64;
+struct flag { u8 bits; };
+struct f16 { u16 bits; };
+struct bf16 { u16 bits; };
+struct alignas(8) c64 { f32 re, im; };
+
+#define INLINE __forceinline__
+constexpr u32 WHOLE_WARP = ~0u;
+
+// An element of type T is held as a Value<T>: `decode` reads it, and `encode` rounds it back.
+template <class T> INLINE T decode(T x) { return x; }
+INLINE bool decode(flag x) { return x.bits != 0; }
+INLINE f32 decode(bf16 x) { return __uint_as_float(u32(x.bits) << 16); }
+INLINE f32 decode(f16 x) {
+    f32 wide;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
+    return wide;
+}
+
+template <class T> using Value = decltype(decode(T()));
+
+template <class T> INLINE T encode(Value<T> x) { return x; }
+template <> INLINE flag encode<flag>(bool x) { return {x}; }
+
+// The conversions of two numbers at once are the faster ones, even for one.
+template <> INLINE f16 encode<f16>(f32 x) {
+#if __CUDA_ARCH__ >= 800
+    u32 pair;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(0.0f), "f"(x));
+    return {u16(pair)};
+#else
+    u16 bits;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+    return {bits};
+#endif
+}
+
+// The bits of the nearest bfloat16, in the upper half of a word.
+INLINE u32 round_to_bf16(f32 x) {
+    u32 bits = __float_as_uint(x);
+#if __CUDA_ARCH__ >= 800
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(x), "f"(0.0f));
+    return bits;
+#else
+    return (x != x ? bits | 0x400000 : bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000;
+#endif
+}
+
+template <> INLINE bf16 encode<bf16>(f32 x) { return {u16(round_to_bf16(x) >> 16)}; }
+
+template <class T> INLINE Value<T> fit(Value<T> x) { return decode(encode<T>(x)); }
+template <> INLINE f32 fit<bf16>(f32 x) { return __uint_as_float(round_to_bf16(x)); }
+
+template <class To, class From> INLINE To reinterpret(From from) {
+    To to;
+    memcpy(&to, &from, sizeof to);
+    return to;
+}
+
+template <class T> INLINE Value<T> from_bits(u64 bits) { return decode(reinterpret<T>(bits)); }
+
+// Neighbouring elements that one instruction loads or stores.
+template <class T, int N> struct alignas(sizeof(T) * N) Pack { T items[N]; };
+
+// Packs move as plain words, which the compiler does not take apart.
+template <int BYTES> struct Words;
+template <> struct Words<1> { typedef u8 Type; };
+template <> struct Words<2> { typedef u16 Type; };
+template <> struct Words<4> { typedef u32 Type; };
+template <> struct Words<8> { typedef uint2 Type; };
+template <> struct Words<16> { typedef uint4 Type; };
+
+template <int N, class T> INLINE Pack<T, N> load_pack(const T* from) {
+    return reinterpret<Pack<T, N>>(*(const typename Words<sizeof(T) * N>::Type*)from);
+}
+
+template <int N, class T> INLINE void store_pack(T* to, Pack<T, N> pack) {
+    typedef typename Words<sizeof(T) * N>::Type Type;
+    *(Type*)to = reinterpret<Type>(pack);
+}
+
+// Integer arithmetic is done in this type, which wraps.
+template <int BYTES> struct UnsignedOf { typedef u32 Type; };
+template <> struct UnsignedOf<8> { typedef u64 Type; };
+template <class T> using Unsigned = typename UnsignedOf<sizeof(T)>::Type;
+
+template <class T> INLINE bool is_nan(T x) { return x != x; }
+INLINE bool is_nan(c64 x) { return x.re != x.re || x.im != x.im; }
+template <class T> INLINE bool is_nonzero(T x) { return x != 0; }
+INLINE bool is_nonzero(c64 x) { return x.re != 0 || x.im != 0; }
+
+template <class T, class F> INLINE T saturate_to(F x) {
+    constexpr bool is_signed = T(-1) < T(0);
+    constexpr T greatest = T(~0ull >> (64 - 8 * sizeof(T) + is_signed)), least = T(~greatest);
+    return x != x ? T(0) : x >= F(greatest) ? greatest : x <= F(least) ? least : T(x);
+}
+
+// The templates are for integers, or for every type that has no overload.
+template <class T> INLINE T op_add(T a, T b) { return T(Unsigned<T>(a) + Unsigned<T>(b)); }
+template <class T> INLINE T op_subtract(T a, T b) { return T(Unsigned<T>(a) - Unsigned<T>(b)); }
+template <class T> INLINE T op_multiply(T a, T b) { return T(Unsigned<T>(a) * Unsigned<T>(b)); }
+template <class T> INLINE T op_negative(T x) { return T(0 - Unsigned<T>(x)); }
+template <class T> INLINE T op_abs(T x) { return x < 0 ? op_negative(x) : x; }
+template <class T> INLINE T op_sign(T x) { return x != x ? x : T((x > 0) - (x < 0)); }
+template <class T> INLINE T op_not(T x) { return T(~x); }
+INLINE bool op_not(bool x) { return !x; }
+template <class T> INLINE T op_and(T a, T b) { return T(a & b); }
+template <class T> INLINE T op_or(T a, T b) { return T(a | b); }
+template <class T> INLINE T op_xor(T a, T b) { return T(a ^ b); }
+template <class T> INLINE T op_shift_left(T a, T b) { return Unsigned<T>(b) < 8 * sizeof(T) ? T(Unsigned<T>(a) << b) : T(0); }
+template <class T> INLINE T op_shift_right(T a, T b) { return Unsigned<T>(b) < 8 * sizeof(T) ? T(a >> b) : T(a < 0 ? -1 : 0); }
+
+template <class T> INLINE T op_floor_divide(T a, T b) {
+    if (b == 0) return 0;
+    if (b < 0 && b == T(-1)) return op_negative(a);
+    T truncated = a / b;
+    return T(truncated - (T(truncated * b) != a && (a < 0) != (b < 0)));
+}
+
+template <class T> INLINE T op_remainder(T a, T b) {
+    return b == 0 ? T(0) : op_subtract(a, op_multiply(op_floor_divide(a, b), b));
+}
+
+template <class T> INLINE T op_power(T a, T b) {
+    if (b < 0 && op_abs(a) != 1) return 0;
+    T result = 1;
+    for (Unsigned<T> left = b; left != 0; left >>= 1, a = op_multiply(a, a)) {
+        if (left & 1) result = op_multiply(result, a);
+    }
+    return result;
+}
+
+#define IN_C(F, S, name) INLINE F op_##name(F x) { return name##S(x); }
+#define FLOAT_OPERATIONS(F, S) \
+    IN_C(F, S, floor) IN_C(F, S, ceil) IN_C(F, S, trunc) IN_C(F, S, sqrt) IN_C(F, S, exp) IN_C(F, S, expm1) \
+    IN_C(F, S, log) IN_C(F, S, log2) IN_C(F, S, log10) IN_C(F, S, log1p) IN_C(F, S, erf) \
+    IN_C(F, S, sin) IN_C(F, S, cos) IN_C(F, S, tan) IN_C(F, S, asin) IN_C(F, S, acos) IN_C(F, S, atan) \
+    IN_C(F, S, sinh) IN_C(F, S, cosh) IN_C(F, S, tanh) IN_C(F, S, asinh) IN_C(F, S, acosh) IN_C(F, S, atanh) \
+    INLINE F op_abs(F x) { return fabs##S(x); } \
+    INLINE F op_negative(F x) { return -x; } \
+    INLINE F op_round(F x) { return rint##S(x); } \
+    INLINE F op_rsqrt(F x) { return 1 / sqrt##S(x); } \
+    INLINE F op_erf_inv(F x) { return erfinv##S(x); } \
+    INLINE F op_sigmoid(F x) { \
+        F small = exp##S(-fabs##S(x)); \
+        return (x < 0 ? small : 1) / (1 + small); \
+    } \
+    INLINE F op_add(F a, F b) { return a + b; } \
+    INLINE F op_subtract(F a, F b) { return a - b; } \
+    INLINE F op_multiply(F a, F b) { return a * b; } \
+    INLINE F op_divide(F a, F b) { return a / b; } \
+    INLINE F op_power(F a, F b) { return b == 2 ? a * a : pow##S(a, b); } \
+    INLINE F op_atan2(F a, F b) { return atan2##S(a, b); } \
+    INLINE F op_remainder(F a, F b) { \
+        F rest = fmod##S(a, b); \
+        return rest == 0 ? copysign##S(0, b) : (rest < 0) != (b < 0) ? rest + b : rest; \
+    } \
+    INLINE F op_log_add_exp(F a, F b) { \
+        return (a > b ? a : b) + log1p##S(a == b ? 1 : exp##S(-fabs##S(a - b))); \
+    }
+FLOAT_OPERATIONS(f32, f)
+FLOAT_OPERATIONS(f64, )
+
+INLINE c64 op_complex(f32 re, f32 im) { return {re, im}; }
+INLINE f32 op_real(c64 x) { return x.re; }
+INLINE f32 op_imag(c64 x) { return x.im; }
+INLINE c64 op_negative(c64 x) { return {-x.re, -x.im}; }
+INLINE c64 op_add(c64 a, c64 b) { return {a.re + b.re, a.im + b.im}; }
+INLINE c64 op_subtract(c64 a, c64 b) { return {a.re - b.re, a.im - b.im}; }
+INLINE c64 op_multiply(c64 a, c64 b) { return {a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re}; }
+
+template <class T> INLINE bool op_equal(T a, T b) { return a == b; }
+template <class T> INLINE bool op_less(T a, T b) { return a < b; }
+INLINE bool op_equal(c64 a, c64 b) { return a.re == b.re && a.im == b.im; }
+INLINE bool op_less(c64 a, c64 b) { return a.re < b.re || (a.re == b.re && a.im < b.im); }
+template <class T> INLINE bool op_not_equal(T a, T b) { return !op_equal(a, b); }
+template <class T> INLINE bool op_less_equal(T a, T b) { return op_less(a, b) || op_equal(a, b); }
+template <class T> INLINE T op_maximum(T a, T b) { return is_nan(a) || (op_less(b, a) && !is_nan(b)) ? a : b; }
+template <class T> INLINE T op_minimum(T a, T b) { return is_nan(a) || (op_less(a, b) && !is_nan(b)) ? a : b; }
+
+// The `x` of another lane of the warp.
+template <class V> INLINE V from_lane(V x, int lane) { return V(__shfl_sync(WHOLE_WARP, x, lane)); }
+INLINE c64 from_lane(c64 x, int lane) { return {from_lane(x.re, lane), from_lane(x.im, lane)}; }
+
+// The fold of `x` over each `lanes` neighbouring threads: a power of two, or whole warps.
+template <class V, class Join> INLINE V fold_lanes(V x, int lanes, Join join) {
+    const int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int reach = 16; reach > 0; reach /= 2) {
+        if (reach < lanes) x = join(x, from_lane(x, lane ^ reach));
+    }
+    if (lanes <= 32) return x;
+    __shared__ V totals[32];
+    const int warps = lanes / 32;
+    if (lane == 0) totals[threadIdx.x / 32] = x;
+    __syncthreads();
+    x = totals[threadIdx.x / lanes * warps + min(lane, warps - 1)];
+    __syncthreads();
+#pragma unroll
+    for (int reach = 16; reach > 0; reach /= 2) {
+        const V other = from_lane(x, lane + reach);
+        if (lane + reach < warps) x = join(x, other);
+    }
+    return from_lane(x, 0);
+}
+
+INLINE i32 quotient(i32 n, i32, i32 magic, i32 shift) { return (__umulhi(n, magic) + n) >> shift; }
+INLINE i64 quotient(i64 n, i64 divisor, i64, i64) { return u64(n) / u64(divisor); }
+
+// The arguments of hand-written kernels are all of 64 bits, so that they have no padding.
+struct Divisor {
+    i64 value, magic, shift;
+
+    // Divides `n`, and returns the remainder.
+    INLINE I split(I& n) const {
+        const I whole = n;
+        n = quotient(whole, I(value), I(magic), I(shift));
+        return whole - n * I(value);
+    }
+};
+
+// Axes that N arrays are stepped through together.
+template <int RANK, int N> struct Walk {
+    struct { Divisor length; i64 strides[N]; } axes[RANK];
+
+    INLINE void advance(I place, I (&offsets)[N]) const {
+#pragma unroll
+        for (int axis = RANK - 1; axis >= 0; axis--) {
+            const I index = axis > 0 ? axes[axis].length.split(place) : place;
+#pragma unroll
+            for (int array = 0; array < N; array++) offsets[array] += index * I(axes[axis].strides[array]);
+        }
+    }
+};
+
+// Where a kernel tells the host of an index out of range, in one store so that reports cannot mix.
+struct Report {
+    ulonglong2* words;
+
+    INLINE void fail(u64 index, i64 length) const { *words = make_ulonglong2(index, length + 1); }
+
+    // Whether `index` is on an axis of `length`, and if so at which `place`.
+    template <class Index> INLINE bool check(Index index, i64 length, I& place) const {
+        const u64 wrapped = u64(index) + (index < 0 ? length : 0);
+        place = I(wrapped);
+        if (wrapped >= u64(length)) fail(index, length);
+        return wrapped < u64(length);
+    }
+};

@@ -1,0 +1,164 @@
+//! Memory that kernels can address: the device's, page-locked host memory, and other libraries'.
+
+use std::any::Any;
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::ptr::NonNull;
+
+use parking_lot::Mutex;
+use unipool_ir::{Result, ensure, error};
+use unipool_runtime::{Memory, Operand};
+
+use crate::device::Device;
+use crate::driver::Address;
+
+/// Host memory that every context may use, and that is mapped for the device.
+const PORTABLE_AND_MAPPED: u32 = 1 | 2;
+const READ_ONLY: u32 = 8;
+const DEVICE_ORDINAL: i32 = 9;
+
+/// The host ranges registered here, by their start: each one's end, and the imports that use it.
+/// The driver refuses ranges that overlap, so an import registers only what is still missing.
+static REGISTERED: Mutex<BTreeMap<usize, (usize, usize)>> = Mutex::new(BTreeMap::new());
+
+enum Origin {
+    Device,
+    Locked,
+    /// With the starts of its ranges in [`REGISTERED`].
+    Registered(Vec<usize>),
+    Borrowed,
+}
+
+pub(crate) struct Allocation {
+    pub address: Address,
+    host: Option<NonNull<u8>>,
+    origin: Origin,
+    device: &'static Device,
+}
+
+// SAFETY: both addresses are valid on any thread for as long as the allocation lives.
+unsafe impl Send for Allocation {}
+// SAFETY: as above.
+unsafe impl Sync for Allocation {}
+
+impl Memory for Allocation {
+    fn host_address(&self) -> Option<NonNull<u8>> {
+        self.host
+    }
+
+    fn cuda_address(&self) -> Option<u64> {
+        Some(self.address)
+    }
+}
+
+/// Where the element with index zero lies.
+pub(crate) fn address(operand: &Operand) -> Address {
+    Allocation::of(operand.memory).address + (operand.layout.offset * operand.dtype.size()) as u64
+}
+
+impl Allocation {
+    pub(crate) fn of(memory: &dyn Memory) -> &Self {
+        (memory as &dyn Any).downcast_ref().expect("operands are in the memory of their back end")
+    }
+
+    pub(crate) fn on_device(device: &'static Device, bytes: usize) -> Result<Self> {
+        let (_context, mut address) = (device.enter(), 0);
+        // SAFETY: it writes one address.
+        let status = unsafe { (device.driver.cuMemAlloc_v2)(&mut address, bytes) };
+        device.driver.check(status, &format!("allocate {bytes} bytes"))?;
+        Ok(Self { address, host: None, origin: Origin::Device, device })
+    }
+
+    pub(crate) fn locked(device: &'static Device, bytes: usize) -> Result<Self> {
+        // The driver would fill the host's memory before it gave up.
+        if bytes >= unipool_runtime::host_memory_size() {
+            return Err(error!(Memory, "[cuda] Out of host memory: cannot allocate {bytes} bytes."));
+        }
+        let (_context, mut host) = (device.enter(), std::ptr::null_mut());
+        // SAFETY: it writes one address.
+        let status = unsafe { (device.driver.cuMemHostAlloc)(&mut host, bytes, PORTABLE_AND_MAPPED) };
+        device.driver.check(status, &format!("allocate {bytes} page-locked bytes"))?;
+        // With unified addressing, which all 64-bit drivers have, the two addresses are one.
+        Ok(Self { address: host.expose_provenance() as u64, host: NonNull::new(host), origin: Origin::Locked, device })
+    }
+
+    pub(crate) fn borrowed(device: &'static Device, address: Address) -> Result<Self> {
+        let (_context, mut ordinal) = (device.enter(), 0i32);
+        // SAFETY: this attribute is one integer.
+        let status = unsafe { (device.driver.cuPointerGetAttribute)((&raw mut ordinal).cast(), DEVICE_ORDINAL, address) };
+        device.driver.check(status, "use another library's memory")?;
+        ensure!(ordinal == 0, "[cuda] The memory is on device {ordinal}, but only device 0 is used.");
+        Ok(Self { address, host: None, origin: Origin::Borrowed, device })
+    }
+
+    /// # Safety
+    /// The bytes must stay valid until the result is dropped.
+    pub(crate) unsafe fn registered(device: &'static Device, host: NonNull<u8>, bytes: usize) -> Result<Self> {
+        let (_context, driver, start) = (device.enter(), device.driver, host.as_ptr().expose_provenance());
+        let mapped = |byte: usize| {
+            let mut address = 0;
+            // SAFETY: it writes one address, or fails if the byte is not page-locked.
+            (unsafe { (driver.cuMemHostGetDevicePointer_v2)(&mut address, byte, 0) } == 0).then_some(address)
+        };
+        let mut ranges = REGISTERED.lock();
+        let pieces = pieces(&ranges, start..start + bytes);
+        let (mut held, mut status) = (Vec::new(), 0);
+        for piece in &pieces {
+            if !ranges.contains_key(&piece.start) {
+                // SAFETY: the bytes are valid. A range outlives its import only for one that overlaps
+                // it, and so keeps the same allocation alive.
+                let register = |flags| unsafe { (driver.cuMemHostRegister_v2)(piece.start, piece.len(), flags) };
+                status = register(PORTABLE_AND_MAPPED);
+                if status != 0 && register(PORTABLE_AND_MAPPED | READ_ONLY) != 0 {
+                    continue;
+                }
+            }
+            ranges.entry(piece.start).or_insert((piece.end, 0)).1 += 1;
+            held.push(piece.start);
+        }
+        drop(ranges);
+        // A piece that was refused may have been page-locked by its owner.
+        let first = mapped(start);
+        let in_one_run = |byte: usize| mapped(byte).is_some_and(|at| Some(at - (byte - start) as u64) == first);
+        let whole = pieces.iter().all(|piece| in_one_run(piece.start.max(start)) && in_one_run(piece.end.min(start + bytes) - 1));
+        let allocation = Self { address: first.unwrap_or(0), host: Some(host), origin: Origin::Registered(held), device };
+        whole.then_some(allocation).ok_or_else(|| error!(Runtime, "[cuda] Cannot use host memory in place (error {status})."))
+    }
+}
+
+/// The registered ranges that overlap `wanted`, and the gaps that they leave in it.
+fn pieces(ranges: &BTreeMap<usize, (usize, usize)>, wanted: Range<usize>) -> Vec<Range<usize>> {
+    let (mut pieces, mut end) = (Vec::new(), wanted.end);
+    for (&from, &(to, _)) in ranges.range(..wanted.end).rev().take_while(|(_, (to, _))| *to > wanted.start) {
+        pieces.extend([to..end, from..to]);
+        end = from;
+    }
+    pieces.push(wanted.start..end);
+    pieces.retain(|piece| !piece.is_empty());
+    pieces
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        let (_context, driver) = (self.device.enter(), self.device.driver);
+        // SAFETY: the memory came from the matching call, and no work on it is in flight. A failure
+        // means that the process is ending or the device is lost.
+        unsafe {
+            match &self.origin {
+                Origin::Device => _ = (driver.cuMemFree_v2)(self.address),
+                Origin::Locked => self.host.iter().for_each(|host| _ = (driver.cuMemFreeHost)(host.as_ptr())),
+                Origin::Registered(starts) => {
+                    let mut ranges = REGISTERED.lock();
+                    for start in starts {
+                        ranges.entry(*start).and_modify(|(_, users)| *users -= 1);
+                        if ranges[start].1 == 0 {
+                            ranges.remove(start);
+                            (driver.cuMemHostUnregister)(*start);
+                        }
+                    }
+                }
+                Origin::Borrowed => {}
+            }
+        }
+    }
+}

@@ -1,0 +1,81 @@
+//! Convolutions: by cuDNN where it can, by our own kernel where not.
+
+use unipool_codegen::{ConvProduct, by_part, temporary};
+use unipool_ir::{Conv, ConvAxis, ConvRole, Fused, Layout, Result, Scalar};
+use unipool_runtime::Operand;
+
+use super::cudnn;
+use super::matmul::TILE;
+use crate::queue::{Arguments, Launcher};
+use crate::source::{File, Module};
+
+pub(super) fn convolve(on: Launcher, conv: &Conv, a: &Operand, b: &Operand, result: &Operand) -> Result<()> {
+    let parts = by_part(conv.role, [a, b, result]);
+    let done = match conv.axes.iter().all(is_symmetric) {
+        true => cudnn::convolve(on, conv, parts)?,
+        false => cudnn::is_available() && with_written_padding(on, conv, parts)?,
+    };
+    if done { Ok(()) } else { own_kernel(on, conv, a, b, result) }
+}
+
+/// The stretch of the padded input that the windows cover.
+fn covered(axis: &ConvAxis) -> usize {
+    (axis.output - 1) * axis.stride + (axis.window - 1) * axis.dilation + 1
+}
+
+/// Whether the same padding at both ends gives the axis its output, which is all that cuDNN can say.
+fn is_symmetric(axis: &ConvAxis) -> bool {
+    (covered(axis)..covered(axis) + axis.stride).contains(&(axis.input + 2 * axis.padding))
+}
+
+/// Runs cuDNN on a copy of the input that holds its padding.
+fn with_written_padding(on: Launcher, conv: &Conv, [input, weight, output]: [&Operand; 3]) -> Result<bool> {
+    let mut unpadded = conv.clone();
+    let (mut whole, mut shared) = (input.layout.shape.clone(), input.layout.shape.clone());
+    for (index, axis) in unpadded.axes.iter_mut().enumerate() {
+        (whole[index + 1], shared[index + 1]) = (covered(axis), axis.input.min(covered(axis).saturating_sub(axis.padding)));
+        *axis = ConvAxis { input: covered(axis), padding: 0, ..*axis };
+    }
+    let size = whole.iter().try_fold(1usize, |size, &length| size.checked_mul(length));
+    if shared.contains(&0) || size.is_none_or(|size| size > 4 * input.layout.size() + (1 << 20)) {
+        return Ok(false);
+    }
+    let padded = temporary(on.scratch, input.dtype, &whole)?;
+    let offset = conv.axes.iter().zip(&padded.layout.strides[1..]).map(|(axis, &stride)| axis.padding * stride as usize).sum();
+    let inside = Operand { layout: Layout { shape: shared.clone(), strides: padded.layout.strides.clone(), offset }, ..padded };
+    let used = Operand { layout: Layout { shape: shared, ..input.layout.clone() }, ..*input };
+    let clear = |array: &Operand| {
+        on.fused(&Fused::fill(&array.layout.shape, Scalar::from_i128(0, array.dtype)), &[], std::slice::from_ref(array))
+    };
+    if conv.role != ConvRole::Input {
+        clear(&padded)?;
+        on.copy(&used, &inside)?;
+    }
+    let done = cudnn::convolve(on, &unpadded, [&padded, weight, output])?;
+    if done && conv.role == ConvRole::Input {
+        if used.layout.shape != input.layout.shape {
+            clear(input)?;
+        }
+        on.copy(&inside, &used)?;
+    }
+    Ok(done)
+}
+
+fn own_kernel(on: Launcher, conv: &Conv, a: &Operand, b: &Operand, result: &Operand) -> Result<()> {
+    let ConvProduct { m, n, k, channels, filters, batch_step, row_step, axes } =
+        ConvProduct::new(conv, [a, b, result].map(|operand| &operand.layout.shape[..]));
+    let sizes = [a, b, result].map(|operand| operand.layout.size()).into_iter();
+    let reaches = conv.axes.iter().map(|axis| covered(axis) + axis.padding + axis.stride);
+    let module = Module::new(File::Conv, sizes.chain(reaches)).of(result.dtype).with("ROLE", conv.role as usize);
+    let mut arguments = Arguments::default()
+        .arrays([Some(result)])
+        .sizes([m, n, k, batch_step, row_step])
+        .arrays([Some(a), Some(b)])
+        .divisor(channels)
+        .divisor(filters)
+        .sizes([conv.groups, conv.axes.iter().map(|axis| axis.window).product()]);
+    for [input, window, output, stride, dilation, padding] in axes {
+        arguments = arguments.divisor(input).divisor(window).divisor(output).divisor(stride).sizes([dilation, padding]);
+    }
+    on.blocks(&module, c"convolve", conv.groups * m.div_ceil(TILE) * n.div_ceil(TILE), 256, &arguments)
+}

@@ -1,0 +1,157 @@
+//! Gathers and scatters.
+
+use smallvec::SmallVec;
+use unipool_codegen::temporary;
+use unipool_ir::{AxisSet, Dtype, ReduceOp, Result, Strides, Walk};
+use unipool_runtime::Operand;
+
+use crate::memory::address;
+use crate::queue::{Arguments, Launcher, rank};
+use crate::report::Report;
+use crate::source::{File, Module, element_type};
+
+/// The slices that indices name in one array, and their counterparts in another.
+struct Indexing<'a> {
+    indices: &'a [Operand<'a>],
+    /// The length and stride of each indexed axis.
+    axes: SmallVec<[(usize, isize); 4]>,
+    positions: Walk,
+    within: Walk,
+    /// The furthest that any index into an operand goes.
+    reach: usize,
+}
+
+impl<'a> Indexing<'a> {
+    fn new(axes: AxisSet, indexed: &Operand, indices: &'a [Operand<'a>], other: &Operand) -> Self {
+        let shape = &indices[0].layout.shape;
+        let (across, within) = other.layout.strides.split_at(shape.len());
+        let strides: SmallVec<[_; 4]> = indices.iter().map(|index| &index.layout.strides[..]).chain([across]).collect();
+        let (slice, slice_strides): (_, Strides) = (axes.remove(&indexed.layout.shape), axes.remove(&indexed.layout.strides));
+        let reaches = indices.iter().chain([indexed, other]).map(|operand| operand.layout.span().len().max(operand.layout.size()));
+        Self {
+            indices,
+            axes: axes.iter().map(|axis| (indexed.layout.shape[axis], indexed.layout.strides[axis])).collect(),
+            positions: Walk::new(shape, 0..shape.len(), &strides),
+            within: Walk::new(&slice, 0..slice.len(), &[&slice_strides, within]),
+            reach: reaches.max().unwrap_or(0),
+        }
+    }
+
+    /// Counts in the widest units that are contiguous and aligned in both arrays, and names their type.
+    fn widen(&mut self, indexed: &Operand, other: &Operand) -> &'static str {
+        let size = indexed.dtype.size();
+        let (mut width, others) = (1, self.indices.len());
+        if let Some(length) = self.within.shape.last_mut()
+            && self.within.strides.iter().all(|strides| strides.last() == Some(&1))
+        {
+            let outer = self.within.strides.iter_mut().flat_map(|strides| strides.iter_mut().rev().skip(1));
+            let starts = self.axes.iter_mut().map(|(_, stride)| stride).chain(&mut self.positions.strides[others]);
+            let mut steps: SmallVec<[_; 8]> = outer.chain(starts).collect();
+            let addresses = (address(indexed) | address(other)) as usize / size;
+            let bits = steps.iter().fold(*length | addresses | (16 / size), |bits, step| bits | step.unsigned_abs());
+            width = 1 << bits.trailing_zeros();
+            *length /= width;
+            steps.iter_mut().for_each(|step| **step /= width as isize);
+        }
+        ["u8", "u16", "u32", "uint2", "uint4"][(width * size).ilog2() as usize]
+    }
+
+    fn module(&self, file: File) -> Module {
+        Module::new(file, [self.reach])
+            .with("INDEX", element_type(self.indices[0].dtype))
+            .with("INDICES", self.indices.len())
+            .with("POSITION_RANK", rank(&self.positions))
+            .with("SLICE_RANK", rank(&self.within))
+    }
+
+    fn arguments(&self, report: &Report) -> Arguments {
+        let indices = self.indices.iter().zip(&self.axes);
+        Arguments::default()
+            .words(indices.flat_map(|(index, &(length, stride))| [address(index), length as u64, stride as u64]))
+            .walk(&self.positions)
+            .walk(&self.within)
+            .divisor(self.within.size())
+            .words([self.positions.size() as u64, report.address])
+    }
+}
+
+pub(super) fn gather(on: Launcher, axes: AxisSet, source: &Operand, indices: &[Operand], output: &Operand, report: &Report) -> Result<()> {
+    let mut indexing = Indexing::new(axes, source, indices, output);
+    let unit = indexing.widen(source, output);
+    let module = indexing.module(File::Gather).with("T", unit);
+    let arguments = indexing.arguments(report).arrays([Some(source), Some(output)]);
+    let (positions, columns) = (indexing.positions.size(), indexing.within.size());
+    let step = indexing.within.strides[0].last().map_or(0, |stride| stride.unsigned_abs());
+    if positions.min(columns) >= 16 && indexing.axes.iter().any(|(_, stride)| stride.unsigned_abs() < step) {
+        return on.blocks(&module, c"gather_across", positions.div_ceil(32) * columns.div_ceil(32), 256, &arguments);
+    }
+    on.blocks(&module, c"gather", (positions * columns).div_ceil(1024), 256, &arguments)
+}
+
+/// As in the kernel.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+enum Phase {
+    Clear,
+    Claim,
+    Replace,
+    Seed,
+    Join,
+    Finish,
+    JoinInPlace,
+}
+
+/// What atomics join updates in; `None` is a pair of doubles.
+fn total_dtype(op: ReduceOp, dtype: Dtype) -> Option<Dtype> {
+    match dtype {
+        Dtype::C64 => (op != ReduceOp::Sum).then_some(dtype),
+        // So wide that the order of the atomics all but never shows in the rounded result.
+        _ if dtype.is_float() && matches!(op, ReduceOp::Sum | ReduceOp::Prod) => Some(Dtype::F64),
+        _ if dtype.is_float() || dtype.size() >= 4 => Some(dtype.widened()),
+        _ => Some(Dtype::I32),
+    }
+}
+
+pub(super) fn scatter(
+    on: Launcher,
+    axes: AxisSet,
+    combine: Option<ReduceOp>,
+    updates: &Operand,
+    indices: &[Operand],
+    output: &Operand,
+    report: &Report,
+) -> Result<()> {
+    let total = combine.and_then(|op| total_dtype(op, output.dtype));
+    // With many updates it is cheaper to widen the whole target than to find each slice's owner.
+    let widened = match total {
+        Some(total) if total != output.dtype && output.layout.size() <= 2 * updates.layout.size() => {
+            Some(temporary(on.scratch, total, &output.layout.shape)?)
+        }
+        _ => None,
+    };
+    let target = widened.as_ref().unwrap_or(output);
+    let mut indexing = Indexing::new(axes, target, indices, updates);
+    let (module, phases): (_, &[_]) = match combine {
+        None => {
+            let unit = indexing.widen(target, updates);
+            (indexing.module(File::Scatter).with("T", unit), &[Phase::Replace])
+        }
+        Some(op) => {
+            let module = indexing.module(File::Scatter).of(output.dtype).combining(op.combine());
+            let module = module.with("TOTAL", total.map_or("c128", element_type)).with("IS_SUM", u8::from(op == ReduceOp::Sum));
+            (module, if total == Some(target.dtype) { &[Phase::JoinInPlace] } else { &[Phase::Seed, Phase::Join, Phase::Finish] })
+        }
+    };
+
+    let (positions, columns) = (indexing.positions.size(), indexing.within.size());
+    let room = |wanted: bool, bytes: usize| wanted.then(|| temporary(on.scratch, Dtype::U8, &[bytes])).transpose();
+    let slices: usize = indexing.axes.iter().map(|(length, _)| length).product();
+    let owners = room(positions > 1 && phases != [Phase::JoinInPlace], slices * if module.is_wide() { 8 } else { 4 })?;
+    let totals = room(phases.contains(&Phase::Seed), positions * columns * total.map_or(16, Dtype::size))?;
+    let arguments = indexing.arguments(report).arrays([Some(updates), Some(target), owners.as_ref(), totals.as_ref()]);
+    widened.iter().try_for_each(|widened| on.copy(output, widened))?;
+    for &phase in owners.iter().flat_map(|_| &[Phase::Clear, Phase::Claim]).chain(phases) {
+        let threads = if phase <= Phase::Claim { positions } else { positions * columns };
+        on.threads(&module, c"scatter", threads, &arguments.clone().words([phase as u64]))?;
+    }
+    widened.iter().try_for_each(|widened| on.copy(widened, output))
+}

@@ -1,0 +1,103 @@
+//! Matrix products: plain, gathered and segmented.
+
+use unipool_codegen::{Product, product_as_reduction, temporary};
+use unipool_ir::{AxisSet, Layout, Result};
+use unipool_runtime::Operand;
+
+use super::{cublas, index};
+use crate::memory::address;
+use crate::queue::{Arguments, Launcher, rank};
+use crate::report::Report;
+use crate::source::{File, Module, element_type};
+
+/// The side of the result that one block of our own kernel computes.
+pub(super) const TILE: usize = 64;
+/// Up to this many rows, a gathered product reads the right matrix once for each.
+const THIN: usize = 4;
+/// The most bytes of gathered matrices that are copied out for cuBLASLt at a time.
+const GATHERED_BYTES: usize = 256 << 20;
+
+pub(super) fn batched(on: Launcher, tf32: bool, sides: [&Operand; 2], output: &Operand) -> Result<()> {
+    let product = Product::new(&sides[0].layout, &sides[1].layout);
+    if product.m.min(product.n) == 1 {
+        let (fused, operands) = product_as_reduction(sides[0], sides[1], output);
+        return on.fused(&fused, &operands[..2], &operands[2..]);
+    }
+    if cublas::multiply(on, tf32, &product, sides, output)? {
+        return Ok(());
+    }
+    let module = module(sides, output).with("RANK", rank(&product.batch));
+    tiled(on, &module, &product, output, arguments(&product, sides, output).walk(&product.batch))
+}
+
+pub(super) fn segmented(on: Launcher, sides: [&Operand; 2], segments: &Operand, output: &Operand, report: &Report) -> Result<()> {
+    let product = Product::new(&sides[0].layout, &sides[1].layout);
+    let arguments = arguments(&product, sides, output).words([address(segments), report.address]);
+    tiled(on, &module(sides, output).with("SEGMENTS", 1), &product, output, arguments)
+}
+
+pub(super) fn gathered(on: Launcher, tf32: bool, sides: [&Operand; 2], indices: [&Operand; 2], output: &Operand, report: &Report) -> Result<()> {
+    let product = Product::new(&sides[0].layout.pick(1..3), &sides[1].layout.pick(1..3));
+    let Product { m, n, k, strides: [left, right], .. } = product;
+    if m.min(n) >= TILE / 2 && output.dtype.is_inexact() && cublas::is_available() {
+        return gather_then_multiply(on, tf32, sides, indices, output, report);
+    }
+    let chosen = |side: usize| [address(indices[side]), sides[side].layout.shape[0] as u64, sides[side].layout.strides[0] as u64];
+    let arguments = arguments(&product, sides, output).words(chosen(0)).words(chosen(1)).words([report.address]);
+    let module = module(sides, output).with("INDEX", element_type(indices[0].dtype));
+    if m > THIN {
+        return tiled(on, &module, &product, output, arguments);
+    }
+    let size = output.dtype.size();
+    let steps = [k as isize, left[0], right[1], sides[0].layout.strides[0], sides[1].layout.strides[0]];
+    let aligned = steps.iter().all(|step| (step.unsigned_abs() * size).is_multiple_of(16))
+        && sides.iter().all(|side| address(side).is_multiple_of(16));
+    let width = if aligned && left[1] == 1 && right[0] == 1 { 16 / size } else { 1 };
+    let blocks = output.layout.size() / n * n.div_ceil(if right[0] == 1 { 8 } else { 32 });
+    on.blocks(&module.with("WIDTH", width), c"multiply", blocks, 256, &arguments)
+}
+
+/// For matrices so large that tensor cores gain more than the copies cost.
+fn gather_then_multiply(on: Launcher, tf32: bool, sides: [&Operand; 2], indices: [&Operand; 2], output: &Operand, report: &Report) -> Result<()> {
+    let (count, dtype) = (indices[0].layout.size(), output.dtype);
+    let sizes = sides.map(|side| side.layout.shape[1] * side.layout.shape[2]);
+    let at_once = (GATHERED_BYTES / ((sizes[0] + sizes[1]) * dtype.size())).clamp(1, count);
+    let copies = [temporary(on.scratch, dtype, &[at_once * sizes[0]])?, temporary(on.scratch, dtype, &[at_once * sizes[1]])?];
+    let (m, n) = (sides[0].layout.shape[1], sides[1].layout.shape[2]);
+    for first in (0..count).step_by(at_once) {
+        let count = at_once.min(count - first);
+        let fetch = |side: usize| {
+            // The copy keeps the order in memory, transposed or not.
+            let order = if sides[side].layout.strides[2] == 1 { [0, 1, 2] } else { [0, 2, 1] };
+            let source = Operand { layout: sides[side].layout.pick(order), ..*sides[side] };
+            let layout = Layout::contiguous(&[count, source.layout.shape[1], source.layout.shape[2]]);
+            let (copy, chosen) = (Operand { layout, ..copies[side] }, part(indices[side], first, &[count]));
+            index::gather(on, AxisSet::EMPTY.with(0), &source, &[chosen], &copy, report)
+                .map(|()| Operand { layout: copy.layout.pick(order), ..copy })
+        };
+        batched(on, tf32, [&fetch(0)?, &fetch(1)?], &part(output, first * m * n, &[count, m, n]))?;
+    }
+    Ok(())
+}
+
+/// The elements of a contiguous operand from `first` on.
+fn part<'a>(operand: &Operand<'a>, first: usize, shape: &[usize]) -> Operand<'a> {
+    Operand { layout: Layout { offset: operand.layout.offset + first, ..Layout::contiguous(shape) }, ..*operand }
+}
+
+fn module(sides: [&Operand; 2], output: &Operand) -> Module {
+    let reach = |operand: &Operand| operand.layout.span().len();
+    Module::new(File::Matmul, [sides[0], sides[1], output].map(reach)).of(output.dtype)
+}
+
+fn arguments(product: &Product, sides: [&Operand; 2], output: &Operand) -> Arguments {
+    let Product { m, n, k, strides, .. } = *product;
+    let matrix = |side: usize| [address(sides[side]), strides[side][0] as u64, strides[side][1] as u64];
+    Arguments::default().arrays([Some(output)]).sizes([m, n, k, m * n, n]).words(matrix(0)).words(matrix(1))
+}
+
+fn tiled(on: Launcher, module: &Module, product: &Product, output: &Operand, arguments: Arguments) -> Result<()> {
+    let Product { m, n, .. } = *product;
+    let blocks = output.layout.size() / (m * n) * m.div_ceil(TILE) * n.div_ceil(TILE);
+    on.blocks(module, c"multiply", blocks, 256, &arguments)
+}

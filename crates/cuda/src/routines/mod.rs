@@ -1,0 +1,92 @@
+//! The routines, on hand-written kernels and NVIDIA's libraries.
+
+mod conv;
+mod cublas;
+mod cudnn;
+mod fft;
+mod index;
+mod matmul;
+mod order;
+mod sequence;
+
+use unipool_ir::{Result, Routine, error};
+use unipool_runtime::{Operand, Verdict};
+
+use crate::driver::Handle;
+use crate::queue::Launcher;
+use crate::report::Report;
+
+/// A queue's handles and plans in NVIDIA's libraries, each made when first needed.
+#[derive(Default)]
+pub(crate) struct Vendors {
+    cublas: cublas::State,
+    cudnn: cudnn::State,
+    cufft: fft::Plans,
+}
+
+/// An object of one of NVIDIA's libraries, destroyed when dropped.
+struct Owned {
+    handle: Handle,
+    destroy: unsafe extern "C" fn(Handle) -> i32,
+}
+
+impl Owned {
+    /// # Safety
+    /// `destroy` must be the way to end what `create` makes.
+    unsafe fn new(create: impl FnOnce(*mut Handle) -> i32, destroy: unsafe extern "C" fn(Handle) -> i32) -> Option<Self> {
+        let mut handle = 0;
+        (create(&mut handle) == 0).then(|| Self { handle, destroy })
+    }
+}
+
+impl Drop for Owned {
+    fn drop(&mut self) {
+        // SAFETY: see `new`.
+        unsafe { (self.destroy)(self.handle) };
+    }
+}
+
+/// For calls that may be refused, in which case a kernel of our own does the work.
+fn accepted(status: i32) -> Option<()> {
+    (status == 0).then_some(())
+}
+
+pub(crate) fn supports(routine: &Routine) -> bool {
+    match routine {
+        Routine::Fft(_) => fft::is_available(),
+        Routine::Linalg(_) => false,
+        _ => true,
+    }
+}
+
+pub(crate) fn launch(on: Launcher, routine: &Routine, inputs: &[Operand], output: &Operand) -> Result<Option<Verdict>> {
+    let checked = |index: &Operand, run: &dyn Fn(&Report) -> Result<()>| {
+        let report = Report::new(on.stream.device)?;
+        run(&report).map(|()| Some(report.verdict(index.dtype.is_signed())))
+    };
+    match (routine, inputs) {
+        (&Routine::Gather(axes), [source, indices @ ..]) => {
+            return checked(&indices[0], &|report| index::gather(on, axes, source, indices, output, report));
+        }
+        (&Routine::Scatter { axes, combine }, [updates, indices @ ..]) => {
+            return checked(&indices[0], &|report| index::scatter(on, axes, combine, updates, indices, output, report));
+        }
+        (&Routine::GatherMatmul { tf32 }, [a, b, left, right]) => {
+            return checked(left, &|report| matmul::gathered(on, tf32, [a, b], [left, right], output, report));
+        }
+        (Routine::SegmentedMatmul { .. }, [a, b, segments]) => {
+            return checked(segments, &|report| matmul::segmented(on, [a, b], segments, output, report));
+        }
+        (&Routine::Matmul { tf32 }, [a, b]) => matmul::batched(on, tf32, [a, b], output),
+        (Routine::Conv(conv), [a, b]) => conv::convolve(on, conv, a, b, output),
+        (Routine::Fft(fft), [input]) => fft::transform(on, fft, input, output),
+        (&Routine::RandomBits(words), [keys]) => sequence::random_bits(on, words, keys, output),
+        (&Routine::Scan { op, axis, reverse, inclusive }, [input]) => {
+            sequence::scan(on, sequence::Scan { op, reverse, inclusive }, axis, input, output)
+        }
+        (&(Routine::Sort { indices } | Routine::Partition { indices, .. }), [input]) => order::sort(on, indices, input, output),
+        (&Routine::SearchSorted { right }, [rows, values]) => order::search(on, right, rows, values, output),
+        _ => Err(error!(Runtime, "[cuda] There is no kernel for {routine:?}.")),
+    }?;
+    Ok(None)
+}

@@ -1,0 +1,49 @@
+//! Sorting rows, and searching sorted ones.
+
+use unipool_codegen::temporary;
+use unipool_ir::{Dtype, Result};
+use unipool_runtime::Operand;
+
+use crate::queue::{Arguments, Launcher};
+use crate::source::{File, Module};
+
+/// The items that one thread of a sort holds.
+const EACH: usize = 8;
+
+fn last(operand: &Operand) -> usize {
+    operand.layout.shape.last().copied().unwrap_or(1)
+}
+
+pub(super) fn sort(on: Launcher, indices: bool, input: &Operand, output: &Operand) -> Result<()> {
+    let (size, item_words) = (last(input), if input.dtype.size() == 8 { 2 } else { 1 });
+    let (rows, threads) = (input.layout.size() / size, 512 / item_words);
+    let (module, tile) = (Module::new(File::Sort, []).of(input.dtype).with("THREADS", threads), threads * EACH);
+    let pass = |kernel, blocks, run, runs: Option<&Operand>, merged: Option<&Operand>| {
+        let result = Some(output).filter(|_| merged.is_none());
+        let arguments = Arguments::default()
+            .arrays([Some(input), runs, merged, result.filter(|_| indices), result.filter(|_| !indices)])
+            .sizes([rows, size, run]);
+        on.blocks(&module, kernel, blocks, threads, &arguments)
+    };
+    if size <= tile {
+        let run = size.next_power_of_two().max(EACH);
+        return pass(c"sort_runs", rows.div_ceil(tile / run), run, None, None);
+    }
+    let items = || temporary(on.scratch, Dtype::U64, &[rows, size, item_words]);
+    let (blocks, mut run, mut runs, mut spare) = (rows * size.div_ceil(tile), tile, items()?, None);
+    pass(c"sort_runs", blocks, run, None, Some(&runs))?;
+    while 2 * run < size {
+        let merged = spare.map_or_else(items, Ok)?;
+        pass(c"merge_runs", blocks, run, Some(&runs), Some(&merged))?;
+        (spare, run) = (Some(std::mem::replace(&mut runs, merged)), 2 * run);
+    }
+    pass(c"merge_runs", blocks, run, Some(&runs), None)
+}
+
+pub(super) fn search(on: Launcher, right: bool, rows: &Operand, values: &Operand, output: &Operand) -> Result<()> {
+    let count = values.layout.size();
+    let arguments = Arguments::default()
+        .arrays([Some(rows), Some(values), Some(output)])
+        .sizes([last(rows), last(values), count, right.into()]);
+    on.threads(&Module::new(File::Search, []).of(rows.dtype), c"search_sorted", count, &arguments)
+}

@@ -1,0 +1,50 @@
+//! Scans and streams of random bits.
+
+use unipool_codegen::temporary;
+use unipool_ir::{BinaryOp, Result, Scalar};
+use unipool_runtime::Operand;
+
+use crate::queue::{Arguments, Launcher};
+use crate::source::{File, Module};
+
+#[derive(Clone, Copy)]
+pub(super) struct Scan {
+    pub op: BinaryOp,
+    pub reverse: bool,
+    pub inclusive: bool,
+}
+
+pub(super) fn scan(on: Launcher, how: Scan, axis: usize, input: &Operand, output: &Operand) -> Result<()> {
+    let shape = &input.layout.shape;
+    let (outer, size, inner): (usize, _, usize) = (shape[..axis].iter().product(), shape[axis], shape[axis + 1..].iter().product());
+    let (kernel, team) = if inner == 1 && size > 32 { (c"scan_rows", 32) } else { (c"scan_columns", 1) };
+    // Chunks cost a second read, so they are made only to fill the machine and to bound rounding.
+    let to_fill = on.stream.device.machine.resident / (outer * inner * team);
+    let chunk = size.div_ceil(if to_fill >= 4 { 2 * to_fill } else { 1 }).next_multiple_of(64 * team).min(1 << 14);
+    let chunks = size.div_ceil(chunk);
+
+    let (wide, count) = (input.dtype.widened(), outer * chunks * inner);
+    let module = Module::new(File::Scan, []).of(input.dtype).combining(how.op);
+    let pass = |totals: Option<&Operand>, before: Option<&Operand>| {
+        let arguments = Arguments::default()
+            .arrays([Some(input), Some(output), totals, before])
+            .sizes([size, inner, chunk, chunks, count, how.reverse.into(), how.inclusive.into()])
+            .words([how.op.identity(wide).map_or(0, Scalar::bits)]);
+        on.threads(&module, kernel, count * team, &arguments)
+    };
+    if chunks == 1 {
+        return pass(None, None);
+    }
+    let for_chunks = || temporary(on.scratch, wide, &[outer, chunks, inner]);
+    let (totals, before) = (for_chunks()?, for_chunks()?);
+    pass(Some(&totals), None)?;
+    scan(on, Scan { reverse: false, inclusive: false, ..how }, 1, &totals, &before)?;
+    pass(None, Some(&before))
+}
+
+pub(super) fn random_bits(on: Launcher, words: usize, keys: &Operand, output: &Operand) -> Result<()> {
+    let pairs = words.div_ceil(2);
+    let count = keys.layout.size() / 2 * pairs;
+    let arguments = Arguments::default().arrays([Some(keys), Some(output)]).divisor(pairs).sizes([words, count]);
+    on.threads(&Module::new(File::Random, [2 * count]), c"random_bits", count, &arguments)
+}

@@ -1,0 +1,185 @@
+//! Writes whole programs in CUDA C++: generated kernels, and hand-written ones with their parameters.
+
+use std::fmt::{Display, Write};
+
+use unipool_codegen::{Dialect, Strategy, Variant, WORKGROUP, emit, function_name};
+use unipool_ir::{BinaryOp, Dtype, Scalar, UnaryOp};
+
+const PRELUDE: &str = include_str!("kernels/prelude.cuh");
+
+/// The type of a stored element.
+pub(crate) fn element_type(dtype: Dtype) -> &'static str {
+    ["flag", "u8", "u16", "u32", "u64", "i8", "i16", "i32", "i64", "f16", "f32", "f64", "bf16", "c64"][dtype as usize]
+}
+
+fn start(wide: bool) -> String {
+    format!("typedef {} I;\n{PRELUDE}", if wide { "long long" } else { "int" })
+}
+
+/// A hand-written file of kernels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum File {
+    Conv,
+    Fft,
+    Gather,
+    Matmul,
+    Random,
+    Scan,
+    Scatter,
+    Search,
+    Sort,
+}
+
+impl File {
+    /// The header that it builds on, and its own text.
+    fn texts(self) -> [&'static str; 2] {
+        const INDEX: &str = include_str!("kernels/index.cuh");
+        const ORDER: &str = include_str!("kernels/order.cuh");
+        const TILES: &str = include_str!("kernels/tiles.cuh");
+        match self {
+            Self::Conv => [TILES, include_str!("kernels/conv.cu")],
+            Self::Fft => ["", include_str!("kernels/fft.cu")],
+            Self::Gather => [INDEX, include_str!("kernels/gather.cu")],
+            Self::Matmul => [TILES, include_str!("kernels/matmul.cu")],
+            Self::Random => ["", include_str!("kernels/random.cu")],
+            Self::Scan => ["", include_str!("kernels/scan.cu")],
+            Self::Scatter => [INDEX, include_str!("kernels/scatter.cu")],
+            Self::Search => [ORDER, include_str!("kernels/search.cu")],
+            Self::Sort => [ORDER, include_str!("kernels/sort.cu")],
+        }
+    }
+}
+
+/// A file with its parameters, which are macros.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Module {
+    file: File,
+    wide: bool,
+    macros: String,
+}
+
+impl Module {
+    /// With 32-bit indices, unless one of `sizes` is too large for them.
+    pub(crate) fn new(file: File, sizes: impl IntoIterator<Item = usize>) -> Self {
+        Self { file, wide: sizes.into_iter().any(|size| size > 1 << 30), macros: String::new() }
+    }
+
+    pub(crate) fn is_wide(&self) -> bool {
+        self.wide
+    }
+
+    pub(crate) fn with(mut self, name: &str, value: impl Display) -> Self {
+        _ = writeln!(self.macros, "#define {name} {value}");
+        self
+    }
+
+    /// With `T` as the type of these elements.
+    pub(crate) fn of(self, dtype: Dtype) -> Self {
+        self.with("T", element_type(dtype))
+    }
+
+    /// With `COMBINE` as this operation.
+    pub(crate) fn combining(self, op: BinaryOp) -> Self {
+        self.with("COMBINE", format_args!("op_{}", function_name(op)))
+    }
+
+    pub(crate) fn text(&self) -> String {
+        start(self.wide) + &self.macros + &self.file.texts().concat()
+    }
+}
+
+/// The kernel `fused` of a variant. It takes each operand's address, each constant's bits, and then
+/// the variant's arguments.
+pub(crate) fn generated(variant: &Variant) -> String {
+    let dialect = Cuda(variant);
+    let body = emit(variant, &dialect);
+    let mut text = start(variant.wide) + "struct Arguments {\n";
+    for (index, &(dtype, _)) in variant.operands().iter().enumerate() {
+        _ = write!(text, "{}* m{index}; ", element_type(dtype));
+    }
+    (0..variant.constants).for_each(|index| _ = write!(text, "u64 constant{index}; "));
+    variant.arguments(|argument| _ = write!(text, "I {argument}; "));
+    let by_rows = matches!(variant.strategy, Strategy::Rows | Strategy::HeldRows);
+    let threads = if by_rows && variant.program.revisits_rows() { 1024 } else { WORKGROUP };
+    _ = writeln!(text, "\n}};\nextern \"C\" __global__ void __launch_bounds__({threads}) fused(const Arguments p) {{");
+    for (name, dtype, length) in &body.shared {
+        _ = writeln!(text, "__shared__ {} {name}[{length}];", dialect.type_name(Some(*dtype)));
+    }
+    text + "const I thread = threadIdx.x, group = blockIdx.x, part = blockIdx.y;\n" + &body.text + "}\n"
+}
+
+struct Cuda<'a>(&'a Variant);
+
+/// Rounds a value that was computed in a wider type.
+fn fitted(dtype: Option<Dtype>, value: String) -> String {
+    match dtype {
+        Some(dtype) if dtype.is_half() => format!("fit<{}>({value})", element_type(dtype)),
+        _ => value,
+    }
+}
+
+impl Dialect for Cuda<'_> {
+    fn type_name(&self, dtype: Option<Dtype>) -> &'static str {
+        dtype.map_or("I", |dtype| if dtype == Dtype::Bool { "bool" } else { element_type(dtype.widened()) })
+    }
+
+    fn declare(&self, name: &str, type_name: &str, value: &str) -> String {
+        format!("{type_name} {name} = {value};")
+    }
+
+    fn literal(&self, value: Scalar) -> String {
+        format!("from_bits<{}>({:#x}ull)", element_type(value.dtype()), value.bits())
+    }
+
+    fn constant(&self, index: usize, dtype: Dtype) -> String {
+        format!("from_bits<{}>(p.constant{index})", element_type(dtype))
+    }
+
+    fn unary(&self, op: UnaryOp, dtype: Dtype, a: &str) -> String {
+        fitted(op.dtype(dtype), format!("op_{}({a})", function_name(op)))
+    }
+
+    fn binary(&self, op: BinaryOp, dtype: Dtype, a: &str, b: &str) -> String {
+        fitted(op.dtype(dtype), format!("op_{}({a}, {b})", function_name(op)))
+    }
+
+    fn cast(&self, from: Dtype, to: Dtype, a: &str) -> String {
+        match (from, to) {
+            _ if from == to => a.to_owned(),
+            (_, Dtype::Bool) => format!("is_nonzero({a})"),
+            (Dtype::C64, _) => self.cast(Dtype::F32, to, &format!("{a}.re")),
+            (_, Dtype::C64) => format!("op_complex(f32({a}), 0)"),
+            _ if from.is_float() && to.is_integer() => format!("saturate_to<{}>({a})", element_type(to)),
+            _ => fitted(Some(to), format!("{}({a})", self.type_name(Some(to)))),
+        }
+    }
+
+    fn select(&self, condition: &str, yes: &str, no: &str) -> String {
+        format!("({condition} ? {yes} : {no})")
+    }
+
+    fn quotient(&self, index: &str, length: &str) -> String {
+        format!("quotient({index}, {length}, {length}_magic, {length}_shift)")
+    }
+
+    fn load(&self, operand: usize, at: &str, width: usize, name: &str) -> (String, Vec<String>) {
+        let element = element_type(self.0.tracks[operand].0);
+        let statement = format!("const auto {name} = load_pack<{width}, {element}>(p.m{operand} + {at});");
+        (statement, (0..width).map(|point| format!("decode({name}.items[{point}])")).collect())
+    }
+
+    fn store(&self, operand: usize, at: &str, values: &[String]) -> String {
+        let element = element_type(self.0.tracks[operand].0);
+        let items: Vec<_> = values.iter().map(|value| format!("encode<{element}>({value})")).collect();
+        format!("store_pack<{}, {element}>(p.m{operand} + {at}, {{{{{}}}}});", values.len(), items.join(", "))
+    }
+
+    fn barrier(&self) -> &'static str {
+        "__syncthreads();"
+    }
+
+    fn fold_lanes(&self, op: BinaryOp, dtype: Dtype, value: &str) -> Option<String> {
+        let join = self.binary(op, dtype, "a", "b");
+        Some(format!("fold_lanes({value}, p.lanes, [](auto a, auto b) {{ return {join}; }})"))
+    }
+}

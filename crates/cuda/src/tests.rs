@@ -1,0 +1,93 @@
+//! Checks that the kernels compile, which needs NVRTC but no GPU.
+//!
+//! NVRTC is looked for on the system's library path and in the Python environments `VIRTUAL_ENV` and
+//! `.venv`. Without it the tests pass with a note, unless `UNIPOOL_TEST_STRICT=1`.
+
+use std::path::PathBuf;
+use std::{env, fs};
+
+use unipool_codegen::samples;
+use unipool_ir::{BinaryOp, Dtype};
+
+use crate::compile::Compiler;
+use crate::source::{self, File, Module};
+
+fn compiler(capability: i32) -> Option<Compiler> {
+    let children = |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+    let environments = env::var_os("VIRTUAL_ENV").map(PathBuf::from).into_iter().chain(["../../.venv".into()]);
+    let packages = environments.flat_map(|root| children(root.join("lib"))).flat_map(|python| children(python.join("site-packages/nvidia")));
+    crate::add_library_dirs(packages.map(|package| package.join("lib")));
+    let strict = env::var("UNIPOOL_TEST_STRICT").is_ok_and(|value| value == "1");
+    Compiler::new(capability)
+        .inspect_err(|cause| {
+            assert!(!strict, "{cause}");
+            eprintln!("skipped: {cause}");
+        })
+        .ok()
+}
+
+fn compile_all(capability: i32, sources: impl IntoIterator<Item = String>) {
+    let Some(compiler) = compiler(capability) else { return };
+    for source in sources {
+        if let Err(cause) = compiler.compile(&source) {
+            panic!("{cause}");
+        }
+    }
+}
+
+#[test]
+fn generated_kernels_compile() {
+    let variants = samples::variants(&crate::device::machine(132 * 2048), |_, _| true).unwrap();
+    compile_all(90, variants.iter().map(source::generated));
+}
+
+#[test]
+fn the_prelude_compiles_for_older_gpus() {
+    let sources = [Dtype::F16, Dtype::BF16].map(|dtype| Module::new(File::Scan, []).of(dtype).combining(BinaryOp::Add).text());
+    compile_all(75, sources);
+}
+
+#[test]
+fn hand_written_kernels_compile() {
+    let (narrow, wide) = (|file| Module::new(file, []), |file| Module::new(file, [usize::MAX]));
+    let indexed = |module: Module, index, count: usize| {
+        module.with("INDEX", index).with("INDICES", count).with("POSITION_RANK", count).with("SLICE_RANK", count)
+    };
+    let mut modules = vec![
+        narrow(File::Random),
+        wide(File::Random),
+        narrow(File::Fft),
+        indexed(narrow(File::Gather), "i32", 1).with("T", "uint4"),
+        indexed(wide(File::Gather), "u64", 3).with("T", "u8"),
+        indexed(wide(File::Scatter), "i64", 2).with("T", "uint2"),
+        narrow(File::Scan).of(Dtype::F16).combining(BinaryOp::LogAddExp),
+        wide(File::Matmul).of(Dtype::BF16).with("SEGMENTS", 1),
+        narrow(File::Matmul).of(Dtype::F32).with("INDEX", "u32"),
+        narrow(File::Conv).of(Dtype::F32).with("ROLE", 0),
+        wide(File::Conv).of(Dtype::F16).with("ROLE", 1),
+        narrow(File::Conv).of(Dtype::F64).with("ROLE", 2),
+    ];
+    for dtype in [Dtype::Bool, Dtype::I8, Dtype::U64, Dtype::BF16, Dtype::F64, Dtype::C64] {
+        modules.push(narrow(File::Scan).of(dtype).combining(BinaryOp::Maximum));
+        modules.push(narrow(File::Search).of(dtype));
+        modules.push(narrow(File::Sort).of(dtype).with("THREADS", if dtype.size() == 8 { 256 } else { 512 }));
+        if dtype != Dtype::Bool {
+            modules.push(narrow(File::Matmul).of(dtype).with("RANK", 2));
+            modules.push(narrow(File::Matmul).of(dtype).with("INDEX", "i64").with("WIDTH", 16 / dtype.size()));
+        }
+    }
+    for (dtype, total, op) in [
+        (Dtype::Bool, "i32", BinaryOp::Maximum),
+        (Dtype::U8, "i32", BinaryOp::Add),
+        (Dtype::I64, "i64", BinaryOp::Add),
+        (Dtype::U64, "u64", BinaryOp::Multiply),
+        (Dtype::BF16, "f64", BinaryOp::Add),
+        (Dtype::F16, "f32", BinaryOp::Minimum),
+        (Dtype::C64, "c128", BinaryOp::Add),
+        (Dtype::C64, "c64", BinaryOp::Multiply),
+    ] {
+        let module = indexed(narrow(File::Scatter), "u32", 1).of(dtype).combining(op);
+        modules.push(module.with("TOTAL", total).with("IS_SUM", u8::from(op == BinaryOp::Add)));
+    }
+    compile_all(90, modules.iter().map(Module::text));
+}
