@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use unipool_codegen::{KernelCache, Machine, Variant, WORKGROUP};
 use unipool_ir::{Dtype, Result, error};
 use unipool_runtime::{GpuInfo, Limits, count_compilation};
-use wgpu::{DeviceType, Features};
+use wgpu::{DeviceType, Features, naga};
 
 use crate::memory::Allocation;
 use crate::native;
@@ -115,7 +115,7 @@ impl Device {
     }
 
     /// Compiles a shader that takes arguments and then `operands` buffers.
-    pub(crate) fn compile(&self, source: String, operands: usize) -> Result<Arc<Pipeline>> {
+    pub(crate) fn compile(&self, source: &str, operands: usize) -> Result<Arc<Pipeline>> {
         use wgpu::BufferBindingType::{Storage, Uniform};
         count_compilation();
         let entry = |binding| wgpu::BindGroupLayoutEntry {
@@ -129,7 +129,7 @@ impl Device {
             count: None,
         };
         let entries: Vec<_> = (0..=operands as u32).map(entry).collect();
-        self.checked(|| {
+        let compiled = self.checked(|| {
             let descriptor = wgpu::ShaderModuleDescriptor { label: None, source: wgpu::ShaderSource::Wgsl(source.into()) };
             let checks = wgpu::ShaderRuntimeChecks { force_loop_bounding: false, ..wgpu::ShaderRuntimeChecks::checked() };
             // SAFETY: every loop in our shaders ends, and all other checks stay on.
@@ -145,8 +145,19 @@ impl Device {
                 cache: None,
             });
             Arc::new(Pipeline { compute, layout })
-        })
+        });
+        // wgpu's own message does not say what is wrong with a shader.
+        compiled.or_else(|failure| validate(source).and(Err(failure)))
     }
+}
+
+/// Parses and checks a shader, for a device that has every dtype.
+pub(crate) fn validate(source: &str) -> Result<(naga::Module, naga::valid::ModuleInfo)> {
+    let invalid = |report: String| error!(Runtime, "[wgpu] A shader is invalid: {report}");
+    let module = naga::front::wgsl::parse_str(source).map_err(|fault| invalid(fault.emit_to_string(source)))?;
+    let mut validator = naga::valid::Validator::new(naga::valid::ValidationFlags::all(), naga::valid::Capabilities::all());
+    let info = validator.validate(&module).map_err(|fault| invalid(fault.emit_to_string(source)))?;
+    Ok((module, info))
 }
 
 fn bindings(limits: &wgpu::Limits) -> usize {

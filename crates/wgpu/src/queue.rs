@@ -54,7 +54,7 @@ impl Recorder {
         let device = self.device.clone();
         schedule(fused, inputs, outputs, &device.machine, scratch, &mut |dispatch| {
             let variant = &dispatch.variant;
-            let compile = || device.compile(wgsl::generated(variant, device.software), dispatch.windows.len());
+            let compile = || device.compile(&wgsl::generated(variant, device.software), dispatch.windows.len());
             let pipeline = device.generated.get(variant, compile)?;
             let mut words = vec![0];
             variant.arguments(|argument| words.push(dispatch.argument(argument) as u32));

@@ -166,10 +166,10 @@ template <class T> INLINE T op_power(T a, T b) {
     INLINE F op_atan2(F a, F b) { return atan2##S(a, b); } \
     INLINE F op_remainder(F a, F b) { \
         F rest = fmod##S(a, b); \
-        return rest == 0 ? copysign##S(0, b) : (rest < 0) != (b < 0) ? rest + b : rest; \
+        return rest == 0 ? copysign##S(F(0), b) : (rest < 0) != (b < 0) ? rest + b : rest; \
     } \
     INLINE F op_log_add_exp(F a, F b) { \
-        return (a > b ? a : b) + log1p##S(a == b ? 1 : exp##S(-fabs##S(a - b))); \
+        return (a > b ? a : b) + log1p##S(a == b ? F(1) : exp##S(-fabs##S(a - b))); \
     }
 FLOAT_OPERATIONS(f32, f)
 FLOAT_OPERATIONS(f64, )

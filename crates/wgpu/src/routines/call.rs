@@ -139,7 +139,7 @@ impl<'a> Call<'a> {
             words.extend(table.as_flattened());
         }
         let device = &recorder.device;
-        let compile = || device.compile(self.shader.text(device.software), self.windows.len());
+        let compile = || device.compile(&self.shader.text(device.software), self.windows.len());
         let pipeline = device.routines.get(&self.shader, compile)?;
         recorder.record(pipeline, &words, &self.windows, groups, 1)
     }

@@ -1,0 +1,205 @@
+"""What only an NVIDIA card can show: the pool across a bus, PyTorch's tensors, TF32 and cuFFT."""
+
+import numpy as np
+import pytest
+import unipool.core as mx
+
+from support import isolated, python, same
+from test_gpu_kernels import agree, sample
+from unipool import pool
+
+MEBIBYTE = 1 << 20
+
+
+@pytest.fixture
+def cuda(gpu):
+    if mx.device_info()["api"] != "cuda":
+        pytest.skip("needs CUDA")
+    pool.reset_stats()
+
+
+@pytest.fixture
+def card(cuda):
+    if mx.device_info()["unified_memory"]:
+        pytest.skip("needs a discrete card")
+
+
+@pytest.fixture
+def torch(cuda):
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("needs PyTorch with CUDA")
+    return torch
+
+
+def crossed():
+    stats = pool.stats()
+    return stats["upload_bytes"], stats["download_bytes"]
+
+
+def alternate(x, total):
+    for device in (mx.gpu, mx.cpu) * 2:
+        assert mx.sum(x, stream=device).item() == total
+
+
+@pytest.mark.parametrize("size", [1, 4097, MEBIBYTE + 1, 9 * MEBIBYTE - 3, 203 * MEBIBYTE + 5])
+def test_transfers_keep_every_byte(card, size):
+    values = np.random.default_rng(size).integers(0, 256, size, np.uint8)
+    same(mx.array(values) + 1, values + 1)
+    assert crossed() == (size, size) or size == 1
+
+
+def test_many_small_uploads_wait_for_their_turn(card):
+    parts = [mx.array(np.full(30_000, n, np.int32)) for n in range(200)]
+    same(mx.stack([part.sum() for part in parts]), np.arange(200) * 30_000)
+
+
+def test_an_array_from_the_host_crosses_the_bus_once(card):
+    alternate(mx.array(np.ones(MEBIBYTE, np.float32)), MEBIBYTE)
+    assert crossed() == (4 * MEBIBYTE, 2 * 4)
+
+
+def test_an_array_from_the_card_crosses_the_bus_once(card):
+    x = mx.arange(MEBIBYTE) % 2
+    mx.eval(x)
+    alternate(x, MEBIBYTE // 2)
+    assert crossed() == (0, 4 * MEBIBYTE + 2 * 4)
+
+
+def test_shared_storage_is_read_in_place(card):
+    x = pool.with_storage_mode(mx.arange(MEBIBYTE) % 2, "shared")
+    alternate(x, MEBIBYTE // 2)
+    assert sum(crossed()) <= 2 * 4
+
+
+def test_private_storage_is_copied_for_each_read_by_the_cpu(card):
+    x = pool.with_storage_mode(mx.arange(MEBIBYTE) % 2, "private")
+    alternate(x, MEBIBYTE // 2)
+    assert crossed() == (0, 2 * 4 * MEBIBYTE + 2 * 4)
+
+
+def test_adopted_memory_is_read_in_place_even_where_it_overlaps(card):
+    whole = np.ones(3 * MEBIBYTE, np.float32)
+    views = [whole[5:MEBIBYTE], whole[MEBIBYTE : MEBIBYTE + 9], whole[MEBIBYTE // 2 : -7], whole]
+    adopted = [mx.asarray(view, copy=False) for view in views]
+    for value in (1, 2, 3, 4):
+        whole[:] = value
+        assert [x.sum().item() for x in adopted] == [value * x.size for x in adopted]
+        del adopted[0]
+    assert crossed()[0] == 0
+
+
+def test_the_least_recently_used_mirror_goes_first(card):
+    old, new = (mx.array(np.ones(16 * MEBIBYTE, np.float32)) for _ in range(2))
+    mx.eval(old.sum())
+    mx.eval(new.sum())
+    mx.clear_cache()
+    limit = mx.set_memory_limit(mx.get_active_memory() + 8 * MEBIBYTE)
+    try:
+        mx.eval(mx.arange(8 * MEBIBYTE))
+    finally:
+        mx.set_memory_limit(limit)
+    pool.reset_stats()
+    assert new.sum().item() == new.size and crossed()[0] == 0
+    assert old.sum().item() == old.size and crossed()[0] == old.nbytes
+
+
+@isolated
+def test_the_card_works_after_running_out_of_memory(cuda):
+    kept = mx.arange(5) * 2
+    with pytest.raises(MemoryError, match="memory"):
+        mx.eval(mx.arange(mx.device_info()["memory_size"] // 2**20 + 1)[:, None] + mx.arange(2**18))
+    same(kept + 1, [1, 3, 5, 7, 9])
+
+
+def test_indices_beyond_32_bits(card):
+    if mx.device_info()["memory_size"] < 24 << 30:
+        pytest.skip("needs 24 GiB on the card")
+    labels = (np.arange(4200) % 200 + 1).astype(np.uint8)
+    big = mx.contiguous(mx.broadcast_to(mx.array(labels)[:, None], (4200, MEBIBYTE)))
+    mx.eval(big)
+    same(big[mx.array([4199, 3000]), -1], labels[[4199, 3000]])
+    same(big[:, 3:].max(axis=1), labels)
+    same(big.min(axis=0)[-2:], [1, 1])
+    same(mx.contiguous(big.T)[-1], labels)
+    same(big.at[mx.array([4199]), mx.array([-1])].add(1)[-1, -2:], [200, 201])
+    del big
+    mx.clear_cache()
+
+
+def test_pytorch_tensors_are_used_in_place(torch):
+    tensor = torch.arange(24.0, device="cuda").reshape(4, 6)
+    x = mx.from_dlpack(tensor[1:, 1:].T)
+    same(x * 2, tensor[1:, 1:].T.cpu().numpy() * 2)
+    tensor += 1
+    torch.cuda.synchronize()
+    same(x * 2, tensor[1:, 1:].T.cpu().numpy() * 2)
+    assert crossed()[0] == 0
+
+
+def test_pytorch_uses_arrays_in_place(torch):
+    x = mx.arange(float(MEBIBYTE)).astype(mx.float32) * 2
+    tensor = torch.from_dlpack(x)
+    assert tensor.is_cuda and tensor[-1].item() == 2 * (MEBIBYTE - 1)
+    assert pool.stats()["copied_bytes"] == 0
+    tensor.zero_()
+    torch.cuda.synchronize()
+    assert x.max().item() == 0
+
+
+def test_pytorch_can_still_copy_memory_that_is_adopted_in_part(torch):
+    whole = np.ones(MEBIBYTE, np.float32)
+    part = mx.asarray(whole[1000:5000], copy=False)
+    assert part.sum().item() == 4000
+    assert torch.from_numpy(whole[5000:]).cuda().sum().item() == MEBIBYTE - 5000
+
+
+@pytest.mark.parametrize("product", ["a @ b", "mx.conv2d(a.reshape(4, 8, 16, 512), b.reshape(128, 2, 2, 512))"])
+def test_tf32_trades_digits(cuda, product):
+    if int(mx.device_info()["architecture"][3:]) < 80:
+        pytest.skip("needs TF32")
+    code = f"""
+        a, b = mx.random.normal((2, 512, 512), key=mx.random.key(0))
+        single = {product}
+        a, b = a.astype(mx.float64), b.astype(mx.float64)
+        double = {product}
+        print((mx.abs(single - double).max() / mx.abs(double).max()).item())
+    """
+    assert float(python(code, MLX_ENABLE_TF32="0")) < 4e-6
+    assert 5e-5 < float(python(code, MLX_ENABLE_TF32="1")) < 2e-3
+
+
+def test_fusing_changes_no_bit(cuda):
+    for dtype in ("float32", "bfloat16", "float16", "float64"):
+        x = y = z = sample((300, 200), dtype)
+        for step in (lambda v: v * x, lambda v: v + 0.3, mx.tanh, lambda v: v * v, lambda v: v - x, mx.exp):
+            y, z = step(y), step(z)
+            mx.eval(z)
+        assert mx.array_equal(y, z).item()
+
+
+def test_a_damaged_or_unwritable_kernel_cache_costs_only_time(cuda, tmp_path):
+    code = "print((mx.arange(5) * 3).sum().item())"
+    assert python(code, UNIPOOL_CACHE_DIR=str(tmp_path)) == "30"
+    entries = {path: path.read_bytes() for path in (tmp_path / "cuda").iterdir()}
+    assert entries
+    for path, contents in entries.items():
+        path.write_bytes(contents[:100] + bytes(len(contents) - 100))
+    assert python(code, UNIPOOL_CACHE_DIR=str(tmp_path)) == "30"
+    assert all(path.read_bytes()[100:].strip(b"\0") for path in entries)
+    assert python(code, UNIPOOL_CACHE_DIR=str(next(iter(entries)) / "below a file")) == "30"
+
+
+@pytest.mark.parametrize(
+    ("shape", "axes"),
+    [((5, 64), [1]), ((3, 101), [1]), ((12, 1), [0, 1]), ((2, 9, 10), [1, 2]), ((6, 5, 7), None), ((2, 3, 4, 5, 6), None)],
+    ids=str,
+)
+def test_fourier_transforms(cuda, shape, axes):
+    real, spectrum = sample(shape), sample(shape, "complex64")
+    lengths = [shape[axis] for axis in axes or range(len(shape))]
+    axes = axes or list(range(len(shape)))
+    agree(lambda x: [mx.fft.fftn(x, axes=axes), mx.fft.ifftn(x, axes=axes)], spectrum, roundings=32)
+    agree(lambda x: [mx.fft.rfftn(x, axes=axes), mx.fft.rfft(x.flatten()[1:])], real, roundings=32)
+    # The spectrum is not that of a real signal, so this also shows what is ignored.
+    agree(lambda x: mx.fft.irfftn(x, lengths, axes), spectrum, roundings=32)
