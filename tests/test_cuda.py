@@ -154,7 +154,9 @@ def test_pytorch_can_still_copy_memory_that_is_adopted_in_part(torch):
     assert torch.from_numpy(whole[5000:]).cuda().sum().item() == MEBIBYTE - 5000
 
 
-@pytest.mark.parametrize("product", ["a @ b", "mx.conv2d(a.reshape(4, 8, 16, 512), b.reshape(128, 2, 2, 512))"])
+@pytest.mark.parametrize(
+    "product", ["a @ b", "mx.conv2d(a.reshape(4, 8, 16, 512), b.reshape(128, 2, 2, 512))"]
+)
 def test_tf32_trades_digits(cuda, product):
     if int(mx.device_info()["architecture"][3:]) < 80:
         pytest.skip("needs TF32")
@@ -192,7 +194,14 @@ def test_a_damaged_or_unwritable_kernel_cache_costs_only_time(cuda, tmp_path):
 
 @pytest.mark.parametrize(
     ("shape", "axes"),
-    [((5, 64), [1]), ((3, 101), [1]), ((12, 1), [0, 1]), ((2, 9, 10), [1, 2]), ((6, 5, 7), None), ((2, 3, 4, 5, 6), None)],
+    [
+        ((5, 64), [1]),
+        ((3, 101), [1]),
+        ((12, 1), [0, 1]),
+        ((2, 9, 10), [1, 2]),
+        ((6, 5, 7), None),
+        ((2, 3, 4, 5, 6), None),
+    ],
     ids=str,
 )
 def test_fourier_transforms(cuda, shape, axes):

@@ -93,7 +93,9 @@ FUNCTIONS = """sqrt rsqrt exp expm1 log log2 log10 log1p sin cos tan arcsin arcc
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_functions_are_accurate_everywhere(gpu, name):
-    sizes = np.concatenate([np.geomspace(1e-12, 1e12, 3000), np.linspace(0, 5, 3000), 1 - np.geomspace(1e-7, 1)])
+    sizes = np.concatenate(
+        [np.geomspace(1e-12, 1e12, 3000), np.linspace(0, 5, 3000), 1 - np.geomspace(1e-7, 1)]
+    )
     agree_each(getattr(mx, name), on_cpu(np.concatenate([SPECIAL, sizes, -sizes]), "float32"), roundings=6)
 
 
@@ -101,7 +103,9 @@ def test_functions_are_accurate_everywhere(gpu, name):
 def test_special_floats(gpu, dtype):
     a, b = pairs(np.array(SPECIAL), dtype)
     agree(lambda a, b: [a + b, a - b, a * b, a - a, a == b, a != b, a < b, a >= b], a, b)
-    agree(lambda a, b: [mx.maximum(a, b), mx.minimum(a, b), a % b, mx.sign(a), mx.round(a), mx.floor(a)], a, b)
+    agree(
+        lambda a, b: [mx.maximum(a, b), mx.minimum(a, b), a % b, mx.sign(a), mx.round(a), mx.floor(a)], a, b
+    )
     agree(lambda a: [a.astype(getattr(mx, to)) for to in ["bool_", *INTEGERS, *FLOATS[:3]]], a)
     agree_each(lambda a, b: [a / b, mx.arctan2(a, b), mx.logaddexp(a, b)], a, b, roundings=4)
     agree_each(mx.power, a, b, roundings=32 if dtype in ("float32", "float64") else 1)
@@ -112,7 +116,9 @@ def test_every_half_converts_and_rounds(gpu, dtype):
     every = mx.view(on_cpu(np.arange(1 << 16), "uint16"), getattr(mx, dtype), stream=mx.cpu)
     normal = mx.where(mx.abs(every) < 1e-30, 0, every, stream=mx.cpu) if dtype == "bfloat16" else every
     mx.eval(normal)
-    agree(lambda x: [x.astype(mx.float32), x * 1.5 + x, (x.astype(mx.float32) * 0.75).astype(x.dtype)], normal)
+    agree(
+        lambda x: [x.astype(mx.float32), x * 1.5 + x, (x.astype(mx.float32) * 0.75).astype(x.dtype)], normal
+    )
     agree(lambda x: mx.view(mx.contiguous(x[::-1]), mx.uint16), every)
 
 
@@ -178,7 +184,9 @@ def test_reductions_of_other_dtypes(gpu, dtype):
     agree(lambda x: [x.sum(0), x.T.sum(0), x[::-1, ::3].min(), x[:5].prod(0)], x, roundings=64)
 
 
-@pytest.mark.parametrize("shape", [(5, 7), (9000, 8), (300, 136), (40, 1001), (9, 4104), (3, 16384), (2, 50_001)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(5, 7), (9000, 8), (300, 136), (40, 1001), (9, 4104), (3, 16384), (2, 50_001)], ids=str
+)
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_programs_that_revisit_rows(gpu, shape, dtype):
     def norm(x, scale):
@@ -273,7 +281,12 @@ def test_scatters(gpu, dtype, length, count):
     x, updates, at = sample((length, 24), dtype), sample((count, 24), dtype), indices((count,), length)
     agree(assign, x, updates)
     agree(lambda x, updates: [x.at[at].maximum(updates), x.T.at[:, at].minimum(updates.T)], x, updates)
-    agree(lambda x, updates: [x.at[at].add(updates), x[:, 0].at[at].add(updates[:, 1])], x, updates, roundings=16)
+    agree(
+        lambda x, updates: [x.at[at].add(updates), x[:, 0].at[at].add(updates[:, 1])],
+        x,
+        updates,
+        roundings=16,
+    )
     agree(lambda x, updates: x.at[at[:9]].multiply(updates[:9]), x, updates, roundings=16)
 
 
@@ -287,7 +300,9 @@ def test_an_index_out_of_range_fails_only_its_own_result(gpu, bad):
 
 
 @pytest.mark.parametrize(
-    ("shape", "axis"), [((300_001,), 0), ((700, 31), 1), ((90, 777), 1), ((20_000, 3), 0), ((5, 300, 70), 1)], ids=str
+    ("shape", "axis"),
+    [((300_001,), 0), ((700, 31), 1), ((90, 777), 1), ((20_000, 3), 0), ((5, 300, 70), 1)],
+    ids=str,
 )
 def test_scans(gpu, shape, axis):
     def scans(x):
@@ -296,7 +311,9 @@ def test_scans(gpu, shape, axis):
 
     agree(scans, sample(shape, "int32"))
     agree(lambda x: [mx.cumsum(mx.abs(x), axis), mx.logcumsumexp(x, axis)], sample(shape), roundings=128)
-    agree(lambda x: [mx.cummax(x, axis), mx.cumsum(mx.abs(x), axis)], sample(shape, "bfloat16"), roundings=128)
+    agree(
+        lambda x: [mx.cummax(x, axis), mx.cumsum(mx.abs(x), axis)], sample(shape, "bfloat16"), roundings=128
+    )
 
 
 @pytest.mark.parametrize("shape", [(900, 1), (700, 5), (9, 300), (2, 4096), (3, 4097), (40_001,)], ids=str)
@@ -315,7 +332,11 @@ CONVOLUTIONS = [
     ((2, 50, 8), (16, 3, 8), dict(padding=1)),
     ((2, 50, 6), (6, 4, 1), dict(padding=([3], [0]), groups=6)),
     ((3, 17, 19, 8), (24, 3, 3, 8), dict(padding=1)),
-    ((2, 17, 19, 6), (10, 3, 2, 3), dict(stride=(2, 3), padding=([0, 2], [3, 1]), kernel_dilation=(2, 1), groups=2)),
+    (
+        (2, 17, 19, 6),
+        (10, 3, 2, 3),
+        dict(stride=(2, 3), padding=([0, 2], [3, 1]), kernel_dilation=(2, 1), groups=2),
+    ),
     ((2, 9, 8, 3), (5, 3, 3, 3), dict(input_dilation=2, padding=2, flip=True)),
     ((1, 7, 8, 9, 4), (8, 2, 3, 2, 4), dict(stride=(1, 2, 1), padding=1)),
 ]

@@ -87,7 +87,8 @@ impl DiskCache {
             return Ok(code.to_vec());
         }
         let code = build()?;
-        let draft = path.with_extension(format!("{}-{}", process::id(), WRITES.fetch_add(1, Ordering::Relaxed)));
+        let draft =
+            path.with_extension(format!("{}-{}", process::id(), WRITES.fetch_add(1, Ordering::Relaxed)));
         let written = fs::create_dir_all(folder)
             .and_then(|()| fs::write(&draft, [&code[..], &seal(&code)].concat()))
             .and_then(|()| fs::rename(&draft, &path));

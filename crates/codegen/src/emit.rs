@@ -69,7 +69,8 @@ impl Writer<'_> {
         let unroll = self.variant.unroll;
         let first = self.index(&format!("group * {} + thread", WORKGROUP * unroll));
         let place = |step| format!("{first} + {}", step * WORKGROUP);
-        let mut sites: Vec<_> = (0..unroll).map(|step| self.visit(start, ROWS, &place(step), "p.row_count")).collect();
+        let mut sites: Vec<_> =
+            (0..unroll).map(|step| self.visit(start, ROWS, &place(step), "p.row_count")).collect();
         let outputs: Vec<_> = (0..self.variant.program.stores.len()).collect();
         self.run(&mut sites, &[], &outputs);
     }
@@ -81,7 +82,8 @@ impl Writer<'_> {
             .collect();
         let site_at = |writer: &mut Self, at: [&str; 2]| {
             let inside = [0, 1].map(|axis| writer.index(&format!("min({}, {} - 1)", at[axis], left[axis])));
-            let live = format!("(group < p.row_count) && ({} < {}) && ({} < {})", at[0], left[0], at[1], left[1]);
+            let live =
+                format!("(group < p.row_count) && ({} < {}) && ({} < {})", at[0], left[0], at[1], left[1]);
             Site { live, ..writer.step(&corner, ALONG, &inside) }
         };
         let x = self.index(&format!("thread % {TILE}"));
@@ -121,9 +123,12 @@ impl Writer<'_> {
         };
         self.line(&self.dialect.declare("lane", self.dialect.type_name(None), lane));
         let mut row = self.visit(start, ROWS, &format!("group * p.slots + {slot}"), "p.row_count");
-        let mut held = if *strategy == Strategy::HeldRows { self.along(&row, "lane", "p.along_count") } else { vec![] };
+        let mut held =
+            if *strategy == Strategy::HeldRows { self.along(&row, "lane", "p.along_count") } else { vec![] };
 
-        let once_a_row = |output: &usize| program.stores[*output].per_row && self.steps[program.stores[*output].value].per_row;
+        let once_a_row = |output: &usize| {
+            program.stores[*output].per_row && self.steps[program.stores[*output].value].per_row
+        };
         let (row_outputs, point_outputs): (Vec<_>, Vec<_>) = (0..program.stores.len()).partition(once_a_row);
         for stage in 0..=program.stages() {
             let due = |output: &usize| self.steps[program.stores[*output].value].stage == stage;
@@ -138,7 +143,8 @@ impl Writer<'_> {
             let width = if *strategy == Strategy::Columns { self.variant.width } else { 1 };
             let stride = argument(Argument::Stride(ROWS, self.variant.ranks[ROWS] - 1, operand));
             for point in 0..width {
-                let at = self.index(&format!("{} + part + {stride} / {width} * {point}", row.offsets[operand]));
+                let at =
+                    self.index(&format!("{} + part + {stride} / {width} * {point}", row.offsets[operand]));
                 self.line(&self.dialect.store(operand, &at, &[row.value(value, point).into()]));
             }
         }
@@ -191,7 +197,8 @@ impl Writer<'_> {
             let nothing = self.dialect.literal(op.identity(dtype));
             for (index, total) in totals.iter().enumerate() {
                 let of_site = |site: &Site| {
-                    let points: Vec<_> = (0..each).map(|point| site.value(term, index + point).into()).collect();
+                    let points: Vec<_> =
+                        (0..each).map(|point| site.value(term, index + point).into()).collect();
                     self.dialect.select(&site.live, &self.pairwise(op.combine(), dtype, &points), &nothing)
                 };
                 let step = self.pairwise(op.combine(), dtype, &sites.iter().map(of_site).collect::<Vec<_>>());
@@ -226,13 +233,17 @@ impl Writer<'_> {
         let other = format!("{totals}[thread + {reach} * {step}]");
         let joined = self.dialect.binary(op, dtype, &format!("{totals}[thread]"), &other);
         self.line(&format!("{totals}[thread] = {total};\n{barrier}\nwhile ({reach} > 0) {{"));
-        self.line(&format!("if (lane < {reach}) {{ {totals}[thread] = {joined}; }}\n{reach} /= 2;\n{barrier}\n}}"));
+        self.line(&format!(
+            "if (lane < {reach}) {{ {totals}[thread] = {joined}; }}\n{reach} /= 2;\n{barrier}\n}}"
+        ));
         self.line(&format!("{total} = {totals}[thread - lane * {step}];\n{barrier}"));
     }
 
     /// The packs of `row` that this thread takes in one step from `first`.
     fn along(&mut self, row: &Site, first: &str, end: &str) -> Vec<Site> {
-        (0..self.variant.unroll).map(|step| self.visit(row, ALONG, &format!("{first} + p.lanes * {step}"), end)).collect()
+        (0..self.variant.unroll)
+            .map(|step| self.visit(row, ALONG, &format!("{first} + p.lanes * {step}"), end))
+            .collect()
     }
 
     /// The site at `place` of a walk from `parent`, or a stand-in if that is not before `end`.
@@ -302,7 +313,8 @@ impl Writer<'_> {
     }
 
     fn compute(&mut self, site: &mut Site, value: Value) {
-        let (Instruction { expr, dtype, .. }, variant, dialect) = (self.steps[value], self.variant, self.dialect);
+        let (Instruction { expr, dtype, .. }, variant, dialect) =
+            (self.steps[value], self.variant, self.dialect);
         let width = |track: usize| if variant.tracks[track].1 == Access::Packed { variant.width } else { 1 };
         let at_point = |point: usize| match expr {
             Expr::Constant(index) => dialect.constant(index, dtype),
@@ -326,10 +338,13 @@ impl Writer<'_> {
             Expr::Counter(counter) => {
                 let track = variant.operands().len() + counter;
                 let index = if variant.wide { Dtype::I64 } else { Dtype::I32 };
-                let number = |point| dialect.cast(index, dtype, &format!("({} + {point})", site.offsets[track]));
+                let number =
+                    |point| dialect.cast(index, dtype, &format!("({} + {point})", site.offsets[track]));
                 (0..width(track)).map(number).collect()
             }
-            _ => (0..expr.operands().map(|a| site.values[a].len()).max().unwrap_or(1)).map(at_point).collect(),
+            _ => {
+                (0..expr.operands().map(|a| site.values[a].len()).max().unwrap_or(1)).map(at_point).collect()
+            }
         };
         site.values[value] = values.iter().map(|value| self.bind(Some(dtype), value)).collect();
     }

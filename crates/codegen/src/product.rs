@@ -84,7 +84,8 @@ impl ConvProduct {
             ConvRole::Input => (input_pixels, channels, taps * filters),
             ConvRole::Weight => (filters, taps * channels, output_pixels),
         };
-        let (batch_step, row_step) = if conv.role == ConvRole::Weight { (m * n, n) } else { (n, n * conv.groups) };
+        let (batch_step, row_step) =
+            if conv.role == ConvRole::Weight { (m * n, n) } else { (n, n * conv.groups) };
         let mut axes = [[1, 1, 1, 1, 1, 0]; 3];
         for (numbers, axis) in axes.iter_mut().rev().zip(conv.axes.iter().rev()) {
             *numbers = [axis.input, axis.window, axis.output, axis.stride, axis.dilation, axis.padding];

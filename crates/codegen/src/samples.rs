@@ -22,8 +22,27 @@ const UNARY: [UnaryOp; 33] = {
 const BINARY: [BinaryOp; 21] = {
     use BinaryOp::*;
     [
-        Add, Subtract, Multiply, Divide, FloorDivide, Remainder, Power, Maximum, Minimum, Atan2, LogAddExp,
-        Equal, NotEqual, Less, LessEqual, And, Or, Xor, ShiftLeft, ShiftRight, Complex,
+        Add,
+        Subtract,
+        Multiply,
+        Divide,
+        FloorDivide,
+        Remainder,
+        Power,
+        Maximum,
+        Minimum,
+        Atan2,
+        LogAddExp,
+        Equal,
+        NotEqual,
+        Less,
+        LessEqual,
+        And,
+        Or,
+        Xor,
+        ShiftLeft,
+        ShiftRight,
+        Complex,
     ]
 };
 
@@ -48,7 +67,8 @@ pub fn variants(machine: &Machine, knows: fn(Expr, Dtype) -> bool) -> Result<Vec
     let mut add = |fused: Fused, input: Layout| {
         let dtype = |value: usize| fused.program.instructions[value].dtype;
         let output = |store: &unipool_ir::Store| {
-            let shape = if store.per_row { fused.reduced.collapse(&fused.shape) } else { fused.shape.clone() };
+            let shape =
+                if store.per_row { fused.reduced.collapse(&fused.shape) } else { fused.shape.clone() };
             let layout = Layout::contiguous(&shape).broadcast(&fused.shape);
             Operand { memory: &Nowhere, dtype: dtype(store.value), layout }
         };

@@ -147,7 +147,9 @@ fn extract<'a>(task: &Task<'a>, outputs: Vec<(Store, Track<'a>)>, totals: &[(Val
             }
             (Expr::Reduce(op, a), None) => Expr::Reduce(op, renamed[a]),
             (Expr::Load(input), _) => Expr::Load(add(&mut inputs, &task.tracks[input])),
-            (Expr::Counter(n), _) => Expr::Counter(add(&mut counters, &task.tracks[task.operands().len() + n])),
+            (Expr::Counter(n), _) => {
+                Expr::Counter(add(&mut counters, &task.tracks[task.operands().len() + n]))
+            }
             (Expr::Constant(index), _) => Expr::Constant(index),
             (Expr::Unary(op, a), _) => Expr::Unary(op, renamed[a]),
             (Expr::Binary(op, a, b), _) => Expr::Binary(op, renamed[a], renamed[b]),
@@ -163,6 +165,10 @@ fn extract<'a>(task: &Task<'a>, outputs: Vec<(Store, Track<'a>)>, totals: &[(Val
         constants: task.constants,
         shape: task.shape.clone(),
         inputs: inputs.len(),
-        tracks: inputs.into_iter().chain(outputs.into_iter().map(|(_, track)| track)).chain(counters).collect(),
+        tracks: inputs
+            .into_iter()
+            .chain(outputs.into_iter().map(|(_, track)| track))
+            .chain(counters)
+            .collect(),
     }
 }

@@ -32,7 +32,8 @@ pub(crate) fn parts(task: &Task, machine: &Machine) -> usize {
     }
     let (lanes, waves) = if in_columns(task) { (column_lanes(task, machine), 8) } else { (WORKGROUP, 4) };
     let steps = length / lanes;
-    let to_fill = if task.points() > SMALL { waves * machine.resident / (task.size(ROWS) * lanes) } else { 1 };
+    let to_fill =
+        if task.points() > SMALL { waves * machine.resident / (task.size(ROWS) * lanes) } else { 1 };
     to_fill.min(steps / 32).max(steps.div_ceil(CHAIN * machine.unroll)).clamp(1, usize::from(u16::MAX))
 }
 
@@ -66,7 +67,11 @@ pub(crate) fn dispatch<'a>(mut task: Task<'a>, parts: usize, machine: &Machine) 
             let to_fill = (4 * machine.resident / rows).max(length * width / (CHAIN * unroll));
             (length / unroll).min(to_fill.max(WARP)).next_power_of_two().min(WORKGROUP)
         }
-        _ if large && machine.unroll > 1 && length * width <= HELD * machine.threads && holds(&task.program) => {
+        _ if large
+            && machine.unroll > 1
+            && length * width <= HELD * machine.threads
+            && holds(&task.program) =>
+        {
             (strategy, unroll) = (Strategy::HeldRows, HELD / width);
             let lanes = length.div_ceil(unroll);
             let whole_warps = lanes > WARP && machine.threads > WORKGROUP;
@@ -132,7 +137,8 @@ fn pack(task: &mut Task, walk: usize, access: &mut [Access]) -> usize {
         store.is_some_and(|store| store.per_row) && task.program.stages() > 0
     };
     let moves = |index: usize| task.tracks[index].innermost(walk) != 0 && !scattered(index);
-    let moving = || task.operands().iter().enumerate().filter(|&(index, _)| moves(index)).map(|(_, track)| track);
+    let moving =
+        || task.operands().iter().enumerate().filter(|&(index, _)| moves(index)).map(|(_, track)| track);
     let Some(size) = moving().map(|track| track.dtype.size()).max() else { return 1 };
     let width = PACK_BYTES / size.max(2);
     let aligned = |track: &Track| {
@@ -158,9 +164,11 @@ fn tile(task: &mut Task, access: &mut [Access]) -> bool {
     const MOST_STAGED: usize = 3;
     let inner = task.shape[ROWS].len() - 1;
     let long = |axis: usize| task.shape[ROWS][axis] >= TILE / 2;
-    let runs_on = |track: &Track, axis: usize| track.strides[ROWS][axis] == 1 && track.innermost(ROWS).abs() > 1;
+    let runs_on =
+        |track: &Track, axis: usize| track.strides[ROWS][axis] == 1 && track.innermost(ROWS).abs() > 1;
     let inputs = &task.tracks[..task.inputs];
-    let transposed = |&axis: &usize| long(axis) && long(inner) && inputs.iter().any(|track| runs_on(track, axis));
+    let transposed =
+        |&axis: &usize| long(axis) && long(inner) && inputs.iter().any(|track| runs_on(track, axis));
     let Some(outer) = (0..inner).find(transposed) else { return false };
     let staged = inputs.iter().zip(access).filter(|(track, _)| runs_on(track, outer));
     staged.take(MOST_STAGED).for_each(|(_, access)| *access = Access::Staged);
@@ -171,7 +179,9 @@ fn tile(task: &mut Task, access: &mut [Access]) -> bool {
         rows.extend(along.iter().copied().map(in_tiles));
     }
     regroup(&mut task.shape, outer, |length| length.div_ceil(TILE));
-    task.tracks.iter_mut().for_each(|track| regroup(&mut track.strides, outer, |stride| stride * TILE as isize));
+    task.tracks
+        .iter_mut()
+        .for_each(|track| regroup(&mut track.strides, outer, |stride| stride * TILE as isize));
     true
 }
 
@@ -186,5 +196,6 @@ fn holds(program: &Program) -> bool {
         let kept = values.filter(|&(step, &last)| !step.per_row && step.stage < stage && stage <= last);
         kept.map(|(step, _)| step.dtype.size().div_ceil(4)).sum::<usize>()
     };
-    program.instructions.len() * HELD <= 2 * CODE && (1..=program.stages()).all(|stage| words_kept(stage) <= 2)
+    program.instructions.len() * HELD <= 2 * CODE
+        && (1..=program.stages()).all(|stage| words_kept(stage) <= 2)
 }

@@ -88,9 +88,14 @@ impl<'a> Task<'a> {
     fn move_bits_only(&mut self) {
         let [only] = self.program.instructions[..] else { return };
         let bits = bits_dtype(only.dtype);
-        if matches!(only.expr, Expr::Load(_) | Expr::Constant(_)) && ![bits, Dtype::Bool].contains(&only.dtype) {
+        if matches!(only.expr, Expr::Load(_) | Expr::Constant(_))
+            && ![bits, Dtype::Bool].contains(&only.dtype)
+        {
             Arc::make_mut(&mut self.program).instructions[0].dtype = bits;
-            self.tracks.iter_mut().filter(|track| track.dtype == only.dtype).for_each(|track| track.dtype = bits);
+            self.tracks
+                .iter_mut()
+                .filter(|track| track.dtype == only.dtype)
+                .for_each(|track| track.dtype = bits);
         }
     }
 

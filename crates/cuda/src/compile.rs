@@ -40,7 +40,8 @@ pub(crate) struct Compiler {
 impl Compiler {
     /// A compiler for GPUs of this compute capability, such as 90.
     pub(crate) fn new(capability: i32) -> Result<Self> {
-        let nvrtc = Nvrtc::get().map_err(|cause| error!(Runtime, "{cause} pip has it as nvidia-cuda-nvrtc."))?;
+        let nvrtc =
+            Nvrtc::get().map_err(|cause| error!(Runtime, "{cause} pip has it as nvidia-cuda-nvrtc."))?;
         let (mut major, mut minor, mut count) = (0, 0, 0);
         // SAFETY: each call writes integers, the last as many as the one before it said.
         let known = unsafe {
@@ -51,28 +52,44 @@ impl Compiler {
             known
         };
         let nearest = known.into_iter().filter(|&known| known <= capability).max();
-        let nearest = nearest.ok_or_else(|| error!(Runtime, "[cuda] NVRTC {major}.{minor} is too new for sm_{capability}."))?;
+        let nearest = nearest
+            .ok_or_else(|| error!(Runtime, "[cuda] NVRTC {major}.{minor} is too new for sm_{capability}."))?;
         let target = format!("{}_{nearest}", if nearest == capability { "sm" } else { "compute" });
-        Ok(Self { nvrtc, version: [major, minor], target, disk: DiskCache::new(cache_dir().map(|root| root.join("cuda"))) })
+        Ok(Self {
+            nvrtc,
+            version: [major, minor],
+            target,
+            disk: DiskCache::new(cache_dir().map(|root| root.join("cuda"))),
+        })
     }
 
     /// The image of `source`, from the disk if it is there.
     pub(crate) fn cached(&self, source: &str) -> Result<Vec<u8>> {
         // It is counted either way, so that the count does not depend on earlier runs.
         count_compilation();
-        self.disk.get(&format!("{:?} {} {OPTIONS:?}\n{source}", self.version, self.target), || self.compile(source))
+        self.disk.get(&format!("{:?} {} {OPTIONS:?}\n{source}", self.version, self.target), || {
+            self.compile(source)
+        })
     }
 
     pub(crate) fn compile(&self, source: &str) -> Result<Vec<u8>> {
         let nvrtc = self.nvrtc;
         let text = |text: &str| CString::new(text).expect("kernels and options are plain text");
-        let options: Vec<_> = OPTIONS.into_iter().chain([&*format!("-arch={}", self.target)]).map(text).collect();
+        let options: Vec<_> =
+            OPTIONS.into_iter().chain([&*format!("-arch={}", self.target)]).map(text).collect();
         let options: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
         let mut program = 0;
         // SAFETY: the strings outlive the calls, each buffer has the size that NVRTC asks for, and
         // the program is destroyed last.
         unsafe {
-            (nvrtc.nvrtcCreateProgram)(&mut program, text(source).as_ptr(), c"kernel.cu".as_ptr(), 0, null(), null());
+            (nvrtc.nvrtcCreateProgram)(
+                &mut program,
+                text(source).as_ptr(),
+                c"kernel.cu".as_ptr(),
+                0,
+                null(),
+                null(),
+            );
             let status = (nvrtc.nvrtcCompileProgram)(program, options.len() as i32, options.as_ptr());
             let (measure, fetch) = match status {
                 0 if self.target.starts_with("sm") => (nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN),
@@ -86,7 +103,11 @@ impl Compiler {
             (nvrtc.nvrtcDestroyProgram)(&mut program);
             if status != 0 || fetched != 0 {
                 let log = String::from_utf8_lossy(&bytes);
-                return Err(error!(Runtime, "[cuda] NVRTC failed with status {status}: {}", log.trim_end_matches('\0')));
+                return Err(error!(
+                    Runtime,
+                    "[cuda] NVRTC failed with status {status}: {}",
+                    log.trim_end_matches('\0')
+                ));
             }
             Ok(bytes)
         }

@@ -51,7 +51,8 @@ impl Device {
         unsafe {
             driver.check((driver.cuInit)(0), "start the driver")?;
             driver.check((driver.cuDeviceGet)(&mut device, 0), "find a device")?;
-            driver.check((driver.cuDeviceGetName)(name.as_mut_ptr().cast(), 255, device), "name the device")?;
+            driver
+                .check((driver.cuDeviceGetName)(name.as_mut_ptr().cast(), 255, device), "name the device")?;
             driver.check((driver.cuDeviceTotalMem_v2)(&mut memory, device), "size the device")?;
         }
         let attribute = |which| {
@@ -63,7 +64,8 @@ impl Device {
         let capability = 10 * attribute(CAPABILITY[0])? + attribute(CAPABILITY[1])?;
         let compiler = Compiler::new(capability)?;
         // SAFETY: it writes one handle.
-        driver.check(unsafe { (driver.cuDevicePrimaryCtxRetain)(&mut context, device) }, "open the device")?;
+        driver
+            .check(unsafe { (driver.cuDevicePrimaryCtxRetain)(&mut context, device) }, "open the device")?;
         let info = GpuInfo {
             name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into(),
             api: "cuda",
@@ -72,7 +74,8 @@ impl Device {
             memory: Some(memory),
             limits: Limits { operands: 24, instructions: 128 },
         };
-        let machine = machine((attribute(MULTIPROCESSORS)? * attribute(THREADS_PER_MULTIPROCESSOR)?) as usize);
+        let machine =
+            machine((attribute(MULTIPROCESSORS)? * attribute(THREADS_PER_MULTIPROCESSOR)?) as usize);
         let (events, generated, modules) = Default::default();
         Ok(Self { driver, info, machine, events, context, compiler, generated, modules })
     }
@@ -103,7 +106,8 @@ impl Device {
     fn load(&self, source: &str) -> Result<Handle> {
         let (code, mut module) = (self.compiler.cached(source)?, 0);
         // SAFETY: the code is a whole image from NVRTC.
-        self.driver.check(unsafe { (self.driver.cuModuleLoadData)(&mut module, code.as_ptr()) }, "load a kernel")?;
+        self.driver
+            .check(unsafe { (self.driver.cuModuleLoadData)(&mut module, code.as_ptr()) }, "load a kernel")?;
         Ok(module)
     }
 

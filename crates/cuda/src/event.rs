@@ -23,7 +23,9 @@ impl Stream {
     pub(crate) fn new(device: &'static Device) -> Result<Self> {
         let (_context, mut handle) = (device.enter(), 0);
         // SAFETY: it writes one handle.
-        device.driver.check(unsafe { (device.driver.cuStreamCreate)(&mut handle, NON_BLOCKING) }, "make a stream")?;
+        device
+            .driver
+            .check(unsafe { (device.driver.cuStreamCreate)(&mut handle, NON_BLOCKING) }, "make a stream")?;
         Ok(Self { device, handle })
     }
 
@@ -70,7 +72,9 @@ impl Fence for Event {
             match unsafe { (self.device.driver.cuEventQuery)(self.handle) } {
                 NOT_READY if began.elapsed() >= timeout => return Ok(false),
                 NOT_READY if self.marked.elapsed() < SPIN => std::hint::spin_loop(),
-                NOT_READY => std::thread::sleep((began.elapsed() / 64).min(Duration::from_millis(1)) + Duration::from_micros(1)),
+                NOT_READY => std::thread::sleep(
+                    (began.elapsed() / 64).min(Duration::from_millis(1)) + Duration::from_micros(1),
+                ),
                 status => return self.device.driver.check(status, "finish its work").map(|()| true),
             }
         }

@@ -20,7 +20,8 @@ pub fn add_library_dirs(folders: impl IntoIterator<Item = PathBuf>) {
 pub(crate) fn load(names: &[&str], companions: &[&str]) -> Result<&'static Library> {
     let added = FOLDERS.lock().clone();
     let toolkits = ["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(env::var_os).map(PathBuf::from);
-    let toolkits: Vec<_> = toolkits.chain(["/usr/local/cuda".into()]).map(|root| root.join("lib64")).collect();
+    let toolkits: Vec<_> =
+        toolkits.chain(["/usr/local/cuda".into()]).map(|root| root.join("lib64")).collect();
     let load_from = |folders: &[PathBuf], name: &str| {
         let folder = folders.iter().find(|folder| folder.join(name).exists())?;
         companions.iter().for_each(|prefix| preload(folders, folder, prefix));
@@ -30,7 +31,8 @@ pub(crate) fn load(names: &[&str], companions: &[&str]) -> Result<&'static Libra
         load_from(&added, name).or_else(|| open(Path::new(name))).or_else(|| load_from(&toolkits, name))
     };
     names.iter().find_map(find).ok_or_else(|| {
-        let folders: Vec<_> = added.iter().chain(&toolkits).map(|folder| folder.display().to_string()).collect();
+        let folders: Vec<_> =
+            added.iter().chain(&toolkits).map(|folder| folder.display().to_string()).collect();
         let (names, folders) = (names.join(" or "), folders.join(", "));
         error!(Runtime, "[cuda] Could not load {names} from the system's library path or from {folders}.")
     })

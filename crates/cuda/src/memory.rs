@@ -79,13 +79,20 @@ impl Allocation {
         let status = unsafe { (device.driver.cuMemHostAlloc)(&mut host, bytes, PORTABLE_AND_MAPPED) };
         device.driver.check(status, &format!("allocate {bytes} page-locked bytes"))?;
         // With unified addressing, which all 64-bit drivers have, the two addresses are one.
-        Ok(Self { address: host.expose_provenance() as u64, host: NonNull::new(host), origin: Origin::Locked, device })
+        Ok(Self {
+            address: host.expose_provenance() as u64,
+            host: NonNull::new(host),
+            origin: Origin::Locked,
+            device,
+        })
     }
 
     pub(crate) fn borrowed(device: &'static Device, address: Address) -> Result<Self> {
         let (_context, mut ordinal) = (device.enter(), 0i32);
         // SAFETY: this attribute is one integer.
-        let status = unsafe { (device.driver.cuPointerGetAttribute)((&raw mut ordinal).cast(), DEVICE_ORDINAL, address) };
+        let status = unsafe {
+            (device.driver.cuPointerGetAttribute)((&raw mut ordinal).cast(), DEVICE_ORDINAL, address)
+        };
         device.driver.check(status, "use another library's memory")?;
         ensure!(ordinal == 0, "[cuda] The memory is on device {ordinal}, but only device 0 is used.");
         Ok(Self { address, host: None, origin: Origin::Borrowed, device })
@@ -93,7 +100,11 @@ impl Allocation {
 
     /// # Safety
     /// The bytes must stay valid until the result is dropped.
-    pub(crate) unsafe fn registered(device: &'static Device, host: NonNull<u8>, bytes: usize) -> Result<Self> {
+    pub(crate) unsafe fn registered(
+        device: &'static Device,
+        host: NonNull<u8>,
+        bytes: usize,
+    ) -> Result<Self> {
         let (_context, driver, start) = (device.enter(), device.driver, host.as_ptr().expose_provenance());
         let mapped = |byte: usize| {
             let mut address = 0;
@@ -107,7 +118,8 @@ impl Allocation {
             if !ranges.contains_key(&piece.start) {
                 // SAFETY: the bytes are valid. A range outlives its import only for one that overlaps
                 // it, and so keeps the same allocation alive.
-                let register = |flags| unsafe { (driver.cuMemHostRegister_v2)(piece.start, piece.len(), flags) };
+                let register =
+                    |flags| unsafe { (driver.cuMemHostRegister_v2)(piece.start, piece.len(), flags) };
                 status = register(PORTABLE_AND_MAPPED);
                 if status != 0 && register(PORTABLE_AND_MAPPED | READ_ONLY) != 0 {
                     continue;
@@ -119,10 +131,16 @@ impl Allocation {
         drop(ranges);
         // A piece that was refused may have been page-locked by its owner.
         let first = mapped(start);
-        let in_one_run = |byte: usize| mapped(byte).is_some_and(|at| Some(at - (byte - start) as u64) == first);
-        let whole = pieces.iter().all(|piece| in_one_run(piece.start.max(start)) && in_one_run(piece.end.min(start + bytes) - 1));
-        let allocation = Self { address: first.unwrap_or(0), host: Some(host), origin: Origin::Registered(held), device };
-        whole.then_some(allocation).ok_or_else(|| error!(Runtime, "[cuda] Cannot use host memory in place (error {status})."))
+        let in_one_run =
+            |byte: usize| mapped(byte).is_some_and(|at| Some(at - (byte - start) as u64) == first);
+        let whole = pieces
+            .iter()
+            .all(|piece| in_one_run(piece.start.max(start)) && in_one_run(piece.end.min(start + bytes) - 1));
+        let allocation =
+            Self { address: first.unwrap_or(0), host: Some(host), origin: Origin::Registered(held), device };
+        whole
+            .then_some(allocation)
+            .ok_or_else(|| error!(Runtime, "[cuda] Cannot use host memory in place (error {status})."))
     }
 }
 

@@ -43,7 +43,8 @@ impl Arguments {
     /// A walk of [`rank`] axes.
     pub(crate) fn walk(self, walk: &Walk) -> Self {
         (0..rank(walk)).fold(self, |arguments, axis| {
-            let strides = walk.strides.iter().map(|strides| strides.get(axis).map_or(0, |&stride| stride as u64));
+            let strides =
+                walk.strides.iter().map(|strides| strides.get(axis).map_or(0, |&stride| stride as u64));
             arguments.divisor(walk.shape.get(axis).copied().unwrap_or(1)).words(strides)
         })
     }
@@ -90,22 +91,53 @@ impl Launcher<'_> {
     }
 
     /// Runs a hand-written kernel on `blocks` of `threads`.
-    pub(crate) fn blocks(self, module: &Module, name: &CStr, blocks: usize, threads: usize, arguments: &Arguments) -> Result<()> {
+    pub(crate) fn blocks(
+        self,
+        module: &Module,
+        name: &CStr,
+        blocks: usize,
+        threads: usize,
+        arguments: &Arguments,
+    ) -> Result<()> {
         self.start(self.stream.device.hand_written(module, name)?, [blocks, 1], threads, arguments)
     }
 
     /// Runs a hand-written kernel on at least `threads`, in blocks of [`WORKGROUP`].
-    pub(crate) fn threads(self, module: &Module, name: &CStr, threads: usize, arguments: &Arguments) -> Result<()> {
+    pub(crate) fn threads(
+        self,
+        module: &Module,
+        name: &CStr,
+        threads: usize,
+        arguments: &Arguments,
+    ) -> Result<()> {
         self.blocks(module, name, threads.div_ceil(WORKGROUP), WORKGROUP, arguments)
     }
 
-    fn start(self, function: Handle, [x, y]: [usize; 2], threads: usize, arguments: &Arguments) -> Result<()> {
+    fn start(
+        self,
+        function: Handle,
+        [x, y]: [usize; 2],
+        threads: usize,
+        arguments: &Arguments,
+    ) -> Result<()> {
         ensure!(i32::try_from(x).is_ok(), "[cuda] A kernel cannot have {x} blocks.");
         let (driver, stream, only) = (self.stream.device.driver, self.stream.handle, arguments.0.as_ptr());
         // SAFETY: the arguments are laid out as the kernel declares them, and the caller of
         // `Queue::launch` vouches for the memory that they name.
         let status = unsafe {
-            (driver.cuLaunchKernel)(function, x as u32, y as u32, 1, threads as u32, 1, 1, 0, stream, &only, std::ptr::null())
+            (driver.cuLaunchKernel)(
+                function,
+                x as u32,
+                y as u32,
+                1,
+                threads as u32,
+                1,
+                1,
+                0,
+                stream,
+                &only,
+                std::ptr::null(),
+            )
         };
         driver.check(status, "launch a kernel")
     }
@@ -133,7 +165,9 @@ impl Queue for StreamQueue {
         let launcher = Launcher { stream: &self.stream, vendors: &self.vendors, scratch };
         match launch.kernel {
             Kernel::Fused(fused) => launcher.fused(fused, launch.inputs, launch.outputs).map(|()| None),
-            Kernel::Routine(routine) => routines::launch(launcher, routine, launch.inputs, &launch.outputs[0]),
+            Kernel::Routine(routine) => {
+                routines::launch(launcher, routine, launch.inputs, &launch.outputs[0])
+            }
         }
     }
 

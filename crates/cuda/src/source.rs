@@ -9,7 +9,8 @@ const PRELUDE: &str = include_str!("kernels/prelude.cuh");
 
 /// The type of a stored element.
 pub(crate) fn element_type(dtype: Dtype) -> &'static str {
-    ["flag", "u8", "u16", "u32", "u64", "i8", "i16", "i32", "i64", "f16", "f32", "f64", "bf16", "c64"][dtype as usize]
+    ["flag", "u8", "u16", "u32", "u64", "i8", "i16", "i32", "i64", "f16", "f32", "f64", "bf16", "c64"]
+        [dtype as usize]
 }
 
 fn start(wide: bool) -> String {
@@ -101,7 +102,10 @@ pub(crate) fn generated(variant: &Variant) -> String {
     variant.arguments(|argument| _ = write!(text, "I {argument}; "));
     let by_rows = matches!(variant.strategy, Strategy::Rows | Strategy::HeldRows);
     let threads = if by_rows && variant.program.revisits_rows() { 1024 } else { WORKGROUP };
-    _ = writeln!(text, "\n}};\nextern \"C\" __global__ void __launch_bounds__({threads}) fused(const Arguments p) {{");
+    _ = writeln!(
+        text,
+        "\n}};\nextern \"C\" __global__ void __launch_bounds__({threads}) fused(const Arguments p) {{"
+    );
     for (name, dtype, length) in &body.shared {
         _ = writeln!(text, "__shared__ {} {name}[{length}];", dialect.type_name(Some(*dtype)));
     }

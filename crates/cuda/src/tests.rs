@@ -13,9 +13,13 @@ use crate::compile::Compiler;
 use crate::source::{self, File, Module};
 
 fn compiler(capability: i32) -> Option<Compiler> {
-    let children = |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
-    let environments = env::var_os("VIRTUAL_ENV").map(PathBuf::from).into_iter().chain(["../../.venv".into()]);
-    let packages = environments.flat_map(|root| children(root.join("lib"))).flat_map(|python| children(python.join("site-packages/nvidia")));
+    let children =
+        |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+    let environments =
+        env::var_os("VIRTUAL_ENV").map(PathBuf::from).into_iter().chain(["../../.venv".into()]);
+    let packages = environments
+        .flat_map(|root| children(root.join("lib")))
+        .flat_map(|python| children(python.join("site-packages/nvidia")));
     crate::add_library_dirs(packages.map(|package| package.join("lib")));
     let strict = env::var("UNIPOOL_TEST_STRICT").is_ok_and(|value| value == "1");
     Compiler::new(capability)
@@ -43,7 +47,8 @@ fn generated_kernels_compile() {
 
 #[test]
 fn the_prelude_compiles_for_older_gpus() {
-    let sources = [Dtype::F16, Dtype::BF16].map(|dtype| Module::new(File::Scan, []).of(dtype).combining(BinaryOp::Add).text());
+    let sources = [Dtype::F16, Dtype::BF16]
+        .map(|dtype| Module::new(File::Scan, []).of(dtype).combining(BinaryOp::Add).text());
     compile_all(75, sources);
 }
 
@@ -51,7 +56,11 @@ fn the_prelude_compiles_for_older_gpus() {
 fn hand_written_kernels_compile() {
     let (narrow, wide) = (|file| Module::new(file, []), |file| Module::new(file, [usize::MAX]));
     let indexed = |module: Module, index, count: usize| {
-        module.with("INDEX", index).with("INDICES", count).with("POSITION_RANK", count).with("SLICE_RANK", count)
+        module
+            .with("INDEX", index)
+            .with("INDICES", count)
+            .with("POSITION_RANK", count)
+            .with("SLICE_RANK", count)
     };
     let mut modules = vec![
         narrow(File::Random),
@@ -73,7 +82,8 @@ fn hand_written_kernels_compile() {
         modules.push(narrow(File::Sort).of(dtype).with("THREADS", if dtype.size() == 8 { 256 } else { 512 }));
         if dtype != Dtype::Bool {
             modules.push(narrow(File::Matmul).of(dtype).with("RANK", 2));
-            modules.push(narrow(File::Matmul).of(dtype).with("INDEX", "i64").with("WIDTH", 16 / dtype.size()));
+            modules
+                .push(narrow(File::Matmul).of(dtype).with("INDEX", "i64").with("WIDTH", 16 / dtype.size()));
         }
     }
     for (dtype, total, op) in [

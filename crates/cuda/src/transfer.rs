@@ -43,7 +43,8 @@ struct Lane([Stage; 2]);
 
 impl Lane {
     fn new(stream: &Stream) -> Result<Self> {
-        let stage = || Allocation::locked(stream.device, STAGE).map(|memory| Stage { memory, used: 0, busy: None });
+        let stage =
+            || Allocation::locked(stream.device, STAGE).map(|memory| Stage { memory, used: 0, busy: None });
         Ok(Self([stage()?, stage()?]))
     }
 
@@ -76,14 +77,16 @@ impl Lane {
             let [next, earlier] = &mut self.0;
             if let Some(piece) = &piece {
                 // SAFETY: the stage is idle and has room, and the caller vouches for the source.
-                let status = unsafe { (driver.cuMemcpyDtoHAsync_v2)(next.start(), from, piece.len(), stream.handle) };
+                let status =
+                    unsafe { (driver.cuMemcpyDtoHAsync_v2)(next.start(), from, piece.len(), stream.handle) };
                 driver.check(status, "copy from the device")?;
                 next.busy = Some(stream.mark()?);
             }
             if let Some(arrived) = std::mem::replace(&mut arriving, piece) {
                 earlier.settle()?;
                 // SAFETY: that many bytes have just been copied to the stage.
-                arrived.copy_from_slice(unsafe { std::slice::from_raw_parts(earlier.start(), arrived.len()) });
+                arrived
+                    .copy_from_slice(unsafe { std::slice::from_raw_parts(earlier.start(), arrived.len()) });
             }
             self.0.swap(0, 1);
         }
@@ -99,13 +102,17 @@ impl Staging {
     /// Copies `from` to the device after the stream's work so far. It is not read once this returns.
     pub(crate) fn upload(&self, stream: &Stream, from: &[u8], to: Address) -> Result<()> {
         let share = share(from.len());
-        self.spread(stream, from.chunks(share).zip((to..).step_by(share)), |lane, (from, to)| lane.upload(stream, from, to))
+        self.spread(stream, from.chunks(share).zip((to..).step_by(share)), |lane, (from, to)| {
+            lane.upload(stream, from, to)
+        })
     }
 
     /// Fills `to` from the device.
     pub(crate) fn download(&self, stream: &Stream, from: Address, to: &mut [u8]) -> Result<()> {
         let share = share(to.len());
-        self.spread(stream, to.chunks_mut(share).zip((from..).step_by(share)), |lane, (to, from)| lane.download(stream, from, to))
+        self.spread(stream, to.chunks_mut(share).zip((from..).step_by(share)), |lane, (to, from)| {
+            lane.download(stream, from, to)
+        })
     }
 
     /// Runs `copy` on each share, on a thread and a lane of its own.
@@ -119,14 +126,18 @@ impl Staging {
         let work = || {
             let spare = self.0.lock().pop();
             let mut lane = spare.map_or_else(|| Lane::new(stream), Ok)?;
-            let outcome = std::iter::from_fn(|| shares.lock().next()).try_for_each(|share| copy(&mut lane, share));
+            let outcome =
+                std::iter::from_fn(|| shares.lock().next()).try_for_each(|share| copy(&mut lane, share));
             self.0.lock().push(lane);
             outcome
         };
         thread::scope(|scope| {
             // The share of a thread that cannot be started falls to the others.
-            let helpers: Vec<_> = (0..helpers).filter_map(|_| thread::Builder::new().spawn_scoped(scope, work).ok()).collect();
-            helpers.into_iter().fold(work(), |outcome, helper| outcome.and(helper.join().expect("copies do not panic")))
+            let helpers: Vec<_> =
+                (0..helpers).filter_map(|_| thread::Builder::new().spawn_scoped(scope, work).ok()).collect();
+            helpers
+                .into_iter()
+                .fold(work(), |outcome, helper| outcome.and(helper.join().expect("copies do not panic")))
         })
     }
 }

@@ -20,14 +20,20 @@ impl Gpu {
         let (device, steps) = (&self.0, &fused.program.instructions);
         let known = |step: &unipool_ir::Instruction| match step.expr {
             Expr::Counter(_) if fused.counters.iter().any(|&axis| fused.shape[axis] > 1 << 31) => false,
-            _ => device.has(step.dtype) && step.expr.operands().all(|a| wgsl::knows(step.expr, steps[a].dtype)),
+            _ => {
+                device.has(step.dtype) && step.expr.operands().all(|a| wgsl::knows(step.expr, steps[a].dtype))
+            }
         };
-        let moves_bits = matches!(steps[..], [only] if matches!(only.expr, Expr::Load(_) | Expr::Constant(_)));
+        let moves_bits =
+            matches!(steps[..], [only] if matches!(only.expr, Expr::Load(_) | Expr::Constant(_)));
         let totals = steps.iter().filter(|step| matches!(step.expr, Expr::Reduce(..))).count();
         let row_fits = || {
             let room = device.machine.window.unwrap_or(usize::MAX) / 4;
-            let fits = |(dtype, layout): &(Dtype, &Layout)| layout.pick(fused.reduced.iter()).span().len() * dtype.size() <= room;
-            let visits = fused.reduced.select(&fused.shape).iter().product::<usize>() * (usize::from(fused.program.stages()) + 1);
+            let fits = |(dtype, layout): &(Dtype, &Layout)| {
+                layout.pick(fused.reduced.iter()).span().len() * dtype.size() <= room
+            };
+            let visits = fused.reduced.select(&fused.shape).iter().product::<usize>()
+                * (usize::from(fused.program.stages()) + 1);
             operands.iter().all(fits) && visits <= if device.software { 1 << 22 } else { 1 << 30 }
         };
         (moves_bits || steps.iter().all(known))
@@ -54,7 +60,11 @@ impl Backend for Gpu {
     fn allocate(&self, bytes: usize, visibility: Visibility) -> Result<Box<dyn Memory>> {
         // wgpu clears its own buffers first, which is a waste where shared ones are as fast.
         let shared = visibility == Visibility::Shared || self.0.info.unified;
-        Ok(Box::new(if shared { Allocation::shared(&self.0, bytes) } else { Allocation::private(&self.0, bytes) }?))
+        Ok(Box::new(if shared {
+            Allocation::shared(&self.0, bytes)
+        } else {
+            Allocation::private(&self.0, bytes)
+        }?))
     }
 
     unsafe fn import(&self, memory: Foreign, bytes: usize) -> Result<Box<dyn Memory>> {

@@ -95,7 +95,8 @@ impl Device {
         use wgpu::ErrorFilter::{Internal, OutOfMemory, Validation};
         let scopes = [OutOfMemory, Validation, Internal].map(|filter| self.raw.push_error_scope(filter));
         let value = catch_unwind(AssertUnwindSafe(action));
-        let failures: Vec<_> = scopes.into_iter().rev().filter_map(|scope| pollster::block_on(scope.pop())).collect();
+        let failures: Vec<_> =
+            scopes.into_iter().rev().filter_map(|scope| pollster::block_on(scope.pop())).collect();
         match (self.lost.get(), failures.last(), value) {
             (Some(cause), ..) => Err(error!(Runtime, "[wgpu] The device is lost: {cause}")),
             (_, Some(wgpu::Error::OutOfMemory { .. }), _) => Err(error!(Memory, "[wgpu] Out of GPU memory.")),
@@ -130,18 +131,32 @@ impl Device {
         };
         let entries: Vec<_> = (0..=operands as u32).map(entry).collect();
         let compiled = self.checked(|| {
-            let descriptor = wgpu::ShaderModuleDescriptor { label: None, source: wgpu::ShaderSource::Wgsl(source.into()) };
-            let checks = wgpu::ShaderRuntimeChecks { force_loop_bounding: false, ..wgpu::ShaderRuntimeChecks::checked() };
+            let descriptor =
+                wgpu::ShaderModuleDescriptor { label: None, source: wgpu::ShaderSource::Wgsl(source.into()) };
+            let checks = wgpu::ShaderRuntimeChecks {
+                force_loop_bounding: false,
+                ..wgpu::ShaderRuntimeChecks::checked()
+            };
             // SAFETY: every loop in our shaders ends, and all other checks stay on.
             let module = unsafe { self.raw.create_shader_module_trusted(descriptor, checks) };
-            let layout = self.raw.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor { label: None, entries: &entries });
-            let whole = wgpu::PipelineLayoutDescriptor { label: None, bind_group_layouts: &[Some(&layout)], immediate_size: 0 };
+            let layout = self.raw.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor {
+                label: None,
+                entries: &entries,
+            });
+            let whole = wgpu::PipelineLayoutDescriptor {
+                label: None,
+                bind_group_layouts: &[Some(&layout)],
+                immediate_size: 0,
+            };
             let compute = self.raw.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
                 label: None,
                 layout: Some(&self.raw.create_pipeline_layout(&whole)),
                 module: &module,
                 entry_point: None,
-                compilation_options: wgpu::PipelineCompilationOptions { constants: &[], zero_initialize_workgroup_memory: false },
+                compilation_options: wgpu::PipelineCompilationOptions {
+                    constants: &[],
+                    zero_initialize_workgroup_memory: false,
+                },
                 cache: None,
             });
             Arc::new(Pipeline { compute, layout })
@@ -154,8 +169,10 @@ impl Device {
 /// Parses and checks a shader, for a device that has every dtype.
 pub(crate) fn validate(source: &str) -> Result<(naga::Module, naga::valid::ModuleInfo)> {
     let invalid = |report: String| error!(Runtime, "[wgpu] A shader is invalid: {report}");
-    let module = naga::front::wgsl::parse_str(source).map_err(|fault| invalid(fault.emit_to_string(source)))?;
-    let mut validator = naga::valid::Validator::new(naga::valid::ValidationFlags::all(), naga::valid::Capabilities::all());
+    let module =
+        naga::front::wgsl::parse_str(source).map_err(|fault| invalid(fault.emit_to_string(source)))?;
+    let mut validator =
+        naga::valid::Validator::new(naga::valid::ValidationFlags::all(), naga::valid::Capabilities::all());
     let info = validator.validate(&module).map_err(|fault| invalid(fault.emit_to_string(source)))?;
     Ok((module, info))
 }

@@ -19,7 +19,8 @@ const SOURCES: [&str; 4] = [
 ];
 
 static DEFINITIONS: LazyLock<HashMap<&str, &str>> = LazyLock::new(|| {
-    let starts = SOURCES.iter().flat_map(|source| source.match_indices("\nfn ").map(|(at, _)| &source[at + 1..]));
+    let starts =
+        SOURCES.iter().flat_map(|source| source.match_indices("\nfn ").map(|(at, _)| &source[at + 1..]));
     let definition = |text: &'static str| {
         let line = text.lines().next()?;
         let end = if line.ends_with('}') { line.len() } else { text.find("\n}")? + 2 };

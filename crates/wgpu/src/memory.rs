@@ -54,11 +54,15 @@ impl Allocation {
 
     pub(crate) fn shared(device: &Device, bytes: usize) -> Result<Self> {
         // Asking to write as well would make the CPU's reads uncached.
-        let outer = describe(device, bytes + ALIGNMENT, USAGE | BufferUsages::MAP_READ).ok_or_else(|| exhausted(bytes))?;
+        let outer = describe(device, bytes + ALIGNMENT, USAGE | BufferUsages::MAP_READ)
+            .ok_or_else(|| exhausted(bytes))?;
         let inner = hal::BufferDescriptor {
             label: None,
             size: outer.size,
-            usage: BufferUses::MAP_READ | BufferUses::STORAGE_READ_WRITE | BufferUses::COPY_SRC | BufferUses::COPY_DST,
+            usage: BufferUses::MAP_READ
+                | BufferUses::STORAGE_READ_WRITE
+                | BufferUses::COPY_SRC
+                | BufferUses::COPY_DST,
             memory_flags: hal::MemoryFlags::PREFER_COHERENT,
         };
         // SAFETY: the buffer is made on this device as `outer` describes it, and then either destroyed
@@ -66,9 +70,14 @@ impl Allocation {
         unsafe {
             let raw = device.raw.as_hal::<Api>().ok_or_else(|| exhausted(bytes))?;
             let (buffer, _) = raw.create_buffer(&inner).map_err(|_| exhausted(bytes))?;
-            let Some(mapping) = raw.map_buffer(&buffer, 0..outer.size).ok().filter(|mapping| mapping.is_coherent) else {
+            let Some(mapping) =
+                raw.map_buffer(&buffer, 0..outer.size).ok().filter(|mapping| mapping.is_coherent)
+            else {
                 raw.destroy_buffer(buffer);
-                return Err(error!(Runtime, "[wgpu] {} has no memory that the CPU can share.", device.info.name));
+                return Err(error!(
+                    Runtime,
+                    "[wgpu] {} has no memory that the CPU can share.", device.info.name
+                ));
             };
             let buffer = device.checked(|| device.raw.create_buffer_from_hal::<Api>(buffer, &outer))?;
             let start = mapping.ptr.align_offset(ALIGNMENT);
@@ -95,7 +104,12 @@ impl Allocation {
 
 fn describe(device: &Device, bytes: usize, usage: BufferUsages) -> Option<wgpu::BufferDescriptor<'static>> {
     let size = bytes as u64;
-    (size <= device.limits.max_buffer_size).then_some(wgpu::BufferDescriptor { label: None, size, usage, mapped_at_creation: false })
+    (size <= device.limits.max_buffer_size).then_some(wgpu::BufferDescriptor {
+        label: None,
+        size,
+        usage,
+        mapped_at_creation: false,
+    })
 }
 
 fn exhausted(bytes: usize) -> Error {

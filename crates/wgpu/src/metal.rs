@@ -28,13 +28,22 @@ pub(crate) fn memory(device: &wgpu::Device) -> Option<usize> {
 ///
 /// # Safety
 /// The bytes must stay mapped for as long as the buffer is used.
-pub(crate) unsafe fn import(device: &metal::Device, bytes: Range<usize>) -> Option<(metal::Buffer, Range<usize>)> {
+pub(crate) unsafe fn import(
+    device: &metal::Device,
+    bytes: Range<usize>,
+) -> Option<(metal::Buffer, Range<usize>)> {
     let page = if cfg!(target_arch = "aarch64") { 1 << 14 } else { 1 << 12 };
     let pages = bytes.start / page * page..bytes.end.next_multiple_of(page);
-    let (start, options) = (NonNull::new(with_exposed_provenance_mut(pages.start))?, MTLResourceOptions::StorageModeShared);
+    let (start, options) =
+        (NonNull::new(with_exposed_provenance_mut(pages.start))?, MTLResourceOptions::StorageModeShared);
     // SAFETY: the pages are whole and the caller keeps them mapped; with no deallocator they stay its own.
     unsafe {
-        let buffer = device.raw_device().newBufferWithBytesNoCopy_length_options_deallocator(start, pages.len(), options, None)?;
+        let buffer = device.raw_device().newBufferWithBytesNoCopy_length_options_deallocator(
+            start,
+            pages.len(),
+            options,
+            None,
+        )?;
         Some((metal::Device::buffer_from_raw(buffer), pages))
     }
 }

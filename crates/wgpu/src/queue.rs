@@ -45,26 +45,56 @@ pub(crate) fn submit<'a>(
 impl Recorder {
     pub(crate) fn new(device: Arc<Device>) -> Result<Self> {
         let usage = wgpu::BufferUsages::UNIFORM | wgpu::BufferUsages::COPY_DST;
-        let descriptor = wgpu::BufferDescriptor { label: None, size: ARGUMENT_BYTES as u64, usage, mapped_at_creation: false };
+        let descriptor = wgpu::BufferDescriptor {
+            label: None,
+            size: ARGUMENT_BYTES as u64,
+            usage,
+            mapped_at_creation: false,
+        };
         let argument_buffer = device.checked(|| device.raw.create_buffer(&descriptor))?;
-        Ok(Self { device, dispatches: Vec::new(), arguments: Vec::new(), argument_buffer, shared: Vec::new() })
+        Ok(Self {
+            device,
+            dispatches: Vec::new(),
+            arguments: Vec::new(),
+            argument_buffer,
+            shared: Vec::new(),
+        })
     }
 
-    pub(crate) fn fused(&mut self, fused: &Fused, inputs: &[Operand], outputs: &[Operand], scratch: &dyn Scratch) -> Result<()> {
+    pub(crate) fn fused(
+        &mut self,
+        fused: &Fused,
+        inputs: &[Operand],
+        outputs: &[Operand],
+        scratch: &dyn Scratch,
+    ) -> Result<()> {
         let device = self.device.clone();
         schedule(fused, inputs, outputs, &device.machine, scratch, &mut |dispatch| {
             let variant = &dispatch.variant;
-            let compile = || device.compile(&wgsl::generated(variant, device.software), dispatch.windows.len());
+            let compile =
+                || device.compile(&wgsl::generated(variant, device.software), dispatch.windows.len());
             let pipeline = device.generated.get(variant, compile)?;
             let mut words = vec![0];
             variant.arguments(|argument| words.push(dispatch.argument(argument) as u32));
-            words.extend(dispatch.constants().iter().flat_map(|value| [value.bits() as u32, (value.bits() >> 32) as u32]));
+            words.extend(
+                dispatch
+                    .constants()
+                    .iter()
+                    .flat_map(|value| [value.bits() as u32, (value.bits() >> 32) as u32]),
+            );
             self.record(pipeline, &words, &dispatch.windows, dispatch.groups, dispatch.parts)
         })
     }
 
     /// Adds a dispatch of `groups` by `parts` workgroups. A few more groups than that may run.
-    pub(crate) fn record(&mut self, pipeline: Arc<Pipeline>, words: &[u32], windows: &[Window], groups: usize, parts: usize) -> Result<()> {
+    pub(crate) fn record(
+        &mut self,
+        pipeline: Arc<Pipeline>,
+        words: &[u32],
+        windows: &[Window],
+        groups: usize,
+        parts: usize,
+    ) -> Result<()> {
         let bytes = size_of_val(words).next_multiple_of(16);
         if self.arguments.len() + bytes > ARGUMENT_BYTES {
             self.flush()?;
@@ -74,14 +104,21 @@ impl Recorder {
         let alignment = device.limits.min_uniform_buffer_offset_alignment as usize;
         self.arguments.resize((start + bytes).next_multiple_of(alignment), 0);
 
-        let operands = windows.iter().map(|window| (&Allocation::of(window.memory).buffer, window.bytes.clone()));
-        let entries: Vec<_> = ([(&self.argument_buffer, start..start + bytes)].into_iter().chain(operands).zip(0..))
-            .map(|((buffer, bytes), binding)| {
-                let (offset, size) = (bytes.start as u64, NonZeroU64::new(bytes.len().next_multiple_of(4) as u64));
-                wgpu::BindGroupEntry { binding, resource: wgpu::BindingResource::Buffer(wgpu::BufferBinding { buffer, offset, size }) }
-            })
-            .collect();
-        let descriptor = wgpu::BindGroupDescriptor { label: None, layout: &pipeline.layout, entries: &entries };
+        let operands =
+            windows.iter().map(|window| (&Allocation::of(window.memory).buffer, window.bytes.clone()));
+        let entries: Vec<_> =
+            ([(&self.argument_buffer, start..start + bytes)].into_iter().chain(operands).zip(0..))
+                .map(|((buffer, bytes), binding)| {
+                    let (offset, size) =
+                        (bytes.start as u64, NonZeroU64::new(bytes.len().next_multiple_of(4) as u64));
+                    wgpu::BindGroupEntry {
+                        binding,
+                        resource: wgpu::BindingResource::Buffer(wgpu::BufferBinding { buffer, offset, size }),
+                    }
+                })
+                .collect();
+        let descriptor =
+            wgpu::BindGroupDescriptor { label: None, layout: &pipeline.layout, entries: &entries };
         let bindings = device.checked(|| device.raw.create_bind_group(&descriptor))?;
 
         let shared = windows.iter().filter(|window| window.memory.host_address().is_some());
@@ -128,7 +165,11 @@ impl Queue for Recorder {
             last[..rest.len()].copy_from_slice(rest);
             device.checked(|| {
                 device.queue.write_buffer(&to.buffer, at as u64, words);
-                device.queue.write_buffer(&to.buffer, (at + words.len()) as u64, &last[..rest.len().next_multiple_of(4)]);
+                device.queue.write_buffer(
+                    &to.buffer,
+                    (at + words.len()) as u64,
+                    &last[..rest.len().next_multiple_of(4)],
+                );
             })?;
             // Each piece has staging memory of its own until it has arrived.
             if piece.len() == TRANSFER {
@@ -142,7 +183,9 @@ impl Queue for Recorder {
     unsafe fn launch(&mut self, launch: Launch<'_>, scratch: &dyn Scratch) -> Result<Option<Verdict>> {
         match launch.kernel {
             Kernel::Fused(fused) => self.fused(fused, launch.inputs, launch.outputs, scratch).map(|()| None),
-            Kernel::Routine(routine) => routines::launch(self, routine, launch.inputs, &launch.outputs[0], scratch),
+            Kernel::Routine(routine) => {
+                routines::launch(self, routine, launch.inputs, &launch.outputs[0], scratch)
+            }
         }
     }
 

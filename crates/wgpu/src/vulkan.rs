@@ -22,7 +22,8 @@ pub(crate) fn open(
     let wgpu::DeviceDescriptor { required_features, required_limits, memory_hints, .. } = descriptor;
     // SAFETY: the callback only adds a supported extension, and the device is opened as described.
     unsafe {
-        let opened = raw.open_with_callback(*required_features, required_limits, memory_hints, Some(extend))?;
+        let opened =
+            raw.open_with_callback(*required_features, required_limits, memory_hints, Some(extend))?;
         Ok(adapter.create_device_from_hal(opened, descriptor)?)
     }
 }
@@ -35,14 +36,20 @@ pub(crate) fn memory(device: &wgpu::Device) -> Option<usize> {
         raw.shared_instance().raw_instance().get_physical_device_memory_properties(raw.raw_physical_device())
     };
     let heaps = properties.memory_heaps_as_slice().iter();
-    heaps.filter(|heap| heap.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL)).map(|heap| heap.size as usize).max()
+    heaps
+        .filter(|heap| heap.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL))
+        .map(|heap| heap.size as usize)
+        .max()
 }
 
 /// A buffer over the pages that hold `bytes`, and the addresses that it covers.
 ///
 /// # Safety
 /// The bytes must stay mapped for as long as the buffer is used.
-pub(crate) unsafe fn import(device: &vulkan::Device, bytes: Range<usize>) -> Option<(vulkan::Buffer, Range<usize>)> {
+pub(crate) unsafe fn import(
+    device: &vulkan::Device,
+    bytes: Range<usize>,
+) -> Option<(vulkan::Buffer, Range<usize>)> {
     const HOST: vk::ExternalMemoryHandleTypeFlags = vk::ExternalMemoryHandleTypeFlags::HOST_ALLOCATION_EXT;
     if !device.enabled_device_extensions().contains(&external_memory_host::NAME) {
         return None;
@@ -64,7 +71,9 @@ pub(crate) unsafe fn import(device: &vulkan::Device, bytes: Range<usize>) -> Opt
     // SAFETY: the pointer is aligned as the device asks.
     unsafe { query(raw.handle(), HOST, pointer, &mut allowed) }.result().ok()?;
     let mut external = vk::ExternalMemoryBufferCreateInfo::default().handle_types(HOST);
-    let usage = vk::BufferUsageFlags::STORAGE_BUFFER | vk::BufferUsageFlags::TRANSFER_SRC | vk::BufferUsageFlags::TRANSFER_DST;
+    let usage = vk::BufferUsageFlags::STORAGE_BUFFER
+        | vk::BufferUsageFlags::TRANSFER_SRC
+        | vk::BufferUsageFlags::TRANSFER_DST;
     let description = vk::BufferCreateInfo::default().size(size).usage(usage).push_next(&mut external);
 
     // SAFETY: the handles are made here, and either destroyed here or given to the result. The caller
@@ -75,11 +84,15 @@ pub(crate) unsafe fn import(device: &vulkan::Device, bytes: Range<usize>) -> Opt
         let coherent = |index: u32| {
             types.memory_types[index as usize].property_flags.contains(vk::MemoryPropertyFlags::HOST_COHERENT)
         };
-        let memory = (0..types.memory_type_count).find(|&index| usable >> index & 1 == 1 && coherent(index)).and_then(|index| {
-            let mut source = vk::ImportMemoryHostPointerInfoEXT::default().handle_type(HOST).host_pointer(pointer);
-            let request = vk::MemoryAllocateInfo::default().allocation_size(size).memory_type_index(index);
-            raw.allocate_memory(&request.push_next(&mut source), None).ok()
-        });
+        let memory = (0..types.memory_type_count)
+            .find(|&index| usable >> index & 1 == 1 && coherent(index))
+            .and_then(|index| {
+                let mut source =
+                    vk::ImportMemoryHostPointerInfoEXT::default().handle_type(HOST).host_pointer(pointer);
+                let request =
+                    vk::MemoryAllocateInfo::default().allocation_size(size).memory_type_index(index);
+                raw.allocate_memory(&request.push_next(&mut source), None).ok()
+            });
         if let Some(memory) = memory {
             if raw.bind_buffer_memory(buffer, memory, 0).is_ok() {
                 return Some((vulkan::Buffer::from_raw_managed(buffer, memory, 0, size), pages));

@@ -58,7 +58,11 @@ impl Wgsl {
         for (index, Binding { atomic, .. }) in self.0.iter().enumerate() {
             // Two ranges of one buffer may be bound at once only if both are writable.
             let word = if *atomic { "atomic<u32>" } else { "u32" };
-            _ = writeln!(text, "@group(0) @binding({}) var<storage, read_write> m{index}: array<{word}>;", index + 1);
+            _ = writeln!(
+                text,
+                "@group(0) @binding({}) var<storage, read_write> m{index}: array<{word}>;",
+                index + 1
+            );
         }
         _ = writeln!(
             text,
@@ -66,11 +70,16 @@ impl Wgsl {
              fn main(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) at: vec3u, \
              @builtin(num_workgroups) grid: vec3u) {{ run(i32(thread), i32(at.x + at.z * grid.x), i32(at.y)); }}"
         );
-        library::link(text)
+        let linked = library::link(text);
+        if linked.contains("f64") { format!("enable wgpu_f64;\n{linked}") } else { linked }
     }
 
     fn word(&self, operand: usize, index: &str) -> String {
-        if self.0[operand].atomic { format!("atomicLoad(&m{operand}[{index}])") } else { format!("m{operand}[{index}]") }
+        if self.0[operand].atomic {
+            format!("atomicLoad(&m{operand}[{index}])")
+        } else {
+            format!("m{operand}[{index}]")
+        }
     }
 }
 
@@ -92,7 +101,11 @@ impl Dialect for Wgsl {
     }
 
     fn literal(&self, value: Scalar) -> String {
-        decoded(value.dtype(), &format!("{}u ^ p.zero", value.bits() as u32), &format!("{}u", value.bits() >> 32))
+        decoded(
+            value.dtype(),
+            &format!("{}u ^ p.zero", value.bits() as u32),
+            &format!("{}u", value.bits() >> 32),
+        )
     }
 
     fn constant(&self, index: usize, dtype: Dtype) -> String {
@@ -104,7 +117,11 @@ impl Dialect for Wgsl {
     }
 
     fn binary(&self, op: BinaryOp, dtype: Dtype, a: &str, b: &str) -> String {
-        call("fit", op.dtype(dtype).unwrap_or(dtype), &call(&function_name(op), dtype.widened(), &format!("{a}, {b}")))
+        call(
+            "fit",
+            op.dtype(dtype).unwrap_or(dtype),
+            &call(&function_name(op), dtype.widened(), &format!("{a}, {b}")),
+        )
     }
 
     fn cast(&self, from: Dtype, to: Dtype, a: &str) -> String {
@@ -113,7 +130,9 @@ impl Dialect for Wgsl {
             (from, Dtype::Bool) => call("is_nonzero", from, a),
             (Dtype::C64, _) => self.cast(Dtype::F32, to, &format!("{a}.x")),
             (from, Dtype::C64) => format!("vec2f({}, 0.0)", self.cast(from, Dtype::F32, a)),
-            (from, _) if from.is_float() && to.is_integer() => call(&format!("saturate_{}", suffix(from)), to, a),
+            (from, _) if from.is_float() && to.is_integer() => {
+                call(&format!("saturate_{}", suffix(from)), to, a)
+            }
             // Widening and changing the sign at once would leave open which comes first.
             (from, Dtype::U64) if from.is_signed() => format!("u64(i64({a}))"),
             (from, Dtype::I64) if from.is_unsigned() => format!("i64(u64({a}))"),
@@ -132,14 +151,24 @@ impl Dialect for Wgsl {
     fn load(&self, operand: usize, at: &str, width: usize, name: &str) -> (String, Vec<String>) {
         let dtype = self.0[operand].dtype;
         let (size, mut statements) = (dtype.size(), String::new());
-        let first = if size < 4 { format!("({at} >> {}u)", 2 / size) } else { format!("{at} * {}", size / 4) };
+        let first =
+            if size < 4 { format!("({at} >> {}u)", 2 / size) } else { format!("{at} * {}", size / 4) };
         // A pack of less than a word may start anywhere in one.
-        let shift = if size * width < 4 { format!(" >> (u32({at} * {}) & 31u)", 8 * size) } else { String::new() };
+        let shift =
+            if size * width < 4 { format!(" >> (u32({at} * {}) & 31u)", 8 * size) } else { String::new() };
         for word in 0..(size * width).div_ceil(4) {
-            _ = write!(statements, "let {name}_{word} = {}{shift}; ", self.word(operand, &format!("{first} + {word}")));
+            _ = write!(
+                statements,
+                "let {name}_{word} = {}{shift}; ",
+                self.word(operand, &format!("{first} + {word}"))
+            );
         }
         let value = |byte: usize| {
-            decoded(dtype, &format!("{name}_{} >> {}u", byte / 4, byte % 4 * 8), &format!("{name}_{}", byte / 4 + 1))
+            decoded(
+                dtype,
+                &format!("{name}_{} >> {}u", byte / 4, byte % 4 * 8),
+                &format!("{name}_{}", byte / 4 + 1),
+            )
         };
         (statements, (0..width).map(|point| value(point * size)).collect())
     }
@@ -148,14 +177,20 @@ impl Dialect for Wgsl {
         let Binding { dtype, atomic } = self.0[operand];
         let (size, bits) = (dtype.size(), 8 * dtype.size());
         let joined = |values: &[String]| {
-            let placed = |(point, value): (usize, &String)| format!("({} << {}u)", call("encode", dtype, value), point * bits);
+            let placed = |(point, value): (usize, &String)| {
+                format!("({} << {}u)", call("encode", dtype, value), point * bits)
+            };
             values.iter().enumerate().map(placed).collect::<Vec<_>>().join(" | ")
         };
-        let first = if size < 4 { format!("({at} >> {}u)", 2 / size) } else { format!("{at} * {}", size / 4) };
+        let first =
+            if size < 4 { format!("({at} >> {}u)", 2 / size) } else { format!("{at} * {}", size / 4) };
         if atomic {
             let (word, mask) = (format!("&m{operand}[{first}]"), (1u64 << (bits * values.len())) - 1);
             let shift = format!("(u32({at} * {bits}) & 31u)");
-            return format!("atomicAnd({word}, ~({mask}u << {shift})); atomicOr({word}, ({}) << {shift});", joined(values));
+            return format!(
+                "atomicAnd({word}, ~({mask}u << {shift})); atomicOr({word}, ({}) << {shift});",
+                joined(values)
+            );
         }
         let write = |(index, values): (usize, &[String])| match size {
             8 => format!(

@@ -33,7 +33,8 @@ fn with_written_padding(on: Launcher, conv: &Conv, [input, weight, output]: [&Op
     let mut unpadded = conv.clone();
     let (mut whole, mut shared) = (input.layout.shape.clone(), input.layout.shape.clone());
     for (index, axis) in unpadded.axes.iter_mut().enumerate() {
-        (whole[index + 1], shared[index + 1]) = (covered(axis), axis.input.min(covered(axis).saturating_sub(axis.padding)));
+        (whole[index + 1], shared[index + 1]) =
+            (covered(axis), axis.input.min(covered(axis).saturating_sub(axis.padding)));
         *axis = ConvAxis { input: covered(axis), padding: 0, ..*axis };
     }
     let size = whole.iter().try_fold(1usize, |size, &length| size.checked_mul(length));
@@ -41,11 +42,23 @@ fn with_written_padding(on: Launcher, conv: &Conv, [input, weight, output]: [&Op
         return Ok(false);
     }
     let padded = temporary(on.scratch, input.dtype, &whole)?;
-    let offset = conv.axes.iter().zip(&padded.layout.strides[1..]).map(|(axis, &stride)| axis.padding * stride as usize).sum();
-    let inside = Operand { layout: Layout { shape: shared.clone(), strides: padded.layout.strides.clone(), offset }, ..padded };
+    let offset = conv
+        .axes
+        .iter()
+        .zip(&padded.layout.strides[1..])
+        .map(|(axis, &stride)| axis.padding * stride as usize)
+        .sum();
+    let inside = Operand {
+        layout: Layout { shape: shared.clone(), strides: padded.layout.strides.clone(), offset },
+        ..padded
+    };
     let used = Operand { layout: Layout { shape: shared, ..input.layout.clone() }, ..*input };
     let clear = |array: &Operand| {
-        on.fused(&Fused::fill(&array.layout.shape, Scalar::from_i128(0, array.dtype)), &[], std::slice::from_ref(array))
+        on.fused(
+            &Fused::fill(&array.layout.shape, Scalar::from_i128(0, array.dtype)),
+            &[],
+            std::slice::from_ref(array),
+        )
     };
     if conv.role != ConvRole::Input {
         clear(&padded)?;
@@ -66,7 +79,8 @@ fn own_kernel(on: Launcher, conv: &Conv, a: &Operand, b: &Operand, result: &Oper
         ConvProduct::new(conv, [a, b, result].map(|operand| &operand.layout.shape[..]));
     let sizes = [a, b, result].map(|operand| operand.layout.size()).into_iter();
     let reaches = conv.axes.iter().map(|axis| covered(axis) + axis.padding + axis.stride);
-    let module = Module::new(File::Conv, sizes.chain(reaches)).of(result.dtype).with("ROLE", conv.role as usize);
+    let module =
+        Module::new(File::Conv, sizes.chain(reaches)).of(result.dtype).with("ROLE", conv.role as usize);
     let mut arguments = Arguments::default()
         .arrays([Some(result)])
         .sizes([m, n, k, batch_step, row_step])
@@ -75,7 +89,12 @@ fn own_kernel(on: Launcher, conv: &Conv, a: &Operand, b: &Operand, result: &Oper
         .divisor(filters)
         .sizes([conv.groups, conv.axes.iter().map(|axis| axis.window).product()]);
     for [input, window, output, stride, dilation, padding] in axes {
-        arguments = arguments.divisor(input).divisor(window).divisor(output).divisor(stride).sizes([dilation, padding]);
+        arguments = arguments
+            .divisor(input)
+            .divisor(window)
+            .divisor(output)
+            .divisor(stride)
+            .sizes([dilation, padding]);
     }
     on.blocks(&module, c"convolve", conv.groups * m.div_ceil(TILE) * n.div_ceil(TILE), 256, &arguments)
 }

@@ -98,7 +98,13 @@ pub(super) fn is_available() -> bool {
 }
 
 /// Runs the product, or returns false if cuBLASLt is missing or will not.
-pub(super) fn multiply(on: Launcher, tf32: bool, product: &Product, sides: [&Operand; 2], output: &Operand) -> Result<bool> {
+pub(super) fn multiply(
+    on: Launcher,
+    tf32: bool,
+    product: &Product,
+    sides: [&Operand; 2],
+    output: &Operand,
+) -> Result<bool> {
     let Product { m, n, k, strides, ref batch } = *product;
     let (dtype, state) = (output.dtype, &on.vendors.cublas);
     let Some(lt) = dtype.is_inexact().then(Lt::get).and_then(Result::ok) else { return Ok(false) };
@@ -110,37 +116,61 @@ pub(super) fn multiply(on: Launcher, tf32: bool, product: &Product, sides: [&Ope
     let results = Layout::contiguous(&[&batch.shape[..], &[m * n]].concat()).pick(0..batch.shape.len());
     let starts = [(sides[1], product.batch_of(1)), (sides[0], product.batch_of(0)), (output, results)];
     let longest = (0..batch.shape.len()).max_by_key(|&axis| batch.shape[axis]);
-    let looped = starts.each_ref().map(|(_, start)| start.pick((0..batch.shape.len()).filter(|&axis| Some(axis) != longest)));
+    let looped = starts
+        .each_ref()
+        .map(|(_, start)| start.pick((0..batch.shape.len()).filter(|&axis| Some(axis) != longest)));
     let matrix = |index: usize, shape: [usize; 2], strides: [isize; 2]| {
         let (operand, start) = &starts[index];
         let steps = looped[index].strides.iter().map(|&stride| (stride as usize * dtype.size()) as u64);
         Some(Matrix {
             shape: [shape[1], shape[0]],
-            order: Layout { shape: shape[..].into(), strides: strides[..].into(), offset: 0 }.matrix_order()?,
+            order: Layout { shape: shape[..].into(), strides: strides[..].into(), offset: 0 }
+                .matrix_order()?,
             batch_stride: longest.map_or(0, |axis| start.strides[axis] as usize),
             alignment: 1 << steps.fold(address(operand) | 16, |bits, step| bits | step).trailing_zeros(),
         })
     };
-    let (Some(a), Some(b), Some(c), ..=MOST_CALLS) =
-        (matrix(0, [k, n], strides[1]), matrix(1, [m, k], strides[0]), matrix(2, [m, n], [n as isize, 1]), looped[0].size())
-    else {
+    let (Some(a), Some(b), Some(c), ..=MOST_CALLS) = (
+        matrix(0, [k, n], strides[1]),
+        matrix(1, [m, k], strides[0]),
+        matrix(2, [m, n], [n as isize, 1]),
+        looped[0].size(),
+    ) else {
         return Ok(false);
     };
-    let problem = Problem { dtype, tf32, matrices: [a, b, c], batch: longest.map_or(1, |axis| batch.shape[axis]) };
-    let Some(plan) = state.plans.get(&problem, || Ok(plan(lt, handle, &problem).map(Arc::new)))? else { return Ok(false) };
+    let problem =
+        Problem { dtype, tf32, matrices: [a, b, c], batch: longest.map_or(1, |axis| batch.shape[axis]) };
+    let Some(plan) = state.plans.get(&problem, || Ok(plan(lt, handle, &problem).map(Arc::new)))? else {
+        return Ok(false);
+    };
 
     let bytes = plan.choice.workspace;
     let workspace = if bytes > 0 { Allocation::of(on.scratch.allocate(bytes)?).address } else { 0 };
     // As a `complex64`, the bits of a single-precision one have a zero imaginary part.
     let one = if dtype == Dtype::F64 { 1f64.to_bits() } else { 1f32.to_bits().into() };
     for call in 0..looped[0].size() {
-        let [a, b, c] = [0, 1, 2].map(|index| address(starts[index].0) + (looped[index].locate(call) * dtype.size()) as u64);
+        let [a, b, c] = [0, 1, 2]
+            .map(|index| address(starts[index].0) + (looped[index].locate(call) * dtype.size()) as u64);
         let [a_layout, b_layout, c_layout] = plan.layouts.each_ref().map(|layout| layout.handle);
         // SAFETY: the plan describes these operands, and the workspace is as large as it asked.
         let status = unsafe {
             (lt.cublasLtMatmul)(
-                handle.handle, plan.operation.handle, &one, a, a_layout, b, b_layout, &0, c, c_layout, c, c_layout,
-                &plan.choice.algorithm, workspace, bytes, on.stream.handle,
+                handle.handle,
+                plan.operation.handle,
+                &one,
+                a,
+                a_layout,
+                b,
+                b_layout,
+                &0,
+                c,
+                c_layout,
+                c,
+                c_layout,
+                &plan.choice.algorithm,
+                workspace,
+                bytes,
+                on.stream.handle,
             )
         };
         const NOT_SUPPORTED: i32 = 15;
@@ -155,7 +185,12 @@ pub(super) fn multiply(on: Launcher, tf32: bool, product: &Product, sides: [&Ope
 
 /// # Safety
 /// `value` must have the type of the attribute.
-unsafe fn set<T>(setter: unsafe extern "C" fn(Handle, i32, *const c_void, usize) -> i32, on: &Owned, attribute: i32, value: T) -> Option<()> {
+unsafe fn set<T>(
+    setter: unsafe extern "C" fn(Handle, i32, *const c_void, usize) -> i32,
+    on: &Owned,
+    attribute: i32,
+    value: T,
+) -> Option<()> {
     // SAFETY: the pointer and size describe `value`.
     accepted(unsafe { setter(on.handle, attribute, (&raw const value).cast(), size_of::<T>()) })
 }
@@ -175,8 +210,10 @@ fn plan(lt: &Lt, handle: &Owned, problem: &Problem) -> Option<Plan> {
     unsafe {
         let describe = |matrix: Matrix| {
             let MatrixOrder { transposed, leading } = matrix.order;
-            let [rows, columns] = [transposed, !transposed].map(|axis| matrix.shape[usize::from(axis)] as u64);
-            let create = |layout| (lt.cublasLtMatrixLayoutCreate)(layout, element, rows, columns, leading as i64);
+            let [rows, columns] =
+                [transposed, !transposed].map(|axis| matrix.shape[usize::from(axis)] as u64);
+            let create =
+                |layout| (lt.cublasLtMatrixLayoutCreate)(layout, element, rows, columns, leading as i64);
             let layout = Owned::new(create, lt.cublasLtMatrixLayoutDestroy)?;
             set(lt.cublasLtMatrixLayoutSetAttribute, &layout, BATCH_COUNT, batch)?;
             set(lt.cublasLtMatrixLayoutSetAttribute, &layout, BATCH_STRIDE, matrix.batch_stride as i64)?;
@@ -184,18 +221,39 @@ fn plan(lt: &Lt, handle: &Owned, problem: &Problem) -> Option<Plan> {
         };
         let [a, b, c] = problem.matrices;
         let layouts = [describe(a)?, describe(b)?, describe(c)?];
-        let operation = Owned::new(|made| (lt.cublasLtMatmulDescCreate)(made, compute, scale), lt.cublasLtMatmulDescDestroy)?;
+        let operation = Owned::new(
+            |made| (lt.cublasLtMatmulDescCreate)(made, compute, scale),
+            lt.cublasLtMatmulDescDestroy,
+        )?;
         for (attribute, matrix) in TRANSPOSE.into_iter().zip([a, b]) {
-            set(lt.cublasLtMatmulDescSetAttribute, &operation, attribute, i32::from(matrix.order.transposed))?;
+            set(
+                lt.cublasLtMatmulDescSetAttribute,
+                &operation,
+                attribute,
+                i32::from(matrix.order.transposed),
+            )?;
         }
-        let wishes = Owned::new(|made| (lt.cublasLtMatmulPreferenceCreate)(made), lt.cublasLtMatmulPreferenceDestroy)?;
+        let wishes =
+            Owned::new(|made| (lt.cublasLtMatmulPreferenceCreate)(made), lt.cublasLtMatmulPreferenceDestroy)?;
         set(lt.cublasLtMatmulPreferenceSetAttribute, &wishes, MAX_WORKSPACE, WORKSPACE)?;
         set(lt.cublasLtMatmulPreferenceSetAttribute, &wishes, REDUCTION_SCHEMES, REDUCE_IN_COMPUTE_TYPE)?;
         for (attribute, matrix) in MIN_ALIGNMENT.into_iter().zip([a, b, c, c]) {
             set(lt.cublasLtMatmulPreferenceSetAttribute, &wishes, attribute, matrix.alignment)?;
         }
-        let ([a, b, c], mut choice, mut found) = (layouts.each_ref().map(|layout| layout.handle), Choice::default(), 0);
-        accepted((lt.cublasLtMatmulAlgoGetHeuristic)(handle.handle, operation.handle, a, b, c, c, wishes.handle, 1, &mut choice, &mut found))?;
+        let ([a, b, c], mut choice, mut found) =
+            (layouts.each_ref().map(|layout| layout.handle), Choice::default(), 0);
+        accepted((lt.cublasLtMatmulAlgoGetHeuristic)(
+            handle.handle,
+            operation.handle,
+            a,
+            b,
+            c,
+            c,
+            wishes.handle,
+            1,
+            &mut choice,
+            &mut found,
+        ))?;
         (found == 1 && choice.state == 0).then_some(Plan { operation, layouts, choice })
     }
 }

@@ -113,19 +113,36 @@ pub(super) fn convolve(on: Launcher, conv: &Conv, parts: [&Operand; 3]) -> Resul
     };
     let Some(handle) = state.handle.get_or_init(create) else { return Ok(false) };
     let problem = (conv.clone(), dtype, parts.map(|part| part.layout.shape.clone()));
-    let Some(plan) = state.plans.get(&problem, || Ok(plan(cudnn, handle, &problem).map(Arc::new)))? else { return Ok(false) };
+    let Some(plan) = state.plans.get(&problem, || Ok(plan(cudnn, handle, &problem).map(Arc::new)))? else {
+        return Ok(false);
+    };
 
     let run = match conv.role {
         ConvRole::Output => cudnn.cudnnConvolutionForward,
         ConvRole::Input => cudnn.cudnnConvolutionBackwardData,
         ConvRole::Weight => cudnn.cudnnConvolutionBackwardFilter,
     };
-    let workspace = if plan.workspace > 0 { Allocation::of(on.scratch.allocate(plan.workspace)?).address } else { 0 };
+    let workspace =
+        if plan.workspace > 0 { Allocation::of(on.scratch.allocate(plan.workspace)?).address } else { 0 };
     let one = if dtype == Dtype::F64 { 1f64.to_bits() } else { 1f32.to_bits().into() };
     let [a, b, c] = order(conv.role).map(|part| (plan.arrays[part].handle, address(parts[part])));
     // SAFETY: the plan describes these operands, and the workspace is as large as it asked.
     let status = unsafe {
-        run(handle.handle, &one, a.0, a.1, b.0, b.1, plan.convolution.handle, plan.algorithm, workspace, plan.workspace, &0, c.0, c.1)
+        run(
+            handle.handle,
+            &one,
+            a.0,
+            a.1,
+            b.0,
+            b.1,
+            plan.convolution.handle,
+            plan.algorithm,
+            workspace,
+            plan.workspace,
+            &0,
+            c.0,
+            c.1,
+        )
     };
     Ok(status == 0)
 }
@@ -142,42 +159,102 @@ fn plan(cudnn: &Cudnn, handle: &Owned, (conv, dtype, shapes): &Problem) -> Optio
     let extra = usize::from(conv.axes.len() == 1);
     let [x, w, y] = shapes.each_ref().map(|shape| {
         let (last, spatial) = (shape[shape.len() - 1], &shape[1..shape.len() - 1]);
-        [&[shape[0], last], &[1][..extra], spatial].concat().into_iter().map(|length| length as i32).collect::<Vec<_>>()
+        [&[shape[0], last], &[1][..extra], spatial]
+            .concat()
+            .into_iter()
+            .map(|length| length as i32)
+            .collect::<Vec<_>>()
     });
     let each = |filler: i32, number: fn(&ConvAxis) -> usize| -> Vec<i32> {
         std::iter::repeat_n(filler, extra).chain(conv.axes.iter().map(|axis| number(axis) as i32)).collect()
     };
-    let (padding, stride, dilation) = (each(0, |axis| axis.padding), each(1, |axis| axis.stride), each(1, |axis| axis.dilation));
-    let (rank, math) = (x.len() as i32, if dtype.is_half() || (*dtype == Dtype::F32 && conv.tf32) { TENSOR_CORES } else { NO_TENSOR_CORES });
+    let (padding, stride, dilation) =
+        (each(0, |axis| axis.padding), each(1, |axis| axis.stride), each(1, |axis| axis.dilation));
+    let (rank, math) = (
+        x.len() as i32,
+        if dtype.is_half() || (*dtype == Dtype::F32 && conv.tf32) { TENSOR_CORES } else { NO_TENSOR_CORES },
+    );
     // The algorithms that sum products directly; those by FFT and Winograd lose digits.
     let (suggest, measure, direct): (_, _, &[i32]) = match conv.role {
-        ConvRole::Output => (cudnn.cudnnGetConvolutionForwardAlgorithm_v7, cudnn.cudnnGetConvolutionForwardWorkspaceSize, &[0, 1, 2]),
-        ConvRole::Input => (cudnn.cudnnGetConvolutionBackwardDataAlgorithm_v7, cudnn.cudnnGetConvolutionBackwardDataWorkspaceSize, &[0, 1]),
-        ConvRole::Weight => (cudnn.cudnnGetConvolutionBackwardFilterAlgorithm_v7, cudnn.cudnnGetConvolutionBackwardFilterWorkspaceSize, &[0, 1, 3]),
+        ConvRole::Output => (
+            cudnn.cudnnGetConvolutionForwardAlgorithm_v7,
+            cudnn.cudnnGetConvolutionForwardWorkspaceSize,
+            &[0, 1, 2],
+        ),
+        ConvRole::Input => (
+            cudnn.cudnnGetConvolutionBackwardDataAlgorithm_v7,
+            cudnn.cudnnGetConvolutionBackwardDataWorkspaceSize,
+            &[0, 1],
+        ),
+        ConvRole::Weight => (
+            cudnn.cudnnGetConvolutionBackwardFilterAlgorithm_v7,
+            cudnn.cudnnGetConvolutionBackwardFilterWorkspaceSize,
+            &[0, 1, 3],
+        ),
     };
     // SAFETY: each object goes with its own functions, and each list has the length that is given.
     unsafe {
         let tensor = |lengths: &[i32]| {
-            let made = Owned::new(|made| (cudnn.cudnnCreateTensorDescriptor)(made), cudnn.cudnnDestroyTensorDescriptor)?;
-            accepted((cudnn.cudnnSetTensorNdDescriptorEx)(made.handle, CHANNELS_LAST, element, rank, lengths.as_ptr())).map(|()| made)
+            let made = Owned::new(
+                |made| (cudnn.cudnnCreateTensorDescriptor)(made),
+                cudnn.cudnnDestroyTensorDescriptor,
+            )?;
+            accepted((cudnn.cudnnSetTensorNdDescriptorEx)(
+                made.handle,
+                CHANNELS_LAST,
+                element,
+                rank,
+                lengths.as_ptr(),
+            ))
+            .map(|()| made)
         };
-        let filter = Owned::new(|made| (cudnn.cudnnCreateFilterDescriptor)(made), cudnn.cudnnDestroyFilterDescriptor)?;
-        accepted((cudnn.cudnnSetFilterNdDescriptor)(filter.handle, element, CHANNELS_LAST, rank, w.as_ptr()))?;
+        let filter =
+            Owned::new(|made| (cudnn.cudnnCreateFilterDescriptor)(made), cudnn.cudnnDestroyFilterDescriptor)?;
+        accepted((cudnn.cudnnSetFilterNdDescriptor)(
+            filter.handle,
+            element,
+            CHANNELS_LAST,
+            rank,
+            w.as_ptr(),
+        ))?;
         let arrays = [tensor(&x)?, filter, tensor(&y)?];
-        let convolution = Owned::new(|made| (cudnn.cudnnCreateConvolutionDescriptor)(made), cudnn.cudnnDestroyConvolutionDescriptor)?;
+        let convolution = Owned::new(
+            |made| (cudnn.cudnnCreateConvolutionDescriptor)(made),
+            cudnn.cudnnDestroyConvolutionDescriptor,
+        )?;
         let (form, [a, b, c]) = (convolution.handle, order(conv.role).map(|part| arrays[part].handle));
-        accepted((cudnn.cudnnSetConvolutionNdDescriptor)(form, rank - 2, padding.as_ptr(), stride.as_ptr(), dilation.as_ptr(), CROSS_CORRELATION, sums))?;
+        accepted((cudnn.cudnnSetConvolutionNdDescriptor)(
+            form,
+            rank - 2,
+            padding.as_ptr(),
+            stride.as_ptr(),
+            dilation.as_ptr(),
+            CROSS_CORRELATION,
+            sums,
+        ))?;
         accepted((cudnn.cudnnSetConvolutionGroupCount)(form, conv.groups as i32))?;
         accepted((cudnn.cudnnSetConvolutionMathType)(form, math))?;
 
         let (mut candidates, mut found) = ([Candidate::default(); 16], 0);
-        accepted(suggest(handle.handle, a, b, form, c, candidates.len() as i32, &mut found, candidates.as_mut_ptr()))?;
-        let usable = |candidate: &&Candidate| candidate.status == 0 && candidate.deterministic == 1 && direct.contains(&candidate.algorithm);
-        let (algorithm, workspace) = candidates[..found as usize].iter().filter(usable).find_map(|candidate| {
-            let mut bytes = 0;
-            accepted(measure(handle.handle, a, b, form, c, candidate.algorithm, &mut bytes))?;
-            (bytes <= MOST_WORKSPACE).then_some((candidate.algorithm, bytes))
-        })?;
+        accepted(suggest(
+            handle.handle,
+            a,
+            b,
+            form,
+            c,
+            candidates.len() as i32,
+            &mut found,
+            candidates.as_mut_ptr(),
+        ))?;
+        let usable = |candidate: &&Candidate| {
+            candidate.status == 0 && candidate.deterministic == 1 && direct.contains(&candidate.algorithm)
+        };
+        let (algorithm, workspace) =
+            candidates[..found as usize].iter().filter(usable).find_map(|candidate| {
+                let mut bytes = 0;
+                accepted(measure(handle.handle, a, b, form, c, candidate.algorithm, &mut bytes))?;
+                (bytes <= MOST_WORKSPACE).then_some((candidate.algorithm, bytes))
+            })?;
         Some(Plan { arrays, convolution, algorithm, workspace })
     }
 }

@@ -98,7 +98,13 @@ pub(super) fn transform(on: Launcher, fft: &Fft, input: &Operand, output: &Opera
             let length = |back: usize| lengths.len().checked_sub(back).map_or(1, |axis| lengths[axis]);
             let ends = 2 - last % 2;
             let count = spectrum.layout.size() / terms * ends;
-            let arguments = Arguments::default().arrays([Some(&spectrum)]).sizes([length(3), length(2), terms, ends, count]);
+            let arguments = Arguments::default().arrays([Some(&spectrum)]).sizes([
+                length(3),
+                length(2),
+                terms,
+                ends,
+                count,
+            ]);
             on.threads(&Module::new(File::Fft, []), c"make_hermitian", count, &arguments)?;
             return execute(on, Kind::ToReal, true, &lengths, &spectrum, output);
         }
@@ -114,9 +120,16 @@ pub(super) fn transform(on: Launcher, fft: &Fft, input: &Operand, output: &Opera
 }
 
 /// Transforms `[.., ..outer, inner]` in place along the axes that one plan had no room for.
-fn transform_outer(on: Launcher, outer: &[usize], mut inner: usize, inverse: bool, array: &Operand) -> Result<()> {
+fn transform_outer(
+    on: Launcher,
+    outer: &[usize],
+    mut inner: usize,
+    inverse: bool,
+    array: &Operand,
+) -> Result<()> {
     for &length in outer.iter().rev() {
-        let layout = Layout::contiguous(&[array.layout.size() / (length * inner), length, inner]).pick([0, 2, 1]);
+        let layout =
+            Layout::contiguous(&[array.layout.size() / (length * inner), length, inner]).pick([0, 2, 1]);
         let turned = Operand { layout: Layout { offset: array.layout.offset, ..layout }, ..*array };
         let lines = temporary(on.scratch, Dtype::C64, &turned.layout.shape)?;
         on.copy(&turned, &lines)?;
@@ -127,7 +140,14 @@ fn transform_outer(on: Launcher, outer: &[usize], mut inner: usize, inverse: boo
     Ok(())
 }
 
-fn execute(on: Launcher, kind: Kind, inverse: bool, lengths: &[usize], input: &Operand, output: &Operand) -> Result<()> {
+fn execute(
+    on: Launcher,
+    kind: Kind,
+    inverse: bool,
+    lengths: &[usize],
+    input: &Operand,
+    output: &Operand,
+) -> Result<()> {
     let cufft = Cufft::get()?;
     let signal = if kind == Kind::ToReal { output } else { input };
     let batch = signal.layout.size() / lengths.iter().product::<usize>();
@@ -138,11 +158,28 @@ fn execute(on: Launcher, kind: Kind, inverse: bool, lengths: &[usize], input: &O
             check((cufft.cufftCreate)(&mut handle))?;
             let mut plan = Plan { cufft, handle, workspace: 0 };
             check((cufft.cufftSetAutoAllocation)(handle, 0))?;
-            check((cufft.cufftMakePlanMany64)(handle, rank, lengths.as_ptr(), null(), 1, 0, null(), 1, 0, kind as i32, batch, &mut plan.workspace))?;
+            check((cufft.cufftMakePlanMany64)(
+                handle,
+                rank,
+                lengths.as_ptr(),
+                null(),
+                1,
+                0,
+                null(),
+                1,
+                0,
+                kind as i32,
+                batch,
+                &mut plan.workspace,
+            ))?;
             check((cufft.cufftSetStream)(handle, on.stream.handle)).map(|()| Arc::new(plan))
         }
     })?;
-    let (from, to, workspace) = (address(input), address(output), Allocation::of(on.scratch.allocate(plan.workspace.max(1))?).address);
+    let (from, to, workspace) = (
+        address(input),
+        address(output),
+        Allocation::of(on.scratch.allocate(plan.workspace.max(1))?).address,
+    );
     // SAFETY: the plan describes these operands, and the workspace is as large as it asked.
     unsafe {
         check((cufft.cufftSetWorkArea)(plan.handle, workspace))?;

@@ -25,12 +25,20 @@ impl<'a> Indexing<'a> {
     fn new(axes: AxisSet, indexed: &Operand, indices: &'a [Operand<'a>], other: &Operand) -> Self {
         let shape = &indices[0].layout.shape;
         let (across, within) = other.layout.strides.split_at(shape.len());
-        let strides: SmallVec<[_; 4]> = indices.iter().map(|index| &index.layout.strides[..]).chain([across]).collect();
-        let (slice, slice_strides): (_, Strides) = (axes.remove(&indexed.layout.shape), axes.remove(&indexed.layout.strides));
-        let reaches = indices.iter().chain([indexed, other]).map(|operand| operand.layout.span().len().max(operand.layout.size()));
+        let strides: SmallVec<[_; 4]> =
+            indices.iter().map(|index| &index.layout.strides[..]).chain([across]).collect();
+        let (slice, slice_strides): (_, Strides) =
+            (axes.remove(&indexed.layout.shape), axes.remove(&indexed.layout.strides));
+        let reaches = indices
+            .iter()
+            .chain([indexed, other])
+            .map(|operand| operand.layout.span().len().max(operand.layout.size()));
         Self {
             indices,
-            axes: axes.iter().map(|axis| (indexed.layout.shape[axis], indexed.layout.strides[axis])).collect(),
+            axes: axes
+                .iter()
+                .map(|axis| (indexed.layout.shape[axis], indexed.layout.strides[axis]))
+                .collect(),
             positions: Walk::new(shape, 0..shape.len(), &strides),
             within: Walk::new(&slice, 0..slice.len(), &[&slice_strides, within]),
             reach: reaches.max().unwrap_or(0),
@@ -45,10 +53,12 @@ impl<'a> Indexing<'a> {
             && self.within.strides.iter().all(|strides| strides.last() == Some(&1))
         {
             let outer = self.within.strides.iter_mut().flat_map(|strides| strides.iter_mut().rev().skip(1));
-            let starts = self.axes.iter_mut().map(|(_, stride)| stride).chain(&mut self.positions.strides[others]);
+            let starts =
+                self.axes.iter_mut().map(|(_, stride)| stride).chain(&mut self.positions.strides[others]);
             let mut steps: SmallVec<[_; 8]> = outer.chain(starts).collect();
             let addresses = (address(indexed) | address(other)) as usize / size;
-            let bits = steps.iter().fold(*length | addresses | (16 / size), |bits, step| bits | step.unsigned_abs());
+            let bits =
+                steps.iter().fold(*length | addresses | (16 / size), |bits, step| bits | step.unsigned_abs());
             width = 1 << bits.trailing_zeros();
             *length /= width;
             steps.iter_mut().for_each(|step| **step /= width as isize);
@@ -67,7 +77,9 @@ impl<'a> Indexing<'a> {
     fn arguments(&self, report: &Report) -> Arguments {
         let indices = self.indices.iter().zip(&self.axes);
         Arguments::default()
-            .words(indices.flat_map(|(index, &(length, stride))| [address(index), length as u64, stride as u64]))
+            .words(
+                indices.flat_map(|(index, &(length, stride))| [address(index), length as u64, stride as u64]),
+            )
             .walk(&self.positions)
             .walk(&self.within)
             .divisor(self.within.size())
@@ -75,7 +87,14 @@ impl<'a> Indexing<'a> {
     }
 }
 
-pub(super) fn gather(on: Launcher, axes: AxisSet, source: &Operand, indices: &[Operand], output: &Operand, report: &Report) -> Result<()> {
+pub(super) fn gather(
+    on: Launcher,
+    axes: AxisSet,
+    source: &Operand,
+    indices: &[Operand],
+    output: &Operand,
+    report: &Report,
+) -> Result<()> {
     let mut indexing = Indexing::new(axes, source, indices, output);
     let unit = indexing.widen(source, output);
     let module = indexing.module(File::Gather).with("T", unit);
@@ -83,7 +102,13 @@ pub(super) fn gather(on: Launcher, axes: AxisSet, source: &Operand, indices: &[O
     let (positions, columns) = (indexing.positions.size(), indexing.within.size());
     let step = indexing.within.strides[0].last().map_or(0, |stride| stride.unsigned_abs());
     if positions.min(columns) >= 16 && indexing.axes.iter().any(|(_, stride)| stride.unsigned_abs() < step) {
-        return on.blocks(&module, c"gather_across", positions.div_ceil(32) * columns.div_ceil(32), 256, &arguments);
+        return on.blocks(
+            &module,
+            c"gather_across",
+            positions.div_ceil(32) * columns.div_ceil(32),
+            256,
+            &arguments,
+        );
     }
     on.blocks(&module, c"gather", (positions * columns).div_ceil(1024), 256, &arguments)
 }
@@ -137,17 +162,29 @@ pub(super) fn scatter(
         }
         Some(op) => {
             let module = indexing.module(File::Scatter).of(output.dtype).combining(op.combine());
-            let module = module.with("TOTAL", total.map_or("c128", element_type)).with("IS_SUM", u8::from(op == ReduceOp::Sum));
-            (module, if total == Some(target.dtype) { &[Phase::JoinInPlace] } else { &[Phase::Seed, Phase::Join, Phase::Finish] })
+            let module = module
+                .with("TOTAL", total.map_or("c128", element_type))
+                .with("IS_SUM", u8::from(op == ReduceOp::Sum));
+            (
+                module,
+                if total == Some(target.dtype) {
+                    &[Phase::JoinInPlace]
+                } else {
+                    &[Phase::Seed, Phase::Join, Phase::Finish]
+                },
+            )
         }
     };
 
     let (positions, columns) = (indexing.positions.size(), indexing.within.size());
-    let room = |wanted: bool, bytes: usize| wanted.then(|| temporary(on.scratch, Dtype::U8, &[bytes])).transpose();
+    let room =
+        |wanted: bool, bytes: usize| wanted.then(|| temporary(on.scratch, Dtype::U8, &[bytes])).transpose();
     let slices: usize = indexing.axes.iter().map(|(length, _)| length).product();
-    let owners = room(positions > 1 && phases != [Phase::JoinInPlace], slices * if module.is_wide() { 8 } else { 4 })?;
+    let owners =
+        room(positions > 1 && phases != [Phase::JoinInPlace], slices * if module.is_wide() { 8 } else { 4 })?;
     let totals = room(phases.contains(&Phase::Seed), positions * columns * total.map_or(16, Dtype::size))?;
-    let arguments = indexing.arguments(report).arrays([Some(updates), Some(target), owners.as_ref(), totals.as_ref()]);
+    let arguments =
+        indexing.arguments(report).arrays([Some(updates), Some(target), owners.as_ref(), totals.as_ref()]);
     widened.iter().try_for_each(|widened| on.copy(output, widened))?;
     for &phase in owners.iter().flat_map(|_| &[Phase::Clear, Phase::Claim]).chain(phases) {
         let threads = if phase <= Phase::Claim { positions } else { positions * columns };

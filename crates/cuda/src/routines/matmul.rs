@@ -30,20 +30,36 @@ pub(super) fn batched(on: Launcher, tf32: bool, sides: [&Operand; 2], output: &O
     tiled(on, &module, &product, output, arguments(&product, sides, output).walk(&product.batch))
 }
 
-pub(super) fn segmented(on: Launcher, sides: [&Operand; 2], segments: &Operand, output: &Operand, report: &Report) -> Result<()> {
+pub(super) fn segmented(
+    on: Launcher,
+    sides: [&Operand; 2],
+    segments: &Operand,
+    output: &Operand,
+    report: &Report,
+) -> Result<()> {
     let product = Product::new(&sides[0].layout, &sides[1].layout);
     let arguments = arguments(&product, sides, output).words([address(segments), report.address]);
     tiled(on, &module(sides, output).with("SEGMENTS", 1), &product, output, arguments)
 }
 
-pub(super) fn gathered(on: Launcher, tf32: bool, sides: [&Operand; 2], indices: [&Operand; 2], output: &Operand, report: &Report) -> Result<()> {
+pub(super) fn gathered(
+    on: Launcher,
+    tf32: bool,
+    sides: [&Operand; 2],
+    indices: [&Operand; 2],
+    output: &Operand,
+    report: &Report,
+) -> Result<()> {
     let product = Product::new(&sides[0].layout.pick(1..3), &sides[1].layout.pick(1..3));
     let Product { m, n, k, strides: [left, right], .. } = product;
     if m.min(n) >= TILE / 2 && output.dtype.is_inexact() && cublas::is_available() {
         return gather_then_multiply(on, tf32, sides, indices, output, report);
     }
-    let chosen = |side: usize| [address(indices[side]), sides[side].layout.shape[0] as u64, sides[side].layout.strides[0] as u64];
-    let arguments = arguments(&product, sides, output).words(chosen(0)).words(chosen(1)).words([report.address]);
+    let chosen = |side: usize| {
+        [address(indices[side]), sides[side].layout.shape[0] as u64, sides[side].layout.strides[0] as u64]
+    };
+    let arguments =
+        arguments(&product, sides, output).words(chosen(0)).words(chosen(1)).words([report.address]);
     let module = module(sides, output).with("INDEX", element_type(indices[0].dtype));
     if m > THIN {
         return tiled(on, &module, &product, output, arguments);
@@ -58,11 +74,21 @@ pub(super) fn gathered(on: Launcher, tf32: bool, sides: [&Operand; 2], indices: 
 }
 
 /// For matrices so large that tensor cores gain more than the copies cost.
-fn gather_then_multiply(on: Launcher, tf32: bool, sides: [&Operand; 2], indices: [&Operand; 2], output: &Operand, report: &Report) -> Result<()> {
+fn gather_then_multiply(
+    on: Launcher,
+    tf32: bool,
+    sides: [&Operand; 2],
+    indices: [&Operand; 2],
+    output: &Operand,
+    report: &Report,
+) -> Result<()> {
     let (count, dtype) = (indices[0].layout.size(), output.dtype);
     let sizes = sides.map(|side| side.layout.shape[1] * side.layout.shape[2]);
     let at_once = (GATHERED_BYTES / ((sizes[0] + sizes[1]) * dtype.size())).clamp(1, count);
-    let copies = [temporary(on.scratch, dtype, &[at_once * sizes[0]])?, temporary(on.scratch, dtype, &[at_once * sizes[1]])?];
+    let copies = [
+        temporary(on.scratch, dtype, &[at_once * sizes[0]])?,
+        temporary(on.scratch, dtype, &[at_once * sizes[1]])?,
+    ];
     let (m, n) = (sides[0].layout.shape[1], sides[1].layout.shape[2]);
     for first in (0..count).step_by(at_once) {
         let count = at_once.min(count - first);
@@ -82,7 +108,10 @@ fn gather_then_multiply(on: Launcher, tf32: bool, sides: [&Operand; 2], indices:
 
 /// The elements of a contiguous operand from `first` on.
 fn part<'a>(operand: &Operand<'a>, first: usize, shape: &[usize]) -> Operand<'a> {
-    Operand { layout: Layout { offset: operand.layout.offset + first, ..Layout::contiguous(shape) }, ..*operand }
+    Operand {
+        layout: Layout { offset: operand.layout.offset + first, ..Layout::contiguous(shape) },
+        ..*operand
+    }
 }
 
 fn module(sides: [&Operand; 2], output: &Operand) -> Module {
@@ -96,7 +125,13 @@ fn arguments(product: &Product, sides: [&Operand; 2], output: &Operand) -> Argum
     Arguments::default().arrays([Some(output)]).sizes([m, n, k, m * n, n]).words(matrix(0)).words(matrix(1))
 }
 
-fn tiled(on: Launcher, module: &Module, product: &Product, output: &Operand, arguments: Arguments) -> Result<()> {
+fn tiled(
+    on: Launcher,
+    module: &Module,
+    product: &Product,
+    output: &Operand,
+    arguments: Arguments,
+) -> Result<()> {
     let Product { m, n, .. } = *product;
     let blocks = output.layout.size() / (m * n) * m.div_ceil(TILE) * n.div_ceil(TILE);
     on.blocks(module, c"multiply", blocks, 256, &arguments)

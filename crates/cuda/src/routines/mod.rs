@@ -33,7 +33,10 @@ struct Owned {
 impl Owned {
     /// # Safety
     /// `destroy` must be the way to end what `create` makes.
-    unsafe fn new(create: impl FnOnce(*mut Handle) -> i32, destroy: unsafe extern "C" fn(Handle) -> i32) -> Option<Self> {
+    unsafe fn new(
+        create: impl FnOnce(*mut Handle) -> i32,
+        destroy: unsafe extern "C" fn(Handle) -> i32,
+    ) -> Option<Self> {
         let mut handle = 0;
         (create(&mut handle) == 0).then(|| Self { handle, destroy })
     }
@@ -59,7 +62,12 @@ pub(crate) fn supports(routine: &Routine) -> bool {
     }
 }
 
-pub(crate) fn launch(on: Launcher, routine: &Routine, inputs: &[Operand], output: &Operand) -> Result<Option<Verdict>> {
+pub(crate) fn launch(
+    on: Launcher,
+    routine: &Routine,
+    inputs: &[Operand],
+    output: &Operand,
+) -> Result<Option<Verdict>> {
     let checked = |index: &Operand, run: &dyn Fn(&Report) -> Result<()>| {
         let report = Report::new(on.stream.device)?;
         run(&report).map(|()| Some(report.verdict(index.dtype.is_signed())))
@@ -69,10 +77,14 @@ pub(crate) fn launch(on: Launcher, routine: &Routine, inputs: &[Operand], output
             return checked(&indices[0], &|report| index::gather(on, axes, source, indices, output, report));
         }
         (&Routine::Scatter { axes, combine }, [updates, indices @ ..]) => {
-            return checked(&indices[0], &|report| index::scatter(on, axes, combine, updates, indices, output, report));
+            return checked(&indices[0], &|report| {
+                index::scatter(on, axes, combine, updates, indices, output, report)
+            });
         }
         (&Routine::GatherMatmul { tf32 }, [a, b, left, right]) => {
-            return checked(left, &|report| matmul::gathered(on, tf32, [a, b], [left, right], output, report));
+            return checked(left, &|report| {
+                matmul::gathered(on, tf32, [a, b], [left, right], output, report)
+            });
         }
         (Routine::SegmentedMatmul { .. }, [a, b, segments]) => {
             return checked(segments, &|report| matmul::segmented(on, [a, b], segments, output, report));
@@ -84,7 +96,9 @@ pub(crate) fn launch(on: Launcher, routine: &Routine, inputs: &[Operand], output
         (&Routine::Scan { op, axis, reverse, inclusive }, [input]) => {
             sequence::scan(on, sequence::Scan { op, reverse, inclusive }, axis, input, output)
         }
-        (&(Routine::Sort { indices } | Routine::Partition { indices, .. }), [input]) => order::sort(on, indices, input, output),
+        (&(Routine::Sort { indices } | Routine::Partition { indices, .. }), [input]) => {
+            order::sort(on, indices, input, output)
+        }
         (&Routine::SearchSorted { right }, [rows, values]) => order::search(on, right, rows, values, output),
         _ => Err(error!(Runtime, "[cuda] There is no kernel for {routine:?}.")),
     }?;

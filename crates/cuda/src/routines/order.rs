@@ -17,7 +17,8 @@ fn last(operand: &Operand) -> usize {
 pub(super) fn sort(on: Launcher, indices: bool, input: &Operand, output: &Operand) -> Result<()> {
     let (size, item_words) = (last(input), if input.dtype.size() == 8 { 2 } else { 1 });
     let (rows, threads) = (input.layout.size() / size, 512 / item_words);
-    let (module, tile) = (Module::new(File::Sort, []).of(input.dtype).with("THREADS", threads), threads * EACH);
+    let (module, tile) =
+        (Module::new(File::Sort, []).of(input.dtype).with("THREADS", threads), threads * EACH);
     let pass = |kernel, blocks, run, runs: Option<&Operand>, merged: Option<&Operand>| {
         let result = Some(output).filter(|_| merged.is_none());
         let arguments = Arguments::default()
@@ -40,10 +41,19 @@ pub(super) fn sort(on: Launcher, indices: bool, input: &Operand, output: &Operan
     pass(c"merge_runs", blocks, run, Some(&runs), None)
 }
 
-pub(super) fn search(on: Launcher, right: bool, rows: &Operand, values: &Operand, output: &Operand) -> Result<()> {
+pub(super) fn search(
+    on: Launcher,
+    right: bool,
+    rows: &Operand,
+    values: &Operand,
+    output: &Operand,
+) -> Result<()> {
     let count = values.layout.size();
-    let arguments = Arguments::default()
-        .arrays([Some(rows), Some(values), Some(output)])
-        .sizes([last(rows), last(values), count, right.into()]);
+    let arguments = Arguments::default().arrays([Some(rows), Some(values), Some(output)]).sizes([
+        last(rows),
+        last(values),
+        count,
+        right.into(),
+    ]);
     on.threads(&Module::new(File::Search, []).of(rows.dtype), c"search_sorted", count, &arguments)
 }

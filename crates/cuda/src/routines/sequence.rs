@@ -16,11 +16,13 @@ pub(super) struct Scan {
 
 pub(super) fn scan(on: Launcher, how: Scan, axis: usize, input: &Operand, output: &Operand) -> Result<()> {
     let shape = &input.layout.shape;
-    let (outer, size, inner): (usize, _, usize) = (shape[..axis].iter().product(), shape[axis], shape[axis + 1..].iter().product());
+    let (outer, size, inner): (usize, _, usize) =
+        (shape[..axis].iter().product(), shape[axis], shape[axis + 1..].iter().product());
     let (kernel, team) = if inner == 1 && size > 32 { (c"scan_rows", 32) } else { (c"scan_columns", 1) };
     // Chunks cost a second read, so they are made only to fill the machine and to bound rounding.
     let to_fill = on.stream.device.machine.resident / (outer * inner * team);
-    let chunk = size.div_ceil(if to_fill >= 4 { 2 * to_fill } else { 1 }).next_multiple_of(64 * team).min(1 << 14);
+    let chunk =
+        size.div_ceil(if to_fill >= 4 { 2 * to_fill } else { 1 }).next_multiple_of(64 * team).min(1 << 14);
     let chunks = size.div_ceil(chunk);
 
     let (wide, count) = (input.dtype.widened(), outer * chunks * inner);
@@ -45,6 +47,7 @@ pub(super) fn scan(on: Launcher, how: Scan, axis: usize, input: &Operand, output
 pub(super) fn random_bits(on: Launcher, words: usize, keys: &Operand, output: &Operand) -> Result<()> {
     let pairs = words.div_ceil(2);
     let count = keys.layout.size() / 2 * pairs;
-    let arguments = Arguments::default().arrays([Some(keys), Some(output)]).divisor(pairs).sizes([words, count]);
+    let arguments =
+        Arguments::default().arrays([Some(keys), Some(output)]).divisor(pairs).sizes([words, count]);
     on.threads(&Module::new(File::Random, [2 * count]), c"random_bits", count, &arguments)
 }

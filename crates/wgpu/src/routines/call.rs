@@ -47,7 +47,11 @@ impl Shader {
         for (index, binding) in self.bindings.iter().enumerate() {
             let (holder, at) = (type_name(binding.dtype), format!("let at = place + p.offset{index};"));
             let (read, values) = dialect.load(index, "at", 1, "word");
-            _ = writeln!(code, "fn load{index}(place: i32) -> {holder} {{ {at} {read} return {}; }}", values[0]);
+            _ = writeln!(
+                code,
+                "fn load{index}(place: i32) -> {holder} {{ {at} {read} return {}; }}",
+                values[0]
+            );
             if binding.atomic || binding.dtype.size() >= 4 {
                 let write = dialect.store(index, "at", &["value".into()]);
                 _ = writeln!(code, "fn store{index}(place: i32, value: {holder}) {{ {at} {write} }}");
@@ -99,7 +103,8 @@ impl<'a> Call<'a> {
     }
 
     pub(super) fn binds(mut self, operand: &Operand<'a>, atomic: bool) -> Self {
-        let (base, span, size) = (Allocation::of(operand.memory).start, operand.layout.span(), operand.dtype.size());
+        let (base, span, size) =
+            (Allocation::of(operand.memory).start, operand.layout.span(), operand.dtype.size());
         let start = (base + span.start * size) / self.alignment * self.alignment;
         self.windows.push(Window { memory: operand.memory, bytes: start..base + span.end * size });
         self.offsets.push(((base + operand.layout.offset * size - start) / size) as u32);

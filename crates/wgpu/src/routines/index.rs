@@ -24,7 +24,10 @@ struct Report {
 impl Report {
     fn new(device: &Arc<Device>) -> Result<Self> {
         let spare = device.reports.lock().pop();
-        let report = Self { memory: Some(spare.map_or_else(|| Allocation::shared(device, 64), Ok)?), device: device.clone() };
+        let report = Self {
+            memory: Some(spare.map_or_else(|| Allocation::shared(device, 64), Ok)?),
+            device: device.clone(),
+        };
         // SAFETY: the memory is mapped and aligned, and no launch is using it.
         unsafe { report.words().write_volatile([0; 4]) };
         Ok(report)
@@ -42,7 +45,11 @@ impl Report {
         Box::new(move || {
             // SAFETY: the memory is mapped and aligned, and the launch has ended.
             let [failed, low, high, length] = unsafe { self.words().read_volatile() };
-            if failed == 0 { Ok(()) } else { Err(reported_index(u64::from(high) << 32 | u64::from(low), signed, length as usize)) }
+            if failed == 0 {
+                Ok(())
+            } else {
+                Err(reported_index(u64::from(high) << 32 | u64::from(low), signed, length as usize))
+            }
         })
     }
 }
@@ -72,13 +79,17 @@ fn resolve<'a>(
             strides: [words as isize, -(words as isize), 1][..].into(),
             offset: index.layout.offset * words,
         };
-        let call = Call::new(recorder, &[include_str!("../shaders/resolve.wgsl")], Dtype::U32).writes(&offsets);
-        (call.binds(&Operand { memory: report.memory(), dtype: Dtype::U32, layout: Layout::contiguous(&[4]) }, true))
-            .reads(&Operand { memory: index.memory, dtype: Dtype::U32, layout })
-            .walking(&index.layout)
-            .with(&[("words", words), ("is_signed", signed.into()), ("continues", count)])
-            .with(&[("size", indexed.shape[axis]), ("stride", indexed.strides[axis] as usize)])
-            .each(recorder, positions)?;
+        let call =
+            Call::new(recorder, &[include_str!("../shaders/resolve.wgsl")], Dtype::U32).writes(&offsets);
+        (call.binds(
+            &Operand { memory: report.memory(), dtype: Dtype::U32, layout: Layout::contiguous(&[4]) },
+            true,
+        ))
+        .reads(&Operand { memory: index.memory, dtype: Dtype::U32, layout })
+        .walking(&index.layout)
+        .with(&[("words", words), ("is_signed", signed.into()), ("continues", count)])
+        .with(&[("size", indexed.shape[axis]), ("stride", indexed.strides[axis] as usize)])
+        .each(recorder, positions)?;
     }
     Ok((offsets, report.verdict(signed)))
 }
@@ -115,20 +126,32 @@ pub(super) fn scatter(
 ) -> Result<Verdict> {
     let (offsets, verdict) = resolve(recorder, &output.layout, axes, indices, scratch)?;
     let [keys, sources] = ranked(recorder, &offsets, scratch)?;
-    let [updates, output] = [updates, output].map(|operand| if combine.is_some() { operand.clone() } else { as_bits(operand) });
-    let (positions, rank, slice) = (offsets.layout.size(), indices[0].layout.shape.len(), slice(&output.layout, axes));
+    let [updates, output] =
+        [updates, output].map(|operand| if combine.is_some() { operand.clone() } else { as_bits(operand) });
+    let (positions, rank, slice) =
+        (offsets.layout.size(), indices[0].layout.shape.len(), slice(&output.layout, axes));
     let places = positions * slice.size();
-    let totals = temporary(scratch, output.dtype.widened(), &[if combine.is_some() && positions > FAN { places } else { 1 }])?;
+    let totals = temporary(
+        scratch,
+        output.dtype.widened(),
+        &[if combine.is_some() && positions > FAN { places } else { 1 }],
+    )?;
     let mut gap = usize::from(combine.is_some());
     loop {
         let last = gap == 0 || gap * FAN >= positions;
         let call = Call::new(recorder, &[include_str!("../shaders/scatter.wgsl")], output.dtype);
-        (call.folding(combine.map(ReduceOp::combine)).writes(&output).writes(&totals).reads(&updates).reads(&keys).reads(&sources))
-            .walking(&updates.layout.pick(0..rank))
-            .walking(&updates.layout.pick(rank..updates.layout.shape.len()))
-            .walking(&slice)
-            .with(&[("positions", positions), ("slice", slice.size()), ("gap", gap), ("last", last.into())])
-            .each(recorder, places)?;
+        (call
+            .folding(combine.map(ReduceOp::combine))
+            .writes(&output)
+            .writes(&totals)
+            .reads(&updates)
+            .reads(&keys)
+            .reads(&sources))
+        .walking(&updates.layout.pick(0..rank))
+        .walking(&updates.layout.pick(rank..updates.layout.shape.len()))
+        .walking(&slice)
+        .with(&[("positions", positions), ("slice", slice.size()), ("gap", gap), ("last", last.into())])
+        .each(recorder, places)?;
         if last {
             return Ok(verdict);
         }

@@ -22,11 +22,17 @@ pub(crate) fn supports(device: &Device, routine: &Routine, operands: &[(Dtype, &
         Routine::Matmul { .. } => device.has(dtype),
         Routine::RandomBits(words) => *words < 1 << 31,
         Routine::Gather(_) => bindable() && call::fits(device, operands[operands.len() - 1].1, 4),
-        Routine::Scatter { combine, .. } => bindable() && sortable() && (combine.is_none() || device.has(dtype)),
-        Routine::Scan { op, .. } => bindable() && device.has(dtype) && crate::wgsl::knows(unipool_ir::Expr::Binary(*op, 0, 0), dtype),
+        Routine::Scatter { combine, .. } => {
+            bindable() && sortable() && (combine.is_none() || device.has(dtype))
+        }
+        Routine::Scan { op, .. } => {
+            bindable() && device.has(dtype) && crate::wgsl::knows(unipool_ir::Expr::Binary(*op, 0, 0), dtype)
+        }
         Routine::Sort { .. } | Routine::Partition { .. } => bindable() && sortable() && device.has(dtype),
         Routine::SearchSorted { .. } => bindable() && device.has(dtype),
-        Routine::Conv(conv) => bindable() && device.has(dtype) && product::can_convolve(device, conv, operands),
+        Routine::Conv(conv) => {
+            bindable() && device.has(dtype) && product::can_convolve(device, conv, operands)
+        }
         _ => false,
     }
 }
@@ -54,7 +60,9 @@ pub(crate) fn launch(
         (&(Routine::Sort { indices } | Routine::Partition { indices, .. }), [input]) => {
             order::sort(recorder, indices, input, output, scratch)
         }
-        (&Routine::SearchSorted { right }, [rows, values]) => order::search(recorder, right, rows, values, output),
+        (&Routine::SearchSorted { right }, [rows, values]) => {
+            order::search(recorder, right, rows, values, output)
+        }
         _ => Err(error!(Runtime, "[wgpu] There is no shader for {routine:?}.")),
     }?;
     Ok(None)

@@ -15,9 +15,18 @@ fn last(operand: &Operand) -> usize {
 }
 
 /// The keys of each row in order, two words to each, and the positions that they came from.
-pub(super) fn ranked<'a>(recorder: &mut Recorder, input: &Operand, scratch: &'a dyn Scratch) -> Result<[Operand<'a>; 2]> {
+pub(super) fn ranked<'a>(
+    recorder: &mut Recorder,
+    input: &Operand,
+    scratch: &'a dyn Scratch,
+) -> Result<[Operand<'a>; 2]> {
     let (places, size) = (input.layout.size(), last(input));
-    let pair = || Ok([temporary(scratch, Dtype::U32, &[places, 2])?, temporary(scratch, Dtype::U32, &input.layout.shape)?]);
+    let pair = || {
+        Ok([
+            temporary(scratch, Dtype::U32, &[places, 2])?,
+            temporary(scratch, Dtype::U32, &input.layout.shape)?,
+        ])
+    };
     let (mut sorted, mut spare): ([Operand; 2], _) = (pair()?, None);
     let call = Call::new(recorder, &[include_str!("../shaders/sort_runs.wgsl")], input.dtype);
     call.writes(&sorted[0]).writes(&sorted[1]).reads(input).with(&[("size", size)]).each(recorder, places)?;
@@ -32,7 +41,13 @@ pub(super) fn ranked<'a>(recorder: &mut Recorder, input: &Operand, scratch: &'a 
     Ok(sorted)
 }
 
-pub(super) fn sort(recorder: &mut Recorder, indices: bool, input: &Operand, output: &Operand, scratch: &dyn Scratch) -> Result<()> {
+pub(super) fn sort(
+    recorder: &mut Recorder,
+    indices: bool,
+    input: &Operand,
+    output: &Operand,
+    scratch: &dyn Scratch,
+) -> Result<()> {
     let [_, positions] = ranked(recorder, input, scratch)?;
     if indices {
         let copy = Fused::copy(&output.layout.shape, Dtype::U32, Dtype::U32);
@@ -40,10 +55,20 @@ pub(super) fn sort(recorder: &mut Recorder, indices: bool, input: &Operand, outp
     }
     let (input, output) = (as_bits(input), as_bits(output));
     let call = Call::new(recorder, &[include_str!("../shaders/sort_finish.wgsl")], input.dtype);
-    call.writes(&output).reads(&input).reads(&positions).with(&[("size", last(&input))]).each(recorder, input.layout.size())
+    call.writes(&output)
+        .reads(&input)
+        .reads(&positions)
+        .with(&[("size", last(&input))])
+        .each(recorder, input.layout.size())
 }
 
-pub(super) fn search(recorder: &mut Recorder, right: bool, rows: &Operand, values: &Operand, output: &Operand) -> Result<()> {
+pub(super) fn search(
+    recorder: &mut Recorder,
+    right: bool,
+    rows: &Operand,
+    values: &Operand,
+    output: &Operand,
+) -> Result<()> {
     let call = Call::new(recorder, &[include_str!("../shaders/search.wgsl")], rows.dtype);
     (call.writes(output).reads(rows).reads(values))
         .with(&[("size", last(rows)), ("values", last(values)), ("right", right.into())])

@@ -16,10 +16,17 @@ fn can_sum(device: &Device, terms: usize) -> bool {
     terms <= if device.software { 1 << 15 } else { 1 << 30 }
 }
 
-pub(super) fn matmul(recorder: &mut Recorder, left: &Operand, right: &Operand, output: &Operand, scratch: &dyn Scratch) -> Result<()> {
+pub(super) fn matmul(
+    recorder: &mut Recorder,
+    left: &Operand,
+    right: &Operand,
+    output: &Operand,
+    scratch: &dyn Scratch,
+) -> Result<()> {
     let (device, product) = (&recorder.device, Product::new(&left.layout, &right.layout));
     let Product { m, n, k, strides: [on_left, on_right], .. } = product;
-    let bindable = [left, right, output].iter().all(|operand| fits(device, &operand.layout, operand.dtype.size()));
+    let bindable =
+        [left, right, output].iter().all(|operand| fits(device, &operand.layout, operand.dtype.size()));
     if m.min(n) <= 4 || output.dtype == Dtype::C64 || !bindable || !can_sum(device, k) {
         let (fused, operands) = product_as_reduction(left, right, output);
         return recorder.fused(&fused, &operands[..2], &operands[2..], scratch);
@@ -30,17 +37,27 @@ pub(super) fn matmul(recorder: &mut Recorder, left: &Operand, right: &Operand, o
         .with(&[("m", m), ("n", n), ("k", k), ("batches", batches), ("batch_step", m * n), ("row_step", n)])
         .with(&[("left_row", on_left[0] as usize), ("left_column", on_left[1] as usize)])
         .with(&[("right_row", on_right[0] as usize), ("right_column", on_right[1] as usize)])
-        .with(&[("left_along_terms", (on_left[1] == 1).into()), ("right_along_terms", (on_right[0] == 1).into())])
+        .with(&[
+            ("left_along_terms", (on_left[1] == 1).into()),
+            ("right_along_terms", (on_right[0] == 1).into()),
+        ])
         .run(recorder, batches * m.div_ceil(TILE) * n.div_ceil(TILE))
 }
 
 pub(super) fn can_convolve(device: &Device, conv: &Conv, operands: &[(Dtype, &Layout)]) -> bool {
     let product = ConvProduct::new(conv, [0, 1, 2].map(|index| &operands[index].1.shape[..]));
-    let reach = |axis: &unipool_ir::ConvAxis| axis.output * axis.stride + axis.window * axis.dilation + axis.padding;
+    let reach =
+        |axis: &unipool_ir::ConvAxis| axis.output * axis.stride + axis.window * axis.dilation + axis.padding;
     can_sum(device, product.k) && conv.axes.iter().all(|axis| reach(axis) <= 1 << 30)
 }
 
-pub(super) fn convolve(recorder: &mut Recorder, conv: &Conv, a: &Operand, b: &Operand, output: &Operand) -> Result<()> {
+pub(super) fn convolve(
+    recorder: &mut Recorder,
+    conv: &Conv,
+    a: &Operand,
+    b: &Operand,
+    output: &Operand,
+) -> Result<()> {
     const NAMES: [[&str; 6]; 3] = [
         ["input0", "window0", "output0", "stride0", "dilation0", "padding0"],
         ["input1", "window1", "output1", "stride1", "dilation1", "padding1"],
@@ -51,7 +68,14 @@ pub(super) fn convolve(recorder: &mut Recorder, conv: &Conv, a: &Operand, b: &Op
     let geometry: Vec<_> = NAMES.into_iter().flatten().zip(axes.into_iter().flatten()).collect();
     let call = Call::new(recorder, &[TILES, include_str!("../shaders/conv.wgsl")], output.dtype);
     (call.writes(output).reads(a).reads(b).with(&geometry))
-        .with(&[("m", m), ("n", n), ("k", k), ("batches", conv.groups), ("batch_step", batch_step), ("row_step", row_step)])
+        .with(&[
+            ("m", m),
+            ("n", n),
+            ("k", k),
+            ("batches", conv.groups),
+            ("batch_step", batch_step),
+            ("row_step", row_step),
+        ])
         .with(&[("channels", channels), ("filters", filters), ("role", conv.role as usize)])
         .with(&[("left_along_terms", (conv.role != ConvRole::Weight).into())])
         .with(&[("right_along_terms", (conv.role == ConvRole::Output).into())])

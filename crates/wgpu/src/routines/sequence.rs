@@ -17,12 +17,21 @@ pub(super) struct Scan {
     pub inclusive: bool,
 }
 
-pub(super) fn scan(recorder: &mut Recorder, how: Scan, axis: usize, input: &Operand, output: &Operand, scratch: &dyn Scratch) -> Result<()> {
+pub(super) fn scan(
+    recorder: &mut Recorder,
+    how: Scan,
+    axis: usize,
+    input: &Operand,
+    output: &Operand,
+    scratch: &dyn Scratch,
+) -> Result<()> {
     let shape = &input.layout.shape;
-    let (outer, size, inner) = (shape[..axis].iter().product(), shape[axis], shape[axis + 1..].iter().product());
+    let (outer, size, inner) =
+        (shape[..axis].iter().product(), shape[axis], shape[axis + 1..].iter().product());
     let chunks = size.div_ceil(CHUNK);
     let pass = |recorder: &mut Recorder, result: &Operand, before: &Operand, totals: bool| {
-        let call = Call::new(recorder, &[include_str!("../shaders/scan.wgsl")], input.dtype).folding(Some(how.op));
+        let call =
+            Call::new(recorder, &[include_str!("../shaders/scan.wgsl")], input.dtype).folding(Some(how.op));
         (call.writes(result).reads(input).reads(before))
             .with(&[("size", size), ("inner", inner), ("chunks", chunks), ("totals", totals.into())])
             .with(&[("reverse", how.reverse.into()), ("inclusive", how.inclusive.into())])
@@ -38,12 +47,19 @@ pub(super) fn scan(recorder: &mut Recorder, how: Scan, axis: usize, input: &Oper
     pass(recorder, output, &before, false)
 }
 
-pub(super) fn random_bits(recorder: &mut Recorder, words: usize, keys: &Operand, output: &Operand) -> Result<()> {
+pub(super) fn random_bits(
+    recorder: &mut Recorder,
+    words: usize,
+    keys: &Operand,
+    output: &Operand,
+) -> Result<()> {
     // Each dispatch takes as many whole rows as a window holds, or a stretch of one row.
     let room = recorder.device.machine.window.unwrap_or(usize::MAX) / 16;
     let (rows, half) = (keys.layout.size() / 2, words.div_ceil(2));
     let rows_at_once = (room / words).max(1);
-    for (row, first) in (0..rows).step_by(rows_at_once).flat_map(|row| (0..half).step_by(room).map(move |first| (row, first))) {
+    for (row, first) in
+        (0..rows).step_by(rows_at_once).flat_map(|row| (0..half).step_by(room).map(move |first| (row, first)))
+    {
         let (rows, pairs) = (rows_at_once.min(rows - row), room.min(half - first));
         let whole_pairs = pairs.min(words / 2 - first);
         let stretch = |operand: &Operand, start: usize, length: usize| Layout {
@@ -57,7 +73,13 @@ pub(super) fn random_bits(recorder: &mut Recorder, words: usize, keys: &Operand,
         let call = Call::new(recorder, &[include_str!("../shaders/random.wgsl")], Dtype::U32);
         (call.writes(&of_output(first, pairs)).writes(&of_output(first + half, whole_pairs)))
             .reads(&Operand { layout: stretch(keys, 2 * row, 2 * rows), ..*keys })
-            .with(&[("words", words), ("pairs", pairs), ("whole_pairs", whole_pairs), ("first", first), ("second", half)])
+            .with(&[
+                ("words", words),
+                ("pairs", pairs),
+                ("whole_pairs", whole_pairs),
+                ("first", first),
+                ("second", half),
+            ])
             .each(recorder, rows * pairs)?;
     }
     Ok(())

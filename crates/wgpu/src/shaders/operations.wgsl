@@ -2,6 +2,8 @@
 
 fn add_ANY(a: T, b: T) -> T { return a + b; }
 fn subtract_ANY(a: T, b: T) -> T { return a - b; }
+// The compiler would take `x - x` for zero, were it to see that both are the same.
+fn subtract_FLOAT(a: T, b: T) -> T { return a - bitcast<T>(bitcast<U>(b) + U(p.zero)); }
 fn multiply_ANY(a: T, b: T) -> T { return a * b; }
 fn and_ANY(a: T, b: T) -> T { return a & b; }
 fn or_ANY(a: T, b: T) -> T { return a | b; }
