@@ -1,6 +1,6 @@
 """Reading and writing by index."""
 
-from table.rows import ALL, NUMBERS, ONCE, REAL_NUMBERS, lines, rows
+from table.rows import BOOL, ALL, NUMBERS, ONCE, REAL_NUMBERS, lines, rows
 
 ROWS = [
     *rows("""
@@ -22,6 +22,7 @@ ROWS = [
         a.at[i].multiply(v), a.at[1:, ::2].add(s) -> scattered(multiply, a, i, v), scattered(add, a, at[1:, ::2], s)
     """,
         NUMBERS,
+        differs=BOOL,
     ),
     *rows(
         "a.at[i].maximum(q), a.at[:, j].minimum(1) -> scattered(maximum, a, i, q), scattered(minimum, a, at[:, j], 1)",

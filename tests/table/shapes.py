@@ -32,7 +32,10 @@ ROWS = [
         a.split(2, axis=1), v.diag(1), x.moveaxis(0, 2) -> split(a, 2, 1), diag(v, 1), moveaxis(x, 0, 2)
     """),
     *rows("arange(5, dtype=D), arange(2, 11, 3, D), arange(3, 3, dtype=D)", NUMBERS[:-1]),
-    *rows("linspace(1, 4, 7, dtype=D), linspace(0, 1, 4, False, D), linspace(2, 3, 1, dtype=D)", FLOATS),
+    *rows(
+        "linspace(1, 4, 7, dtype=D), linspace(0, 1, 4, False, D), linspace(2, 3, 1, dtype=D) -> linspace(1, 4, 7), arange(4) / 4, array([2])",
+        FLOATS,
+    ),
     *rows(
         """
         arange(4), arange(1.0, 3), arange(5, 0, -2), arange(0, 1, 0.25), arange(5, 0), arange(3, step=2)

@@ -7,6 +7,7 @@ mod device;
 mod dtype;
 mod error;
 mod exchange;
+mod files;
 mod interpreter;
 mod ops;
 mod pool;
@@ -14,6 +15,7 @@ mod random;
 mod transforms;
 mod tree;
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 
 use pyo3::prelude::*;
@@ -38,6 +40,12 @@ const SUBMODULES: &[(&str, &str, Register)] = &[
     ("_pool", "What `unipool.pool` exports.", pool::register_pool),
 ];
 
+/// Runs the `unipool` command, and returns its exit status.
+#[pyfunction]
+fn _run_command(py: Python<'_>, arguments: Vec<OsString>) -> i32 {
+    py.detach(|| unipool_cli::run(arguments))
+}
+
 /// Names folders in which to look for NVIDIA's libraries.
 #[pyfunction]
 fn _add_library_dirs(folders: Vec<PathBuf>) {
@@ -50,7 +58,7 @@ fn _unipool(module: &Bound<'_, PyModule>) -> PyResult<()> {
     interpreter::install(py)?;
     module.add("_version", env!("CARGO_PKG_VERSION"))?;
     module.add("_MAX_RANK", unipool::MAX_RANK)?;
-    add!(module, functions: _add_library_dirs);
+    add!(module, functions: _run_command, _add_library_dirs);
     module.add("AxisError", error::axis_error(py)?)?;
     dtype::register(module)?;
     device::register(module)?;
@@ -58,6 +66,7 @@ fn _unipool(module: &Bound<'_, PyModule>) -> PyResult<()> {
     ops::register(module)?;
     array::register(module)?;
     transforms::register(module)?;
+    files::register(module)?;
 
     let machinery = py.import("importlib.machinery")?;
     for (name, doc, register) in SUBMODULES {

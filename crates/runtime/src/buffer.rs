@@ -103,6 +103,11 @@ impl Buffer {
         self.0.adopted
     }
 
+    /// Whether outside code can write its bytes now.
+    pub fn is_aliased(&self) -> bool {
+        self.0.contents.lock().aliases > 0
+    }
+
     /// Where its bytes will be once the work queued so far has run. This does not depend on timing.
     pub fn residence(&self) -> Residence {
         self.0.schedule.lock().residence

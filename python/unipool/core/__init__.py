@@ -13,6 +13,19 @@ from unipool.core._extras import (
     set_printoptions,
     set_wired_limit,
 )
+from unipool.core._files import (
+    FunctionExporter,
+    export_function,
+    export_to_dot,
+    exporter,
+    import_function,
+    load,
+    save,
+    save_gguf,
+    save_safetensors,
+    savez,
+    savez_compressed,
+)
 from unipool.core._transforms import checkpoint, compile, custom_function, grad, value_and_grad, vmap
 
 # Programs test this for MLX's features, so it is the release of MLX that this module follows.

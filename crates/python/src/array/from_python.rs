@@ -9,7 +9,7 @@ use crate::error::{Outcome, guard, raise, type_name};
 use crate::exchange;
 use crate::interpreter::waiting;
 
-/// `object` as an array. `copy` is as for `asarray`, but an array of ours is never copied.
+/// `object` as an array. `copy` is as for `asarray`.
 pub fn convert(object: &Bound<'_, PyAny>, dtype: Option<Dtype>, copy: Option<bool>) -> Outcome<Array> {
     let (number, items) = (as_number(object)?, Items::of(object));
     if copy == Some(false) && (number.is_some() || items.is_some()) {
@@ -26,6 +26,7 @@ pub fn convert(object: &Bound<'_, PyAny>, dtype: Option<Dtype>, copy: Option<boo
         if copy == Some(false) && dtype != array.dtype() {
             raise!(PyValueError, "[asarray] {} cannot become {dtype} without a copy.", array.dtype());
         }
+        let array = if copy == Some(true) { exchange::detached(object.py(), array)? } else { array };
         return Ok(ops::astype(&array, dtype)?);
     }
     match exchange::import(object, dtype, copy)? {

@@ -21,7 +21,7 @@ use unipool::{Array, Dtype, ops};
 use crate::arguments::{Ints, Out, Type};
 use crate::device::StreamArgument;
 use crate::error::{Outcome, guard, raise, type_name};
-use crate::exchange::{buffer, dlpack};
+use crate::exchange::{self, buffer, dlpack};
 use crate::interpreter::waiting;
 
 type Object<'py> = Bound<'py, PyAny>;
@@ -33,7 +33,7 @@ type Object<'py> = Bound<'py, PyAny>;
 ///
 /// `val` is a number, nested lists, or an array of any library, whose values are copied. Python's and
 /// NumPy's floats become float32 unless `dtype` says otherwise.
-#[pyclass(name = "array", module = "unipool.core", frozen, subclass, weakref)]
+#[pyclass(name = "array", module = "unipool.core", frozen, sequence, subclass, weakref)]
 pub struct PyArray(Mutex<Array>);
 
 impl From<Array> for PyArray {
@@ -445,12 +445,12 @@ impl PyArray {
         })
     }
 
-    fn __copy__(&self) -> Out {
-        Out(self.array())
+    fn __copy__(&self, py: Python<'_>) -> Outcome<Out> {
+        exchange::detached(py, self.array()).map(Out)
     }
 
-    fn __deepcopy__(&self, _memo: &Object<'_>) -> Out {
-        Out(self.array())
+    fn __deepcopy__(&self, memo: &Object<'_>) -> Outcome<Out> {
+        self.__copy__(memo.py())
     }
 
     fn __getstate__<'py>(&self, py: Python<'py>) -> Outcome<Bound<'py, PyTuple>> {

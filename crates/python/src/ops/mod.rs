@@ -33,7 +33,7 @@ const ALIASES: &[(&str, &str)] = &[
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     creation::register(module)?;
     elementwise::register(module)?;
-    products::register(module)?;
+    products::register_all(module)?;
     rearrange::register_all(module)?;
     reductions::register(module)?;
     ALIASES.iter().try_for_each(|(alias, name)| module.add(alias, module.getattr(name)?))

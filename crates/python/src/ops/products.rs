@@ -1,12 +1,13 @@
 //! Matrix products and their kin.
 
 use pyo3::prelude::*;
+use pyo3::types::PyTuple;
 use unipool::ops::{self, BlockMasks};
 use unipool::{Array, bridge};
 
-use crate::arguments::{Arr, Count, Ints, Value, argument, items};
+use crate::arguments::{Arr, Arrays, Count, Ints, Value, argument, items};
 use crate::declare::operations;
-use crate::error::raise;
+use crate::error::{Outcome, guard, raise};
 
 /// What `tensordot` sums over: the last and first so many axes, or those listed for each operand.
 enum Contracted {
@@ -51,6 +52,8 @@ operations! {
     fn outer(a: Arr, b: Arr, /, *) => ops::outer(&a, &b);
     /// The dot products of the vectors along `axis`, with `a` conjugated.
     fn vecdot(a: Arr, b: Arr, /, axis: isize = -1, *) => ops::vecdot(&a, &b, axis);
+    /// The sum of products that `subscripts` describes in NumPy's notation, such as "bij,bjk->bik".
+    fn einsum(subscripts: &str, *operands) => ops::einsum(subscripts, &operands.extract::<Arrays>()?);
     /// The Kronecker product.
     fn kron(a: Value, b: Value, *) => ops::kron(&a.array()?, &b.array()?);
     /// Products of the matrices that the indices pick from the flattened batches of `a` and `b`.
@@ -72,4 +75,22 @@ operations! {
     };
     /// The Walsh-Hadamard transform of the last axis, times `scale`: by default what makes it orthonormal.
     fn hadamard_transform(a: Arr, scale: Option<f64> = None, *) => ops::hadamard_transform(&a, scale);
+}
+
+/// The order in which `einsum` would contract its operands, and a summary of the cost.
+#[pyfunction(signature = (subscripts, *operands))]
+fn einsum_path<'py>(
+    py: Python<'py>,
+    subscripts: &str,
+    operands: Arrays,
+) -> Outcome<(Vec<Bound<'py, PyTuple>>, String)> {
+    let path = guard(|| Ok(ops::einsum_path(subscripts, &operands)?))?;
+    let summary =
+        format!("{subscripts}: {} operations, instead of {}\n", path.operations, path.naive_operations);
+    Ok((path.steps.into_iter().map(|step| PyTuple::new(py, step)).collect::<PyResult<_>>()?, summary))
+}
+
+pub fn register_all(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    crate::add!(module, functions: einsum_path);
+    register(module)
 }

@@ -27,11 +27,7 @@ impl Array {
     /// Evaluates it, and gives the text that `Display` would, or the error that it failed with.
     pub fn try_to_string(&self) -> Result<String> {
         let (view, mut text) = (self.read()?, OPENING.to_owned());
-        if self.size() == 0 {
-            text += "[]";
-        } else {
-            write_block(&mut text, &view, self.shape(), 0, 0);
-        }
+        write_block(&mut text, &view, self.shape(), 0, 0);
         Ok(format!("{text}, dtype={})", self.dtype()))
     }
 }

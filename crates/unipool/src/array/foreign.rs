@@ -110,6 +110,11 @@ pub struct Exported {
 
 #[doc(hidden)]
 impl Array {
+    /// Whether it has bytes that outside code can write.
+    pub fn is_aliased(&self) -> bool {
+        self.tensor().is_some_and(|tensor| tensor.buffer.is_aliased())
+    }
+
     /// Evaluates it, and says which processors have its bytes.
     pub fn residence(&self) -> Result<Residence> {
         Ok(self.evaluated()?.buffer.residence())

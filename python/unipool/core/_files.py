@@ -1,0 +1,212 @@
+"""Loading and saving: which format is meant, file objects, and the calling forms of exported functions."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import io
+import os
+from collections.abc import Callable
+from typing import IO, Any, Self, TypeGuard
+
+from unipool import _unipool as core
+
+_Path = str | os.PathLike[str]
+_File = _Path | IO[bytes]
+
+
+def _is_path(file: Any) -> TypeGuard[_Path]:
+    return isinstance(file, (str, os.PathLike))
+
+
+def _format_of(contents: bytes) -> str:
+    marks = {b"\x93NUMPY": "npy", b"PK": "npz", b"GGUF": "gguf"}
+    return next((format for mark, format in marks.items() if contents.startswith(mark)), "safetensors")
+
+
+def load(
+    file: Any,
+    /,
+    format: str | None = None,
+    return_metadata: bool = False,
+    *,
+    mmap: bool = False,
+    stream: Any = None,
+) -> Any:
+    """Reads an array from an npy file, or a dict of them from an npz, safetensors or gguf file.
+
+    The `format` is by default the extension of the name. From a path, an array's bytes are read when it is
+    evaluated; with `mmap` they are the file's own pages, so the file must not change while they are used.
+    `return_metadata` gives a pair of the arrays and a dict.
+    """
+    is_path = _is_path(file)
+    if not is_path and (isinstance(file, io.TextIOBase) or not hasattr(file, "read")):
+        raise ValueError(f"[load] expected a path or a binary file, not {type(file).__name__}")
+    if mmap and not is_path:
+        raise ValueError("[load] mmap needs a path")
+    name = file if is_path else getattr(file, "name", None)
+    if format is None and _is_path(name):
+        format = os.path.splitext(os.fspath(name))[1][1:] or None
+    if format is None and is_path:
+        raise ValueError(f"[load] {file} has no extension, so a format must be given")
+
+    if is_path and format in ("npz", "gguf") and not os.path.exists(file):
+        raise ValueError(f"[load] there is no file {file}")  # In MLX the other formats have another type.
+
+    source: Any = file if is_path else file.read()
+    format = format or _format_of(source)
+    with contextlib.nullcontext() if stream is None else core.stream(stream):
+        arrays, metadata = core._load(source, format, mmap)
+    if format == "npy" and not is_path and getattr(file, "seekable", bool)():
+        # As with NumPy, arrays that were saved one after another are loaded one after another.
+        field = 2 if source[6] == 1 else 4
+        end = 8 + field + int.from_bytes(source[8 : 8 + field], "little") + arrays.nbytes
+        file.seek(min(end - len(source), 0), os.SEEK_CUR)
+    if return_metadata and metadata is None:
+        raise ValueError(f"[load] the {format} format has no metadata")
+    return (arrays, metadata) if return_metadata else arrays
+
+
+def _with_extension(file: Any, extension: str) -> Any:
+    return os.fspath(file).removesuffix(extension) + extension if _is_path(file) else file
+
+
+def save(file: _File, arr: core.array) -> None:
+    """Writes an array in the npy format. Like the other savers, it adds the extension to a path without it."""
+    core._save_npy(_with_extension(file, ".npy"), arr)
+
+
+def _save_npz(file: Any, args: tuple[Any, ...], kwargs: dict[str, Any], compressed: bool) -> None:
+    unnamed = {f"arr_{number}": array for number, array in enumerate(args)}
+    if clashes := unnamed.keys() & kwargs.keys():
+        raise ValueError(f"[savez] {min(clashes)} is also the name of an array given by position")
+    if _is_path(file) and not os.path.isdir(os.path.dirname(file) or "."):
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), os.path.dirname(file))
+    core._save_npz(_with_extension(file, ".npz"), {**unnamed, **kwargs}, compressed)
+
+
+def savez(file: _File, /, *args: core.array, **kwargs: core.array) -> None:
+    """Writes arrays in the npz format, under their keywords or as `arr_0`, `arr_1` and so on."""
+    _save_npz(file, args, kwargs, compressed=False)
+
+
+def savez_compressed(file: _File, /, *args: core.array, **kwargs: core.array) -> None:
+    """Like `savez`, with compression."""
+    _save_npz(file, args, kwargs, compressed=True)
+
+
+def save_safetensors(
+    file: _File, arrays: dict[str, core.array], metadata: dict[str, str] | None = None
+) -> None:
+    """Writes named arrays and texts in the safetensors format."""
+    core._save_safetensors(
+        _with_extension(file, ".safetensors"), arrays, {} if metadata is None else metadata
+    )
+
+
+def save_gguf(
+    file: _File,
+    arrays: dict[str, core.array],
+    metadata: dict[str, core.array | str | list[str]] | None = None,
+) -> None:
+    """Writes named arrays in the GGUF format. Arrays in the metadata have at most one axis."""
+    core._save_gguf(_with_extension(file, ".gguf"), arrays, {} if metadata is None else metadata)
+
+
+def _arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Arrays may also come packed: as a tuple, a dict, or both."""
+    positional: Any = args
+    if (
+        not kwargs
+        and len(args) in (1, 2)
+        and isinstance(args[-1], dict)
+        and not isinstance(args[0], core.array)
+    ):
+        positional, kwargs = (args[0] if len(args) == 2 else ()), args[-1]
+    elif not kwargs and len(args) == 1 and isinstance(args[0], (list, tuple)):
+        positional = args[0]
+    if not isinstance(positional, (list, tuple)) or not all(
+        isinstance(value, core.array) for value in (*positional, *kwargs.values())
+    ):
+        raise ValueError("an exported function takes arrays, or a tuple of arrays and a dict of them")
+    return positional, kwargs
+
+
+class FunctionExporter:
+    """Traces a function for each call that it gets, and writes the traces when closed. See `exporter`."""
+
+    def __init__(self, file: _File, fun: Callable[..., Any], shapeless: bool, metadata: str | None) -> None:
+        self._traces: Any = None
+        if callable(file):
+            raise NotImplementedError("[export_function] takes a file: the graph has no form for a callback")
+        self._file, self._fun = file, fun
+        self._traces = core._Exporter(shapeless, metadata)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> None:
+        if self._traces is None:
+            raise RuntimeError("[exporter] it has been closed")
+        self._traces.trace(self._fun, *_arguments(args, kwargs))
+
+    def close(self) -> None:
+        """Writes the file."""
+        traces, self._traces = self._traces, None
+        if traces is not None:
+            traces.save(self._file)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: Any, *details: Any) -> None:
+        if kind is not None:
+            self._traces = None  # Whatever file is there stays.
+        self.close()
+
+    def __del__(self) -> None:
+        self.close()
+
+
+def exporter(
+    file: _File, fun: Callable[..., Any], *, shapeless: bool = False, metadata: str | None = None
+) -> FunctionExporter:
+    """Returns a context manager to call with each set of arguments that the file should serve."""
+    return FunctionExporter(file, fun, shapeless, metadata)
+
+
+def export_function(
+    file_or_callback: _File,
+    fun: Callable[..., Any],
+    /,
+    *args: Any,
+    shapeless: bool = False,
+    metadata: str | None = None,
+    **kwargs: Any,
+) -> None:
+    """Traces `fun` on arrays like these, and saves it with the arrays that it captures.
+
+    The format is unipool's own; `import_function` reads it, and so does Rust. With `shapeless`, the trace
+    serves other shapes of the same ranks.
+    """
+    with exporter(file_or_callback, fun, shapeless=shapeless, metadata=metadata) as trace:
+        trace(*args, **kwargs)
+
+
+def import_function(file: _Path, return_metadata: bool = False) -> Any:
+    """Reads an exported function, which returns a tuple; with `return_metadata`, also its text."""
+    imported = core._Imported(file)
+
+    def function(*args: Any, **kwargs: Any) -> tuple[core.array, ...]:
+        return imported.call(*_arguments(args, kwargs))
+
+    return (function, imported.metadata()) if return_metadata else function
+
+
+def export_to_dot(file: _Path | IO[str], /, *args: Any, **kwargs: core.array) -> None:
+    """Writes the unevaluated graph behind the arrays for Graphviz. Keywords give arrays their names."""
+    text = core._to_dot((args, kwargs), kwargs)
+    if isinstance(file, (str, os.PathLike)):
+        with open(file, "w", encoding="utf-8") as opened:
+            opened.write(text)
+    elif hasattr(file, "write"):
+        file.write(text)
+    else:
+        raise ValueError(f"[export_to_dot] expected a path or a text file, not {type(file).__name__}")
