@@ -1,0 +1,8 @@
+//! Tests of the Rust API. `UNIPOOL_GPU` chooses the GPU that they use beside the CPU.
+
+mod files;
+mod graphs;
+mod pool;
+mod streams;
+mod support;
+mod transforms;
