@@ -1,0 +1,184 @@
+"""Fusion and placement, seen through the counters, `explain` and `profile`."""
+
+import contextlib
+import io
+import json
+import os
+
+import numpy as np
+import pytest
+import unipool
+import unipool.core as mx
+from unipool import pool
+
+from support import python, same
+
+
+def evaluated(*shape):
+    x = mx.random.normal(shape)
+    mx.eval(x)
+    return x
+
+
+def cost(*arrays):
+    """The kernels and the bytes that evaluating takes."""
+    pool.reset_stats()
+    mx.eval(*arrays)
+    stats = pool.stats()
+    assert stats["cpu_fallbacks"] == 0
+    return stats["kernels"], stats["allocated_bytes"]
+
+
+def gelu(x, xp=mx):
+    return 0.5 * x * (1 + xp.tanh(0.7978845608 * (x + 0.044715 * x * x * x)))
+
+
+def layer_norm(x, xp=mx):
+    centred = x - x.mean(axis=-1, keepdims=True)
+    return centred / xp.sqrt((centred * centred).mean(axis=-1, keepdims=True) + 1e-5) * x[0]
+
+
+def softmax(x, xp=mx):
+    weights = xp.exp(x - x.max(axis=-1, keepdims=True))
+    return weights / weights.sum(axis=-1, keepdims=True)
+
+
+def strided(x, xp=mx):
+    return x.T * x[::-1] + x[:, :1] * xp.exp(x)
+
+
+def around_a_reduction(x, xp=mx):
+    return xp.sqrt((x * x).sum(axis=-1)) * x[1]
+
+
+@pytest.mark.parametrize("function", [gelu, layer_norm, softmax, strided, around_a_reduction])
+def test_a_chain_is_one_kernel_and_allocates_only_its_result(function, device):
+    x = evaluated(256, 256)
+    y = function(x)
+    assert cost(y) == (1, y.nbytes)
+    same(y, function(np.array(x, np.float64), np), rtol=1e-4, atol=1e-5)
+
+
+def test_an_intermediate_that_is_held_is_a_second_output(device):
+    x = evaluated(1024)
+    held = x * 2
+    assert cost(mx.exp(held) + 1) == (1, 2 * x.nbytes)
+    assert cost(held) == (0, 0)
+    same(held, np.array(x) * 2)
+
+
+def test_results_with_a_common_part_share_a_kernel(device):
+    def both(x):
+        common = mx.exp(x)
+        return common + 1, common.sum()
+
+    assert cost(*both(evaluated(1024)))[0] == 1
+
+
+def test_an_activation_keeps_only_its_input_for_the_backward_pass(device):
+    x, weight = evaluated(256, 256), evaluated(256, 256)
+    gradient = mx.grad(lambda w: (gelu(x @ w) @ w).sum())(weight)
+    assert cost(gradient)[1] <= 8 * x.nbytes
+
+
+def test_changing_sizes_and_scalars_compile_nothing_new(gpu):
+    def step(n):
+        x = mx.array(np.ones((3, n), np.float32))
+        mx.eval(softmax(x[:, 1:] * (1 / n)) + n)
+
+    for n in range(130, 140):
+        step(n)
+    pool.reset_stats()
+    for n in range(140, 250):
+        step(n)
+    assert pool.stats()["compilations"] == 0
+
+
+@pytest.mark.slow
+def test_memory_is_flat_over_many_steps(device):
+    def held(steps):
+        for step in steps:
+            mx.eval((mx.ones(1 + step % 997) * step).sum())
+        with open("/proc/self/statm") as file:
+            return int(file.read().split()[1]) * os.sysconf("SC_PAGESIZE"), mx.get_active_memory()
+
+    (early, active), (late, later_active) = held(range(20_000)), held(range(20_000, 100_000))
+    assert later_active == active and late - early < 2**24
+
+
+def test_explain_lists_kernels_without_running_them(device):
+    x = evaluated(100, 100)
+    y = mx.exp(x @ x) + 1
+    pool.reset_stats()
+    lines = explained(y).splitlines()
+    assert lines[0] == "2 kernels, moving 200.0 kB"
+    assert "matmul" in lines[1] and "exp+add" in lines[2] and "reads 40.0 kB, writes 40.0 kB" in lines[2]
+    assert f"on {'cpu' if device == mx.cpu else 'gpu'} stream" in lines[1]
+    assert pool.stats()["kernels"] == 0
+
+
+def explained(*arrays):
+    with contextlib.redirect_stdout(io.StringIO()) as text:
+        unipool.explain(*arrays)
+    return text.getvalue()
+
+
+def test_a_profile_has_a_lane_for_each_stream(device, tmp_path, capsys):
+    path, other = tmp_path / 'a "trace".json', mx.new_stream(mx.cpu)
+    with unipool.profile(path):
+        x = mx.array(np.ones((64, 64), np.float32))
+        mx.eval(mx.exp(x @ x, stream=other))
+    events = json.loads(path.read_text())["traceEvents"]
+    lanes = {event["name"]: event["tid"] for event in events if event["ph"] == "X"}
+    assert len({lanes["matmul"], lanes["exp"], lanes["copy: snapshot"]}) == 3
+    assert {event["tid"] for event in events if event["ph"] == "M"} == set(lanes.values())
+    summary = capsys.readouterr().out
+    assert "matmul" in summary and "of bandwidth" in summary and "copy: snapshot of 16.4 kB" in summary
+
+
+def test_names_stay_text_in_dot():
+    x, file = mx.array(1.0), io.StringIO()
+    mx.export_to_dot(file, mx.exp(x), **{'x"]; evil [label="\\N&': x})
+    assert r'[label="x\"]; evil [label=\"\\N&amp;\nfloat32 ()"];' in file.getvalue()
+    assert 'op1 [label="exp", shape=rectangle];\n  array0 -> op1;' in file.getvalue()
+
+
+def test_without_a_gpu_the_automatic_device_is_the_cpu():
+    code = "import unipool; y = mx.exp(mx.zeros(2), stream=mx.auto); unipool.explain(y); print(y)"
+    output = python(code, UNIPOOL_GPU="none")
+    assert "on cpu stream" in output and output.endswith("array([1, 1], dtype=float32)")
+
+
+RATES = {
+    "cpu": {"bandwidth": 2e10, "elementwise": 1e10, "matmul": [1e11, 1e11], "launch": 1e-6, "round_trip": 2e-6},
+    "gpu": {"bandwidth": 3e12, "elementwise": 1e13, "matmul": [4e14, 8e14], "launch": 5e-6, "round_trip": 3e-5},
+}
+
+
+def test_placement_follows_size_intensity_residence_and_explicit_streams(gpu, tmp_path):
+    python("mx.default_stream(mx.auto)", UNIPOOL_CACHE_DIR=str(tmp_path))
+    measured = list(tmp_path.glob("rates-*.json"))
+    assert len(measured) == 2
+    for path in measured:
+        path.write_text(json.dumps({**RATES["cpu" if "-cpu-" in path.name else "gpu"], "transfer": 1e10}))
+    code = """
+        import contextlib, io, re, numpy as np, unipool
+
+        def places(*arrays):
+            with contextlib.redirect_stdout(io.StringIO()) as text:
+                unipool.explain(*arrays)
+            print(*re.findall(r"on (.pu) stream", text.getvalue()))
+
+        tiny, fresh = mx.array([1.0, 2.0]), mx.array(np.ones((1024, 1024), np.float32))
+        resident = mx.ones((1024, 1024), stream=mx.gpu)
+        mx.eval(resident)
+        mx.set_default_device(mx.auto)
+        places(mx.exp(tiny))
+        places(fresh.sum())
+        places(resident.sum())
+        places(fresh @ fresh, mx.exp(tiny))
+        places(mx.exp(tiny, stream=mx.gpu), mx.matmul(fresh, fresh, stream=mx.cpu))
+        print(((fresh @ fresh)[0, 0] + mx.exp(tiny * 0)).tolist())
+    """
+    lines = python(code, UNIPOOL_CACHE_DIR=str(tmp_path)).splitlines()
+    assert lines == ["cpu", "cpu", "gpu", "gpu cpu", "gpu cpu", "[1025.0, 1025.0]"]
