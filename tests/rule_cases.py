@@ -96,12 +96,16 @@ case("separated indices", lambda x: x[ints([0, 1, 1]), :, ints([[2], [0]])], nor
 case("computed indices", lambda x, y: x[mx.argsort(y)], normal(3, 2), normal(3))
 case("computed places", lambda x, y: x.at[mx.argsort(y)].add(y), normal(3), normal(3))
 case("take_along_axis", lambda x: mx.take_along_axis(x, ints([[2, 2], [0, 1]]), 1), normal(2, 3))
-case("put_along_axis", lambda x, v: mx.put_along_axis(x, ints([[2, 2], [0, 1]]), v, 1), normal(2, 3), normal(2))
+case(
+    "put_along_axis", lambda x, v: mx.put_along_axis(x, ints([[2, 2], [0, 1]]), v, 1), normal(2, 3), normal(2)
+)
 case("duplicate assignment", lambda x, v: assigned(x, ints([1, 1, 0, -2]), v), normal(3, 2), normal(4, 2))
 for name in "add subtract multiply divide maximum minimum".split():
     update = lambda x, v, name=name: getattr(x.at[ints([1, 1, 0])], name)(v)
     case(f"at.{name}", update, normal(3, 2), normal(3, 2))
-case("at.multiply with zeros", lambda x, v: x.at[ints([0, 0, 1, 1, 2])].multiply(v), [2, 3, 0], [0, 4, 0, 0, 5])
+case(
+    "at.multiply with zeros", lambda x, v: x.at[ints([0, 0, 1, 1, 2])].multiply(v), [2, 3, 0], [0, 4, 0, 0, 5]
+)
 case("at.maximum at ties", lambda x, v: x.at[ints([0, 1, 1])].maximum(v), [2, 1], [2, 3, 3])
 
 case("matmul", mx.matmul, normal(2, 3), normal(3, 4))
@@ -112,6 +116,16 @@ case("addmm", lambda c, a, b: mx.addmm(c, a, b, 2.0, 0.5), normal(4), normal(2, 
 case("einsum", lambda a, b: mx.einsum("iij,jk->ki", a, b), normal(2, 2, 3), normal(3, 2))
 case("kron", mx.kron, normal(2, 2), normal(3))
 case("hadamard", mx.hadamard_transform, normal(2, 24))
-case("gather_mm", lambda a, b: mx.gather_mm(a, b, ints([1, 0, 1]), ints([2, -1, 0])), normal(2, 2, 3), normal(4, 3, 2))
-case("segmented_mm", lambda a, b: mx.segmented_mm(a, b, ints([[0, 3], [2, 5], [4, 4]])), normal(2, 5), normal(5, 3))
+case(
+    "gather_mm",
+    lambda a, b: mx.gather_mm(a, b, ints([1, 0, 1]), ints([2, -1, 0])),
+    normal(2, 2, 3),
+    normal(4, 3, 2),
+)
+case(
+    "segmented_mm",
+    lambda a, b: mx.segmented_mm(a, b, ints([[0, 3], [2, 5], [4, 4]])),
+    normal(2, 5),
+    normal(5, 3),
+)
 case("block_masked_mm", lambda a, b, m: mx.block_masked_mm(a, b, 32, m), normal(2, 3), normal(3, 2), [[0.5]])

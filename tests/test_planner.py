@@ -62,7 +62,8 @@ def test_a_chain_is_one_kernel_and_allocates_only_its_result(function, device):
 def test_an_intermediate_that_is_held_is_a_second_output(device):
     x = evaluated(1024)
     held = x * 2
-    assert cost(mx.exp(held) + 1) == (1, 2 * x.nbytes)
+    result = mx.exp(held) + 1
+    assert cost(result) == (1, 2 * x.nbytes)
     assert cost(held) == (0, 0)
     same(held, np.array(x) * 2)
 
@@ -77,8 +78,8 @@ def test_results_with_a_common_part_share_a_kernel(device):
 
 def test_an_activation_keeps_only_its_input_for_the_backward_pass(device):
     x, weight = evaluated(256, 256), evaluated(256, 256)
-    gradient = mx.grad(lambda w: (gelu(x @ w) @ w).sum())(weight)
-    assert cost(gradient)[1] <= 8 * x.nbytes
+    long, short = (mx.grad(lambda w, f=f: (f(x @ w) @ w).sum())(weight) for f in (gelu, mx.sin))
+    assert cost(long) == cost(short)
 
 
 def test_changing_sizes_and_scalars_compile_nothing_new(gpu):
@@ -150,8 +151,20 @@ def test_without_a_gpu_the_automatic_device_is_the_cpu():
 
 
 RATES = {
-    "cpu": {"bandwidth": 2e10, "elementwise": 1e10, "matmul": [1e11, 1e11], "launch": 1e-6, "round_trip": 2e-6},
-    "gpu": {"bandwidth": 3e12, "elementwise": 1e13, "matmul": [4e14, 8e14], "launch": 5e-6, "round_trip": 3e-5},
+    "cpu": {
+        "bandwidth": 2e10,
+        "elementwise": 1e10,
+        "matmul": [1e11, 1e11],
+        "launch": 1e-6,
+        "round_trip": 2e-6,
+    },
+    "gpu": {
+        "bandwidth": 3e12,
+        "elementwise": 1e13,
+        "matmul": [4e14, 8e14],
+        "launch": 5e-6,
+        "round_trip": 3e-5,
+    },
 }
 
 

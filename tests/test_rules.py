@@ -84,7 +84,9 @@ def test_vmap_matches_a_loop_on_every_axis(name):
     for axes in itertools.product(*([None, *range(x.ndim + 1)] for x in inputs)):
         if all(axis is None for axis in axes):
             continue
-        calls = [[first if axis is None else x for x, first, axis in zip(xs, members[0], axes)] for xs in members]
+        calls = [
+            [first if axis is None else x for x, first, axis in zip(xs, members[0], axes)] for xs in members
+        ]
         batch = [xs[0] if axis is None else mx.stack(list(xs), axis) for xs, axis in zip(zip(*calls), axes)]
         expected = mx.stack([function(*xs) for xs in calls], -1)
         same(mx.vmap(function, in_axes=axes, out_axes=-1)(*batch), expected, rtol=1e-12, atol=1e-14)
@@ -101,7 +103,8 @@ def test_gradients_on_the_gpu_match_the_cpu(name, gpu):
 
 
 @pytest.mark.parametrize(
-    "name", "exp log sqrt sin cos tan sinh tanh arcsin arctan square reciprocal abs conj sum prod cumprod".split()
+    "name",
+    "exp log sqrt sin cos tan sinh tanh arcsin arctan square reciprocal abs conj sum prod cumprod".split(),
 )
 def test_complex_gradients_match_finite_differences(name):
     weight = mx.array(0.3 - 0.8j)

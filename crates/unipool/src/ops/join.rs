@@ -6,6 +6,7 @@ use super::{
     add, astype, broadcast_to, clip, expand_dims, expand_set, flatten, full, index_dtype, iota, minimum,
     narrow, remainder, reshape_to, resolve_axis, squeeze_set, subtract, take,
 };
+use crate::graph::Trace;
 use crate::{Array, Operand};
 
 /// The most parts that an array is split into: each is a node, so this bounds the memory for them.
@@ -101,6 +102,7 @@ pub fn roll(a: &Array, shift: isize, axis: Option<isize>) -> Result<Array> {
     let Some(given) = axis else { return reshape_to(&roll(&flatten(a, 0, -1)?, shift, Some(0))?, a.shape()) };
     let axis = resolve_axis("roll", given, a.ndim())?;
     let length = a.shape()[axis];
+    Trace::note_fixed_shape();
     match shift.checked_rem_euclid(length as isize).unwrap_or(0) as usize {
         0 => Ok(a.clone()),
         moved => concatenate(

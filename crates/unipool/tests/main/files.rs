@@ -29,7 +29,9 @@ fn samples() -> Result<Vec<(Vec<u8>, Load)>> {
         (written(|to| io::save_npy(to, &named[0].1))?, |from| Ok(vec![io::load_npy(from)?])),
         (written(|to| io::save_npz(to, &named, false))?, |from| io::load_npz(from).map(arrays)),
         (written(|to| io::save_npz(to, &named, true))?, |from| io::load_npz(from).map(arrays)),
-        (written(|to| io::save_safetensors(to, &named, &BTreeMap::new()))?, |from| Ok(arrays(io::load_safetensors(from)?.0))),
+        (written(|to| io::save_safetensors(to, &named, &BTreeMap::new()))?, |from| {
+            Ok(arrays(io::load_safetensors(from)?.0))
+        }),
         (written(|to| io::save_gguf(to, &named, &metadata))?, |from| Ok(arrays(io::load_gguf(from)?.0))),
         (written(|to| exporter.save(to))?, |from| ImportedFunction::load(from)?.call(&[floats(&[0.0])], &[])),
     ])
@@ -43,7 +45,9 @@ fn a_file_cut_anywhere_is_refused_or_whole() -> Result<()> {
         for length in 0..bytes.len() {
             match load(Input::Bytes(bytes[..length].to_vec())) {
                 Ok(arrays) => assert_eq!(values(&arrays[0]), [1.0, 2.0, 3.0]),
-                Err(error) => assert!(error.to_string().starts_with("[load] Cannot read the file object: "), "{error}"),
+                Err(error) => {
+                    assert!(error.to_string().starts_with("[load] Cannot read the file object: "), "{error}")
+                }
             }
         }
     }
@@ -64,7 +68,10 @@ fn damaged_files_neither_panic_nor_take_much_memory() -> Result<()> {
                 damaged[dice.below(bytes.len())] = dice.pick(&[0, 1, 0x7f, 0xff, b'9', b',', any]);
             }
             let outcome = load(Input::Bytes(damaged)).and_then(|arrays| eval(&arrays));
-            assert!(!outcome.as_ref().is_err_and(|error| error.to_string().contains("Internal error")), "{outcome:?}");
+            assert!(
+                !outcome.as_ref().is_err_and(|error| error.to_string().contains("Internal error")),
+                "{outcome:?}"
+            );
             refused += usize::from(outcome.is_err());
         }
     }
@@ -78,7 +85,9 @@ fn random_subscripts_give_a_result_or_an_error() -> Result<()> {
     let operands = [ops::ones(&[2, 2], Dtype::F32)?, ops::ones(&[1, 2], Dtype::F32)?];
     let (mut dice, mut valid) = (Dice(2), 0);
     for _ in 0..50_000 {
-        let subscripts: String = (0..dice.below(9)).map(|_| dice.pick(&["i", "j", "ij", "k", ",", "->", "...", ".", "é"])).collect();
+        let subscripts: String = (0..dice.below(9))
+            .map(|_| dice.pick(&["i", "j", "ij", "k", ",", "->", "...", ".", "é"]))
+            .collect();
         if let Ok(result) = ops::einsum(&subscripts, &operands[..=dice.below(2)]) {
             assert!(values(&result).iter().all(|&sum| [1.0, 2.0, 4.0, 8.0].contains(&sum)), "{subscripts}");
             valid += 1;

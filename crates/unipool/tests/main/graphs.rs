@@ -20,14 +20,16 @@ struct Recipe<'a> {
 fn inputs(seed: u64) -> Result<Vec<Array>> {
     let mut dice = Dice(!seed);
     let mut input = |shape: &[usize]| {
-        let values: Vec<f32> = (0..shape.iter().product()).map(|_| dice.below(2001) as f32 / 1000.0 - 1.0).collect();
+        let values: Vec<f32> =
+            (0..shape.iter().product()).map(|_| dice.below(2001) as f32 / 1000.0 - 1.0).collect();
         Array::from_slice(&values, shape)
     };
     [&[SIDE, SIDE][..], &[SIDE, SIDE], &[SIDE], &[SIDE, 1], &[]].into_iter().map(&mut input).collect()
 }
 
 fn step(dice: &mut Dice, [a, b, c]: [&Array; 3], reductions: bool) -> Result<Array> {
-    let (matrix, axis, keepdims) = (ops::broadcast_to(a, &[SIDE, SIDE])?, dice.below(2) as isize, dice.below(2) == 0);
+    let (matrix, axis, keepdims) =
+        (ops::broadcast_to(a, &[SIDE, SIDE])?, dice.below(2) as isize, dice.below(2) == 0);
     match dice.below(if reductions { 19 } else { 14 }) {
         0 => ops::multiply(ops::add(a, b)?, 0.5),
         1 => ops::tanh(ops::subtract(a, b)?),
@@ -138,11 +140,19 @@ fn eight_threads_evaluate_shared_graphs() -> Result<()> {
     let streams = mixed_streams()?;
     for seed in 0..30 {
         let recipe = Recipe { seed, reductions: true, eager: false, streams: &streams };
-        let (want, shared) = (run(Recipe { streams: &streams[..1], ..recipe })?, build(recipe, &inputs(seed)?)?);
+        let (want, shared) =
+            (run(Recipe { streams: &streams[..1], ..recipe })?, build(recipe, &inputs(seed)?)?);
         std::thread::scope(|scope| {
             for thread in 0..8 {
                 let (want, shared) = (&want[thread % 4..][..1], &shared[thread % 4]);
-                scope.spawn(move || assert_close(&[values(&Device::Cpu.run(|| ops::add(shared, 0)).unwrap())], want, TOLERANCE, seed));
+                scope.spawn(move || {
+                    assert_close(
+                        &[values(&Device::Cpu.run(|| ops::add(shared, 0)).unwrap())],
+                        want,
+                        TOLERANCE,
+                        seed,
+                    )
+                });
             }
         });
     }

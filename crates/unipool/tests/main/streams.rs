@@ -27,7 +27,9 @@ fn nothing_runs_until_a_value_is_asked_for() -> Result<()> {
 #[test]
 fn a_held_stream_delays_only_what_depends_on_it() -> Result<()> {
     let _alone = alone();
-    for (slow, fast) in devices().into_iter().flat_map(|slow| devices().into_iter().map(move |fast| (slow, fast))) {
+    for (slow, fast) in
+        devices().into_iter().flat_map(|slow| devices().into_iter().map(move |fast| (slow, fast)))
+    {
         let (held, free, follower) = (new_stream(slow)?, new_stream(fast)?, new_stream(fast)?);
         let ((release, gate), (report, progress)) = (mpsc::channel::<()>(), mpsc::channel());
         held.enqueue(move || _ = gate.recv())?;

@@ -12,7 +12,8 @@ use crate::support::{floats, on_each_device, values};
 fn gradients_have_the_structure_of_the_argument() -> Result<()> {
     on_each_device(|| {
         let parameters = BTreeMap::from([("weight", floats(&[2.0, 3.0])), ("bias", floats(&[1.0]))]);
-        let loss = |p: &BTreeMap<&str, Array>| ops::sum(&(&p["weight"] * &p["weight"] + &p["bias"]), .., false);
+        let loss =
+            |p: &BTreeMap<&str, Array>| ops::sum(&(&p["weight"] * &p["weight"] + &p["bias"]), .., false);
         let (value, gradients) = value_and_grad(loss)(&parameters)?;
         assert_eq!(value.item::<f32>()?, 15.0);
         assert_eq!((values(&gradients["weight"]), values(&gradients["bias"])), (vec![4.0, 6.0], vec![2.0]));
