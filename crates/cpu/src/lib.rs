@@ -1,6 +1,6 @@
 //! The CPU back end of unipool: vectorised kernels on a pool of threads.
 //!
-//! No result depends on the number of threads or on their timing.
+//! No result depends on timing, and only those of large factorisations on the number of threads.
 //!
 //! This crate is an implementation detail of `unipool` and makes no promise of stability.
 
@@ -9,6 +9,7 @@ mod convert;
 mod fft;
 mod fused;
 mod index;
+mod linalg;
 mod loops;
 mod math;
 mod matmul;
@@ -23,7 +24,7 @@ mod threads;
 mod transpose;
 mod vector;
 
-use unipool_ir::{Kernel, Result, Routine, error};
+use unipool_ir::{Kernel, Result, Routine};
 use unipool_runtime::{Launch, Scratch};
 
 pub use memory::copy_bytes;
@@ -57,7 +58,7 @@ pub unsafe fn run(launch: Launch<'_>, scratch: &dyn Scratch) -> Result<()> {
             Routine::Conv(ref conv) => conv::convolve(conv, launch, scratch),
             Routine::Fft(ref fft) => fft::transform(fft, launch, scratch),
             Routine::RandomBits(words) => random::bits(words, launch),
-            _ => Err(error!(Runtime, "[cpu] {routine:?} is not implemented.")),
+            Routine::Linalg(op) => linalg::run(op, launch),
         }
     }
 }

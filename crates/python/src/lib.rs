@@ -7,8 +7,10 @@ mod device;
 mod dtype;
 mod error;
 mod exchange;
+mod fft;
 mod files;
 mod interpreter;
+mod linalg;
 mod ops;
 mod pool;
 mod random;
@@ -36,6 +38,8 @@ type Register = fn(&Bound<'_, PyModule>) -> PyResult<()>;
 
 /// The modules inside `unipool.core`, with their docstrings.
 const SUBMODULES: &[(&str, &str, Register)] = &[
+    ("fft", "Discrete Fourier transforms, in single precision.", fft::register),
+    ("linalg", "Matrix factorisations, solvers and norms.", linalg::register),
     ("random", "Random numbers from Threefry-2x32, the same on every device.", random::register_all),
     ("_pool", "What `unipool.pool` exports.", pool::register_pool),
 ];

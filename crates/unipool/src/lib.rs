@@ -19,9 +19,11 @@
 
 mod array;
 mod device;
+pub mod fft;
 mod graph;
 pub mod inspect;
 pub mod io;
+pub mod linalg;
 pub mod ops;
 mod plan;
 pub mod pool;

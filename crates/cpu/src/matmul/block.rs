@@ -1,6 +1,7 @@
 //! One thread's part of a product: packing, conversion and cache blocking around the kernels.
 
-use unipool_ir::{Complex32, Dtype, Result};
+use unipool_ir::{Dtype, Result};
+use unipool_linalg::{MatMut, MatRef};
 
 use super::kernels::{Dots, HEIGHT, Kernels, Patch};
 use crate::loops::{self, Loop};
@@ -319,16 +320,10 @@ unsafe fn complex(Product { a, b, out, height, width, depth }: Product) {
     // SAFETY: the caller's promise.
     let (a, b, out) = unsafe {
         (
-            faer::MatRef::<Complex32>::from_raw_parts(a.start.ptr(), height, depth, a.down, a.across),
-            faer::MatRef::<Complex32>::from_raw_parts(b.start.ptr(), depth, width, b.down, b.across),
-            faer::MatMut::<Complex32>::from_raw_parts_mut(
-                out.start.ptr(),
-                height,
-                width,
-                out.down,
-                out.across,
-            ),
+            MatRef::from_raw_parts(a.start.ptr(), height, depth, a.down, a.across),
+            MatRef::from_raw_parts(b.start.ptr(), depth, width, b.down, b.across),
+            MatMut::from_raw_parts_mut(out.start.ptr(), height, width, out.down, out.across),
         )
     };
-    faer::linalg::matmul::matmul(out, faer::Accum::Replace, a, b, Complex32::ONE, faer::Par::Seq);
+    unipool_linalg::multiply_complex(a, b, out);
 }

@@ -1,5 +1,6 @@
 //! The operations of `unipool.core`, by family.
 
+mod conv;
 mod creation;
 mod elementwise;
 mod products;
@@ -31,6 +32,7 @@ const ALIASES: &[(&str, &str)] = &[
 ];
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    conv::register(module)?;
     creation::register(module)?;
     elementwise::register(module)?;
     products::register_all(module)?;

@@ -6,10 +6,13 @@
 
 mod elementwise;
 mod indexing;
+mod linalg;
 mod matmul;
 mod reduce;
 mod scan;
+mod signal;
 mod sort;
+mod spectral;
 mod structure;
 
 use unipool_ir::{AxisSet, Primitive, Result, Routine, error};
@@ -75,7 +78,9 @@ pub(crate) fn with_rules<T>(primitive: &Primitive, work: impl FnOnce(&dyn Rules)
             | Routine::Partition { .. }
             | Routine::SearchSorted { .. }
             | Routine::RandomBits(_) => work(&sort::RowWise(routine)),
-            Routine::Conv(_) | Routine::Fft(_) | Routine::Linalg(_) => Err(no_rules(primitive)),
+            Routine::Conv(ref conv) => work(conv),
+            Routine::Fft(ref fft) => work(fft),
+            Routine::Linalg(ref linalg) => work(linalg),
         },
         Primitive::Fill(..) | Primitive::Iota(..) => Err(no_rules(primitive)),
     }

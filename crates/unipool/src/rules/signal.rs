@@ -1,0 +1,93 @@
+//! Convolutions, which are linear in each input, and Fourier transforms, which are linear.
+
+use unipool_ir::{Conv, ConvRole, Fft, Primitive, Result, Routine};
+
+use super::{Batched, Call, Derivatives, Rules, apply_to, for_each_wanted, sum_of_terms};
+use crate::Array;
+use crate::ops::{
+    apply_conv, equal, flatten, index_dtype, iota, logical_or, moveaxis, multiply, select, signed, unflatten,
+    zeros,
+};
+
+/// The arrays that a role is computed from, each named by the role that computes it.
+fn operands(role: ConvRole) -> [ConvRole; 2] {
+    match role {
+        ConvRole::Output => [ConvRole::Input, ConvRole::Weight],
+        ConvRole::Input => [ConvRole::Output, ConvRole::Weight],
+        ConvRole::Weight => [ConvRole::Input, ConvRole::Output],
+    }
+}
+
+impl Rules for Conv {
+    fn jvp(&self, call: &Call, tangents: &[Option<Array>]) -> Result<Derivatives> {
+        sum_of_terms(tangents, |side, tangent| {
+            let (a, b) = if side == 0 { (tangent, &call.inputs[1]) } else { (&call.inputs[0], tangent) };
+            apply_conv(self.clone(), a, b).map(Some)
+        })
+    }
+
+    fn vjp(&self, call: &Call, cotangents: &[Option<Array>], wanted: &[bool]) -> Result<Derivatives> {
+        for_each_wanted(cotangents, wanted, |side, cotangent| {
+            let role = operands(self.role)[side];
+            let [a, b] = operands(role)
+                .map(|array| if array == self.role { cotangent } else { &call.inputs[1 - side] });
+            apply_conv(Conv { role, ..self.clone() }, a, b).map(Some)
+        })
+    }
+
+    fn vmap(&self, inputs: &[Batched], size: usize) -> Result<Vec<Array>> {
+        if self.role != ConvRole::Weight && !inputs[1].is_batched {
+            let result = apply_conv(self.clone(), &flatten(&inputs[0].array, 0, 1)?, &inputs[1].array)?;
+            return Ok(vec![unflatten(&result, 0, &signed([size, inputs[0].shape()[0]]))?]);
+        }
+        // Each member becomes groups of its own.
+        let merged = |side: usize| match (inputs[side].spread(size)?, operands(self.role)[side]) {
+            (weight, ConvRole::Weight) => flatten(&weight, 0, 1),
+            (signal, _) => flatten(&moveaxis(&signal, 0, -2)?, -2, -1),
+        };
+        if size == 0 {
+            let [a, b] = [0, 1].map(|side| zeros(inputs[side].shape(), inputs[side].array.dtype()));
+            return Ok(vec![
+                Batched { array: apply_conv(self.clone(), &a?, &b?)?, is_batched: false }.spread(0)?,
+            ]);
+        }
+        let result =
+            apply_conv(Conv { groups: self.groups * size, ..self.clone() }, &merged(0)?, &merged(1)?)?;
+        let axis = if self.role == ConvRole::Weight { 0 } else { result.ndim() - 1 };
+        let split = unflatten(&result, axis as isize, &signed([size, result.shape()[axis] / size]))?;
+        Ok(vec![moveaxis(&split, axis as isize, 0)?])
+    }
+}
+
+fn transform(fft: &Fft, a: &Array) -> Result<Array> {
+    Array::apply(Primitive::Routine(Routine::Fft(fft.clone())), &[a])
+}
+
+impl Rules for Fft {
+    fn jvp(&self, _: &Call, tangents: &[Option<Array>]) -> Result<Derivatives> {
+        sum_of_terms(tangents, |_, tangent| transform(self, tangent).map(Some))
+    }
+
+    fn vjp(&self, _: &Call, cotangents: &[Option<Array>], wanted: &[bool]) -> Result<Derivatives> {
+        let opposite = Fft { inverse: !self.inverse, ..self.clone() };
+        // Most terms of half a spectrum stand for their mirror images too.
+        let weighted = |spectrum: &Array, mirrored: f64| {
+            let length = self.lengths[self.lengths.len() - 1];
+            let term = iota(length / 2 + 1, 0, index_dtype(length))?;
+            let alone = logical_or(equal(&term, 0)?, equal(multiply(&term, 2)?, length)?)?;
+            multiply(spectrum, select(alone, 1.0, mirrored)?)
+        };
+        for_each_wanted(cotangents, wanted, |_, cotangent| {
+            match (self.real, self.inverse) {
+                (false, _) => transform(&opposite, cotangent),
+                (true, false) => transform(&opposite, &weighted(cotangent, 0.5)?),
+                (true, true) => weighted(&transform(&opposite, cotangent)?, 2.0),
+            }
+            .map(Some)
+        })
+    }
+
+    fn vmap(&self, inputs: &[Batched], _: usize) -> Result<Vec<Array>> {
+        apply_to(Primitive::Routine(Routine::Fft(self.clone())), &[inputs[0].array.clone()])
+    }
+}
