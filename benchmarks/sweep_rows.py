@@ -39,7 +39,8 @@ def index(*shape: int, limit: int) -> Input:
 
 def elementwise(m: int, n: int) -> Iterator[Row]:
     x, unit, ints, mask = of(m, n), of(m, n, dtype="unit"), of(m, n, dtype="int32"), of(m, n, dtype="bool")
-    for name in "abs negative sign floor ceil round trunc exp expm1 sin cos tan arctan sinh cosh tanh arcsinh erf sigmoid".split():
+    exact = "abs negative sign floor ceil round trunc"
+    for name in f"{exact} exp expm1 sin cos tan arctan sinh cosh tanh arcsinh erf sigmoid".split():
         yield row(name, f"xp.{name}(x)", x=x)
     for name in "sqrt rsqrt log log2 log10 log1p arcsin arccos arctanh erfinv".split():
         yield row(name, f"xp.{name}(x)", x=unit)
@@ -239,10 +240,8 @@ def convolutions(batch: int) -> Iterator[Row]:
         call, inputs = f"{function}(x, w, {options})", {"x": of(batch, *signal), "w": of(*weight)}
         yield row(name, f"mx.{call}", f"F.{call}", setup, **inputs)
         if name in ("conv3x3", "conv7x7_stem", "conv_depthwise"):
-            setups = (
-                f"g = mx.{call}",
-                f"{setup[1]}; y = F.{call.replace('x, w', 'x.requires_grad_(), w.requires_grad_()')}; g = y.detach()",
-            )
+            tracked = f"x.requires_grad_(), w.requires_grad_(); y = F.{call}; g = y.detach()"
+            setups = f"g = mx.{call}", f"{setup[1]}; {tracked}"
             for array in "xw":
                 ours = f"mx.vjp(lambda {array}: mx.{call}, [{array}], [g])[1]"
                 theirs = f"torch.autograd.grad(y, {array}, g, retain_graph=True)"

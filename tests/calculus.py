@@ -1,8 +1,8 @@
 """Checks a function's jvp, vjp and vmap rules against finite differences, each other and a loop."""
 
 import numpy as np
-import unipool.core as mx
 
+import unipool.core as mx
 from support import same
 
 

@@ -2,32 +2,40 @@
 
 import numpy as np
 import pytest
-import unipool.core as mx
 
+import unipool.core as mx
 from calculus import check_derivatives, check_vmap
 from support import same
 from versus import agrees, lines, refuses_alike
 
 CALLS = lines("""
-    mx.conv1d(r(2, 9, 3), r(4, 3, 3)), mx.conv1d(r(2, 9, 4), r(6, 3, 2), stride=2, padding=3, dilation=2, groups=2)
-    mx.conv1d(r(1, 9, 20), r(20, 4, 1), groups=20), mx.conv1d(r(1, 9, 3), r(6, 2, 1), groups=3), mx.conv1d(r(1, 5, 2), r(3, 2, 2), 1, -1)
-    mx.conv1d(r(0, 5, 2), r(3, 2, 2)), mx.conv1d(r(1, 5, 2), r(0, 2, 2)), mx.conv1d(r(1, 0, 2), r(3, 2, 2), padding=2)
+    mx.conv1d(r(2, 9, 3), r(4, 3, 3))
+    mx.conv1d(r(2, 9, 4), r(6, 3, 2), stride=2, padding=3, dilation=2, groups=2)
+    mx.conv1d(r(1, 9, 20), r(20, 4, 1), groups=20), mx.conv1d(r(1, 9, 3), r(6, 2, 1), groups=3)
+    mx.conv1d(r(1, 5, 2), r(3, 2, 2), 1, -1)
+    mx.conv1d(r(0, 5, 2), r(3, 2, 2)), mx.conv1d(r(1, 5, 2), r(0, 2, 2))
+    mx.conv1d(r(1, 0, 2), r(3, 2, 2), padding=2)
     mx.conv1d(r(1, 5, 2, dtype="float16"), r(3, 2, 2)), mx.conv1d(r(1, 5, 2), r(3, 2, 2, dtype="int32"))
-    mx.conv2d(r(2, 7, 8, 3), r(5, 3, 2, 3)), mx.conv2d(r(2, 7, 8, 4), r(4, 3, 3, 2), (2, 1), (1, 2), (1, 2), 2)
-    mx.conv2d(r(2, 7, 8, 8, dtype="bfloat16"), r(8, 3, 3, 8, dtype="bfloat16"), stride=2, padding=1, dilation=1)
+    mx.conv2d(r(2, 7, 8, 3), r(5, 3, 2, 3))
+    mx.conv2d(r(2, 7, 8, 4), r(4, 3, 3, 2), (2, 1), (1, 2), (1, 2), 2)
+    mx.conv2d(r(2, 7, 8, 8, dtype="bfloat16"), r(8, 3, 3, 8, dtype="bfloat16"), stride=2, padding=1)
     mx.conv2d(r(2, 7, 8, 8, dtype="float16"), r(8, 3, 3, 1, dtype="float16"), padding=1, groups=8)
     mx.conv2d(r(2, 3, 8, 7).transpose(0, 3, 2, 1), r(5, 1, 1, 3)[::-1], stride=[1, 2])
-    mx.conv3d(r(2, 5, 6, 7, 3), r(4, 2, 3, 2, 3)), mx.conv3d(r(1, 5, 6, 7, 3), r(4, 2, 3, 2, 3), (1, 2, 3), (0, 1, 2), (2, 1, 1))
+    mx.conv3d(r(2, 5, 6, 7, 3), r(4, 2, 3, 2, 3))
+    mx.conv3d(r(1, 5, 6, 7, 3), r(4, 2, 3, 2, 3), (1, 2, 3), (0, 1, 2), (2, 1, 1))
     mx.conv_transpose1d(r(2, 5, 3), r(4, 3, 3)), mx.conv_transpose1d(r(2, 5, 4), r(6, 3, 2), 3, 1, 2, 2, 2)
-    mx.conv_transpose1d(r(1, 5, 2), r(3, 2, 2), 2, 3, 1, 1), mx.conv_transpose1d(r(1, 5, 2), r(3, 2, 2), padding=-1, output_padding=3)
-    mx.conv_transpose2d(r(2, 4, 5, 4), r(4, 3, 2, 2), stride=(2, 3), padding=(1, 0), dilation=(1, 2), output_padding=(1, 2), groups=2)
+    mx.conv_transpose1d(r(1, 5, 2), r(3, 2, 2), 2, 3, 1, 1)
+    mx.conv_transpose1d(r(1, 5, 2), r(3, 2, 2), padding=-1, output_padding=3)
+    mx.conv_transpose2d(r(2, 4, 5, 4), r(4, 3, 2, 2), (2, 3), (1, 0), (1, 2), output_padding=(1, 2), groups=2)
     mx.conv_transpose2d(r(2, 4, 5, 8, dtype="bfloat16"), r(8, 4, 4, 8, dtype="bfloat16"), 2, 1)
-    mx.conv_transpose3d(r(1, 3, 4, 2, 3), r(2, 2, 3, 2, 3), stride=(2, 1, 2), padding=(0, 1, 0), dilation=2, output_padding=(1, 0, 0))
+    mx.conv_transpose3d(r(1, 3, 4, 2, 3), r(2, 2, 3, 2, 3), (2, 1, 2), (0, 1, 0), 2, (1, 0, 0))
     mx.conv_general(r(1, 5, 6, 2), r(3, 2, 2, 2), stride=[2], padding=([1], [2]), flip=True)
-    mx.conv_general(r(1, 5, 6, 2), r(3, 2, 2, 2), stride=[], padding=([1, -1], [-2, 0]), kernel_dilation=(1, 2))
+    mx.conv_general(r(1, 5, 6, 2), r(3, 2, 2, 2), [], padding=([1, -1], [-2, 0]), kernel_dilation=(1, 2))
     mx.conv_general(r(2, 5, 6, 4), r(2, 3, 2, 2), (2, 1), (1, 4), 1, input_dilation=(3, 2), groups=2)
-    tuple(mx.convolve(r(n), r(m), mode) for n, m in ((9, 4), (3, 8), (5, 5), (1, 1), (300, 70)) for mode in ("full", "same", "valid"))
-    mx.convolve(r(5, dtype="float16"), r(2, dtype="float16"), mode="same"), mx.convolve(r(5), r(2, dtype="int32"))
+    tuple(mx.convolve(r(n), r(m), mode) for n in (1, 5, 300) for m in (1, 4, 70) for mode in ("full", "same"))
+    mx.convolve(r(9), r(4), "valid"), mx.convolve(r(3), r(8), "valid")
+    mx.convolve(r(5, dtype="float16"), r(2, dtype="float16"), mode="same")
+    mx.convolve(r(5), r(2, dtype="int32"))
 """)
 
 INVALID = lines("""

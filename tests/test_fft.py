@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-import unipool.core as mx
-from unipool.core import fft
 
+import unipool.core as mx
 from calculus import check_derivatives, check_vmap
 from support import same
+from unipool.core import fft
 from versus import agrees, evaluate, lines, refuses_alike
 
 KINDS = ["fft", "ifft", "rfft", "irfft"]
@@ -28,8 +28,10 @@ CALLS = [
         n(r(3, 4), axes=[])
     """)
 ] + lines("""
-    fft.fftfreq(1), fft.fftfreq(6), fft.fftfreq(7, d=0.3), fft.rfftfreq(1), fft.rfftfreq(6), fft.rfftfreq(7, -2.0)
-    fft.fftshift(r(4, 5)), fft.fftshift(r(4, 5), axes=1), fft.fftshift(r(3), [0, 0]), fft.fftshift(r()), fft.fftshift(r(0))
+    fft.fftfreq(1), fft.fftfreq(6), fft.fftfreq(7, d=0.3), fft.rfftfreq(1), fft.rfftfreq(6)
+    fft.rfftfreq(7, -2.0)
+    fft.fftshift(r(4, 5)), fft.fftshift(r(4, 5), axes=1), fft.fftshift(r(3), [0, 0]), fft.fftshift(r())
+    fft.fftshift(r(0))
     fft.ifftshift(r(4, 5, dtype="int32")), fft.ifftshift(r(3, 5), axes=[-2]), fft.ifftshift(r(3), [])
     fft.stft(r(5000)), fft.stft(r(2, 3, 40), 8), fft.stft(r(40), n_fft=9, hop_length=5, center=False)
     fft.stft(r(40), 8, win_length=5), fft.stft(r(40), 8, window=r(5)), fft.stft(r(40), 8, 2, 4, r(6))
@@ -37,7 +39,8 @@ CALLS = [
     fft.stft(r(20), 8, norm="ortho", onesided=False), fft.stft(r(20, dtype="complex64"), 8), fft.stft(r(3), 8)
     fft.stft(r(20, dtype="int32"), 8), fft.stft(r(20, dtype="complex64"), 8, onesided=True)
     fft.stft(r(20), 8, window=r(8, dtype="complex64"))
-    fft.istft(r(5, 11, dtype="complex64")), fft.istft(r(2, 3, 5, 4, dtype="complex64"), hop_length=3, center=False)
+    fft.istft(r(5, 11, dtype="complex64"))
+    fft.istft(r(2, 3, 5, 4, dtype="complex64"), hop_length=3, center=False)
     fft.istft(r(5, 11, dtype="complex64"), n_fft=9), fft.istft(r(5, 11), 12), fft.istft(r(5, 1))
     fft.istft(r(5, 11, dtype="complex64"), win_length=5), fft.istft(r(5, 11), window=r(7), norm="forward")
     fft.istft(r(8, 11, dtype="complex64"), onesided=False), fft.istft(r(2, 3), hop_length=4, center=False)

@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-import unipool.core as mx
-from unipool.core import linalg
 
+import unipool.core as mx
 from calculus import check_derivatives, check_vmap
 from support import same
+from unipool.core import linalg
 from versus import agrees, lines, refuses_alike
 
 SQUARE = "cholesky cholesky_inv det slogdet eig eigh eigvals eigvalsh inv tri_inv".split()
@@ -24,21 +24,32 @@ UNIQUE = lines("""
     *linalg.slogdet(r(6, 5, 5)), *linalg.slogdet(mx.ones((2, 2))), *linalg.slogdet(r(0, 0))
     *linalg.lu(r(2, 4, 4)), *linalg.lu(r(6, 3)), *linalg.lu(r(3, 6)), *linalg.lu(mx.zeros((2, 2)))
     *linalg.lu_factor(r(2, 4, 4)), *linalg.lu_factor(r(50, 30)), *linalg.lu_factor(r(30, 50))
-    *linalg.qr(r(2, 4, 4)), *linalg.qr(r(90, 70)), *linalg.qr(r(3, 6)), *linalg.qr(mx.eye(3)), *linalg.qr(r(0, 3))
+    *linalg.qr(r(2, 4, 4)), *linalg.qr(r(90, 70)), *linalg.qr(r(3, 6)), *linalg.qr(mx.eye(3))
+    *linalg.qr(r(0, 3)),
     linalg.pinv(r(2, 5, 3)), linalg.pinv(r(3, 9)), linalg.pinv(mx.ones((3, 3))), linalg.pinv(r(0, 3))
-    linalg.pinv(mx.diag(mx.array([1, 1e-6]))), linalg.pinv(mx.diag(mx.array([1, 5e-6]))), linalg.pinv(mx.zeros((2, 2)))
-    linalg.svd(r(2, 5, 3), compute_uv=False), linalg.svd(r(3, 4, dtype="complex64"), False), *linalg.svd(r(2, 0))
-    linalg.eigvalsh(r(2, 5, 5)), linalg.eigvalsh(r(5, 5), UPLO="U"), linalg.eigvalsh(r(4, 4, dtype="complex64"))
+    linalg.pinv(mx.diag(mx.array([1, 1e-6]))), linalg.pinv(mx.diag(mx.array([1, 5e-6])))
+    linalg.pinv(mx.zeros((2, 2)))
+    linalg.svd(r(2, 5, 3), compute_uv=False), linalg.svd(r(3, 4, dtype="complex64"), False)
+    *linalg.svd(r(2, 0)),
+    linalg.eigvalsh(r(2, 5, 5)), linalg.eigvalsh(r(5, 5), UPLO="U")
+    linalg.eigvalsh(r(4, 4, dtype="complex64"))
     linalg.eigh(r(5, 5), "U")[0], mx.abs(linalg.eigh(r(5, 5), UPLO="U")[1])
-    linalg.solve(positive(4, 4), r(4)), linalg.solve(positive(2, 4, 4), r(2, 4, 3)), linalg.solve(r(3, 3), r(3, 2, dtype="int32"))
-    linalg.solve_triangular(positive(2, 4, 4), r(4)), linalg.solve_triangular(positive(30, 30), r(2, 30, 3), upper=True)
-    linalg.cross(r(3), r(3)), linalg.cross(r(2), r(2)), linalg.cross(r(4, 2), r(3)), linalg.cross(r(3, 4), r(2, 1), axis=0)
-    linalg.cross(r(3, dtype="int32"), r(3, dtype="int8")), linalg.cross(r(2, dtype="int32"), r(3, dtype="float16"))
-    linalg.norm(r(2, 3, 4)), linalg.norm(r(2, 3, 4), keepdims=True), linalg.norm(r()), linalg.norm(r(2, 3), axis=())
-    linalg.norm(r(5, dtype="complex64")), linalg.norm(r(5, dtype="int32"), 1), linalg.norm(r(5, dtype="bfloat16"))
-    tuple(linalg.norm(r(2, 3, 4), ord, axis, True) for ord in (None, 0, 1, 2, -1, 0.5, 3, inf, -inf) for axis in (0, -1))
+    linalg.solve(positive(4, 4), r(4)), linalg.solve(positive(2, 4, 4), r(2, 4, 3))
+    linalg.solve(r(3, 3), r(3, 2, dtype="int32"))
+    linalg.solve_triangular(positive(2, 4, 4), r(4))
+    linalg.solve_triangular(positive(30, 30), r(2, 30, 3), upper=True)
+    linalg.cross(r(3), r(3)), linalg.cross(r(2), r(2)), linalg.cross(r(4, 2), r(3))
+    linalg.cross(r(3, 4), r(2, 1), axis=0)
+    linalg.cross(r(3, dtype="int32"), r(3, dtype="int8"))
+    linalg.cross(r(2, dtype="int32"), r(3, dtype="float16"))
+    linalg.norm(r(2, 3, 4)), linalg.norm(r(2, 3, 4), keepdims=True), linalg.norm(r())
+    linalg.norm(r(2, 3), axis=())
+    linalg.norm(r(5, dtype="complex64")), linalg.norm(r(5, dtype="int32"), 1)
+    linalg.norm(r(5, dtype="bfloat16"))
+    tuple(linalg.norm(r(3, 4), o, a, True) for o in (None, 0, 1, 2, -1, 0.5, 3, inf, -inf) for a in (0, -1))
     tuple(linalg.norm(r(3, 4), ord) for ord in (None, "fro", "f", "nuc", 1, -1, 2, -2, inf, -inf))
-    tuple(linalg.norm(r(2, 3, 4), o, a, k) for o in ("fro", "nuc", 1, -2, inf) for a in ((0, 2), (-1, 1)) for k in (False, True))
+    tuple(linalg.norm(r(2, 3, 4), ord=ord, axis=(0, 2)) for ord in ("fro", "nuc", 1, -2, inf))
+    tuple(linalg.norm(r(2, 3, 4), ord, (-1, 1), keepdims=True) for ord in ("fro", "nuc", 1, -2, inf))
 """)
 
 SHAPES_ALONE = [

@@ -1,8 +1,8 @@
 """Evaluates one expression with unipool and with real MLX, and compares what comes of it."""
 
 import numpy as np
-import unipool.core as mx
 
+import unipool.core as mx
 from support import to_numpy
 
 
