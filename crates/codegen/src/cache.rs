@@ -43,6 +43,11 @@ impl<K, V> KernelCache<K, V> {
 }
 
 impl<K: Hash + Eq + Clone, V: Clone> KernelCache<K, V> {
+    /// The keys that have been asked for.
+    pub fn keys(&self) -> Vec<K> {
+        self.entries.lock().keys().cloned().collect()
+    }
+
     /// The value of `key`, from `build` if there is none yet. A failure is not remembered.
     pub fn get(&self, key: &K, build: impl FnOnce() -> Result<V>) -> Result<V> {
         let entry = {
@@ -104,4 +109,28 @@ fn digest(value: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
     value.hash(&mut hasher);
     hasher.finish()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn damaged_entries_are_rebuilt_and_unwritable_folders_ignored() {
+        let folder = env::temp_dir().join(format!("unipool-cache-{}", process::id()));
+        let fetch = |cache: &DiskCache, built: &[u8]| cache.get("key", || Ok(built.to_vec())).unwrap();
+        let cache = DiskCache::new(Some(folder.clone()));
+        assert_eq!(fetch(&cache, b"first"), b"first");
+        assert_eq!(fetch(&cache, b"unused"), b"first");
+
+        let entry = fs::read_dir(&folder).unwrap().next().unwrap().unwrap().path();
+        let whole = fs::read(&entry).unwrap();
+        for damaged in [&whole[..0], &whole[..whole.len() - 1], &[b"F", &whole[1..]].concat()] {
+            fs::write(&entry, damaged).unwrap();
+            assert_eq!(fetch(&cache, b"again"), b"again");
+            assert_eq!(fetch(&cache, b"unused"), b"again");
+        }
+        assert_eq!(fetch(&DiskCache::new(Some(entry.join("below a file"))), b"built"), b"built");
+        fs::remove_dir_all(folder).unwrap();
+    }
 }

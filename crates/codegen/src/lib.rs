@@ -25,3 +25,4 @@ pub use emit::{Body, emit};
 pub use operands::{as_bits, merged, reported_index, temporary};
 pub use product::{ConvProduct, Product, by_part, product_as_reduction};
 pub use split::schedule;
+pub use strategy::CHAIN;

@@ -19,23 +19,12 @@ pub struct Product {
 }
 
 impl Product {
-    /// The product of two layouts with the same batch axes. Left matrices that follow each other
-    /// and share a right one become one taller matrix.
+    /// The product of two layouts with the same batch axes.
     pub fn new(left: &Layout, right: &Layout) -> Self {
         let rank = left.shape.len() - 2;
-        let mut batch = Walk::new(&left.shape, 0..rank, &[&left.strides, &right.strides]);
-        let mut strides = [left, right].map(|side| [side.strides[rank], side.strides[rank + 1]]);
-        let (mut m, k, n) = (left.shape[rank], left.shape[rank + 1], right.shape[rank + 1]);
-        if let (Some(&count), Some(&step), Some(0)) =
-            (batch.shape.last(), batch.strides[0].last(), batch.strides[1].last())
-            && (strides[0][1] == 1 && step >= k as isize)
-            && (m == 1 || step == strides[0][0] * m as isize)
-        {
-            strides[0][0] = step / m as isize;
-            m *= count;
-            batch.shape.pop();
-            batch.strides.iter_mut().for_each(|strides| strides.truncate(batch.shape.len()));
-        }
+        let batch = Walk::new(&left.shape, 0..rank, &[&left.strides, &right.strides]);
+        let strides = [left, right].map(|side| [side.strides[rank], side.strides[rank + 1]]);
+        let (m, k, n) = (left.shape[rank], left.shape[rank + 1], right.shape[rank + 1]);
         Self { m, n, k, strides, batch }
     }
 

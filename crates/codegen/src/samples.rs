@@ -60,8 +60,8 @@ impl Scratch for Nowhere {
     }
 }
 
-/// The samples for `machine`, with only the instructions that it `knows`, given their operand's dtype.
-pub fn variants(machine: &Machine, knows: fn(Expr, Dtype) -> bool) -> Result<Vec<Variant>> {
+/// The samples for `machine`, with only the instructions that it `knows`, from one dtype to another.
+pub fn variants(machine: &Machine, knows: fn(Expr, [Dtype; 2]) -> bool) -> Result<Vec<Variant>> {
     let machine = Machine { address: |_| 0, ..*machine };
     let mut variants = Vec::new();
     let mut add = |fused: Fused, input: Layout| {
@@ -101,7 +101,7 @@ pub fn variants(machine: &Machine, knows: fn(Expr, Dtype) -> bool) -> Result<Vec
 }
 
 /// Sums every operation on `dtype` and every cast from it, so that none is dead code.
-fn every_operation(dtype: Dtype, knows: fn(Expr, Dtype) -> bool) -> Fused {
+fn every_operation(dtype: Dtype, knows: fn(Expr, [Dtype; 2]) -> bool) -> Fused {
     let mut builder = ProgramBuilder::default();
     let (a, b) = (builder.load(0, dtype, false), builder.constant(Scalar::from_i128(1, dtype)));
     let unary = UNARY.iter().filter_map(|&op| Some((Expr::Unary(op, a), op.dtype(dtype)?)));
@@ -109,7 +109,9 @@ fn every_operation(dtype: Dtype, knows: fn(Expr, Dtype) -> bool) -> Fused {
     let casts = Dtype::ALL.into_iter().map(|to| (Expr::Cast(a), to));
     let counter = builder.counter(0, Dtype::U32);
     let mut total = builder.cast(counter, Dtype::F32);
-    for (expr, result) in unary.chain(binary).chain(casts).filter(|&(expr, _)| knows(expr, dtype)) {
+    for (expr, result) in
+        unary.chain(binary).chain(casts).filter(|&(expr, result)| knows(expr, [dtype, result]))
+    {
         let value = builder.push(expr, result);
         let value = builder.cast(value, Dtype::F32);
         total = builder.push(Expr::Binary(BinaryOp::Add, total, value), Dtype::F32);

@@ -22,7 +22,7 @@ const HELD: usize = 16;
 /// The most copies of instructions that unrolling may make, which bounds the time to compile.
 const CODE: usize = 640;
 /// The most steps that one thread adds to one total, where rows can be split.
-const CHAIN: usize = 1024;
+pub const CHAIN: usize = 1024;
 
 /// The parts to split each row into: enough to fill the machine and to keep sums accurate.
 pub(crate) fn parts(task: &Task, machine: &Machine) -> usize {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 use unipool_codegen::{Divisor, WORKGROUP, schedule};
-use unipool_ir::{Fused, Kernel, Result, Walk, ensure};
+use unipool_ir::{Fused, Kernel, Result, Scalar, Walk, ensure};
 use unipool_runtime::{Fence, Launch, Memory, Operand, Queue, Scratch, Verdict};
 
 use crate::device::Device;
@@ -88,6 +88,12 @@ impl Launcher<'_> {
     pub(crate) fn copy(self, from: &Operand, to: &Operand) -> Result<()> {
         let copy = Fused::copy(&to.layout.shape, from.dtype, to.dtype);
         self.fused(&copy, std::slice::from_ref(from), std::slice::from_ref(to))
+    }
+
+    /// Fills an operand with zeros.
+    pub(crate) fn clear(self, array: &Operand) -> Result<()> {
+        let fill = Fused::fill(&array.layout.shape, Scalar::from_i128(0, array.dtype));
+        self.fused(&fill, &[], std::slice::from_ref(array))
     }
 
     /// Runs a hand-written kernel on `blocks` of `threads`.

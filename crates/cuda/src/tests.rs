@@ -48,7 +48,7 @@ fn generated_kernels_compile() {
 #[test]
 fn the_prelude_compiles_for_older_gpus() {
     let sources = [Dtype::F16, Dtype::BF16]
-        .map(|dtype| Module::new(File::Scan, []).of(dtype).combining(BinaryOp::Add).text());
+        .map(|dtype| Module::new(File::Scan, []).of(dtype).combining(BinaryOp::Add).with("STEPS", 2).text());
     compile_all(75, sources);
 }
 
@@ -69,7 +69,7 @@ fn hand_written_kernels_compile() {
         indexed(narrow(File::Gather), "i32", 1).with("T", "uint4"),
         indexed(wide(File::Gather), "u64", 3).with("T", "u8"),
         indexed(wide(File::Scatter), "i64", 2).with("T", "uint2"),
-        narrow(File::Scan).of(Dtype::F16).combining(BinaryOp::LogAddExp),
+        narrow(File::Scan).of(Dtype::F16).combining(BinaryOp::LogAddExp).with("STEPS", 2),
         wide(File::Matmul).of(Dtype::BF16).with("SEGMENTS", 1),
         narrow(File::Matmul).of(Dtype::F32).with("INDEX", "u32"),
         narrow(File::Conv).of(Dtype::F32).with("ROLE", 0),
@@ -77,7 +77,7 @@ fn hand_written_kernels_compile() {
         narrow(File::Conv).of(Dtype::F64).with("ROLE", 2),
     ];
     for dtype in [Dtype::Bool, Dtype::I8, Dtype::U64, Dtype::BF16, Dtype::F64, Dtype::C64] {
-        modules.push(narrow(File::Scan).of(dtype).combining(BinaryOp::Maximum));
+        modules.push(narrow(File::Scan).of(dtype).combining(BinaryOp::Maximum).with("STEPS", 8));
         modules.push(narrow(File::Search).of(dtype));
         modules.push(narrow(File::Sort).of(dtype).with("THREADS", if dtype.size() == 8 { 256 } else { 512 }));
         if dtype != Dtype::Bool {

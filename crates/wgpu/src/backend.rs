@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use unipool_ir::{Dtype, Expr, Fused, Kernel, Layout, Result, error};
+use unipool_codegen::{CHAIN, WORKGROUP};
+use unipool_ir::{BinaryOp, Dtype, Expr, Fused, Instruction, Kernel, Layout, Program, Result, error};
 use unipool_runtime::{Backend, Foreign, GpuInfo, Memory, Queue, Visibility};
 
 use crate::device::Device;
@@ -18,7 +19,7 @@ pub(crate) struct Gpu(pub Arc<Device>);
 impl Gpu {
     fn supports_fused(&self, fused: &Fused, operands: &[(Dtype, &Layout)]) -> bool {
         let (device, steps) = (&self.0, &fused.program.instructions);
-        let known = |step: &unipool_ir::Instruction| match step.expr {
+        let known = |step: &Instruction| match step.expr {
             Expr::Counter(_) if fused.counters.iter().any(|&axis| fused.shape[axis] > 1 << 31) => false,
             _ => {
                 device.has(step.dtype) && step.expr.operands().all(|a| wgsl::knows(step.expr, steps[a].dtype))
@@ -27,19 +28,31 @@ impl Gpu {
         let moves_bits =
             matches!(steps[..], [only] if matches!(only.expr, Expr::Load(_) | Expr::Constant(_)));
         let totals = steps.iter().filter(|step| matches!(step.expr, Expr::Reduce(..))).count();
-        let row_fits = || {
-            let room = device.machine.window.unwrap_or(usize::MAX) / 4;
-            let fits = |(dtype, layout): &(Dtype, &Layout)| {
-                layout.pick(fused.reduced.iter()).span().len() * dtype.size() <= room
-            };
-            let visits = fused.reduced.select(&fused.shape).iter().product::<usize>()
-                * (usize::from(fused.program.stages()) + 1);
-            operands.iter().all(fits) && visits <= if device.software { 1 << 22 } else { 1 << 30 }
+        let row_fits = |(dtype, layout): &(Dtype, &Layout)| {
+            let span = layout.pick(fused.reduced.iter()).span().len();
+            span * dtype.size() <= device.machine.window.unwrap_or(usize::MAX) / 4
         };
+        let row = fused.reduced.select(&fused.shape).iter().product();
         (moves_bits || steps.iter().all(known))
             && operands.len() + totals <= device.bindings()
-            && (!fused.program.revisits_rows() || row_fits())
+            && (!fused.program.revisits_rows() || (operands.iter().all(row_fits) && row <= 1 << 30))
+            && (!device.software || turns(&fused.program, row) < 60_000)
     }
+}
+
+/// A bound on the turns that one thread takes through all its loops, for rows of this length.
+fn turns(program: &Program, row: usize) -> usize {
+    let own_loop = |step: &Instruction| match step.expr {
+        Expr::Binary(BinaryOp::Power, ..) if step.dtype.is_integer() => 8 * step.dtype.size(),
+        Expr::Binary(BinaryOp::Remainder, ..) if step.dtype.is_float() => 32,
+        _ => 0,
+    };
+    let steps = if program.revisits_rows() {
+        row.div_ceil(WORKGROUP) * (usize::from(program.stages()) + 1)
+    } else {
+        row.min(CHAIN)
+    };
+    steps * (1 + program.instructions.iter().map(own_loop).sum::<usize>())
 }
 
 impl Backend for Gpu {

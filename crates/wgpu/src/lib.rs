@@ -11,6 +11,8 @@ mod memory;
 mod native;
 mod queue;
 mod routines;
+#[cfg(test)]
+mod tests;
 mod wgsl;
 
 use std::sync::Arc;

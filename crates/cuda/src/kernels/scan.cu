@@ -1,5 +1,6 @@
 // Scans `[outer, size, inner]` with COMBINE, in chunks along the middle axis. A launch either writes
 // each chunk's total, or the scan itself given the fold of all that comes before each chunk.
+// A thread has STEPS loads in flight.
 
 typedef Value<T> V;
 
@@ -33,21 +34,21 @@ extern "C" __global__ void scan_rows(const Arguments p) {
     const int lane = threadIdx.x % 32;
     const V identity = from_bits<V>(p.identity), before = p.before ? p.before[number] : identity;
     V carry = identity;
-    for (int first = lane; first - lane < chunk.length; first += 256) {
-        V x[8];
+    for (int first = lane; first - lane < chunk.length; first += 32 * STEPS) {
+        V x[STEPS];
 #pragma unroll
-        for (int j = 0; j < 8; j++) {
+        for (int j = 0; j < STEPS; j++) {
             const int at = first + 32 * j;
             x[j] = at < chunk.length ? decode(p.in[chunk.start + at * chunk.step]) : identity;
         }
         if (p.totals) {
 #pragma unroll
-            for (int j = 1; j < 8; j++) x[0] = COMBINE(x[0], x[j]);
+            for (int j = 1; j < STEPS; j++) x[0] = COMBINE(x[0], x[j]);
             carry = COMBINE(carry, x[0]);
             continue;
         }
 #pragma unroll
-        for (int j = 0; j < 8; j++) {
+        for (int j = 0; j < STEPS; j++) {
 #pragma unroll
             for (int reach = 1; reach < 32; reach *= 2) {
                 const V earlier = from_lane(x[j], lane - reach);
@@ -73,14 +74,14 @@ extern "C" __global__ void scan_columns(const Arguments p) {
     const Chunk chunk(p, number);
     const V identity = from_bits<V>(p.identity), before = p.before ? p.before[number] : identity;
     V carry = identity;
-    for (int first = 0; first < chunk.length; first += 8) {
-        V x[8], block = identity;
+    for (int first = 0; first < chunk.length; first += STEPS) {
+        V x[STEPS], block = identity;
 #pragma unroll
-        for (int j = 0; j < 8; j++) {
+        for (int j = 0; j < STEPS; j++) {
             x[j] = first + j < chunk.length ? decode(p.in[chunk.start + (first + j) * chunk.step]) : identity;
         }
 #pragma unroll
-        for (int j = 0; j < 8; j++) {
+        for (int j = 0; j < STEPS; j++) {
             const V next = COMBINE(block, x[j]);
             if (!p.totals && first + j < chunk.length) {
                 const V result = COMBINE(before, COMBINE(carry, p.inclusive ? next : block));

@@ -1,7 +1,7 @@
 //! Convolutions: by cuDNN where it can, by our own kernel where not.
 
 use unipool_codegen::{ConvProduct, by_part, temporary};
-use unipool_ir::{Conv, ConvAxis, ConvRole, Fused, Layout, Result, Scalar};
+use unipool_ir::{Conv, ConvAxis, ConvRole, Layout, Result};
 use unipool_runtime::Operand;
 
 use super::cudnn;
@@ -53,21 +53,14 @@ fn with_written_padding(on: Launcher, conv: &Conv, [input, weight, output]: [&Op
         ..padded
     };
     let used = Operand { layout: Layout { shape: shared, ..input.layout.clone() }, ..*input };
-    let clear = |array: &Operand| {
-        on.fused(
-            &Fused::fill(&array.layout.shape, Scalar::from_i128(0, array.dtype)),
-            &[],
-            std::slice::from_ref(array),
-        )
-    };
     if conv.role != ConvRole::Input {
-        clear(&padded)?;
+        on.clear(&padded)?;
         on.copy(&used, &inside)?;
     }
     let done = cudnn::convolve(on, &unpadded, [&padded, weight, output])?;
     if done && conv.role == ConvRole::Input {
         if used.layout.shape != input.layout.shape {
-            clear(input)?;
+            on.clear(input)?;
         }
         on.copy(&inside, &used)?;
     }

@@ -177,8 +177,9 @@ pub(super) fn scatter(
     };
 
     let (positions, columns) = (indexing.positions.size(), indexing.within.size());
-    let room =
-        |wanted: bool, bytes: usize| wanted.then(|| temporary(on.scratch, Dtype::U8, &[bytes])).transpose();
+    let room = |wanted: bool, bytes: usize| {
+        wanted.then(|| temporary(on.scratch, Dtype::U32, &[bytes / 4])).transpose()
+    };
     let slices: usize = indexing.axes.iter().map(|(length, _)| length).product();
     let owners =
         room(positions > 1 && phases != [Phase::JoinInPlace], slices * if module.is_wide() { 8 } else { 4 })?;
@@ -186,7 +187,13 @@ pub(super) fn scatter(
     let arguments =
         indexing.arguments(report).arrays([Some(updates), Some(target), owners.as_ref(), totals.as_ref()]);
     widened.iter().try_for_each(|widened| on.copy(output, widened))?;
-    for &phase in owners.iter().flat_map(|_| &[Phase::Clear, Phase::Claim]).chain(phases) {
+    let claims: &[_] = match &owners {
+        // Clearing all in order beats clearing many at random.
+        Some(owners) if slices <= 16 * positions => on.clear(owners).map(|()| &[Phase::Claim])?,
+        Some(_) => &[Phase::Clear, Phase::Claim],
+        None => &[],
+    };
+    for &phase in claims.iter().chain(phases) {
         let threads = if phase <= Phase::Claim { positions } else { positions * columns };
         on.threads(&module, c"scatter", threads, &arguments.clone().words([phase as u64]))?;
     }

@@ -26,7 +26,9 @@ pub(super) fn scan(on: Launcher, how: Scan, axis: usize, input: &Operand, output
     let chunks = size.div_ceil(chunk);
 
     let (wide, count) = (input.dtype.widened(), outer * chunks * inner);
-    let module = Module::new(File::Scan, []).of(input.dtype).combining(how.op);
+    // Eight copies of a logarithm at every step would take seconds to compile.
+    let steps = if how.op == BinaryOp::LogAddExp { 2 } else { 8 };
+    let module = Module::new(File::Scan, []).of(input.dtype).combining(how.op).with("STEPS", steps);
     let pass = |totals: Option<&Operand>, before: Option<&Operand>| {
         let arguments = Arguments::default()
             .arrays([Some(input), Some(output), totals, before])

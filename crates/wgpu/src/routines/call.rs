@@ -35,7 +35,7 @@ pub(crate) struct Shader {
 }
 
 impl Shader {
-    fn text(&self, software: bool) -> String {
+    pub(crate) fn text(&self, software: bool) -> String {
         let (dialect, wide) = (Wgsl(self.bindings.clone()), self.dtype.widened());
         let (mut fields, mut code) = (String::new(), format!("alias T = {};\n", type_name(wide)));
         _ = writeln!(code, "fn key(x: T) -> vec2u {{ return key_{}(x); }}", suffix(wide));

@@ -4,12 +4,14 @@ mod call;
 mod index;
 mod order;
 mod product;
+mod report;
 mod sequence;
 
 pub(crate) use call::Shader;
 use unipool_ir::{Dtype, Layout, Result, Routine, error};
 use unipool_runtime::{Operand, Scratch, Verdict};
 
+use self::report::Report;
 use crate::device::Device;
 use crate::queue::Recorder;
 
@@ -20,6 +22,10 @@ pub(crate) fn supports(device: &Device, routine: &Routine, operands: &[(Dtype, &
     let sortable = || call::fits(device, &Layout::contiguous(&first.shape), 8);
     match routine {
         Routine::Matmul { .. } => device.has(dtype),
+        Routine::GatherMatmul { .. } | Routine::SegmentedMatmul { .. } => {
+            let terms = first.shape[first.shape.len() - 1];
+            bindable() && device.has(dtype) && dtype != Dtype::C64 && product::can_sum(device, terms)
+        }
         Routine::RandomBits(words) => *words < 1 << 31,
         Routine::Gather(_) => bindable() && call::fits(device, operands[operands.len() - 1].1, 4),
         Routine::Scatter { combine, .. } => {
@@ -44,12 +50,30 @@ pub(crate) fn launch(
     output: &Operand,
     scratch: &dyn Scratch,
 ) -> Result<Option<Verdict>> {
+    let mut checked = |index: &Operand, run: &dyn Fn(&mut Recorder, &Report) -> Result<()>| {
+        let report = Report::new(&recorder.device)?;
+        run(recorder, &report).map(|()| Some(report.verdict(index.dtype.is_signed())))
+    };
     match (routine, inputs) {
         (&Routine::Gather(axes), [source, indices @ ..]) => {
-            return index::gather(recorder, axes, source, indices, output, scratch).map(Some);
+            return checked(&indices[0], &|recorder, report| {
+                index::gather(recorder, axes, source, indices, output, report, scratch)
+            });
         }
         (&Routine::Scatter { axes, combine }, [updates, indices @ ..]) => {
-            return index::scatter(recorder, axes, combine, updates, indices, output, scratch).map(Some);
+            return checked(&indices[0], &|recorder, report| {
+                index::scatter(recorder, (axes, combine), updates, indices, output, report, scratch)
+            });
+        }
+        (Routine::GatherMatmul { .. }, [a, b, left, right]) => {
+            return checked(left, &|recorder, report| {
+                product::gathered(recorder, [a, b], [left, right], output, report, scratch)
+            });
+        }
+        (Routine::SegmentedMatmul { .. }, [a, b, segments]) => {
+            return checked(segments, &|recorder, report| {
+                product::segmented(recorder, [a, b], segments, output, report)
+            });
         }
         (Routine::Matmul { .. }, [left, right]) => product::matmul(recorder, left, right, output, scratch),
         (Routine::Conv(conv), [a, b]) => product::convolve(recorder, conv, a, b, output),

@@ -1,0 +1,60 @@
+//! How shaders report an index out of range: in shared memory, read once they have ended.
+
+use std::sync::Arc;
+
+use unipool_codegen::reported_index;
+use unipool_ir::{Dtype, Layout, Result};
+use unipool_runtime::{Memory, Operand, Verdict};
+
+use crate::device::Device;
+use crate::memory::Allocation;
+
+/// A flag, the index in two words, and the axis's length.
+pub(super) struct Report {
+    memory: Option<Allocation>,
+    device: Arc<Device>,
+}
+
+impl Report {
+    pub(super) fn new(device: &Arc<Device>) -> Result<Self> {
+        let spare = device.reports.lock().pop();
+        let report = Self {
+            memory: Some(spare.map_or_else(|| Allocation::shared(device, 64), Ok)?),
+            device: device.clone(),
+        };
+        // SAFETY: the memory is mapped and aligned, and no launch is using it.
+        unsafe { report.words().write_volatile([0; 4]) };
+        Ok(report)
+    }
+
+    fn memory(&self) -> &Allocation {
+        self.memory.as_ref().expect("a report has its memory until it is dropped")
+    }
+
+    fn words(&self) -> *mut [u32; 4] {
+        self.memory().host_address().expect("shared memory has an address").as_ptr().cast()
+    }
+
+    /// The report as a shader binds it, which must be with atomics.
+    pub(super) fn operand(&self) -> Operand<'_> {
+        Operand { memory: self.memory(), dtype: Dtype::U32, layout: Layout::contiguous(&[4]) }
+    }
+
+    pub(super) fn verdict(self, signed: bool) -> Verdict {
+        Box::new(move || {
+            // SAFETY: the memory is mapped and aligned, and the launch has ended.
+            let [failed, low, high, length] = unsafe { self.words().read_volatile() };
+            if failed == 0 {
+                Ok(())
+            } else {
+                Err(reported_index(u64::from(high) << 32 | u64::from(low), signed, length as usize))
+            }
+        })
+    }
+}
+
+impl Drop for Report {
+    fn drop(&mut self) {
+        self.device.reports.lock().extend(self.memory.take());
+    }
+}
