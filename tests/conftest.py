@@ -7,8 +7,8 @@ others. With UNIPOOL_TEST_STRICT=1, a missing GPU or package fails instead of sk
 import os
 
 import pytest
-import unipool.core as mx
 
+import unipool.core as mx
 from support import missing, require
 
 # Results are compared with float64, which TF32's ten bits of mantissa would not bear.

@@ -1,6 +1,7 @@
 """Functions that between them use every differentiable primitive, with inputs at which they are smooth."""
 
 import numpy as np
+
 import unipool.core as mx
 
 CASES = {}

@@ -91,20 +91,8 @@ def test_every_name_of_mlx_exists(mlx):
         (getattr(mx, name), getattr(mlx.core, name))
         for name in ("array", "random", "metal", "cuda", "config")
     ]
-    later = {
-        "fast",
-        "distributed",
-        "quantize",
-        "dequantize",
-        "quantized_matmul",
-        "qqmm",
-        "gather_qmm",
-        "gather_qqmm",
-        "from_fp8",
-        "to_fp8",
-    }
     for ours, theirs in [(mx, mlx.core), *pairs]:
-        assert not public(theirs) - public(ours) - later
+        assert not public(theirs) - public(ours) - set(mx._ABSENT)
 
 
 def test_every_function_has_a_signature_and_a_docstring():

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-import unipool.core as mx
-from unipool import pool
 
+import unipool.core as mx
 from support import python, same
+from unipool import pool
 
 
 def counted(function, **options):

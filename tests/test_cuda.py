@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-import unipool.core as mx
 
+import unipool.core as mx
 from support import isolated, python, same
 from test_gpu_kernels import agree, sample
 from unipool import pool

@@ -7,8 +7,8 @@ import itertools
 
 import numpy as np
 import pytest
-import unipool.core as mx
 
+import unipool.core as mx
 from unipool import pool
 
 FLOATS = ["float32", "float16", "bfloat16", "float64"]

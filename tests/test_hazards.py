@@ -172,7 +172,8 @@ def test_nan_in_extremes_and_sorting(device, dtype):
 
 @pytest.mark.parametrize(
     "name",
-    "exp expm1 log log1p log2 log10 sqrt sin cos tan sinh cosh tanh arcsin arccos arctan arcsinh arccosh arctanh floor ceil round trunc abs".split(),
+    """exp expm1 log log1p log2 log10 sqrt sin cos tan sinh cosh tanh arcsin arccos arctan arcsinh arccosh
+    arctanh floor ceil round trunc abs""".split(),
 )
 def test_special_values(device, name):
     values = np.array([NAN, INF, -INF, 0, -0.0, 1, -1, 0.5, 2.5, 1e-20, -1e-6, 80, -80], np.float32)

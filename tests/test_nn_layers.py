@@ -4,8 +4,8 @@ import re
 
 import numpy as np
 import pytest
-import unipool.core as mx
 
+import unipool.core as mx
 import unipool.nn as nn
 from support import same
 from unipool.utils import tree_flatten
@@ -132,6 +132,10 @@ def assert_trees_agree(ours, theirs):
 
 @pytest.mark.parametrize(("expression", "inputs"), LAYERS, ids=[layer for layer, _ in LAYERS])
 def test_layer(mlx, expression, inputs):
+    for word, name in [("uantized", "quantize"), ("hard(ed|_linear)", "distributed")]:
+        if re.search(word, expression) and not hasattr(mx, name):
+            pytest.skip(f"unipool.core has no {name}")
+
     def run(core, package):
         layer, arguments = build(core, package, expression, inputs)
         results = {"output": layer(*arguments), "parameters": layer.parameters()}
@@ -152,6 +156,12 @@ def test_function(mlx, expression, inputs, options):
         return function(*arguments, **options)
 
     assert_trees_agree(run(mx, nn), run(mlx.core, mlx.nn))
+
+
+def test_a_checkpointed_module_can_be_used_twice():
+    layer, x = nn.Linear(3, 3), mx.ones(3)
+    slopes = lambda f: nn.value_and_grad(layer, lambda: (f(f(x)) * layer(x)).sum())()
+    assert_trees_agree(slopes(nn.utils.checkpoint(layer)), slopes(layer))
 
 
 @pytest.mark.parametrize("shape", [(3, 5), (5, 3)])

@@ -4,8 +4,8 @@ import copy
 import pickle
 
 import pytest
-import unipool.core as mx
 
+import unipool.core as mx
 import unipool.nn as nn
 import unipool.optimizers as optim
 from support import same

@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-import unipool.core as mx
 
+import unipool.core as mx
 import unipool.optimizers as optim
 from support import same
 from test_nn_layers import assert_trees_agree

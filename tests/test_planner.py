@@ -7,11 +7,11 @@ import os
 
 import numpy as np
 import pytest
+
 import unipool
 import unipool.core as mx
-from unipool import pool
-
 from support import python, same
+from unipool import pool
 
 
 def evaluated(*shape):

@@ -89,7 +89,7 @@ def test_storage_modes(gpu, mode):
     x = pool.with_storage_mode(mx.ones(COUNT), mode)
     assert pool.storage_mode(x) == mode
     crossings = counted(lambda: alternate(x))["copied_bytes"] // BYTES
-    assert crossings == {"shared": 0, "managed": int(not is_unified()), "private": 3}[mode]
+    assert crossings == {"shared": 0, "managed": 1, "private": 3}[mode]
 
     pool.set_default_storage_mode(mode)
     try:

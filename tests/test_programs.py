@@ -60,10 +60,12 @@ def test_one_pool(run, device, power):
 
 
 @pytest.mark.slow
-def test_one_pool_needs_its_gibibyte_once(device):
+def test_one_pool_needs_its_gibibyte_once(gpu):
+    if not mx.device_info()["unified_memory"]:
+        pytest.skip("needs unified memory")
     peak = python(f"""
         import resource, runpy
         runpy.run_path({str(EXAMPLES / "one_pool.py")!r})
-        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss if mx.device_info().get("unified_memory", 1) else 0)
+        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
     """).split()[-1]
     assert int(peak) * (1 if sys.platform == "darwin" else 1024) < 2**30 + 300e6

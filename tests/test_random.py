@@ -9,11 +9,12 @@ import scipy.stats
 import unipool.core as mx
 from support import same
 
-EXACT = """key(2**40+5) split(key(1),3) uniform(shape=(5,3)) uniform(-1,3,(7,),key=key(2)) uniform() permutation(9)
+EXACT = """key(2**40+5) split(key(1),3) uniform(shape=(5,3)) uniform(-1,3,(7,),key=key(2))
+uniform() permutation(9)
 uniform(shape=(9,),dtype=mx.float16) uniform(shape=(9,),dtype=mx.bfloat16) permutation(mx.eye(3),1)
 bernoulli(.3,(40,)) bernoulli(mx.array([.1,.5,.9])) categorical(mx.arange(40.).reshape(8,5)%3)""".split()
-TO_ROUNDING = """normal((9,)) normal((2,3),mx.float32,1,mx.array([1,2,3])) gumbel((9,)) laplace((9,),loc=1,scale=2)
-truncated_normal(-1,mx.array([1,2])) normal((4,),mx.complex64)
+TO_ROUNDING = """normal((9,)) normal((2,3),mx.float32,1,mx.array([1,2,3])) gumbel((9,))
+laplace((9,),loc=1,scale=2) truncated_normal(-1,mx.array([1,2])) normal((4,),mx.complex64)
 multivariate_normal(mx.ones(2),mx.array([[2.,1],[1,2]]),(3,))""".split()
 
 
@@ -78,9 +79,9 @@ def test_state_belongs_to_the_thread():
 
 @pytest.mark.parametrize(
     "code",
-    """uniform(shape=(2,),dtype=mx.int32) uniform(mx.ones(3),2,(2,)) normal((-1,)) normal(key=mx.ones(2)) bernoulli(1)
-    randint(0,2,dtype=mx.float32) categorical(mx.ones(3),shape=(2,),num_samples=2) categorical(mx.ones(3),1)
-    multivariate_normal(mx.ones(2),mx.eye(3)) split(mx.ones(2))""".split(),
+    """uniform(shape=(2,),dtype=mx.int32) uniform(mx.ones(3),2,(2,)) normal((-1,)) normal(key=mx.ones(2))
+    bernoulli(1) randint(0,2,dtype=mx.float32) categorical(mx.ones(3),shape=(2,),num_samples=2)
+    categorical(mx.ones(3),1) multivariate_normal(mx.ones(2),mx.eye(3)) split(mx.ones(2))""".split(),
 )
 def test_bad_arguments(code):
     with pytest.raises(ValueError):

@@ -6,8 +6,8 @@ import zlib
 
 import numpy as np
 import pytest
-import unipool.core as mx
 
+import unipool.core as mx
 from support import to_numpy
 from table import INVALID, ROWS
 from table.rows import ALL, ONCE, evaluate

@@ -4,8 +4,8 @@ import itertools
 
 import numpy as np
 import pytest
-import unipool.core as mx
 
+import unipool.core as mx
 from support import same
 
 

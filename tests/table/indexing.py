@@ -1,6 +1,6 @@
 """Reading and writing by index."""
 
-from table.rows import BOOL, ALL, NUMBERS, ONCE, REAL_NUMBERS, lines, rows
+from table.rows import ALL, BOOL, NUMBERS, ONCE, REAL_NUMBERS, lines, rows
 
 ROWS = [
     *rows("""

@@ -38,6 +38,7 @@ functions! {
     fn cuMemcpyDtoHAsync_v2(*mut u8, Address, usize, Handle) -> i32;
     fn cuStreamCreate(*mut Handle, u32) -> i32;
     fn cuStreamDestroy_v2(Handle) -> i32;
+    fn cuStreamSynchronize(Handle) -> i32;
     fn cuEventCreate(*mut Handle, u32) -> i32;
     fn cuEventRecord(Handle, Handle) -> i32;
     fn cuEventQuery(Handle) -> i32;

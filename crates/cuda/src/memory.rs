@@ -95,6 +95,10 @@ impl Allocation {
         };
         device.driver.check(status, "use another library's memory")?;
         ensure!(ordinal == 0, "[cuda] The memory is on device {ordinal}, but only device 0 is used.");
+        // A DLPack lender orders its writes before the default stream, which ours do not wait for.
+        // SAFETY: the null handle is that stream.
+        let status = unsafe { (device.driver.cuStreamSynchronize)(0) };
+        device.driver.check(status, "wait for another library's work")?;
         Ok(Self { address, host: None, origin: Origin::Borrowed, device })
     }
 

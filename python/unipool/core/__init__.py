@@ -1,6 +1,7 @@
 """Lazy arrays in one pool of memory that CPU and GPU share, with the names and behaviour of `mlx.core`."""
 
 import math as _math
+from typing import Any as _Any
 
 from unipool._unipool import *
 from unipool.core import config, cuda, metal
@@ -38,3 +39,15 @@ inf = _math.inf
 nan = _math.nan
 newaxis = None
 pi = _math.pi
+
+_ABSENT = {
+    **dict.fromkeys(("quantize", "dequantize", "quantized_matmul", "gather_qmm", "qqmm"), "quantization"),
+    **dict.fromkeys(("gather_qqmm", "from_fp8", "to_fp8"), "quantization"),
+    "fast": "fused network operations",
+    "distributed": "communication between processes",
+}
+
+
+def __getattr__(name: str) -> _Any:
+    reason = f": this release has no {_ABSENT[name]}" if name in _ABSENT else ""
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}{reason}")

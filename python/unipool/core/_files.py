@@ -72,7 +72,7 @@ def _with_extension(file: Any, extension: str) -> Any:
 
 
 def save(file: _File, arr: core.array) -> None:
-    """Writes an array in the npy format. Like the other savers, it adds the extension to a path without it."""
+    """Writes an array in the npy format. Every saver adds its extension to a path that lacks it."""
     core._save_npy(_with_extension(file, ".npy"), arr)
 
 

@@ -13,13 +13,16 @@ R = TypeVar("R")
 
 
 class _Transformed:
-    """A function made from `fun`, with its name and docstring. Like a built-in, it never binds as a method."""
+    """A function made from `fun`, with its name and docstring. As in MLX, it never binds as a method."""
 
     def __init__(self, fun: Callable[..., Any]) -> None:
         if not callable(fun):
             raise TypeError(f"a transform takes a function, not {type(fun).__name__}")
         functools.update_wrapper(self, fun, updated=())
         self._fun = fun
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
 
     def __reduce__(self) -> str:
         return getattr(self, "__qualname__", type(self).__name__)
@@ -112,7 +115,9 @@ class _Mapped(_Transformed):
         super().__init__(fun)
         self._in_axes, self._out_axes = in_axes, out_axes
 
-    def __call__(self, /, *args: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if kwargs:
+            raise TypeError(f"[vmap] keyword arguments cannot be mapped over: {', '.join(kwargs)}")
         in_axes, out_axes = self._in_axes, self._out_axes
         arrays, arguments = core._flatten(args)
         results = []
@@ -205,9 +210,11 @@ class custom_function(_Transformed, Generic[P, R]):
     function captures are constants. Where a rule is missing, the transform looks into the function.
     """
 
-    _vjp: Any = None
-    _jvp: Any = None
-    _vmap: Any = None
+    def __init__(self, f: Callable[P, R]) -> None:
+        super().__init__(f)
+        self._vjp: Any = None
+        self._jvp: Any = None
+        self._vmap: Any = None
 
     def vjp(self, f: Callable[..., Any]) -> Callable[..., Any]:
         """`f(primals, cotangents, outputs, **kwargs)` returns the cotangents of the primals."""

@@ -17,12 +17,8 @@ def _of_parameters(
     """Applies `transform` to `fn` as a function of the trainable parameters and then its own arguments."""
 
     def with_parameters(parameters: Any, /, *args: Any, **kwargs: Any) -> Any:
-        held = module.trainable_parameters()
         module.update(parameters)
-        try:
-            return fn(*args, **kwargs)
-        finally:
-            module.update(held)
+        return fn(*args, **kwargs)
 
     transformed = transform(with_parameters)
 

@@ -283,8 +283,9 @@ class FullyShardedModule(Module):
 def _gatherer(group: mx.distributed.Group, dtype: mx.Dtype | None) -> Callable[[mx.array], mx.array]:
     @mx.custom_function
     def gather(part: mx.array) -> mx.array:
-        cast = dtype is not None and mx.issubdtype(part.dtype, mx.floating)
-        return mx.distributed.all_gather(part.astype(dtype) if cast else part, group=group)
+        if dtype is not None and mx.issubdtype(part.dtype, mx.floating):
+            part = part.astype(dtype)
+        return mx.distributed.all_gather(part, group=group)
 
     @gather.vjp
     def scatter(part: mx.array, cotangent: mx.array, output: mx.array) -> mx.array:
