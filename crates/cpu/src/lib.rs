@@ -4,6 +4,7 @@
 //!
 //! This crate is an implementation detail of `unipool` and makes no promise of stability.
 
+mod attention;
 mod conv;
 mod convert;
 mod fft;
@@ -15,6 +16,7 @@ mod math;
 mod matmul;
 mod memory;
 mod number;
+mod quantized;
 mod random;
 mod scan;
 mod simd;
@@ -57,6 +59,8 @@ pub unsafe fn run(launch: Launch<'_>, scratch: &dyn Scratch) -> Result<()> {
             Routine::SearchSorted { right } => sort::search_sorted(right, launch),
             Routine::Conv(ref conv) => conv::convolve(conv, launch, scratch),
             Routine::Fft(ref fft) => fft::transform(fft, launch, scratch),
+            Routine::Attention(ref settings) => attention::attend(settings, launch),
+            Routine::QuantizedMatmul(format) => quantized::multiply(format, launch, scratch),
             Routine::RandomBits(words) => random::bits(words, launch),
             Routine::Linalg(op) => linalg::run(op, launch),
         }

@@ -22,6 +22,8 @@ pub(crate) struct Device {
     pub driver: &'static Driver,
     pub info: GpuInfo,
     pub machine: Machine,
+    /// Such as 90.
+    pub capability: i32,
     /// Events that are not in use.
     pub events: Mutex<Vec<Handle>>,
     /// The primary context, which other libraries in the process share.
@@ -77,7 +79,7 @@ impl Device {
         let machine =
             machine((attribute(MULTIPROCESSORS)? * attribute(THREADS_PER_MULTIPROCESSOR)?) as usize);
         let (events, generated, modules) = Default::default();
-        Ok(Self { driver, info, machine, events, context, compiler, generated, modules })
+        Ok(Self { driver, info, machine, capability, events, context, compiler, generated, modules })
     }
 
     /// Makes the context current on this thread, as nearly every call into CUDA needs.

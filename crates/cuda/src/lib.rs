@@ -49,10 +49,10 @@ impl Backend for Gpu {
         &self.device.info
     }
 
-    fn supports(&self, kernel: &Kernel, _: &[(Dtype, &Layout)]) -> bool {
+    fn supports(&self, kernel: &Kernel, operands: &[(Dtype, &Layout)]) -> bool {
         match kernel {
             Kernel::Fused(_) => true,
-            Kernel::Routine(routine) => routines::supports(routine),
+            Kernel::Routine(routine) => routines::supports(self.device, routine, operands),
         }
     }
 

@@ -20,10 +20,13 @@ fn start(wide: bool) -> String {
 /// A hand-written file of kernels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum File {
+    AttentionRows,
+    AttentionTiles,
     Conv,
     Fft,
     Gather,
     Matmul,
+    Quantized,
     Random,
     Scan,
     Scatter,
@@ -34,14 +37,18 @@ pub(crate) enum File {
 impl File {
     /// The header that it builds on, and its own text.
     fn texts(self) -> [&'static str; 2] {
+        const ATTENTION: &str = include_str!("kernels/attention.cuh");
         const INDEX: &str = include_str!("kernels/index.cuh");
         const ORDER: &str = include_str!("kernels/order.cuh");
         const TILES: &str = include_str!("kernels/tiles.cuh");
         match self {
+            Self::AttentionRows => [ATTENTION, include_str!("kernels/attention_rows.cu")],
+            Self::AttentionTiles => [ATTENTION, include_str!("kernels/attention_tiles.cu")],
             Self::Conv => [TILES, include_str!("kernels/conv.cu")],
             Self::Fft => ["", include_str!("kernels/fft.cu")],
             Self::Gather => [INDEX, include_str!("kernels/gather.cu")],
             Self::Matmul => [TILES, include_str!("kernels/matmul.cu")],
+            Self::Quantized => ["", include_str!("kernels/quantized.cu")],
             Self::Random => ["", include_str!("kernels/random.cu")],
             Self::Scan => ["", include_str!("kernels/scan.cu")],
             Self::Scatter => [INDEX, include_str!("kernels/scatter.cu")],

@@ -7,12 +7,14 @@
 //! This crate is an implementation detail of `unipool` and makes no promise of stability.
 #![forbid(unsafe_code)]
 
+mod attention;
 mod conv;
 mod dtype;
 mod error;
 mod layout;
 mod linalg;
 mod op;
+mod packing;
 mod primitive;
 mod program;
 mod routine;
@@ -21,6 +23,7 @@ mod shape;
 mod space;
 mod view;
 
+pub use attention::Attention;
 pub use conv::{Conv, ConvAxis, ConvRole};
 pub use dtype::{Category, Dtype, Element};
 pub use error::{Error, ErrorKind, Result};
@@ -29,6 +32,7 @@ pub use layout::{Layout, MatrixOrder, Strides};
 pub use linalg::Linalg;
 pub use num_complex::Complex32;
 pub use op::{BinaryOp, ReduceOp, UnaryOp};
+pub use packing::{Format, Mode};
 pub use primitive::{Primitive, Reduction, StorageMode};
 pub use program::{Expr, Fused, Instruction, Kernel, Program, ProgramBuilder, Store, Value};
 pub use routine::{Fft, Routine, index_error};

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use smallvec::smallvec;
 
 use crate::{
-    AxisSet, BinaryOp, Conv, Dtype, Error, Linalg, ReduceOp, Result, Shape, Spec, Specs, Tuple, bail,
+    Attention, AxisSet, BinaryOp, Conv, Dtype, Error, Format, Linalg, ReduceOp, Result, Shape, Spec, Specs, Tuple, bail,
     broadcast_shapes, ensure, error,
 };
 
@@ -93,6 +93,11 @@ pub enum Routine {
     Fft(Fft),
     /// A matrix factorisation or solver.
     Linalg(Linalg),
+    /// Attention.
+    Attention(Attention),
+    /// From a few rows `x [M, K]`, packed weights `[N, ..]`, their scales and, if affine, their biases,
+    /// `x × wᵀ`. The scales and biases of affine weights have the dtype of `x`.
+    QuantizedMatmul(Format),
 }
 
 /// An unnormalised Fourier transform over the last axes, in `complex64`.
@@ -176,6 +181,8 @@ impl Routine {
             }
             (Self::Conv(conv), [a, b]) => Some(conv.infer(a, b)?),
             (Self::Fft(fft), [a]) => fft.infer(a),
+            (Self::Attention(attention), _) => attention.infer(inputs),
+            (Self::QuantizedMatmul(format), _) => format.infer_product(inputs),
             (Self::Linalg(linalg), _) => return linalg.infer(inputs),
             _ => None,
         };

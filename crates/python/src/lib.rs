@@ -8,6 +8,7 @@ mod dtype;
 mod error;
 mod exchange;
 mod fft;
+mod fast;
 mod files;
 mod interpreter;
 mod linalg;
@@ -40,6 +41,7 @@ type Register = fn(&Bound<'_, PyModule>) -> PyResult<()>;
 const SUBMODULES: &[(&str, &str, Register)] = &[
     ("fft", "Discrete Fourier transforms, in single precision.", fft::register),
     ("linalg", "Matrix factorisations, solvers and norms.", linalg::register),
+    ("fast", "The building blocks of transformers.", fast::register_all),
     ("random", "Random numbers from Threefry-2x32, the same on every device.", random::register_all),
     ("_pool", "What `unipool.pool` exports.", pool::register_pool),
 ];

@@ -20,6 +20,7 @@
 mod array;
 mod device;
 pub mod fft;
+pub mod fast;
 mod graph;
 pub mod inspect;
 pub mod io;
@@ -27,6 +28,7 @@ pub mod linalg;
 pub mod ops;
 mod plan;
 pub mod pool;
+pub mod quantized;
 pub mod random;
 mod rules;
 mod settings;

@@ -1,5 +1,6 @@
 //! The routines, on hand-written kernels and NVIDIA's libraries.
 
+pub(crate) mod attention;
 mod conv;
 mod cublas;
 mod cudnn;
@@ -7,11 +8,13 @@ mod fft;
 mod index;
 mod matmul;
 mod order;
+pub(crate) mod quantized;
 mod sequence;
 
-use unipool_ir::{Result, Routine, error};
+use unipool_ir::{Dtype, Layout, Result, Routine, error};
 use unipool_runtime::{Operand, Verdict};
 
+use crate::device::Device;
 use crate::driver::Handle;
 use crate::queue::Launcher;
 use crate::report::Report;
@@ -54,8 +57,9 @@ fn accepted(status: i32) -> Option<()> {
     (status == 0).then_some(())
 }
 
-pub(crate) fn supports(routine: &Routine) -> bool {
+pub(crate) fn supports(device: &Device, routine: &Routine, operands: &[(Dtype, &Layout)]) -> bool {
     match routine {
+        Routine::Attention(_) => attention::supports(device, operands),
         Routine::Fft(_) => fft::is_available(),
         Routine::Linalg(_) => false,
         _ => true,
@@ -91,6 +95,8 @@ pub(crate) fn launch(
         }
         (&Routine::Matmul { tf32 }, [a, b]) => matmul::batched(on, tf32, [a, b], output),
         (Routine::Conv(conv), [a, b]) => conv::convolve(on, conv, a, b, output),
+        (Routine::Attention(settings), _) => attention::attend(on, settings, inputs, output),
+        (&Routine::QuantizedMatmul(format), _) => quantized::multiply(on, format, inputs, output),
         (Routine::Fft(fft), [input]) => fft::transform(on, fft, input, output),
         (&Routine::RandomBits(words), [keys]) => sequence::random_bits(on, words, keys, output),
         (&Routine::Scan { op, axis, reverse, inclusive }, [input]) => {

@@ -4,6 +4,7 @@ mod conv;
 mod creation;
 mod elementwise;
 mod products;
+mod quantized;
 mod rearrange;
 mod reductions;
 
@@ -36,6 +37,7 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     creation::register(module)?;
     elementwise::register(module)?;
     products::register_all(module)?;
+    quantized::register(module)?;
     rearrange::register_all(module)?;
     reductions::register(module)?;
     ALIASES.iter().try_for_each(|(alias, name)| module.add(alias, module.getattr(name)?))

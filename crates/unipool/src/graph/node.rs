@@ -4,13 +4,13 @@ use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
 use smallvec::SmallVec;
-use unipool_ir::{Dtype, Primitive, Result, Spec};
+use unipool_ir::{Dtype, Kernel, Layout, Primitive, Result, Routine, Spec};
 use unipool_runtime::Tensor;
 
 use super::Trace;
 use crate::plan::Function;
 use crate::transforms::CustomRules;
-use crate::{Array, Stream};
+use crate::{Array, Device, Stream};
 
 /// Writes an array's bytes, in row-major order.
 pub(crate) type Source = Arc<dyn Fn(&mut [u8]) -> Result<()> + Send + Sync>;
@@ -122,6 +122,22 @@ impl Array {
             1 => vec![Self::record(op, specs.swap_remove(0), stream, inputs)],
             _ => Self::record_joint(op, specs.into_vec(), stream, inputs),
         })
+    }
+
+    /// Records a routine with one result, if it takes these inputs and the current device has a kernel for
+    /// them. If not, the caller uses its composite form, which beats falling back to the CPU.
+    pub(crate) fn try_kernel(routine: Routine, inputs: &[&Array]) -> Result<Option<Self>> {
+        Trace::note_fixed_shape();
+        let (stream, kernel) = (Stream::current()?, Kernel::Routine(routine.clone()));
+        let Ok(result) = Self::apply(Primitive::Routine(routine), inputs) else { return Ok(None) };
+        let arrays = || inputs.iter().copied().chain([&result]);
+        let gpu = unipool_runtime::gpu().filter(|_| stream.device() != Device::Cpu);
+        let runs = arrays().all(|array| array.size() > 0)
+            && gpu.is_none_or(|gpu| {
+                let layouts: SmallVec<[Layout; 6]> = arrays().map(|array| Layout::contiguous(array.shape())).collect();
+                gpu.supports(&kernel, &arrays().map(Array::dtype).zip(&layouts).collect::<SmallVec<[_; 6]>>())
+            });
+        Ok(runs.then_some(result))
     }
 
     pub(crate) fn record(op: Op, spec: Spec, stream: Option<Stream>, inputs: &[&Array]) -> Self {

@@ -19,6 +19,14 @@ impl Launcher<'_> {
                     |(place, input)| if place < 2 { self.matrices(input) } else { self.contiguous(input) };
                 inputs.into_iter().enumerate().map(prepare).collect()
             }
+            Routine::Attention(settings) => {
+                let prepare = |(place, input): (usize, Tensor)| match place {
+                    ..3 if input.layout.strides[3] == 1 => input,
+                    3 if settings.masked => input,
+                    _ => self.contiguous(input),
+                };
+                inputs.into_iter().enumerate().map(prepare).collect()
+            }
             Routine::Gather(_) => {
                 broadcast_indices(&mut inputs[1..]);
                 inputs

@@ -21,4 +21,5 @@ pub use compile::{compile, compile_shapeless, is_compile_enabled, set_compile_en
 pub use custom::{CustomRules, Mapped, checkpoint, custom_function};
 pub use export::{Exporter, ImportedFunction};
 pub use tree::Tree;
+pub(crate) use vmap::map_flat;
 pub use vmap::{vmap, vmap_axes};

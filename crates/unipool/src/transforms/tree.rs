@@ -125,7 +125,7 @@ pub(super) fn description(tree: &impl Tree) -> Vec<u8> {
 }
 
 /// A function between lists of arrays: the form that the transforms work on, compiled once.
-pub(super) type FlatFunction<'a> = Box<dyn FnOnce(&[Array]) -> unipool_ir::Result<Vec<Array>> + 'a>;
+pub(crate) type FlatFunction<'a> = Box<dyn FnOnce(&[Array]) -> unipool_ir::Result<Vec<Array>> + 'a>;
 
 /// `function` on the leaves of trees like `input`. Its whole result is left in `output`.
 pub(super) fn flatten_function<'a, T: Tree, U: Tree>(

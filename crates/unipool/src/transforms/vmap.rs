@@ -56,7 +56,7 @@ fn move_batch_first(arrays: &[Array], axes: &[Option<isize>]) -> Result<(Vec<Bat
     Ok((inputs, size.ok_or_else(|| error!(Value, "[vmap] At least one input needs an axis to map over."))?))
 }
 
-pub(super) fn map_flat(function: FlatFunction, inputs: &[Batched], size: usize) -> Result<Vec<Batched>> {
+pub(crate) fn map_flat(function: FlatFunction, inputs: &[Batched], size: usize) -> Result<Vec<Batched>> {
     let scope = TraceScope::begin();
     let member = |input: &Batched| match input.is_batched {
         true => scope.placeholder("vmap", Spec::new(input.shape(), input.array.dtype())),

@@ -1,0 +1,53 @@
+//! Attention as one kernel, which never stores its scores.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Dtype, Scalar, Spec};
+
+/// From `q [B, H, L, D]`, `k [B, G, S, D]` and `v [B, G, S, E]`, the result `[B, L, H, E]`.
+///
+/// The three have one dtype, `float32` or a 16-bit float. In a launch their last axis has stride one, and
+/// the others any. Neighbouring heads share a group, the last query is at the position of the last key,
+/// and a query that sees no key gives zeros.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Attention {
+    /// What the products of queries and keys are multiplied by.
+    pub scale: Scalar,
+    /// How many keys before its own position a query sees at most.
+    pub before: Option<u32>,
+    /// How many after it.
+    pub after: Option<u32>,
+    /// Whether the next input is a mask `[B, H, L, S]` with any strides: `bool`, or added to the scores.
+    pub masked: bool,
+    /// Whether the last input is `float32` `[H]`: the score of one more key, whose value is zero.
+    pub sinks: bool,
+}
+
+impl Attention {
+    /// The most that `D` and `E` may be.
+    pub const MAX_DEPTH: usize = 256;
+
+    /// The mask and the sinks among the inputs that follow `v`.
+    pub fn extras<'a, T>(&self, rest: &'a [T]) -> [Option<&'a T>; 2] {
+        [rest.first().filter(|_| self.masked), rest.last().filter(|_| self.sinks)]
+    }
+
+    pub(crate) fn infer(&self, inputs: &[&Spec]) -> Option<Spec> {
+        let [q, k, v, rest @ ..] = inputs else { return None };
+        let (&[batch, heads, queries, depth], &[_, groups, keys, width]) = (&q.shape[..], &v.shape[..]) else {
+            return None;
+        };
+        let (dtype, [mask, sinks]) = (q.dtype, self.extras(rest));
+        let fits = rest.len() == usize::from(self.masked) + usize::from(self.sinks)
+            && (dtype == Dtype::F32 || dtype.is_half())
+            && **k == Spec::new(&[batch, groups, keys, depth], dtype)
+            && **v == Spec::new(&[batch, groups, keys, width], dtype)
+            && groups > 0
+            && heads.is_multiple_of(groups)
+            && depth.max(width) <= Self::MAX_DEPTH
+            && queries.max(keys) < 1 << 29
+            && mask.is_none_or(|mask| mask.shape[..] == [batch, heads, queries, keys] && [Dtype::Bool, dtype].contains(&mask.dtype))
+            && sinks.is_none_or(|sinks| **sinks == Spec::new(&[heads], Dtype::F32));
+        fits.then(|| Spec::new(&[batch, queries, heads, width], dtype))
+    }
+}

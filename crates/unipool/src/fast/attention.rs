@@ -1,0 +1,143 @@
+//! Attention. Its composite form takes a band of queries at a time, so that memory is linear in the length
+//! of the sequence there too, and in the backward pass.
+
+use unipool_ir::{Attention, Dtype, ReduceOp, Result, Routine, Scalar, Tuple, ensure};
+
+use crate::ops::{
+    self, add, astype, broadcast_to, concatenate, exp, index_dtype, iota, matmul, matrix_transpose, maximum, multiply,
+    narrow, reshape_to, select, subtract,
+};
+use crate::transforms::checkpoint;
+use crate::Array;
+
+/// The most queries in a band. Their scores against all keys exist at one time.
+const BAND: usize = 512;
+
+/// Which keys a query attends to.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub enum Mask<'a> {
+    /// All.
+    #[default]
+    None,
+    /// Those up to its own position, where the last query is at the last key.
+    Causal,
+    /// Those where a `bool` array is true, or all with a float array added to the scores. It broadcasts to
+    /// `[B, heads, queries, keys]`.
+    Array(&'a Array),
+}
+
+/// The settings of [`scaled_dot_product_attention`] that can be left out.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct AttentionOptions<'a> {
+    /// Which keys a query attends to.
+    pub mask: Mask<'a>,
+    /// Limits those to the keys that are fewer than this many positions away.
+    pub window: Option<usize>,
+    /// For each head, the score of one more key whose value is zero.
+    pub sinks: Option<&'a Array>,
+}
+
+/// `softmax(scale * q @ kᵀ) @ v` for `q [B, heads, queries, D]`, `k [B, groups, keys, D]` and
+/// `v [B, groups, keys, E]`. Neighbouring heads share a group. A query with no key to attend to gives zeros.
+pub fn scaled_dot_product_attention(q: &Array, k: &Array, v: &Array, scale: f64, options: AttentionOptions) -> Result<Array> {
+    const OP: &str = "scaled_dot_product_attention";
+    let mismatch = || format!("[{OP}] Shapes {}, {} and {} do not fit together.", Tuple(q.shape()), Tuple(k.shape()), Tuple(v.shape()));
+    let (&[batch, heads, queries, depth], &[_, groups, keys, _], &[.., width]) = (q.shape(), k.shape(), v.shape()) else {
+        unipool_ir::bail!("{} Each needs four axes.", mismatch());
+    };
+    let fits = k.shape() == [batch, groups, keys, depth] && v.shape() == [batch, groups, keys, width];
+    ensure!(fits && groups > 0 && heads.is_multiple_of(groups), "{}", mismatch());
+    let dtype = q.dtype().promote(k.dtype()).promote(v.dtype());
+    ensure!(dtype.is_float(), "[{OP}] Arrays of {dtype} are not supported.");
+    ensure!(options.window != Some(0), "[{OP}] The window cannot be empty.");
+    let mask = if let Mask::Array(mask) = options.mask { Some(mask) } else { None };
+    for extra in mask.iter().chain(&options.sinks) {
+        ensure!(extra.dtype().promote(dtype) == dtype, "[{OP}] A mask or sinks of {} do not promote to {dtype}.", extra.dtype());
+    }
+    ensure!(options.sinks.is_none_or(|sinks| sinks.shape() == [heads]), "[{OP}] The sinks must have shape ({heads}).");
+    let before = options.window.and_then(|window| u32::try_from(window - 1).ok());
+    let after = if matches!(options.mask, Mask::Causal) { Some(0) } else { before };
+    let scale = Scalar::from_f64(scale, dtype.widened());
+    let settings = Attention { scale, before, after, masked: mask.is_some(), sinks: options.sinks.is_some() };
+    let mut inputs = vec![astype(q, dtype)?, astype(k, dtype)?, astype(v, dtype)?];
+    if let Some(mask) = mask {
+        let mask = if mask.dtype() == Dtype::Bool { mask.clone() } else { astype(mask, dtype)? };
+        inputs.push(broadcast_to(&mask, &[batch, heads, queries, keys])?);
+    }
+    inputs.extend(options.sinks.map(|sinks| astype(sinks, dtype.widened())).transpose()?);
+    let fused = Array::try_kernel(Routine::Attention(settings), &inputs.iter().collect::<Vec<_>>())?;
+    // Stored by position, the heads can be joined without a copy.
+    ops::swapaxes(&fused.map_or_else(|| attend_in_bands(&settings, &inputs), Ok)?, 1, 2)
+}
+
+/// The composite form of [`Routine::Attention`].
+pub(crate) fn attend_in_bands(settings: &Attention, inputs: &[Array]) -> Result<Array> {
+    let ([q, k, v], [mask, sinks]) = ([0, 1, 2].map(|input| &inputs[input]), settings.extras(&inputs[3..]));
+    let (queries, keys, scale) = (q.shape()[2], k.shape()[2] as isize, settings.scale.to_f64());
+    let sinks = sinks.map(|sinks| ops::expand_dims(sinks, [1, 2])).transpose()?;
+    let [before, after] = [settings.before, settings.after].map(|reach| reach.map(|reach| reach as isize));
+    let band = |first: usize| {
+        let (count, position) = (BAND.min(queries - first), first as isize + keys - queries as isize);
+        let start = before.map_or(0, |before| (position - before).clamp(0, keys));
+        let end = after.map_or(keys, |after| (position + count as isize + after).clamp(start, keys));
+        let cut = |a: &Array, axis| narrow(a, axis, start as usize, (end - start) as usize);
+        let mask = mask.map(|mask| cut(&narrow(mask, 2, first, count)?, 3)).transpose()?;
+        let inputs = ([narrow(q, 2, first, count)?, cut(k, 2)?, cut(v, 2)?], mask, sinks.clone());
+        let reach = (count > 1).then_some(Reach { own: position - start, before, after });
+        let attend = |([q, k, v], mask, sinks): &([Array; 3], Option<Array>, Option<Array>)| {
+            let weights = weights(scores(q, k, scale, mask.as_ref(), reach)?, sinks.as_ref())?;
+            ops::swapaxes(&grouped_product(&astype(weights, v.dtype())?, v)?, 1, 2)
+        };
+        if queries > BAND { checkpoint(attend)(&inputs) } else { attend(&inputs) }
+    };
+    concatenate(&(0..queries.max(1)).step_by(BAND).map(band).collect::<Result<Vec<_>>>()?, 1)
+}
+
+/// Which of a band's keys its queries reach, by position.
+#[derive(Clone, Copy)]
+struct Reach {
+    /// The key at the position of the first query.
+    own: isize,
+    before: Option<isize>,
+    after: Option<isize>,
+}
+
+/// `a [B, heads, M, K] @ b [B, groups, K, N]`, with the heads of a group as more rows.
+fn grouped_product(a: &Array, b: &Array) -> Result<Array> {
+    let (&[batch, heads, rows, inner], &[_, groups, _, columns]) = (a.shape(), b.shape()) else { unreachable!("checked by the caller") };
+    reshape_to(&matmul(&reshape_to(a, &[batch, groups, heads / groups * rows, inner])?, b)?, &[batch, heads, rows, columns])
+}
+
+fn scores(q: &Array, k: &Array, scale: f64, mask: Option<&Array>, reach: Option<Reach>) -> Result<Array> {
+    // Scores in 16 bits would lose to the exponential what accuracy they have.
+    let summed = q.dtype().widened();
+    let products = grouped_product(&astype(q, summed)?, &matrix_transpose(&astype(k, summed)?)?)?;
+    let mut scores = multiply(products, scale)?;
+    if let Some(mask) = mask {
+        scores = if mask.dtype() == Dtype::Bool { select(mask, scores, f64::NEG_INFINITY)? } else { add(scores, mask)? };
+    }
+    let Some(Reach { own, before, after }) = reach else { return Ok(scores) };
+    let (queries, keys) = (q.shape()[2], k.shape()[2]);
+    let dtype = index_dtype(keys.max(own.unsigned_abs()) + queries);
+    let ahead = subtract(subtract(iota(keys, 0, dtype)?, iota(queries, 1, dtype)?)?, own)?;
+    for beyond in before.map(|before| ops::less(&ahead, -before)).into_iter().chain(after.map(|after| ops::greater(&ahead, after))) {
+        scores = select(beyond?, f64::NEG_INFINITY, scores)?;
+    }
+    Ok(scores)
+}
+
+/// The softmax of the last axis, with the sinks taking their share, and zeros where all is masked.
+fn weights(scores: Array, sinks: Option<&Array>) -> Result<Array> {
+    let (last, (greatest, _, least)) = (unipool_ir::AxisSet::EMPTY.with(3), scores.dtype().float_limits().unwrap_or_default());
+    let mut peak = maximum(ops::fold(&ops::stop_gradient(&scores)?, ReduceOp::Max, last, true)?, -greatest)?;
+    if let Some(sinks) = sinks {
+        peak = maximum(peak, ops::stop_gradient(sinks)?)?;
+    }
+    let weights = exp(subtract(scores, &peak)?)?;
+    let mut total = ops::sum(&weights, -1, true)?;
+    if let Some(sinks) = sinks {
+        total = add(total, exp(subtract(sinks, peak)?)?)?;
+    }
+    multiply(weights, ops::reciprocal(select(ops::less(&total, least)?, 1, &total)?)?)
+}

@@ -1,0 +1,100 @@
+//! Rotary position embedding.
+
+use std::cell::RefCell;
+
+use unipool_ir::{Dtype, Result, Tuple, ensure};
+
+use crate::ops::{
+    add, astype, concatenate, cos, flip, index_dtype, iota, multiply, narrow, negative, reciprocal, reshape_to, sin,
+    stack,
+};
+use crate::{Arg, Array, Number, Operand};
+
+/// How fast each pair of features turns.
+#[derive(Clone, Copy, Debug)]
+pub enum Frequencies<'a> {
+    /// Pair `i` of `n` turns by one radian every `base^(i / n)` positions.
+    Base(f64),
+    /// The positions to a radian, for each pair.
+    Periods(&'a Array),
+}
+
+/// The settings of [`rope`].
+#[derive(Clone, Copy, Debug)]
+pub struct Rope<'a> {
+    /// How many of the features turn, from the first on.
+    pub dims: usize,
+    /// Whether a pair is two neighbours, rather than feature `i` and feature `i + dims / 2`.
+    pub traditional: bool,
+    /// How fast they turn.
+    pub frequencies: Frequencies<'a>,
+    /// What positions are multiplied by.
+    pub scale: f64,
+}
+
+impl Rope<'_> {
+    /// The angle for one position of each feature, negative for the first of a pair. Then a rotation is
+    /// `x * cos + swapped * sin` for both, and so one kernel.
+    fn signed_rates(&self) -> Result<Array> {
+        thread_local! {
+            /// Every layer of a model asks for the same one or two at every token.
+            static RECENT: RefCell<Vec<((u64, usize, bool), Array)>> = const { RefCell::new(Vec::new()) };
+        }
+        let pairs = self.dims / 2;
+        let base = match self.frequencies {
+            Frequencies::Base(base) => base,
+            Frequencies::Periods(periods) => {
+                ensure!(periods.shape() == [pairs], "[rope] The frequencies must have shape ({pairs}), not {}.", Tuple(periods.shape()));
+                let rates = reciprocal(astype(periods, Dtype::F32)?)?;
+                return stack(&[negative(&rates)?, rates], self.traditional.into());
+            }
+        };
+        let key = (base.to_bits(), pairs, self.traditional);
+        if let Some(rates) = RECENT.with_borrow(|recent| recent.iter().find(|entry| entry.0 == key).map(|entry| entry.1.clone())) {
+            return Ok(rates);
+        }
+        let rate = |feature: usize| {
+            let (pair, second) = if self.traditional { (feature / 2, feature % 2) } else { (feature % pairs, feature / pairs) };
+            (base.powf(-(pair as f64) / pairs as f64) * [-1.0, 1.0][second]) as f32
+        };
+        let rates = Array::from_slice(&(0..self.dims).map(rate).collect::<Vec<_>>(), &self.pair_shape())?;
+        RECENT.with_borrow_mut(|recent| {
+            recent.truncate(7);
+            recent.insert(0, (key, rates.clone()));
+        });
+        Ok(rates)
+    }
+
+    fn pair_shape(&self) -> [usize; 2] {
+        if self.traditional { [self.dims / 2, 2] } else { [2, self.dims / 2] }
+    }
+}
+
+/// Turns pairs of features of `x [B, .., T, D]` by angles that grow with the position along `T`. The first
+/// position is `offset`: a number, or an array with one element or one for each of `B`.
+pub fn rope(x: &Array, settings: Rope, offset: impl Operand) -> Result<Array> {
+    let (rank, dims) = (x.ndim(), settings.dims);
+    ensure!(rank >= 3 && x.dtype().is_float(), "[rope] The input must be floats with at least three axes, not {x:?}.");
+    let (length, features) = (x.shape()[rank - 2], x.shape()[rank - 1]);
+    ensure!(dims > 0 && dims.is_multiple_of(2) && dims <= features, "[rope] {dims} of {features} features cannot be paired.");
+    ensure!(offset.arg().dtype().is_integer(), "[rope] The offset must be an integer, not {}.", offset.arg().dtype());
+    let steps = || iota(length, 2, index_dtype(length));
+    let positions = match offset.arg() {
+        Arg::Number(Number::Int(offset)) if length == 1 => Array::constant((offset as f64 * settings.scale) as f32)?,
+        Arg::Number(offset) => multiply(add(steps()?, offset)?, settings.scale)?,
+        Arg::Array(offsets) => {
+            let fits = offsets.ndim() <= 1 && [1, x.shape()[0]].contains(&offsets.size());
+            ensure!(fits, "[rope] Offsets of shape {} do not fit a batch of {}.", Tuple(offsets.shape()), x.shape()[0]);
+            let each = reshape_to(offsets, &[vec![offsets.size()], vec![1; rank]].concat())?;
+            multiply(add(astype(steps()?, Dtype::F32)?, each)?, settings.scale)?
+        }
+    };
+    let angles = multiply(positions, settings.signed_rates()?)?;
+    let (cosines, sines) = (cos(&angles)?, sin(&angles)?);
+    let turning = narrow(x, rank - 1, 0, dims)?;
+    let pairs = reshape_to(&turning, &[&x.shape()[..rank - 1], &settings.pair_shape()].concat())?;
+    let swapped = flip(&pairs, if settings.traditional { -1 } else { -2 })?;
+    let turned = astype(add(multiply(pairs, cosines)?, multiply(swapped, sines)?)?, x.dtype())?;
+    let turned = reshape_to(&turned, turning.shape())?;
+    if dims == features { Ok(turned) } else { concatenate(&[turned, narrow(x, rank - 1, dims, features - dims)?], -1) }
+}

@@ -1,0 +1,175 @@
+"""The transformer building blocks, against float64 NumPy and real MLX."""
+
+import numpy as np
+import pytest
+import unipool.core as mx
+from unipool import pool
+
+from support import same, to_numpy
+
+TOLERANCES = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
+
+
+def normal(*shape, dtype="float32", seed=0):
+    values = np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+    array = mx.array(values).astype(getattr(mx, dtype))
+    mx.eval(array)
+    return array
+
+
+def exact(array):
+    return np.array(array.astype(mx.float32), np.float64)
+
+
+def kernels(result):
+    pool.reset_stats()
+    mx.eval(result)
+    assert pool.stats()["cpu_fallbacks"] == 0
+    return pool.stats()["kernels"]
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+def test_norms_are_right_and_one_kernel(dtype, device):
+    x, weight, bias = normal(3, 5, 96, dtype=dtype) * 100, normal(96, dtype=dtype), normal(96, dtype=dtype, seed=1)
+    unit = lambda x: x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-5) * exact(weight)
+    centred = exact(x) - exact(x).mean(-1, keepdims=True)
+    for got, want in [
+        (mx.fast.rms_norm(x, weight, 1e-5), unit(exact(x))),
+        (mx.fast.layer_norm(x, weight, bias, 1e-5), unit(centred) + exact(bias)),
+    ]:
+        assert (kernels(got), got.dtype) == (1, x.dtype)
+        same(got, want, rtol=TOLERANCES[dtype], atol=1e-6)
+
+
+def test_cross_entropy_is_computed_in_float32(device):
+    logits, targets = normal(4, 3000, dtype="bfloat16"), mx.array([0, 5, 2999, 7])
+    want = np.log(np.exp(exact(logits)).sum(-1)) - exact(logits)[range(4), targets.tolist()]
+    same(mx.fast.cross_entropy(logits, targets), want, rtol=1e-6)
+
+
+@pytest.mark.parametrize("traditional", [False, True])
+@pytest.mark.parametrize("length, dims, offset", [(5, 8, 0), (1, 8, 37), (5, 4, 3), (5, 8, [2, 9]), (1, 4, [4])])
+@pytest.mark.parametrize("periods", [None, [1.0, 3.0, 9.0, 50.0]])
+def test_rope_matches_mlx(traditional, length, dims, offset, periods, device, mlx):
+    x = np.array(normal(2, 3, length, 8))
+    results = [
+        xp.fast.rope(
+            xp.array(x),
+            dims,
+            traditional=traditional,
+            base=None if periods else 100.0,
+            scale=0.5,
+            offset=offset if isinstance(offset, int) else xp.array(offset),
+            freqs=periods and xp.array(periods[: dims // 2]),
+        )
+        for xp in (mx, mlx.core)
+    ]
+    same(*results, atol=2e-5)
+
+
+def attention(q, k, v, scale, mask=None, window_size=-1, sinks=None):
+    q, k, v = exact(q), *(np.repeat(exact(x), q.shape[1] // k.shape[1], 1) for x in (k, v))
+    scores = q @ k.swapaxes(-1, -2) * scale
+    ahead = np.arange(k.shape[2]) - np.arange(k.shape[2] - q.shape[2], k.shape[2])[:, None]
+    if isinstance(mask, str):
+        scores = np.where(ahead > 0, -np.inf, scores)
+    elif mask is not None:
+        scores = np.where(np.array(mask), scores, -np.inf) if mask.dtype == mx.bool_ else scores + exact(mask)
+    if window_size > 0:
+        scores = np.where(abs(ahead) >= window_size, -np.inf, scores)
+    weights = np.exp(scores)
+    total = weights.sum(-1, keepdims=True) + (0 if sinks is None else np.exp(exact(sinks))[:, None, None])
+    return weights / np.maximum(total, 1e-300) @ v
+
+
+# Heads, groups, queries, keys, and the features of keys and of values.
+SHAPES = [
+    (4, 4, 1, 1, 64, 64),
+    (9, 3, 1, 700, 64, 64),
+    (4, 1, 3, 300, 128, 128),
+    (2, 2, 2, 40, 7, 200),
+    (4, 2, 130, 130, 64, 64),
+    (2, 1, 70, 333, 128, 32),
+    (2, 2, 100, 30, 80, 80),
+    (1, 1, 600, 600, 24, 24),
+    (2, 1, 5, 9, 300, 16),
+]
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize("dtype", TOLERANCES)
+def test_attention_with_every_kind_of_mask(shape, dtype, device):
+    heads, groups, queries, keys, depth, width = shape
+    # Queries as a model makes them, and keys and values as the filled part of a cache.
+    q = normal(2, queries, heads, depth, dtype=dtype).swapaxes(1, 2)
+    k, v = (normal(2, groups, keys + 5, n, dtype=dtype, seed=seed)[:, :, :keys] for seed, n in enumerate([depth, width]))
+    choices = [
+        {"mask": "causal", "sinks": normal(heads, dtype=dtype)},
+        {"mask": normal(2, 1, queries, keys) > -0.5, "window_size": 20},
+    ]
+    if device == mx.cpu or mx.cuda.is_available():
+        choices += [{}, {"mask": "causal", "window_size": 70}, {"mask": normal(queries, keys, dtype=dtype)}]
+    for options in choices:
+        got = mx.fast.scaled_dot_product_attention(q, k, v, scale=depth**-0.5, **options)
+        assert kernels(got) and got.dtype == q.dtype
+        same(got, attention(q, k, v, depth**-0.5, **options), atol=TOLERANCES[dtype])
+
+
+def test_attention_reads_misaligned_operands(device):
+    q, k, v = (normal(1, 2, 70, 65, dtype="float16", seed=seed)[..., 1:] for seed in range(3))
+    for queries in (q, q[:, :, :1]):
+        same(mx.fast.scaled_dot_product_attention(queries, k, v, scale=0.1), attention(queries, k, v, 0.1), atol=4e-3)
+
+
+def test_attention_matches_mlx(mlx):
+    arrays = [np.array(normal(1, heads, 6, 8, seed=seed)) for seed, heads in enumerate([4, 2, 2])]
+    for options in [{}, {"mask": "causal"}, {"window_size": 2}, {"mask": "causal", "window_size": 3}]:
+        results = [
+            xp.fast.scaled_dot_product_attention(*map(xp.array, arrays), scale=0.3, sinks=xp.arange(4.0), **options)
+            for xp in (mx, mlx.core)
+        ]
+        same(*results, atol=1e-5)
+
+
+def test_transforms_of_attention_match_its_formula(device):
+    def formula(q, k, v):
+        scores = q @ mx.repeat(k, 2, 1).swapaxes(-1, -2) * 0.5
+        return mx.softmax(mx.where(mx.tri(520) > 0, scores, -mx.inf), axis=-1) @ mx.repeat(v, 2, 1)
+
+    fused = lambda q, k, v: mx.fast.scaled_dot_product_attention(q, k, v, scale=0.5, mask="causal")
+    inputs = [normal(1, heads, 520, 8, seed=seed) for seed, heads in enumerate([2, 1, 1])]
+    for transform in [
+        lambda f: mx.vjp(f, inputs, [inputs[0]])[1],
+        lambda f: mx.jvp(f, inputs, inputs)[1],
+        lambda f: [mx.vmap(f, (0, None, None))(mx.stack([inputs[0], -inputs[0]]), *inputs[1:])],
+    ]:
+        for got, want in zip(transform(fused), transform(formula)):
+            same(got, want, rtol=1e-4, atol=1e-4)
+
+
+def test_attention_needs_memory_linear_in_the_length(device):
+    def peak(length):
+        x = normal(1, 1, length, 8)
+        loss = lambda x: mx.fast.scaled_dot_product_attention(x, x, x, scale=1.0, mask="causal").square().sum()
+        before = mx.get_active_memory()
+        mx.reset_peak_memory()
+        mx.eval(mx.grad(loss)(x))
+        return mx.get_peak_memory() - before
+
+    assert peak(4096) < 4.5 * peak(1024)
+
+
+@pytest.mark.parametrize("per_feature", [False, True])
+def test_gated_delta_update_matches_mlx(per_feature, device, mlx):
+    q, k, v = normal(2, 5, 2, 8), normal(2, 5, 2, 8, seed=1) * 0.3, normal(2, 5, 4, 6)
+    gamma, beta = mx.sigmoid(normal(2, 5, 4, *[8] * per_feature)), mx.sigmoid(normal(2, 5, 4, seed=1))
+    arrays = [to_numpy(x) for x in (q, k, v, gamma, beta, normal(2, 4, 6, 8), normal(2, 5) > -0.5)]
+    for count in (5, 7):
+        for got, want in zip(*(xp.fast.gated_delta_update(*map(xp.array, arrays[:count])) for xp in (mx, mlx.core))):
+            same(got, want, rtol=1e-4, atol=1e-5)
+
+
+def test_a_metal_kernel_can_be_made_but_not_run():
+    kernel = mx.fast.metal_kernel("twice", ["x"], ["y"], "y[0] = 2 * x[0];")
+    with pytest.raises(RuntimeError, match="twice.*Metal"):
+        kernel(inputs=[mx.ones(1)])

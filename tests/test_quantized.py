@@ -1,0 +1,116 @@
+"""Quantization: the same bits as MLX, and products that agree with the decoded weights."""
+
+import numpy as np
+import pytest
+import unipool.core as mx
+from unipool import pool
+
+from support import same, to_numpy
+
+AFFINE = [{"bits": bits, "group_size": size} for bits, size in zip([1, 2, 3, 4, 4, 4, 5, 6, 8], [32, 64, 128] * 3)]
+FORMATS = AFFINE + [{"mode": mode} for mode in ("mxfp4", "mxfp8", "nvfp4")]
+each_format = pytest.mark.parametrize("format", FORMATS, ids=lambda format: "-".join(map(str, format.values())))
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def decoded(parts, format):
+    return np.array(mx.dequantize(*parts, **format, dtype=mx.float32), np.float64)
+
+
+@each_format
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_quantize_gives_the_bits_of_mlx(format, dtype, mlx):
+    w = normal(6, 256) * np.array([0, 1, 1e-3, 300, 1, 0], np.float32)[:, None]
+    w[4:] += 9
+    ours, theirs = (xp.quantize(xp.array(w).astype(getattr(xp, dtype)), **format) for xp in (mx, mlx.core))
+    assert [str(part.dtype) for part in ours] == [str(part.dtype) for part in theirs]
+    for got, want in zip(ours, theirs):
+        same(got, want)
+    if dtype == "float32":
+        same(mx.dequantize(*ours, **format), mlx.core.dequantize(*theirs, **format))
+
+
+@each_format
+@pytest.mark.parametrize("dtype, tolerance", [("float32", 1e-4), ("bfloat16", 2e-2)])
+def test_products_agree_with_the_decoded_weights(format, dtype, tolerance, device):
+    for width, depth in [(37, 384), (6, 2048)]:
+        parts = mx.quantize(mx.array(normal(width, depth) / depth**0.5).astype(getattr(mx, dtype)), **format)
+        for shape, transpose in [((depth,), True), ((2, 3, depth), True), ((20, depth), True), ((2, width), False)]:
+            x = mx.array(normal(*shape)).astype(getattr(mx, dtype))
+            got, w = mx.quantized_matmul(x, *parts, transpose=transpose, **format), decoded(parts, format)
+            assert got.dtype == x.dtype
+            same(got, to_numpy(x) @ (w.T if transpose else w), rtol=tolerance, atol=tolerance)
+
+
+def test_a_product_reads_misaligned_operands(device):
+    parts, x = mx.quantize(mx.array(normal(9, 96)), 32, 3), mx.array(normal(97))[1:]
+    parts = [part[1:] for part in parts]
+    want = np.array(x) @ decoded(parts, {"group_size": 32, "bits": 3}).T
+    same(mx.quantized_matmul(x, *parts, group_size=32, bits=3), want, atol=1e-4)
+
+
+@each_format
+def test_decoding_a_token_never_expands_the_weights(format, device):
+    if device == mx.gpu and not mx.cuda.is_available():
+        pytest.skip("wgpu decodes the weights first")
+    parts, x = mx.quantize(mx.array(normal(256, 256)), **format), mx.array(normal(1, 256))
+    mx.eval(parts, mx.quantized_matmul(x, *parts, **format))
+    pool.reset_stats()
+    mx.eval(mx.quantized_matmul(x, *parts, **format))
+    assert [pool.stats()[key] for key in ("kernels", "cpu_fallbacks", "allocated_bytes")] == [1, 0, 1024]
+
+
+@pytest.mark.parametrize("rows", [2, 20])
+def test_gradients_reach_the_input_scales_and_biases(rows, device):
+    (packed, *grid), x = mx.quantize(mx.array(normal(8, 128))), mx.array(normal(rows, 128))
+    fused = lambda x, *grid: mx.quantized_matmul(x, packed, *grid).sin().sum()
+    plain = lambda x, *grid: (x @ mx.dequantize(packed, *grid).T).sin().sum()
+    for got, want in zip(*(mx.grad(loss, (0, 1, 2))(x, *grid) for loss in (fused, plain))):
+        same(got, want, rtol=1e-3, atol=1e-2)
+
+
+@pytest.mark.parametrize("chosen", [[[4, 1]], [[0, 1], [4, 4], [2, 3], [1, 0]]])
+def test_gather_qmm_agrees_with_gather_mm(chosen, device):
+    parts, x = mx.quantize(mx.array(normal(5, 16, 64))), mx.array(normal(len(chosen), 1, 1, 64))
+    want = mx.gather_mm(x, mx.dequantize(*parts).swapaxes(-1, -2), rhs_indices=mx.array(chosen))
+    same(mx.gather_qmm(x, *parts, rhs_indices=mx.array(chosen)), want, atol=1e-4)
+
+
+@pytest.mark.parametrize("mode", ["nvfp4", "mxfp8"])
+def test_qqmm_quantizes_both_sides(mode, device):
+    x, w = mx.array(normal(3, 64)), mx.array(normal(8, 64))
+    left, right = (decoded(mx.quantize(side, mode=mode), {"mode": mode}) for side in (x, w))
+    same(mx.qqmm(x, w, mode=mode), left @ right.T, atol=1e-4)
+    same(mx.qqmm(x, *mx.quantize(w, mode=mode), mode=mode), left @ right.T, atol=1e-4)
+    same(mx.grad(lambda x: mx.qqmm(x, w, mode=mode).sum())(x), np.tile(right.sum(0), (3, 1)), atol=1e-4)
+
+
+def test_a_global_scale_extends_the_range_of_nvfp4():
+    w = mx.array(normal(4, 64) * 1e6)
+    options = {"mode": "nvfp4", "global_scale": mx.abs(w).max()}
+    same(mx.dequantize(*mx.quantize(w, **options), **options, dtype=mx.float32), w, atol=6e5)
+
+
+def test_fp8_matches_mlx(device, mlx):
+    values = np.concatenate([normal(500) * scale for scale in (1e-3, 1, 300)] + [np.float32([np.inf, np.nan, -0.0])])
+    same(mx.to_fp8(mx.array(values)), mlx.core.to_fp8(mlx.core.array(values)))
+    same(*(xp.from_fp8(xp.arange(256).astype(xp.uint8)) for xp in (mx, mlx.core)))
+
+
+@pytest.mark.parametrize(
+    "call, message",
+    [
+        (lambda w, parts: mx.quantize(w[:, :48]), "whole groups"),
+        (lambda w, parts: mx.quantize(w, bits=7), "bits"),
+        (lambda w, parts: mx.quantize(w, mode="other"), "mode"),
+        (lambda w, parts: mx.dequantize(*parts, bits=8), "do not fit"),
+        (lambda w, parts: mx.dequantize(*parts[:2]), "biases"),
+        (lambda w, parts: mx.quantized_matmul(w[:, :32], *parts), "last axis"),
+    ],
+)
+def test_misuse_is_explained(call, message):
+    with pytest.raises(ValueError, match=message):
+        call(mx.ones((4, 64)), mx.quantize(mx.ones((4, 64))))
