@@ -30,8 +30,16 @@ impl Block {
     /// Its rows in an operand `[B, H, L, ..]`.
     fn within(self, operand: &Operand<'_>) -> Grid {
         let strides = &operand.layout.strides;
-        let offset = [self.batch, self.head, self.query].iter().zip(strides).map(|(&index, stride)| index as isize * stride).sum();
-        Grid { start: Address::of(operand).step(offset, operand.dtype.size()), down: strides[self.axis], across: strides[3] }
+        let offset = [self.batch, self.head, self.query]
+            .iter()
+            .zip(strides)
+            .map(|(&index, stride)| index as isize * stride)
+            .sum();
+        Grid {
+            start: Address::of(operand).step(offset, operand.dtype.size()),
+            down: strides[self.axis],
+            across: strides[3],
+        }
     }
 
     /// The head and the query of a row.
@@ -96,15 +104,20 @@ impl Worker<'_> {
     /// # Safety
     /// The block must lie within the launch, and be this thread's alone.
     unsafe fn run(&mut self, block: Block) {
-        let [q, k, v, rest @ ..] = self.launch.inputs else { unreachable!("shape inference wants three inputs") };
+        let [q, k, v, rest @ ..] = self.launch.inputs else {
+            unreachable!("shape inference wants three inputs")
+        };
         let ([mask, sinks], output) = (self.settings.extras(rest), &self.launch.outputs[0]);
         let (rows, dtype, depth, width) = (block.rows, q.dtype, q.layout.shape[3], v.layout.shape[3]);
         let of_group = Block { head: block.group, query: 0, axis: 2, ..block };
-        let [queries, keys, values] = [block.within(q), of_group.within(k), of_group.within(v)].map(|grid| Grid { across: 1, ..grid });
+        let [queries, keys, values] =
+            [block.within(q), of_group.within(k), of_group.within(v)].map(|grid| Grid { across: 1, ..grid });
         let mut softmaxes = [Softmax::default(); ROWS];
         for (row, softmax) in softmaxes[..rows].iter_mut().enumerate() {
             // SAFETY: there is a sink for each head.
-            sinks.inspect(|sinks| softmax.start_with(unsafe { Address::of(sinks).slice(block.place(row).0, 1)[0] }));
+            sinks.inspect(|sinks| {
+                softmax.start_with(unsafe { Address::of(sinks).slice(block.place(row).0, 1)[0] })
+            });
         }
         self.sums.fill(0.0);
         let range = self.visible(block.query).start..self.visible(block.place(rows - 1).1).end;
@@ -113,13 +126,18 @@ impl Worker<'_> {
             let scores = Grid::rows(Address::new(self.scores.as_mut_ptr()), KEYS);
             let b = keys.from(first, 0, dtype.size()).transposed();
             // SAFETY: the tile lies within the keys and the buffer, and within the multiplier's limits.
-            unsafe { self.multiplier.run(Product { a: queries, b, out: scores, height: rows, width: count, depth }, rows) };
+            unsafe {
+                self.multiplier
+                    .run(Product { a: queries, b, out: scores, height: rows, width: count, depth }, rows)
+            };
             for (row, softmax) in softmaxes[..rows].iter_mut().enumerate() {
                 let seen = self.visible(block.place(row).1);
                 let [start, end] = [seen.start, seen.end].map(|key| key.clamp(first, first + count) - first);
                 let line = &mut self.scores[row * KEYS..][..count.next_multiple_of(LANES)];
-                let (scale, sums) = (self.settings.scale.get::<f32>(), &mut self.sums[row * width..][..width]);
-                let mask = mask.map(|mask| (block.within(mask).from(row, first, mask.dtype.size()), mask.dtype));
+                let (scale, sums) =
+                    (self.settings.scale.get::<f32>(), &mut self.sums[row * width..][..width]);
+                let mask =
+                    mask.map(|mask| (block.within(mask).from(row, first, mask.dtype.size()), mask.dtype));
                 vectorized(
                     #[inline(always)]
                     || {
@@ -142,7 +160,8 @@ impl Worker<'_> {
                     weights = narrow;
                 }
                 let b = values.from(first, 0, dtype.size());
-                self.multiplier.run(Product { a: weights, b, out: tile_sums, height: rows, width, depth: count }, rows);
+                self.multiplier
+                    .run(Product { a: weights, b, out: tile_sums, height: rows, width, depth: count }, rows);
             }
             self.sums.iter_mut().zip(&self.tile_sums[..rows * width]).for_each(|(sum, part)| *sum += part);
         }
@@ -165,7 +184,9 @@ unsafe fn apply_mask(scores: &mut [f32], mask: Grid, dtype: Dtype) {
     // SAFETY: the caller's promise.
     unsafe {
         match dtype {
-            Dtype::Bool => each.for_each(|(key, score)| *score = if *mask.at::<u8>(0, key) == 0 { f32::NEG_INFINITY } else { *score }),
+            Dtype::Bool => each.for_each(|(key, score)| {
+                *score = if *mask.at::<u8>(0, key) == 0 { f32::NEG_INFINITY } else { *score }
+            }),
             Dtype::BF16 => each.for_each(|(key, score)| *score += half::from_bf16(*mask.at(0, key))),
             Dtype::F16 => each.for_each(|(key, score)| *score += half::from_f16(*mask.at(0, key))),
             _ => each.for_each(|(key, score)| *score += *mask.at::<f32>(0, key)),
@@ -198,7 +219,10 @@ impl Softmax {
     fn absorb(&mut self, scores: &mut [f32], sums: &mut [f32]) {
         let (mut peaks, mut totals) = ([self.peak; LANES], [0.0; LANES]);
         for vector in scores.as_chunks::<LANES>().0 {
-            peaks.iter_mut().zip(vector).for_each(|(peak, &score)| *peak = if score > *peak { score } else { *peak });
+            peaks
+                .iter_mut()
+                .zip(vector)
+                .for_each(|(peak, &score)| *peak = if score > *peak { score } else { *peak });
         }
         let peak = peaks.into_iter().fold(self.peak, f32::max);
         scores.iter_mut().for_each(|score| *score = single::exp(*score - peak));

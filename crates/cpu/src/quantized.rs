@@ -44,8 +44,11 @@ impl Rows {
 /// # Safety
 /// As for [`crate::run`].
 pub(crate) unsafe fn multiply(format: Format, launch: Launch<'_>, scratch: &dyn Scratch) -> Result<()> {
-    let ([x, packed, per_group @ ..], output) = (launch.inputs, &launch.outputs[0]) else { unreachable!("checked by shape inference") };
-    let (height, depth, width, words) = (x.layout.shape[0], x.layout.shape[1], packed.layout.shape[0], packed.layout.shape[1]);
+    let ([x, packed, per_group @ ..], output) = (launch.inputs, &launch.outputs[0]) else {
+        unreachable!("checked by shape inference")
+    };
+    let (height, depth, width, words) =
+        (x.layout.shape[0], x.layout.shape[1], packed.layout.shape[0], packed.layout.shape[1]);
     // Codes that straddle words are first spread to the next power of two.
     let (bits, groups) = (format.bits().next_power_of_two(), depth / format.group_size());
     let (vectors, group_words) = ((depth * bits / 32).div_ceil(LANES), format.group_size() * bits / 32);
@@ -56,7 +59,8 @@ pub(crate) unsafe fn multiply(format: Format, launch: Launch<'_>, scratch: &dyn 
     let parts: Vec<Address> = per_group.iter().map(Address::of).collect();
     share_ranges(width.div_ceil(BATCH), BATCH * height * depth / 6, &|batches| {
         let (mut line, mut line_scales) = (vec![0u32; vectors * LANES], vec![0.0; vectors * LANES]);
-        let (mut factors, mut results) = ([vec![0.0; BATCH * groups], vec![0.0; BATCH * groups]], vec![0.0; height * BATCH]);
+        let (mut factors, mut results) =
+            ([vec![0.0; BATCH * groups], vec![0.0; BATCH * groups]], vec![0.0; height * BATCH]);
         for first in batches.map(|batch| batch * BATCH) {
             let count = BATCH.min(width - first);
             for (&part, factors) in parts.iter().zip(&mut factors) {
@@ -73,13 +77,23 @@ pub(crate) unsafe fn multiply(format: Format, launch: Launch<'_>, scratch: &dyn 
                 }
                 spread_scales(scales, group_words, &mut line_scales);
                 let codes = if whole { stored } else { &line }.as_chunks().0;
-                for (row, (spread, sums)) in rows.spread.chunks(vectors * 32 / bits).zip(rows.group_sums.chunks(groups)).enumerate() {
-                    results[row * BATCH + column] = dot(codes, line_scales.as_chunks().0, spread, [biases, sums]);
+                for (row, (spread, sums)) in
+                    rows.spread.chunks(vectors * 32 / bits).zip(rows.group_sums.chunks(groups)).enumerate()
+                {
+                    results[row * BATCH + column] =
+                        dot(codes, line_scales.as_chunks().0, spread, [biases, sums]);
                 }
             }
             let results = Grid::rows(Address::new(results.as_ptr()), BATCH);
             // SAFETY: these columns of the result are this thread's.
-            unsafe { Converter::new(Dtype::F32, dtype).copy(results, out.from(0, first, dtype.size()), height, count) };
+            unsafe {
+                Converter::new(Dtype::F32, dtype).copy(
+                    results,
+                    out.from(0, first, dtype.size()),
+                    height,
+                    count,
+                )
+            };
         }
         Ok(())
     })
@@ -95,29 +109,50 @@ unsafe fn widen(mode: Mode, dtype: Dtype, part: Address, start: usize, wide: &mu
     unsafe {
         if mode == Mode::Affine {
             let (from, to) = (part.step(start as isize, dtype.size()), Address::new(wide.as_mut_ptr()));
-            return Converter::new(dtype, Dtype::F32).copy(Grid::rows(from, count), Grid::rows(to, count), 1, count);
+            return Converter::new(dtype, Dtype::F32).copy(
+                Grid::rows(from, count),
+                Grid::rows(to, count),
+                1,
+                count,
+            );
         }
-        let value = |byte: u32| if mode == Mode::Nvfp4 { minifloat::<8>(byte) } else { f32::from_bits((byte << 23).max(1 << 22)) };
-        wide.iter_mut().zip(part.slice::<u8>(start, count)).for_each(|(wide, &byte)| *wide = value(byte.into()));
+        let value = |byte: u32| {
+            if mode == Mode::Nvfp4 { minifloat::<8>(byte) } else { f32::from_bits((byte << 23).max(1 << 22)) }
+        };
+        wide.iter_mut()
+            .zip(part.slice::<u8>(start, count))
+            .for_each(|(wide, &byte)| *wide = value(byte.into()));
     }
 }
 
 /// One scale for each word.
 fn spread_scales(scales: &[f32], group_words: usize, spread: &mut [f32]) {
     fn each<const WORDS: usize>(scales: &[f32], spread: &mut [f32]) {
-        spread.as_chunks_mut::<WORDS>().0.iter_mut().zip(scales).for_each(|(words, &scale)| *words = [scale; WORDS]);
+        spread
+            .as_chunks_mut::<WORDS>()
+            .0
+            .iter_mut()
+            .zip(scales)
+            .for_each(|(words, &scale)| *words = [scale; WORDS]);
     }
-    [each::<1>, each::<2>, each::<4>, each::<8>, each::<16>, each::<32>][group_words.ilog2() as usize](scales, spread);
+    [each::<1>, each::<2>, each::<4>, each::<8>, each::<16>, each::<32>][group_words.ilog2() as usize](
+        scales, spread,
+    );
 }
 
 /// Copies a row's codes to the start of `line`, each in a field whose width is a power of two.
 fn widen_codes(stored: &[u32], bits: usize, line: &mut [u32]) {
     fn each<const BITS: usize, const WIDE: usize>(stored: &[u32], line: &mut [u32]) {
         // Eight codes at a time: `BITS` bytes become `WIDE`.
-        let (stored, line) = (bytemuck::cast_slice(stored).as_chunks::<BITS>().0, bytemuck::cast_slice_mut(line).as_chunks_mut::<WIDE>().0);
+        let (stored, line) = (
+            bytemuck::cast_slice(stored).as_chunks::<BITS>().0,
+            bytemuck::cast_slice_mut(line).as_chunks_mut::<WIDE>().0,
+        );
         for (narrow, wide) in stored.iter().zip(line) {
             let codes = narrow.iter().rev().fold(0u64, |codes, &byte: &u8| codes << 8 | u64::from(byte));
-            let spread = (0..8).fold(0u64, |spread, code| spread | (codes >> (code * BITS) & ((1 << BITS) - 1)) << (code * WIDE));
+            let spread = (0..8).fold(0u64, |spread, code| {
+                spread | (codes >> (code * BITS) & ((1 << BITS) - 1)) << (code * WIDE)
+            });
             wide.copy_from_slice(&spread.to_le_bytes()[..WIDE]);
         }
     }
@@ -152,7 +187,12 @@ fn kernel(mode: Mode, bits: usize) -> Dot {
     }
 }
 
-fn dot<const BITS: usize, const AFFINE: bool>(words: &[Lanes<u32>], scales: &[Lanes<f32>], spread: &[Lanes<f32>], [biases, sums]: [&[f32]; 2]) -> f32 {
+fn dot<const BITS: usize, const AFFINE: bool>(
+    words: &[Lanes<u32>],
+    scales: &[Lanes<f32>],
+    spread: &[Lanes<f32>],
+    [biases, sums]: [&[f32]; 2],
+) -> f32 {
     vectorized(
         #[inline(always)]
         || {
@@ -163,14 +203,18 @@ fn dot<const BITS: usize, const AFFINE: bool>(words: &[Lanes<u32>], scales: &[La
                     let mut part = 0.0f32;
                     for (place, factors) in factors.iter().enumerate() {
                         let code = words[lane] >> (place * BITS) & ((1 << BITS) - 1);
-                        part = factors[lane].mul_add(if AFFINE { code as i32 as f32 } else { minifloat::<BITS>(code) }, part);
+                        part = factors[lane]
+                            .mul_add(if AFFINE { code as i32 as f32 } else { minifloat::<BITS>(code) }, part);
                     }
                     totals[lane] = part.mul_add(scales[lane], totals[lane]);
                 }
             }
             if AFFINE {
                 for (biases, sums) in biases.chunks(LANES).zip(sums.chunks(LANES)) {
-                    totals.iter_mut().zip(biases.iter().zip(sums)).for_each(|(total, (bias, &sum))| *total = bias.mul_add(sum, *total));
+                    totals
+                        .iter_mut()
+                        .zip(biases.iter().zip(sums))
+                        .for_each(|(total, (bias, &sum))| *total = bias.mul_add(sum, *total));
                 }
             }
             let halves: [f32; 8] = std::array::from_fn(|lane| totals[lane] + totals[lane + 8]);

@@ -114,8 +114,11 @@ fn model_kernels_compile() {
         attention::module(File::AttentionRows, Dtype::F32, [7, 33], None).with("PACK", 1),
     ];
     let affine = [1, 3, 4, 6, 8].map(|bits| (Mode::Affine, Some(bits)));
-    for (mode, bits) in affine.into_iter().chain([Mode::Mxfp4, Mode::Mxfp8, Mode::Nvfp4].map(|mode| (mode, None))) {
-        let (module, format) = (Module::new(File::Quantized, []).of(Dtype::BF16), Format::new(mode, None, bits).unwrap());
+    for (mode, bits) in
+        affine.into_iter().chain([Mode::Mxfp4, Mode::Mxfp8, Mode::Nvfp4].map(|mode| (mode, None)))
+    {
+        let (module, format) =
+            (Module::new(File::Quantized, []).of(Dtype::BF16), Format::new(mode, None, bits).unwrap());
         modules.push(quantized::with_format(module, format, 4, bits != Some(3)));
     }
     compile_all(90, modules.iter().map(Module::text));

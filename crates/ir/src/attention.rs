@@ -34,7 +34,8 @@ impl Attention {
 
     pub(crate) fn infer(&self, inputs: &[&Spec]) -> Option<Spec> {
         let [q, k, v, rest @ ..] = inputs else { return None };
-        let (&[batch, heads, queries, depth], &[_, groups, keys, width]) = (&q.shape[..], &v.shape[..]) else {
+        let (&[batch, heads, queries, depth], &[_, groups, keys, width]) = (&q.shape[..], &v.shape[..])
+        else {
             return None;
         };
         let (dtype, [mask, sinks]) = (q.dtype, self.extras(rest));
@@ -46,7 +47,9 @@ impl Attention {
             && heads.is_multiple_of(groups)
             && depth.max(width) <= Self::MAX_DEPTH
             && queries.max(keys) < 1 << 29
-            && mask.is_none_or(|mask| mask.shape[..] == [batch, heads, queries, keys] && [Dtype::Bool, dtype].contains(&mask.dtype))
+            && mask.is_none_or(|mask| {
+                mask.shape[..] == [batch, heads, queries, keys] && [Dtype::Bool, dtype].contains(&mask.dtype)
+            })
             && sinks.is_none_or(|sinks| **sinks == Spec::new(&[heads], Dtype::F32));
         fits.then(|| Spec::new(&[batch, queries, heads, width], dtype))
     }

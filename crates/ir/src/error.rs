@@ -15,8 +15,6 @@ pub enum ErrorKind {
     Index,
     /// An allocation failed.
     Memory,
-    /// The caller gave up waiting.
-    Interrupted,
     /// Anything else that fails while running: a singular matrix, a bad file, a lost device.
     Runtime,
 }

@@ -51,7 +51,10 @@ impl Format {
             Mode::Nvfp4 => (&[16], &[4]),
         };
         let (group_size, bits) = (group_size.unwrap_or(groups[0]), bits.unwrap_or(widths[0]));
-        ensure!(groups.contains(&group_size), "[quantize] {mode:?} takes group sizes {groups:?}, not {group_size}.");
+        ensure!(
+            groups.contains(&group_size),
+            "[quantize] {mode:?} takes group sizes {groups:?}, not {group_size}."
+        );
         ensure!(widths.contains(&bits), "[quantize] {mode:?} takes {widths:?} bits, not {bits}.");
         Ok(Self { mode, group_size, bits })
     }

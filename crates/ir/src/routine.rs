@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 use smallvec::smallvec;
 
 use crate::{
-    Attention, AxisSet, BinaryOp, Conv, Dtype, Error, Format, Linalg, ReduceOp, Result, Shape, Spec, Specs, Tuple, bail,
-    broadcast_shapes, ensure, error,
+    Attention, AxisSet, BinaryOp, Conv, Dtype, Error, Format, Linalg, ReduceOp, Result, Shape, Spec, Specs,
+    Tuple, bail, broadcast_shapes, ensure, error,
 };
 
 /// An operation that is not a fused program.

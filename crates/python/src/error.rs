@@ -3,7 +3,7 @@
 use std::error::Error as _;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use pyo3::exceptions::{PyIndexError, PyKeyboardInterrupt, PyMemoryError, PyRuntimeError, PyValueError};
+use pyo3::exceptions::{PyIndexError, PyMemoryError, PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{IntoPyDict, PyType};
@@ -57,7 +57,6 @@ impl From<Failure> for PyErr {
             }),
             ErrorKind::Index => PyIndexError::new_err(message),
             ErrorKind::Memory => PyMemoryError::new_err(message),
-            ErrorKind::Interrupted => PyKeyboardInterrupt::new_err(message),
             _ => PyRuntimeError::new_err(message),
         }
     }

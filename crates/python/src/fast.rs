@@ -26,7 +26,11 @@ struct MetalKernel(String);
 #[pymethods]
 impl MetalKernel {
     #[pyo3(signature = (*_arguments, **_keywords))]
-    fn __call__(&self, _arguments: &Bound<'_, PyTuple>, _keywords: Option<&Bound<'_, PyDict>>) -> Outcome<()> {
+    fn __call__(
+        &self,
+        _arguments: &Bound<'_, PyTuple>,
+        _keywords: Option<&Bound<'_, PyDict>>,
+    ) -> Outcome<()> {
         raise!(PyRuntimeError, "[metal_kernel] {:?} cannot run: unipool runs no Metal source.", self.0)
     }
 }

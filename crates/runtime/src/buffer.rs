@@ -121,10 +121,15 @@ impl Buffer {
         ordered && !self.0.adopted && self.0.owners.load(Acquire) == 1
     }
 
+    /// Waits until its job has ended, well or not. An error means that the wait was cut short.
+    pub fn settle(&self) -> Result<()> {
+        let last_write = self.0.schedule.lock().last_write;
+        last_write.map_or(Ok(()), Event::wait)
+    }
+
     /// Waits until it is written, and returns the error if that failed.
     pub fn wait(&self) -> Result<()> {
-        let last_write = self.0.schedule.lock().last_write;
-        last_write.map_or(Ok(()), Event::wait)?;
+        self.settle()?;
         self.0.contents.lock().health()
     }
 }

@@ -19,8 +19,8 @@
 
 mod array;
 mod device;
-pub mod fft;
 pub mod fast;
+pub mod fft;
 mod graph;
 pub mod inspect;
 pub mod io;

@@ -18,7 +18,13 @@ fn format(mode: ModeName, group_size: Option<Count>, bits: Option<Count>) -> Res
     Format::new(mode.0, group_size.map(|count| count.0), bits.map(|count| count.0))
 }
 
-fn weights(format: Format, packed: Arr, scales: Arr, biases: Option<Arr>, global_scale: Option<Arr>) -> Quantized {
+fn weights(
+    format: Format,
+    packed: Arr,
+    scales: Arr,
+    biases: Option<Arr>,
+    global_scale: Option<Arr>,
+) -> Quantized {
     let [biases, global_scale] = [biases, global_scale].map(|part| part.map(|part| part.0));
     Quantized { format, packed: packed.0, scales: scales.0, biases, global_scale }
 }
@@ -32,7 +38,9 @@ fn both_quantized(
 ) -> Result<Array> {
     let x = quantized::round_trip(&x, format, x_scale.as_deref())?;
     match scales {
-        Some(scales) => quantized::gather_qmm(&x, &weights(format, w, scales, None, w_scale), left, right, true),
+        Some(scales) => {
+            quantized::gather_qmm(&x, &weights(format, w, scales, None, w_scale), left, right, true)
+        }
         None => {
             let w = quantized::round_trip(&w, format, w_scale.as_deref())?;
             ops::gather_mm(&x, &ops::matrix_transpose(&w)?, left, right)

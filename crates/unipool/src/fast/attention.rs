@@ -3,12 +3,12 @@
 
 use unipool_ir::{Attention, Dtype, ReduceOp, Result, Routine, Scalar, Tuple, ensure};
 
+use crate::Array;
 use crate::ops::{
-    self, add, astype, broadcast_to, concatenate, exp, index_dtype, iota, matmul, matrix_transpose, maximum, multiply,
-    narrow, reshape_to, select, subtract,
+    self, add, astype, broadcast_to, concatenate, exp, index_dtype, iota, matmul, matrix_transpose, maximum,
+    multiply, narrow, reshape_to, select, subtract,
 };
 use crate::transforms::checkpoint;
-use crate::Array;
 
 /// The most queries in a band. Their scores against all keys exist at one time.
 const BAND: usize = 512;
@@ -40,10 +40,25 @@ pub struct AttentionOptions<'a> {
 
 /// `softmax(scale * q @ kᵀ) @ v` for `q [B, heads, queries, D]`, `k [B, groups, keys, D]` and
 /// `v [B, groups, keys, E]`. Neighbouring heads share a group. A query with no key to attend to gives zeros.
-pub fn scaled_dot_product_attention(q: &Array, k: &Array, v: &Array, scale: f64, options: AttentionOptions) -> Result<Array> {
+pub fn scaled_dot_product_attention(
+    q: &Array,
+    k: &Array,
+    v: &Array,
+    scale: f64,
+    options: AttentionOptions,
+) -> Result<Array> {
     const OP: &str = "scaled_dot_product_attention";
-    let mismatch = || format!("[{OP}] Shapes {}, {} and {} do not fit together.", Tuple(q.shape()), Tuple(k.shape()), Tuple(v.shape()));
-    let (&[batch, heads, queries, depth], &[_, groups, keys, _], &[.., width]) = (q.shape(), k.shape(), v.shape()) else {
+    let mismatch = || {
+        format!(
+            "[{OP}] Shapes {}, {} and {} do not fit together.",
+            Tuple(q.shape()),
+            Tuple(k.shape()),
+            Tuple(v.shape())
+        )
+    };
+    let (&[batch, heads, queries, depth], &[_, groups, keys, _], &[.., width]) =
+        (q.shape(), k.shape(), v.shape())
+    else {
         unipool_ir::bail!("{} Each needs four axes.", mismatch());
     };
     let fits = k.shape() == [batch, groups, keys, depth] && v.shape() == [batch, groups, keys, width];
@@ -53,9 +68,16 @@ pub fn scaled_dot_product_attention(q: &Array, k: &Array, v: &Array, scale: f64,
     ensure!(options.window != Some(0), "[{OP}] The window cannot be empty.");
     let mask = if let Mask::Array(mask) = options.mask { Some(mask) } else { None };
     for extra in mask.iter().chain(&options.sinks) {
-        ensure!(extra.dtype().promote(dtype) == dtype, "[{OP}] A mask or sinks of {} do not promote to {dtype}.", extra.dtype());
+        ensure!(
+            extra.dtype().promote(dtype) == dtype,
+            "[{OP}] A mask or sinks of {} do not promote to {dtype}.",
+            extra.dtype()
+        );
     }
-    ensure!(options.sinks.is_none_or(|sinks| sinks.shape() == [heads]), "[{OP}] The sinks must have shape ({heads}).");
+    ensure!(
+        options.sinks.is_none_or(|sinks| sinks.shape() == [heads]),
+        "[{OP}] The sinks must have shape ({heads})."
+    );
     let before = options.window.and_then(|window| u32::try_from(window - 1).ok());
     let after = if matches!(options.mask, Mask::Causal) { Some(0) } else { before };
     let scale = Scalar::from_f64(scale, dtype.widened());
@@ -105,8 +127,13 @@ struct Reach {
 
 /// `a [B, heads, M, K] @ b [B, groups, K, N]`, with the heads of a group as more rows.
 fn grouped_product(a: &Array, b: &Array) -> Result<Array> {
-    let (&[batch, heads, rows, inner], &[_, groups, _, columns]) = (a.shape(), b.shape()) else { unreachable!("checked by the caller") };
-    reshape_to(&matmul(&reshape_to(a, &[batch, groups, heads / groups * rows, inner])?, b)?, &[batch, heads, rows, columns])
+    let (&[batch, heads, rows, inner], &[_, groups, _, columns]) = (a.shape(), b.shape()) else {
+        unreachable!("checked by the caller")
+    };
+    reshape_to(
+        &matmul(&reshape_to(a, &[batch, groups, heads / groups * rows, inner])?, b)?,
+        &[batch, heads, rows, columns],
+    )
 }
 
 fn scores(q: &Array, k: &Array, scale: f64, mask: Option<&Array>, reach: Option<Reach>) -> Result<Array> {
@@ -115,13 +142,21 @@ fn scores(q: &Array, k: &Array, scale: f64, mask: Option<&Array>, reach: Option<
     let products = grouped_product(&astype(q, summed)?, &matrix_transpose(&astype(k, summed)?)?)?;
     let mut scores = multiply(products, scale)?;
     if let Some(mask) = mask {
-        scores = if mask.dtype() == Dtype::Bool { select(mask, scores, f64::NEG_INFINITY)? } else { add(scores, mask)? };
+        scores = if mask.dtype() == Dtype::Bool {
+            select(mask, scores, f64::NEG_INFINITY)?
+        } else {
+            add(scores, mask)?
+        };
     }
     let Some(Reach { own, before, after }) = reach else { return Ok(scores) };
     let (queries, keys) = (q.shape()[2], k.shape()[2]);
     let dtype = index_dtype(keys.max(own.unsigned_abs()) + queries);
     let ahead = subtract(subtract(iota(keys, 0, dtype)?, iota(queries, 1, dtype)?)?, own)?;
-    for beyond in before.map(|before| ops::less(&ahead, -before)).into_iter().chain(after.map(|after| ops::greater(&ahead, after))) {
+    for beyond in before
+        .map(|before| ops::less(&ahead, -before))
+        .into_iter()
+        .chain(after.map(|after| ops::greater(&ahead, after)))
+    {
         scores = select(beyond?, f64::NEG_INFINITY, scores)?;
     }
     Ok(scores)
@@ -129,7 +164,8 @@ fn scores(q: &Array, k: &Array, scale: f64, mask: Option<&Array>, reach: Option<
 
 /// The softmax of the last axis, with the sinks taking their share, and zeros where all is masked.
 fn weights(scores: Array, sinks: Option<&Array>) -> Result<Array> {
-    let (last, (greatest, _, least)) = (unipool_ir::AxisSet::EMPTY.with(3), scores.dtype().float_limits().unwrap_or_default());
+    let (last, (greatest, _, least)) =
+        (unipool_ir::AxisSet::EMPTY.with(3), scores.dtype().float_limits().unwrap_or_default());
     let mut peak = maximum(ops::fold(&ops::stop_gradient(&scores)?, ReduceOp::Max, last, true)?, -greatest)?;
     if let Some(sinks) = sinks {
         peak = maximum(peak, ops::stop_gradient(sinks)?)?;

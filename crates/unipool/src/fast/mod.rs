@@ -21,7 +21,12 @@ fn prepare(op: &str, x: &Array, parameters: &[Option<&Array>]) -> Result<(Array,
     let mut dtype = x.dtype();
     for parameter in parameters.iter().flatten() {
         let (wanted, given) = (&x.shape()[x.ndim() - 1..], parameter.shape());
-        ensure!(given == wanted, "[{op}] A weight or bias must have shape {}, not {}.", Tuple(wanted), Tuple(given));
+        ensure!(
+            given == wanted,
+            "[{op}] A weight or bias must have shape {}, not {}.",
+            Tuple(wanted),
+            Tuple(given)
+        );
         dtype = dtype.promote(parameter.dtype());
     }
     ensure!(dtype.is_float(), "[{op}] Arrays of {dtype} are not supported.");
@@ -50,7 +55,12 @@ pub fn layer_norm(x: &Array, weight: Option<&Array>, bias: Option<&Array>, eps: 
 pub fn cross_entropy(logits: &Array, targets: &Array) -> Result<Array> {
     let (wide, _) = prepare("cross_entropy", logits, &[])?;
     let batch = &logits.shape()[..logits.ndim() - 1];
-    ensure!(targets.shape() == batch, "[cross_entropy] The targets must have shape {}, not {}.", Tuple(batch), Tuple(targets.shape()));
+    ensure!(
+        targets.shape() == batch,
+        "[cross_entropy] The targets must have shape {}, not {}.",
+        Tuple(batch),
+        Tuple(targets.shape())
+    );
     let chosen = take_along_axis(logits, &expand_dims(targets, -1)?, Some(-1))?;
     subtract(logsumexp(&wide, -1, false)?, squeeze(&chosen, -1)?)
 }

@@ -20,7 +20,10 @@ pub fn gated_delta_update(
     let (&[batch, length, key_heads, depth], &[_, _, heads, width]) = (q.shape(), v.shape()) else {
         unipool_ir::bail!("[gated_delta_update] The queries and values need four axes.");
     };
-    ensure!(key_heads > 0 && heads.is_multiple_of(key_heads), "[gated_delta_update] {heads} heads cannot share {key_heads} keys.");
+    ensure!(
+        key_heads > 0 && heads.is_multiple_of(key_heads),
+        "[gated_delta_update] {heads} heads cannot share {key_heads} keys."
+    );
     let (gates, state_shape) = ([batch, length, heads, depth], [batch, heads, width, depth]);
     let expected = [
         ("k", Some(k), q.shape()),
@@ -31,7 +34,11 @@ pub fn gated_delta_update(
         ("the mask", mask, &gates[..2]),
     ];
     for (name, array, shape) in expected {
-        ensure!(array.is_none_or(|array| array.shape() == shape), "[gated_delta_update] The shape of {name} must be {}.", Tuple(shape));
+        ensure!(
+            array.is_none_or(|array| array.shape() == shape),
+            "[gated_delta_update] The shape of {name} must be {}.",
+            Tuple(shape)
+        );
     }
     let dtype = q.dtype().promote(k.dtype()).promote(v.dtype());
     ensure!(dtype.is_float(), "[gated_delta_update] Arrays of {dtype} are not supported.");
@@ -41,7 +48,8 @@ pub fn gated_delta_update(
     let (q, k, values, beta) = (shared(q)?, shared(k)?, steps(v, &[4])?, steps(beta, &[3, 4])?);
     let gamma = steps(gamma, &[3, 4][..5 - gamma.ndim()])?;
     let mask = mask.map(|mask| steps(mask, &[2, 3, 4])).transpose()?;
-    let mut state = state.map_or_else(|| zeros(&state_shape, Dtype::F32), |state| astype(state, Dtype::F32))?;
+    let mut state =
+        state.map_or_else(|| zeros(&state_shape, Dtype::F32), |state| astype(state, Dtype::F32))?;
     let mut answers = Vec::with_capacity(length);
     for t in 0..length {
         let decayed = multiply(&state, &gamma[t])?;

@@ -5,8 +5,8 @@ use std::cell::RefCell;
 use unipool_ir::{Dtype, Result, Tuple, ensure};
 
 use crate::ops::{
-    add, astype, concatenate, cos, flip, index_dtype, iota, multiply, narrow, negative, reciprocal, reshape_to, sin,
-    stack,
+    add, astype, concatenate, cos, flip, index_dtype, iota, multiply, narrow, negative, reciprocal,
+    reshape_to, sin, stack,
 };
 use crate::{Arg, Array, Number, Operand};
 
@@ -44,17 +44,27 @@ impl Rope<'_> {
         let base = match self.frequencies {
             Frequencies::Base(base) => base,
             Frequencies::Periods(periods) => {
-                ensure!(periods.shape() == [pairs], "[rope] The frequencies must have shape ({pairs}), not {}.", Tuple(periods.shape()));
+                ensure!(
+                    periods.shape() == [pairs],
+                    "[rope] The frequencies must have shape ({pairs}), not {}.",
+                    Tuple(periods.shape())
+                );
                 let rates = reciprocal(astype(periods, Dtype::F32)?)?;
                 return stack(&[negative(&rates)?, rates], self.traditional.into());
             }
         };
         let key = (base.to_bits(), pairs, self.traditional);
-        if let Some(rates) = RECENT.with_borrow(|recent| recent.iter().find(|entry| entry.0 == key).map(|entry| entry.1.clone())) {
+        if let Some(rates) = RECENT
+            .with_borrow(|recent| recent.iter().find(|entry| entry.0 == key).map(|entry| entry.1.clone()))
+        {
             return Ok(rates);
         }
         let rate = |feature: usize| {
-            let (pair, second) = if self.traditional { (feature / 2, feature % 2) } else { (feature % pairs, feature / pairs) };
+            let (pair, second) = if self.traditional {
+                (feature / 2, feature % 2)
+            } else {
+                (feature % pairs, feature / pairs)
+            };
             (base.powf(-(pair as f64) / pairs as f64) * [-1.0, 1.0][second]) as f32
         };
         let rates = Array::from_slice(&(0..self.dims).map(rate).collect::<Vec<_>>(), &self.pair_shape())?;
@@ -74,17 +84,34 @@ impl Rope<'_> {
 /// position is `offset`: a number, or an array with one element or one for each of `B`.
 pub fn rope(x: &Array, settings: Rope, offset: impl Operand) -> Result<Array> {
     let (rank, dims) = (x.ndim(), settings.dims);
-    ensure!(rank >= 3 && x.dtype().is_float(), "[rope] The input must be floats with at least three axes, not {x:?}.");
+    ensure!(
+        rank >= 3 && x.dtype().is_float(),
+        "[rope] The input must be floats with at least three axes, not {x:?}."
+    );
     let (length, features) = (x.shape()[rank - 2], x.shape()[rank - 1]);
-    ensure!(dims > 0 && dims.is_multiple_of(2) && dims <= features, "[rope] {dims} of {features} features cannot be paired.");
-    ensure!(offset.arg().dtype().is_integer(), "[rope] The offset must be an integer, not {}.", offset.arg().dtype());
+    ensure!(
+        dims > 0 && dims.is_multiple_of(2) && dims <= features,
+        "[rope] {dims} of {features} features cannot be paired."
+    );
+    ensure!(
+        offset.arg().dtype().is_integer(),
+        "[rope] The offset must be an integer, not {}.",
+        offset.arg().dtype()
+    );
     let steps = || iota(length, 2, index_dtype(length));
     let positions = match offset.arg() {
-        Arg::Number(Number::Int(offset)) if length == 1 => Array::constant((offset as f64 * settings.scale) as f32)?,
+        Arg::Number(Number::Int(offset)) if length == 1 => {
+            Array::constant((offset as f64 * settings.scale) as f32)?
+        }
         Arg::Number(offset) => multiply(add(steps()?, offset)?, settings.scale)?,
         Arg::Array(offsets) => {
             let fits = offsets.ndim() <= 1 && [1, x.shape()[0]].contains(&offsets.size());
-            ensure!(fits, "[rope] Offsets of shape {} do not fit a batch of {}.", Tuple(offsets.shape()), x.shape()[0]);
+            ensure!(
+                fits,
+                "[rope] Offsets of shape {} do not fit a batch of {}.",
+                Tuple(offsets.shape()),
+                x.shape()[0]
+            );
             let each = reshape_to(offsets, &[vec![offsets.size()], vec![1; rank]].concat())?;
             multiply(add(astype(steps()?, Dtype::F32)?, each)?, settings.scale)?
         }
@@ -96,5 +123,9 @@ pub fn rope(x: &Array, settings: Rope, offset: impl Operand) -> Result<Array> {
     let swapped = flip(&pairs, if settings.traditional { -1 } else { -2 })?;
     let turned = astype(add(multiply(pairs, cosines)?, multiply(swapped, sines)?)?, x.dtype())?;
     let turned = reshape_to(&turned, turning.shape())?;
-    if dims == features { Ok(turned) } else { concatenate(&[turned, narrow(x, rank - 1, dims, features - dims)?], -1) }
+    if dims == features {
+        Ok(turned)
+    } else {
+        concatenate(&[turned, narrow(x, rank - 1, dims, features - dims)?], -1)
+    }
 }

@@ -134,7 +134,8 @@ impl Array {
         let gpu = unipool_runtime::gpu().filter(|_| stream.device() != Device::Cpu);
         let runs = arrays().all(|array| array.size() > 0)
             && gpu.is_none_or(|gpu| {
-                let layouts: SmallVec<[Layout; 6]> = arrays().map(|array| Layout::contiguous(array.shape())).collect();
+                let layouts: SmallVec<[Layout; 6]> =
+                    arrays().map(|array| Layout::contiguous(array.shape())).collect();
                 gpu.supports(&kernel, &arrays().map(Array::dtype).zip(&layouts).collect::<SmallVec<[_; 6]>>())
             });
         Ok(runs.then_some(result))

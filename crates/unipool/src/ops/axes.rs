@@ -4,8 +4,6 @@ use std::ops::RangeFull;
 
 use unipool_ir::{AxisSet, Result, ensure, error};
 
-use crate::Error;
-
 /// Some axes of an array: `..` or `None` for all of them, one axis, or a list.
 pub trait Axes {
     /// The axes as given, or `None` for all.

@@ -30,14 +30,8 @@ impl Pending {
     /// Waits for the results.
     pub fn wait(self) -> Result<()> {
         self.batch.assist()?;
-        let mut first_failure = Ok(());
-        for outcome in self.results.iter().map(Buffer::wait) {
-            if outcome.as_ref().is_err_and(|error| error.kind() == unipool_ir::ErrorKind::Interrupted) {
-                return outcome;
-            }
-            first_failure = first_failure.and(outcome);
-        }
-        first_failure
+        self.results.iter().try_for_each(Buffer::settle)?;
+        self.results.iter().try_for_each(Buffer::wait)
     }
 }
 

@@ -11,29 +11,32 @@ use crate::ops::{
     reshape_to, round, select, squeeze, subtract, view,
 };
 
-    fn element(mode: Mode) -> Minifloat {
-        if mode == Mode::Mxfp8 { E4M3 } else { E2M1 }
-    }
+fn element(mode: Mode) -> Minifloat {
+    if mode == Mode::Mxfp8 { E4M3 } else { E2M1 }
+}
 
-    /// The byte of the scale for groups whose greatest magnitude is `peak`.
-    fn encode_scale(mode: Mode, peak: &Array, global: Option<&Array>) -> Result<Array> {
-        let wanted = divide(peak, element(mode).greatest)?;
-        let code = match (mode, global) {
-            (Mode::Nvfp4, Some(global)) => E4M3.encode(&divide(wanted, global_factor(global)?)?)?,
-            (Mode::Nvfp4, None) => E4M3.encode(&wanted)?,
-            // Rounded up, so that nothing saturates.
-            _ => minimum(exponent_field(&view(&add(view(&wanted, Dtype::I32)?, (1 << 23) - 1)?, Dtype::F32)?)?, 254)?,
-        };
-        astype(code, Dtype::U8)
-    }
+/// The byte of the scale for groups whose greatest magnitude is `peak`.
+fn encode_scale(mode: Mode, peak: &Array, global: Option<&Array>) -> Result<Array> {
+    let wanted = divide(peak, element(mode).greatest)?;
+    let code = match (mode, global) {
+        (Mode::Nvfp4, Some(global)) => E4M3.encode(&divide(wanted, global_factor(global)?)?)?,
+        (Mode::Nvfp4, None) => E4M3.encode(&wanted)?,
+        // Rounded up, so that nothing saturates.
+        _ => minimum(
+            exponent_field(&view(&add(view(&wanted, Dtype::I32)?, (1 << 23) - 1)?, Dtype::F32)?)?,
+            254,
+        )?,
+    };
+    astype(code, Dtype::U8)
+}
 
-    fn decode_scale(mode: Mode, code: &Array, global: Option<&Array>) -> Result<Array> {
-        match (mode, global) {
-            (Mode::Nvfp4, Some(global)) => multiply(E4M3.decode(code)?, global_factor(global)?),
-            (Mode::Nvfp4, None) => E4M3.decode(code),
-            _ => view(&maximum(left_shift(astype(code, Dtype::I32)?, 23)?, 1 << 22)?, Dtype::F32),
-        }
+fn decode_scale(mode: Mode, code: &Array, global: Option<&Array>) -> Result<Array> {
+    match (mode, global) {
+        (Mode::Nvfp4, Some(global)) => multiply(E4M3.decode(code)?, global_factor(global)?),
+        (Mode::Nvfp4, None) => E4M3.decode(code),
+        _ => view(&maximum(left_shift(astype(code, Dtype::I32)?, 23)?, 1 << 22)?, Dtype::F32),
     }
+}
 
 /// What makes the greatest scale times the greatest element come to `global`.
 fn global_factor(global: &Array) -> Result<Array> {
@@ -59,13 +62,18 @@ pub fn quantize(w: &Array, format: Format, global_scale: Option<&Array>) -> Resu
     let (mode, group_size, bits) = (format.mode(), format.group_size(), format.bits());
     ensure!(w.dtype().is_float() && w.ndim() >= 2, "[quantize] It needs a matrix of floats, not {w:?}.");
     let whole = w.shape()[w.ndim() - 1].is_multiple_of(group_size);
-    ensure!(whole, "[quantize] The last axis of shape {} is not whole groups of {group_size}.", Tuple(w.shape()));
+    ensure!(
+        whole,
+        "[quantize] The last axis of shape {} is not whole groups of {group_size}.",
+        Tuple(w.shape())
+    );
     check_global_scale("quantize", mode, global_scale)?;
     let groups = astype(in_runs(&ops::stop_gradient(w)?, group_size)?, Dtype::F32)?;
     let (codes, scales, biases) = if mode == Mode::Affine {
         let steps = f64::from((1 << bits) - 1);
         let (scales, biases) = affine_grid(&groups, steps)?;
-        let codes = astype(minimum(round(divide(subtract(&groups, &biases)?, &scales)?)?, steps)?, Dtype::U32)?;
+        let codes =
+            astype(minimum(round(divide(subtract(&groups, &biases)?, &scales)?)?, steps)?, Dtype::U32)?;
         (codes, astype(scales, w.dtype())?, Some(squeeze(&astype(biases, w.dtype())?, -1)?))
     } else {
         let scales = encode_scale(mode, &ops::max(&ops::abs(&groups)?, -1, true)?, global_scale)?;
@@ -73,7 +81,13 @@ pub fn quantize(w: &Array, format: Format, global_scale: Option<&Array>) -> Resu
         (element(mode).encode(&select(equal(&scale, 0)?, 0, divide(groups, &scale)?)?)?, scales, None)
     };
     let packed = pack(&flatten(&codes, -2, -1)?, bits)?;
-    Ok(Quantized { format, packed, scales: squeeze(&scales, -1)?, biases, global_scale: global_scale.cloned() })
+    Ok(Quantized {
+        format,
+        packed,
+        scales: squeeze(&scales, -1)?,
+        biases,
+        global_scale: global_scale.cloned(),
+    })
 }
 
 impl Quantized {
@@ -86,8 +100,13 @@ impl Quantized {
         let codes = unpack(&in_runs(&self.packed, group_size * bits / 32)?, bits)?;
         let spread = |per_group: &Array| expand_dims(per_group, [-2, -1]);
         let values = match &self.biases {
-            Some(biases) => add(multiply(astype(codes, own.widened())?, spread(&self.scales)?)?, spread(biases)?)?,
-            None => multiply(element(mode).decode(&codes)?, spread(&decode_scale(mode, &self.scales, self.global_scale.as_ref())?)?)?,
+            Some(biases) => {
+                add(multiply(astype(codes, own.widened())?, spread(&self.scales)?)?, spread(biases)?)?
+            }
+            None => multiply(
+                element(mode).decode(&codes)?,
+                spread(&decode_scale(mode, &self.scales, self.global_scale.as_ref())?)?,
+            )?,
         };
         flatten(&astype(values, dtype)?, -3, -1)
     }

@@ -4,8 +4,8 @@ use unipool_ir::{Dtype, Result, ensure};
 
 use crate::Array;
 use crate::ops::{
-    self, add, astype, bitwise_and, bitwise_or, divide, left_shift, maximum, minimum, multiply, right_shift, select,
-    subtract, view,
+    self, add, astype, bitwise_and, bitwise_or, divide, left_shift, maximum, minimum, multiply, right_shift,
+    select, subtract, view,
 };
 
 /// A sign, an exponent and a mantissa, with subnormals and without infinities.
@@ -35,7 +35,8 @@ impl Minifloat {
         // A mantissa that rounds up to the next power of two carries into the exponent by itself.
         let rounded = astype(ops::round(divide(units, left_shift(1, &doublings)?)?)?, Dtype::I32)?;
         let sign_bit = 1 << (self.bits - 1);
-        let magnitude = select(ops::isnan(&x)?, sign_bit - 1, add(left_shift(doublings, self.mantissa)?, rounded)?)?;
+        let magnitude =
+            select(ops::isnan(&x)?, sign_bit - 1, add(left_shift(doublings, self.mantissa)?, rounded)?)?;
         astype(bitwise_or(magnitude, select(ops::less(view(&x, Dtype::I32)?, 0)?, sign_bit, 0)?)?, Dtype::U32)
     }
 
@@ -60,6 +61,10 @@ pub fn to_fp8(x: &Array) -> Result<Array> {
 
 /// The values of the bytes that [`to_fp8`] gives.
 pub fn from_fp8(bytes: &Array, dtype: Dtype) -> Result<Array> {
-    ensure!(bytes.dtype() == Dtype::U8 && dtype.is_float(), "[from_fp8] It makes floats of uint8, not {dtype} of {}.", bytes.dtype());
+    ensure!(
+        bytes.dtype() == Dtype::U8 && dtype.is_float(),
+        "[from_fp8] It makes floats of uint8, not {dtype} of {}.",
+        bytes.dtype()
+    );
     astype(E4M3.decode(bytes)?, dtype)
 }

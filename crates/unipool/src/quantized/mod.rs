@@ -1,6 +1,6 @@
 //! Weights in a few bits each, stored as in MLX's checkpoints.
 //!
-//! The last axis is cut into groups that share a scale. 
+//! The last axis is cut into groups that share a scale.
 //!
 //! ```
 //! use unipool::quantized::{Format, Mode, quantize, quantized_matmul};
@@ -22,8 +22,8 @@ pub use codec::quantize;
 pub use minifloat::{from_fp8, to_fp8};
 pub(crate) use product::decode_and_multiply;
 pub use product::{gather_qmm, quantized_matmul, round_trip};
-pub use unipool_ir::{Format, Mode};
 use unipool_ir::{Dtype, Result, Tuple, ensure};
+pub use unipool_ir::{Format, Mode};
 
 use crate::Array;
 
@@ -45,25 +45,42 @@ pub struct Quantized {
 impl Quantized {
     /// Checks that the parts fit together, and gives the dtype of the values.
     fn validate(&self, op: &str) -> Result<Dtype> {
-        let (Self { format, packed, scales, biases, .. }, affine) = (self, self.format.mode() == Mode::Affine);
-        ensure!(packed.dtype() == Dtype::U32 && packed.ndim() >= 2, "[{op}] The weights must be a matrix of uint32, not {packed:?}.");
+        let (Self { format, packed, scales, biases, .. }, affine) =
+            (self, self.format.mode() == Mode::Affine);
+        ensure!(
+            packed.dtype() == Dtype::U32 && packed.ndim() >= 2,
+            "[{op}] The weights must be a matrix of uint32, not {packed:?}."
+        );
         let (rows, words) = packed.shape().split_at(packed.ndim() - 1);
         let fits = scales.shape().strip_prefix(rows).is_some_and(|groups| {
-            groups.len() == 1 && groups[0].checked_mul(format.group_size() * format.bits() / 32) == Some(words[0])
+            groups.len() == 1
+                && groups[0].checked_mul(format.group_size() * format.bits() / 32) == Some(words[0])
         });
         let shapes = (Tuple(packed.shape()), Tuple(scales.shape()));
-        ensure!(fits, "[{op}] Weights of shape {} and scales of shape {} do not fit {format:?}.", shapes.0, shapes.1);
+        ensure!(
+            fits,
+            "[{op}] Weights of shape {} and scales of shape {} do not fit {format:?}.",
+            shapes.0,
+            shapes.1
+        );
         let has_biases = biases.as_ref().map(|biases| biases.shape() == scales.shape());
-        ensure!(has_biases == affine.then_some(true), "[{op}] Affine weights, and only those, have biases of the scales' shape.");
+        ensure!(
+            has_biases == affine.then_some(true),
+            "[{op}] Affine weights, and only those, have biases of the scales' shape."
+        );
         check_global_scale(op, format.mode(), self.global_scale.as_ref())?;
         let dtype = biases.as_ref().map_or(scales.dtype(), |biases| biases.dtype().promote(scales.dtype()));
-        ensure!(if affine { dtype.is_float() } else { dtype == Dtype::U8 }, "[{op}] {:?} cannot have scales of {dtype}.", format.mode());
+        ensure!(
+            if affine { dtype.is_float() } else { dtype == Dtype::U8 },
+            "[{op}] {:?} cannot have scales of {dtype}.",
+            format.mode()
+        );
         Ok(if affine { dtype } else { Dtype::BF16 })
     }
 }
 
 fn check_global_scale(op: &str, mode: Mode, scale: Option<&Array>) -> Result<()> {
-        let fits = |scale: &Array| mode == Mode::Nvfp4 && scale.size() == 1 && scale.dtype() == Dtype::F32;
-        ensure!(scale.is_none_or(fits), "[{op}] A global scale is one float32, and only for nvfp4.");
-        Ok(())
-    }
+    let fits = |scale: &Array| mode == Mode::Nvfp4 && scale.size() == 1 && scale.dtype() == Dtype::F32;
+    ensure!(scale.is_none_or(fits), "[{op}] A global scale is one float32, and only for nvfp4.");
+    Ok(())
+}

@@ -3,7 +3,10 @@
 use unipool_ir::{Dtype, Result};
 
 use crate::Array;
-use crate::ops::{astype, bitwise_and, expand_dims, flatten, left_shift, multiply, narrow, reshape_to, right_shift, sum, view};
+use crate::ops::{
+    astype, bitwise_and, expand_dims, flatten, left_shift, multiply, narrow, reshape_to, right_shift, sum,
+    view,
+};
 
 /// `0, bits, 2 * bits` and so on.
 fn offsets(count: usize, bits: usize, dtype: Dtype) -> Result<Array> {
@@ -36,5 +39,8 @@ pub(super) fn unpack(words: &Array, bits: usize) -> Result<Array> {
         true => (expand_dims(words, -1)?, 32 / bits),
         false => (joined(&view(words, Dtype::U8)?, bits, 8, Dtype::U64)?, 8),
     };
-    astype(bitwise_and(right_shift(&runs, offsets(count, bits, runs.dtype())?)?, (1 << bits) - 1)?, Dtype::U32)
+    astype(
+        bitwise_and(right_shift(&runs, offsets(count, bits, runs.dtype())?)?, (1 << bits) - 1)?,
+        Dtype::U32,
+    )
 }

@@ -12,9 +12,19 @@ pub(super) struct Composite<'a>(pub(super) &'a dyn Fn(&[Array]) -> Result<Array>
 
 impl Composite<'_> {
     /// The composite as a function of the `chosen` inputs alone, and those inputs.
-    fn restricted(&self, inputs: &[Array], chosen: &[bool]) -> (impl Fn(&Derivatives) -> Result<Array>, Derivatives) {
+    fn restricted(
+        &self,
+        inputs: &[Array],
+        chosen: &[bool],
+    ) -> (impl Fn(&Derivatives) -> Result<Array>, Derivatives) {
         let function = move |given: &Derivatives| {
-            (self.0)(&given.iter().zip(inputs).map(|(given, input)| given.as_ref().unwrap_or(input).clone()).collect::<Vec<_>>())
+            (self.0)(
+                &given
+                    .iter()
+                    .zip(inputs)
+                    .map(|(given, input)| given.as_ref().unwrap_or(input).clone())
+                    .collect::<Vec<_>>(),
+            )
         };
         (function, inputs.iter().zip(chosen).map(|(input, &chosen)| chosen.then(|| input.clone())).collect())
     }

@@ -70,8 +70,12 @@ pub(crate) fn with_rules<T>(primitive: &Primitive, work: impl FnOnce(&dyn Rules)
             Routine::Matmul { .. } | Routine::GatherMatmul { .. } | Routine::SegmentedMatmul { .. } => {
                 work(&matmul::Product(routine))
             }
-            Routine::Attention(ref settings) => work(&composite::Composite(&|inputs| crate::fast::attend_in_bands(settings, inputs))),
-            Routine::QuantizedMatmul(format) => work(&composite::Composite(&|inputs| crate::quantized::decode_and_multiply(format, inputs))),
+            Routine::Attention(ref settings) => {
+                work(&composite::Composite(&|inputs| crate::fast::attend_in_bands(settings, inputs)))
+            }
+            Routine::QuantizedMatmul(format) => {
+                work(&composite::Composite(&|inputs| crate::quantized::decode_and_multiply(format, inputs)))
+            }
             Routine::Gather(axes) => work(&indexing::Gather(axes)),
             Routine::Scatter { axes, combine } => work(&indexing::Scatter { axes, combine }),
             Routine::Scan { op, axis, reverse, inclusive } => {
