@@ -30,7 +30,11 @@ def kernels(result):
 
 @pytest.mark.parametrize("dtype", TOLERANCES)
 def test_norms_are_right_and_one_kernel(dtype, device):
-    x, weight, bias = normal(3, 5, 96, dtype=dtype) * 100, normal(96, dtype=dtype), normal(96, dtype=dtype, seed=1)
+    x, weight, bias = (
+        normal(3, 5, 96, dtype=dtype) * 100,
+        normal(96, dtype=dtype),
+        normal(96, dtype=dtype, seed=1),
+    )
     unit = lambda x: x / np.sqrt((x * x).mean(-1, keepdims=True) + 1e-5) * exact(weight)
     centred = exact(x) - exact(x).mean(-1, keepdims=True)
     for got, want in [
@@ -48,7 +52,9 @@ def test_cross_entropy_is_computed_in_float32(device):
 
 
 @pytest.mark.parametrize("traditional", [False, True])
-@pytest.mark.parametrize("length, dims, offset", [(5, 8, 0), (1, 8, 37), (5, 4, 3), (5, 8, [2, 9]), (1, 4, [4])])
+@pytest.mark.parametrize(
+    "length, dims, offset", [(5, 8, 0), (1, 8, 37), (5, 4, 3), (5, 8, [2, 9]), (1, 4, [4])]
+)
 @pytest.mark.parametrize("periods", [None, [1.0, 3.0, 9.0, 50.0]])
 def test_rope_matches_mlx(traditional, length, dims, offset, periods, device, mlx):
     x = np.array(normal(2, 3, length, 8))
@@ -102,7 +108,10 @@ def test_attention_with_every_kind_of_mask(shape, dtype, device):
     heads, groups, queries, keys, depth, width = shape
     # Queries as a model makes them, and keys and values as the filled part of a cache.
     q = normal(2, queries, heads, depth, dtype=dtype).swapaxes(1, 2)
-    k, v = (normal(2, groups, keys + 5, n, dtype=dtype, seed=seed)[:, :, :keys] for seed, n in enumerate([depth, width]))
+    k, v = (
+        normal(2, groups, keys + 5, n, dtype=dtype, seed=seed)[:, :, :keys]
+        for seed, n in enumerate([depth, width])
+    )
     choices = [
         {"mask": "causal", "sinks": normal(heads, dtype=dtype)},
         {"mask": normal(2, 1, queries, keys) > -0.5, "window_size": 20},
@@ -118,14 +127,20 @@ def test_attention_with_every_kind_of_mask(shape, dtype, device):
 def test_attention_reads_misaligned_operands(device):
     q, k, v = (normal(1, 2, 70, 65, dtype="float16", seed=seed)[..., 1:] for seed in range(3))
     for queries in (q, q[:, :, :1]):
-        same(mx.fast.scaled_dot_product_attention(queries, k, v, scale=0.1), attention(queries, k, v, 0.1), atol=4e-3)
+        same(
+            mx.fast.scaled_dot_product_attention(queries, k, v, scale=0.1),
+            attention(queries, k, v, 0.1),
+            atol=4e-3,
+        )
 
 
 def test_attention_matches_mlx(mlx):
     arrays = [np.array(normal(1, heads, 6, 8, seed=seed)) for seed, heads in enumerate([4, 2, 2])]
     for options in [{}, {"mask": "causal"}, {"window_size": 2}, {"mask": "causal", "window_size": 3}]:
         results = [
-            xp.fast.scaled_dot_product_attention(*map(xp.array, arrays), scale=0.3, sinks=xp.arange(4.0), **options)
+            xp.fast.scaled_dot_product_attention(
+                *map(xp.array, arrays), scale=0.3, sinks=xp.arange(4.0), **options
+            )
             for xp in (mx, mlx.core)
         ]
         same(*results, atol=1e-5)
@@ -150,7 +165,9 @@ def test_transforms_of_attention_match_its_formula(device):
 def test_attention_needs_memory_linear_in_the_length(device):
     def peak(length):
         x = normal(1, 1, length, 8)
-        loss = lambda x: mx.fast.scaled_dot_product_attention(x, x, x, scale=1.0, mask="causal").square().sum()
+        loss = lambda x: (
+            mx.fast.scaled_dot_product_attention(x, x, x, scale=1.0, mask="causal").square().sum()
+        )
         before = mx.get_active_memory()
         mx.reset_peak_memory()
         mx.eval(mx.grad(loss)(x))
@@ -165,7 +182,9 @@ def test_gated_delta_update_matches_mlx(per_feature, device, mlx):
     gamma, beta = mx.sigmoid(normal(2, 5, 4, *[8] * per_feature)), mx.sigmoid(normal(2, 5, 4, seed=1))
     arrays = [to_numpy(x) for x in (q, k, v, gamma, beta, normal(2, 4, 6, 8), normal(2, 5) > -0.5)]
     for count in (5, 7):
-        for got, want in zip(*(xp.fast.gated_delta_update(*map(xp.array, arrays[:count])) for xp in (mx, mlx.core))):
+        for got, want in zip(
+            *(xp.fast.gated_delta_update(*map(xp.array, arrays[:count])) for xp in (mx, mlx.core))
+        ):
             same(got, want, rtol=1e-4, atol=1e-5)
 
 

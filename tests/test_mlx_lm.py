@@ -35,7 +35,9 @@ def model():
 
 
 def run(library, *arguments, text=""):
-    done = subprocess.run([*library, *map(str, arguments)], input=text, capture_output=True, text=True, timeout=900)
+    done = subprocess.run(
+        [*library, *map(str, arguments)], input=text, capture_output=True, text=True, timeout=900
+    )
     assert done.returncode == 0, done.stderr[-3000:]
     return done.stdout
 
@@ -64,8 +66,12 @@ def test_a_model_quantized_by_either_library_runs_in_both(converter, model, tmp_
 
 def test_generate_and_chat_commands(model):
     question = "What is the capital of France?"
-    assert "Paris" in run(UNIPOOL, "-m", "mlx_lm", "generate", "--model", model, "--prompt", question, "-m", 12)
-    assert "Paris" in run(UNIPOOL, "-m", "mlx_lm", "chat", "--model", model, "-m", 12, text=f"{question}\nq\n")
+    assert "Paris" in run(
+        UNIPOOL, "-m", "mlx_lm", "generate", "--model", model, "--prompt", question, "-m", 12
+    )
+    assert "Paris" in run(
+        UNIPOOL, "-m", "mlx_lm", "chat", "--model", model, "-m", 12, text=f"{question}\nq\n"
+    )
 
 
 TINY = {
@@ -86,8 +92,22 @@ FAMILIES = {
     "qwen3": {},
     "gemma3_text": {"sliding_window": 4, "sliding_window_pattern": 2},
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
-    "gpt2": {"n_ctx": 64, "n_embd": 64, "n_head": 4, "n_layer": 2, "n_positions": 64, "layer_norm_epsilon": 1e-5, "num_key_value_heads": 4},
-    "mamba": {"state_size": 8, "conv_kernel": 4, "use_bias": False, "use_conv_bias": True, "time_step_rank": 4},
+    "gpt2": {
+        "n_ctx": 64,
+        "n_embd": 64,
+        "n_head": 4,
+        "n_layer": 2,
+        "n_positions": 64,
+        "layer_norm_epsilon": 1e-5,
+        "num_key_value_heads": 4,
+    },
+    "mamba": {
+        "state_size": 8,
+        "conv_kernel": 4,
+        "use_bias": False,
+        "use_conv_bias": True,
+        "time_step_rank": 4,
+    },
 }
 
 # The first library to run this makes up the weights, and the second loads them.
@@ -107,7 +127,10 @@ print(json.dumps([model(tokens, cache=cache)[0, -1].tolist() for tokens in calls
 @pytest.mark.parametrize("family", FAMILIES)
 def test_tiny_models_of_other_families_give_the_logits_of_mlx(family, tmp_path):
     config = json.dumps({**TINY, "model_type": family, **FAMILIES[family]})
-    theirs, ours = (json.loads(run(library, "-c", LOGITS, config, tmp_path / "w.safetensors")) for library in (MLX, UNIPOOL))
+    theirs, ours = (
+        json.loads(run(library, "-c", LOGITS, config, tmp_path / "w.safetensors"))
+        for library in (MLX, UNIPOOL)
+    )
     np.testing.assert_allclose(ours, theirs, rtol=1e-3, atol=1e-4)
 
 
@@ -120,15 +143,40 @@ def test_lora_follows_the_losses_of_mlx_and_fuses(model, tmp_path):
     run(UNIPOOL, "-c", LOGITS, config, tiny / "model.safetensors")
     data.mkdir()
     for name in ("train", "valid"):
-        (data / f"{name}.jsonl").write_text("".join(f'{{"text": "{n} and one is {n + 1}."}}\n' for n in range(8)))
+        (data / f"{name}.jsonl").write_text(
+            "".join(f'{{"text": "{n} and one is {n + 1}."}}\n' for n in range(8))
+        )
     losses = []
     for library in (MLX, UNIPOOL):
         options = "--train --iters 20 --batch-size 1 --num-layers 2 --steps-per-report 2 --val-batches 1 --learning-rate 1e-3"
-        log = run(library, "-m", "mlx_lm", "lora", "--model", tiny, "--data", data, "--adapter-path", tmp_path / "lora", *options.split())
+        log = run(
+            library,
+            "-m",
+            "mlx_lm",
+            "lora",
+            "--model",
+            tiny,
+            "--data",
+            data,
+            "--adapter-path",
+            tmp_path / "lora",
+            *options.split(),
+        )
         losses.append([float(loss) for loss in re.findall(r"Train loss ([\d.]+)", log)])
     assert len(losses[1]) == 10 and losses[1][-1] < losses[1][0]
     np.testing.assert_allclose(losses[1], losses[0], rtol=0.01)
-    run(UNIPOOL, "-m", "mlx_lm", "fuse", "--model", tiny, "--adapter-path", tmp_path / "lora", "--save-path", tmp_path / "fused")
+    run(
+        UNIPOOL,
+        "-m",
+        "mlx_lm",
+        "fuse",
+        "--model",
+        tiny,
+        "--adapter-path",
+        tmp_path / "lora",
+        "--save-path",
+        tmp_path / "fused",
+    )
     assert run(UNIPOOL, "-c", GREEDY, tmp_path / "fused", 4) == run(MLX, "-c", GREEDY, tmp_path / "fused", 4)
 
 
@@ -148,7 +196,18 @@ def test_the_server_answers_concurrent_requests(model):
             except urllib.error.URLError:
                 time.sleep(0.5)
 
-    command = [*UNIPOOL, "-m", "mlx_lm", "server", "--model", model, "--host", "127.0.0.1", "--port", str(port)]
+    command = [
+        *UNIPOOL,
+        "-m",
+        "mlx_lm",
+        "server",
+        "--model",
+        model,
+        "--host",
+        "127.0.0.1",
+        "--port",
+        str(port),
+    ]
     with subprocess.Popen(command) as server, ThreadPoolExecutor(2) as clients:
         try:
             france, italy = clients.map(ask, ["France", "Italy"])

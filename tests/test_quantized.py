@@ -7,9 +7,13 @@ from unipool import pool
 
 from support import same, to_numpy
 
-AFFINE = [{"bits": bits, "group_size": size} for bits, size in zip([1, 2, 3, 4, 4, 4, 5, 6, 8], [32, 64, 128] * 3)]
+AFFINE = [
+    {"bits": bits, "group_size": size} for bits, size in zip([1, 2, 3, 4, 4, 4, 5, 6, 8], [32, 64, 128] * 3)
+]
 FORMATS = AFFINE + [{"mode": mode} for mode in ("mxfp4", "mxfp8", "nvfp4")]
-each_format = pytest.mark.parametrize("format", FORMATS, ids=lambda format: "-".join(map(str, format.values())))
+each_format = pytest.mark.parametrize(
+    "format", FORMATS, ids=lambda format: "-".join(map(str, format.values()))
+)
 
 
 def normal(*shape):
@@ -38,7 +42,12 @@ def test_quantize_gives_the_bits_of_mlx(format, dtype, mlx):
 def test_products_agree_with_the_decoded_weights(format, dtype, tolerance, device):
     for width, depth in [(37, 384), (6, 2048)]:
         parts = mx.quantize(mx.array(normal(width, depth) / depth**0.5).astype(getattr(mx, dtype)), **format)
-        for shape, transpose in [((depth,), True), ((2, 3, depth), True), ((20, depth), True), ((2, width), False)]:
+        for shape, transpose in [
+            ((depth,), True),
+            ((2, 3, depth), True),
+            ((20, depth), True),
+            ((2, width), False),
+        ]:
             x = mx.array(normal(*shape)).astype(getattr(mx, dtype))
             got, w = mx.quantized_matmul(x, *parts, transpose=transpose, **format), decoded(parts, format)
             assert got.dtype == x.dtype
@@ -95,7 +104,9 @@ def test_a_global_scale_extends_the_range_of_nvfp4():
 
 
 def test_fp8_matches_mlx(device, mlx):
-    values = np.concatenate([normal(500) * scale for scale in (1e-3, 1, 300)] + [np.float32([np.inf, np.nan, -0.0])])
+    values = np.concatenate(
+        [normal(500) * scale for scale in (1e-3, 1, 300)] + [np.float32([np.inf, np.nan, -0.0])]
+    )
     same(mx.to_fp8(mx.array(values)), mlx.core.to_fp8(mlx.core.array(values)))
     same(*(xp.from_fp8(xp.arange(256).astype(xp.uint8)) for xp in (mx, mlx.core)))
 

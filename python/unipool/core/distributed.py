@@ -81,7 +81,9 @@ def send(x: array, dst: int, *, group: Group | None = None, stream: Any = None) 
     _no_peer("send", dst)
 
 
-def recv(shape: Sequence[int], dtype: Dtype, src: int, *, group: Group | None = None, stream: Any = None) -> array:
+def recv(
+    shape: Sequence[int], dtype: Dtype, src: int, *, group: Group | None = None, stream: Any = None
+) -> array:
     """What the process of rank `src` sends."""
     _no_peer("recv", src)
 

@@ -43,7 +43,7 @@ INLINE u32 pair(f32 low, f32 high) {
 }
 
 INLINE f32 fast_exp(f32 x) {
-    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x *= 1.442695041f));
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.442695041f));
     return x;
 }
 

@@ -1,11 +1,13 @@
 //! The lazy graph: its nodes, the traces that transforms leave on them, and the one way to walk it.
 
 mod node;
+mod order;
 mod tape;
 mod template;
 mod trace;
 
 pub(crate) use node::{Node, Op};
+pub(crate) use order::InOrder;
 use parking_lot::{Mutex, MutexGuard};
 pub(crate) use tape::{Step, Tape};
 pub(crate) use template::Template;

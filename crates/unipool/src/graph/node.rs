@@ -1,5 +1,6 @@
 //! One array in the graph, and the ways to make one.
 
+use std::num::NonZeroU64;
 use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
@@ -61,6 +62,8 @@ pub(crate) struct Node {
     /// Present if the op has several results. The node then is no array itself: each result is a node
     /// of its own, so that holding one does not keep the others' memory.
     pub(crate) joint: Option<Box<Joint>>,
+    /// Its place among the nodes that run in the order of their recording.
+    pub(crate) turn: Option<NonZeroU64>,
     pub(crate) state: Mutex<State>,
 }
 
@@ -81,7 +84,15 @@ impl Node {
         let trace =
             inputs.iter().filter_map(|input| input.0.live_trace()).max_by_key(|trace| trace.id()).cloned();
         let state = State { inputs: inputs.iter().map(|&input| input.clone()).collect(), tensor: None };
-        Self { op, spec, stream, trace, joint: None, state: Mutex::new(state) }
+        Self {
+            op,
+            spec,
+            stream,
+            trace,
+            joint: None,
+            turn: super::order::next_turn(),
+            state: Mutex::new(state),
+        }
     }
 
     pub(crate) fn live_trace(&self) -> Option<&Arc<Trace>> {

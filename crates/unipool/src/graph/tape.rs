@@ -47,12 +47,29 @@ struct Frame {
 
 impl Tape {
     /// Walks depth first, with a stack on the heap, and stops where `is_leaf` says so. That is also
-    /// told whether the node has been scheduled.
+    /// told whether the node has been scheduled. Nodes that have a turn are visited first.
     pub(crate) fn record<'a>(
         _lock: &GraphLock,
         roots: impl IntoIterator<Item = &'a Array>,
         is_leaf: impl Fn(&Node, bool) -> bool,
     ) -> Self {
+        let roots: Vec<&Array> = roots.into_iter().collect();
+        let tape = Self::walk(&roots, &is_leaf);
+        let has_turn =
+            |step: &&Step| !step.is_leaf && step.node().turn.is_some() && step.node().joint.is_none();
+        let mut first: Vec<Array> =
+            tape.steps.iter().filter(has_turn).map(|step| step.array.clone()).collect();
+        if first.is_empty() {
+            return tape;
+        }
+        first.sort_unstable_by_key(|array| array.0.turn);
+        drop(tape);
+        let mut tape = Self::walk(&first.iter().chain(roots).collect::<Vec<_>>(), &is_leaf);
+        tape.roots.drain(..first.len());
+        tape
+    }
+
+    fn walk(roots: &[&Array], is_leaf: &dyn Fn(&Node, bool) -> bool) -> Self {
         let mut tape = Self::default();
         let mut visited = FxHashMap::<usize, usize>::default();
         let mut stack: Vec<Frame> = Vec::new();
@@ -66,7 +83,7 @@ impl Tape {
             drop(state);
             Frame { step: Step { array, inputs: SmallVec::new(), is_leaf }, unvisited, shared }
         };
-        for root in roots {
+        for &root in roots {
             if !visited.contains_key(&root.id()) {
                 stack.push(open(root.clone(), true));
             }

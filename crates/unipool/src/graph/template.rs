@@ -4,7 +4,7 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 use unipool_ir::{Primitive, Result, Spec};
 
-use super::{Node, Op, Step, Tape, TraceScope};
+use super::{InOrder, Node, Op, Step, Tape, TraceScope};
 use crate::{Array, Stream};
 
 /// A graph whose leaves are all placeholders, so that it keeps no memory alive.
@@ -20,7 +20,7 @@ impl Step {
     /// Records its op again, on other inputs.
     pub(crate) fn reapply(&self, inputs: &[&Array]) -> Result<Vec<Array>> {
         let node = self.node();
-        let _stream = node.stream.map(Stream::enter);
+        let _scopes = (node.stream.map(Stream::enter), node.turn.map(|_| InOrder::begin()));
         match &node.op {
             Op::Primitive(primitive) => Array::apply_many(primitive.clone(), inputs),
             Op::Custom(_) => {

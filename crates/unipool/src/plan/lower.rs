@@ -82,8 +82,11 @@ impl<'a> Lowering<'a> {
 
     fn emit(&self, emitter: &mut Emitter, group: &Group, index: usize, extent: Extent) -> Value {
         let dtype = self.graph.spec(index).dtype;
-        let mut input =
-            |place: usize, extent| self.operand(emitter, group, self.graph.inputs[index][place], extent);
+        let mut input = |place: usize, extent| {
+            let value = self.operand(emitter, group, self.graph.inputs[index][place], extent);
+            // The edge may lead past a cast.
+            emitter.builder.cast(value, self.graph.spec(self.graph.tape.steps[index].inputs[place]).dtype)
+        };
         let expr = match self.graph.primitive(index) {
             Some(&Primitive::Unary(op)) => Expr::Unary(op, input(0, extent)),
             Some(&Primitive::Binary(op)) => Expr::Binary(op, input(0, extent), input(1, extent)),

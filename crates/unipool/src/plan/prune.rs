@@ -73,7 +73,16 @@ impl<'a> Graph<'a> {
         };
         let broadcasts = matches!(role, Role::Elementwise | Role::Reduction);
         let direct = alias.as_ref().map_or(&step.inputs[..], std::slice::from_ref);
-        let inputs: SmallVec<_> = direct.iter().map(|&input| self.source(input, broadcasts)).collect();
+        let source = |&input: &usize| {
+            let source = self.source(input, broadcasts);
+            // Converting as it is read costs less than a kernel for a small operand, such as a bias.
+            let is_small_cast = role == Role::Elementwise
+                && matches!(self.primitive(source), Some(Primitive::Cast(_)))
+                && self.spec(source).size() < self.spec(index).size()
+                && self.tape.steps[self.tape.steps[source].inputs[0]].is_leaf;
+            if is_small_cast { self.tape.steps[source].inputs[0] } else { source }
+        };
+        let inputs: SmallVec<_> = direct.iter().map(source).collect();
         inputs.iter().for_each(|&input| self.consumers[input] += 1);
         (self.roles[index], self.inputs[index]) = (role, inputs);
         Ok(())

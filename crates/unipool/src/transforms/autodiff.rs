@@ -5,7 +5,7 @@ use unipool_ir::{AxisSet, Dtype, Primitive, ReduceOp, Result, Tuple, View, ensur
 
 use super::Tree;
 use super::tree::{FlatFunction, flatten_function, rebuild};
-use crate::graph::{Op, Tape, Trace, TraceScope};
+use crate::graph::{InOrder, Op, Tape, Trace, TraceScope};
 use crate::ops::{astype, broadcast_to, fold, ones_like, zeros_like};
 use crate::rules::{Call, Derivatives, accumulate, with_rules};
 use crate::{Array, Stream};
@@ -174,6 +174,7 @@ pub(super) fn reverse(
             || step.array.dtype() == Dtype::Bool && step.node().joint.is_none();
         active[index] = !is_constant && step.inputs.iter().any(|&input| active[input]);
     }
+    let _in_order = InOrder::begin();
     let mut cotangents: Derivatives = vec![None; tape.steps.len()];
     let receive = |cotangents: &mut Derivatives, step: usize, cotangent: Option<Array>| -> Result<()> {
         if let Some(cotangent) = cotangent.filter(|_| active[step]) {
