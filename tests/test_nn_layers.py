@@ -132,10 +132,6 @@ def assert_trees_agree(ours, theirs):
 
 @pytest.mark.parametrize(("expression", "inputs"), LAYERS, ids=[layer for layer, _ in LAYERS])
 def test_layer(mlx, expression, inputs):
-    for word, name in [("uantized", "quantize"), ("hard(ed|_linear)", "distributed")]:
-        if re.search(word, expression) and not hasattr(mx, name):
-            pytest.skip(f"unipool.core has no {name}")
-
     def run(core, package):
         layer, arguments = build(core, package, expression, inputs)
         results = {"output": layer(*arguments), "parameters": layer.parameters()}

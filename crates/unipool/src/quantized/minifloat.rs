@@ -35,9 +35,11 @@ impl Minifloat {
         // A mantissa that rounds up to the next power of two carries into the exponent by itself.
         let rounded = astype(ops::round(divide(units, left_shift(1, &doublings)?)?)?, Dtype::I32)?;
         let sign_bit = 1 << (self.bits - 1);
+        // As in MLX, minus zero keeps its sign in eight bits but not in four.
+        let signed = if self.bits == 8 { view(&x, Dtype::I32)? } else { x.clone() };
         let magnitude =
             select(ops::isnan(&x)?, sign_bit - 1, add(left_shift(doublings, self.mantissa)?, rounded)?)?;
-        astype(bitwise_or(magnitude, select(ops::less(view(&x, Dtype::I32)?, 0)?, sign_bit, 0)?)?, Dtype::U32)
+        astype(bitwise_or(magnitude, select(ops::less(signed, 0)?, sign_bit, 0)?)?, Dtype::U32)
     }
 
     /// The `float32` value of each code.

@@ -3,7 +3,6 @@
 import math
 
 import unipool.core as mx
-from unipool.nn.layers import _formulas
 from unipool.nn.layers.base import Module
 
 
@@ -19,13 +18,18 @@ class _Norm(Module):
             self.bias = mx.zeros((dims,))
 
     def _standardize(self, x: mx.array, axes: int | tuple[int, ...]) -> mx.array:
-        wide = _formulas.widen(x)
+        wide = _widen(x)
         centred = wide - wide.mean(axes, keepdims=True)
         y = centred * mx.rsqrt(mx.square(centred).mean(axes, keepdims=True) + self.eps)
         return y.astype(x.dtype) if x.itemsize == 2 and mx.issubdtype(x.dtype, mx.floating) else y
 
     def _affine(self, x: mx.array) -> mx.array:
         return self["weight"] * x + self["bias"] if "weight" in self else x
+
+
+def _widen(x: mx.array) -> mx.array:
+    """Squares of 16-bit floats overflow early."""
+    return x.astype(mx.result_type(x, mx.float32))
 
 
 class LayerNorm(_Norm):
@@ -39,7 +43,7 @@ class LayerNorm(_Norm):
         return f"{self.dims}, eps={self.eps}, affine={'weight' in self}"
 
     def __call__(self, x: mx.array) -> mx.array:
-        return _formulas.layer_norm(x, self.get("weight"), self.get("bias"), self.eps)
+        return mx.fast.layer_norm(x, self.get("weight"), self.get("bias"), self.eps)
 
 
 class RMSNorm(_Norm):
@@ -52,7 +56,7 @@ class RMSNorm(_Norm):
         return f"{self.weight.shape[0]}, eps={self.eps}"
 
     def __call__(self, x: mx.array) -> mx.array:
-        return _formulas.rms_norm(x, self["weight"], self.eps)
+        return mx.fast.rms_norm(x, self["weight"], self.eps)
 
 
 class InstanceNorm(_Norm):
@@ -144,7 +148,7 @@ class BatchNorm(_Norm):
         if self.training and count < 2:
             raise ValueError(f"[BatchNorm] training needs several values of each channel, not {x.shape}")
         if self.track_running_stats:
-            wide = _formulas.widen(x)
+            wide = _widen(x)
             self.running_mean = self._blend(self.running_mean, wide.mean(axes), x.dtype)
             self.running_var = self._blend(self.running_var, wide.var(axes, ddof=1), x.dtype)
         return self._affine(self._standardize(x, axes))

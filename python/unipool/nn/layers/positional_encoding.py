@@ -3,7 +3,6 @@
 import math
 
 import unipool.core as mx
-from unipool.nn.layers import _formulas
 from unipool.nn.layers.base import Module
 
 
@@ -50,7 +49,7 @@ class RoPE(Module):
     def __call__(self, x: mx.array, offset: int | mx.array = 0) -> mx.array:
         freqs = self._freqs
         base = self.base if freqs is None else None
-        return _formulas.rope(
+        return mx.fast.rope(
             x,
             self.dims,
             traditional=self.traditional,

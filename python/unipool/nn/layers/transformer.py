@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import unipool.core as mx
-from unipool.nn.layers import _formulas
 from unipool.nn.layers.activations import relu
 from unipool.nn.layers.base import Module
 from unipool.nn.layers.dropout import Dropout
@@ -46,7 +45,7 @@ class MultiHeadAttention(Module):
     def __call__(self, queries: mx.array, keys: mx.array, values: mx.array, mask: _Mask = None) -> mx.array:
         projected = self.query_proj(queries), self.key_proj(keys), self.value_proj(values)
         q, k, v = (mx.unflatten(x, -1, (self.num_heads, -1)).swapaxes(-2, -3) for x in projected)
-        heads = _formulas.scaled_dot_product_attention(q, k, v, scale=q.shape[-1] ** -0.5, mask=mask)
+        heads = mx.fast.scaled_dot_product_attention(q, k, v, scale=q.shape[-1] ** -0.5, mask=mask)
         return self.out_proj(heads.swapaxes(-2, -3).flatten(-2, -1))
 
     @staticmethod
