@@ -16,7 +16,7 @@ INTEGERS = ["uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "in
 # One of each size and kind.
 SOME = ["bool_", "int8", "bfloat16", "float32", "int64", "complex64"]
 EPSILON = {"float16": 2**-10, "bfloat16": 2**-7, "float32": 2**-23, "complex64": 2**-23, "float64": 2**-52}
-SPECIAL = [0.0, -0.0, 1, -1, 0.5, -0.5, 2, -2, 2.5, 3, -3, 1e-3, 1e-20, 0.999, 1.001, 7.25, -20, 88, -80, 200]
+SPECIAL = [0.0, -0.0, 1, -1, 0.5, -0.5, 2, -2, 2.5, 3, -3, 1e-3, 1e-18, 0.999, 1.001, 7.25, -20, 88, -80, 200]
 SPECIAL += [1e4, -12345.678, 3e9, 1e19, -1e30, np.inf, -np.inf, np.nan]
 
 
@@ -316,12 +316,15 @@ def test_scans(gpu, shape, axis):
     )
 
 
-@pytest.mark.parametrize("shape", [(900, 1), (700, 5), (9, 300), (2, 4096), (3, 4097), (40_001,)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(900, 1), (700, 5), (9, 300), (2, 4096), (3, 4097), (2, 8193), (40_001,)], ids=str
+)
 @pytest.mark.parametrize("dtype", [*SOME, "float64"])
 def test_sorts(gpu, shape, dtype):
     x = sample(shape, dtype)
     if dtype in FLOATS:
-        x = mx.where(x > 2, np.nan, mx.round(x * 50), stream=mx.cpu)
+        x = mx.where(mx.abs(x) > 2, mx.where(mx.abs(x) > 2.2, np.nan, np.inf), mx.round(x * 50))
+        x = mx.where(sample(shape, "bool_", seed=1), x, -x)
         mx.eval(x)
     agree(lambda x: [mx.sort(x), mx.argsort(x), mx.partition(x, shape[-1] // 2)[..., shape[-1] // 2]], x)
     if len(shape) == 1:
@@ -359,3 +362,8 @@ def test_convolutions_and_their_gradients(gpu, image, weight, options, dtype):
     shifted = mx.concatenate([mx.zeros(1, x.dtype), x.flatten()])
     mx.eval(shifted)
     agree(lambda x, w, slope: with_gradients(x[1:].reshape(image), w, slope), shifted, w, slope, roundings=32)
+
+
+def test_complex_numbers_with_nan_sort_as_on_the_cpu(gpu):
+    parts = [np.nan, 2.0, -np.inf, 0.0]
+    agree(mx.argsort, mx.array(np.array([complex(a, b) for a in parts for b in parts], np.complex64)))

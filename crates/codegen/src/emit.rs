@@ -52,6 +52,24 @@ impl Site {
     }
 }
 
+/// An array in workgroup memory.
+struct Shared<'a> {
+    name: String,
+    dtype: Dtype,
+    stored: Dtype,
+    dialect: &'a dyn Dialect,
+}
+
+impl Shared<'_> {
+    fn read(&self, at: &str) -> String {
+        self.dialect.cast(self.stored, self.dtype, &format!("{}[{at}]", self.name))
+    }
+
+    fn write(&self, at: &str, value: &str) -> String {
+        format!("{}[{at}] = {};", self.name, self.dialect.cast(self.dtype, self.stored, value))
+    }
+}
+
 struct Writer<'a> {
     variant: &'a Variant,
     steps: &'a [Instruction],
@@ -64,7 +82,7 @@ fn argument(argument: Argument) -> String {
     format!("p.{argument}")
 }
 
-impl Writer<'_> {
+impl<'a> Writer<'a> {
     fn map(&mut self, start: &Site) {
         let unroll = self.variant.unroll;
         let first = self.index(&format!("group * {} + thread", WORKGROUP * unroll));
@@ -106,8 +124,8 @@ impl Writer<'_> {
             let tile = self.shared(format!("tile{input}"), self.steps[value].dtype, TILE * pitch);
             for ((y, site), mut crossed) in ys.iter().zip(&mut sites).zip(crossed.clone()) {
                 self.compute(&mut crossed, value);
-                self.line(&format!("{tile}[{y} * {pitch} + {x}] = {};", crossed.value(value, 0)));
-                site.values[value] = vec![format!("{tile}[{x} * {pitch} + {y}]")];
+                self.line(&tile.write(&format!("{y} * {pitch} + {x}"), crossed.value(value, 0)));
+                site.values[value] = vec![tile.read(&format!("{x} * {pitch} + {y}"))];
             }
         }
         self.line(self.dialect.barrier());
@@ -230,13 +248,11 @@ impl Writer<'_> {
         let (barrier, step) = (self.dialect.barrier(), if columns { "p.slots" } else { "1" });
         let totals = self.shared(format!("totals_{dtype}"), dtype, WORKGROUP);
         let reach = self.index("p.lanes / 2");
-        let other = format!("{totals}[thread + {reach} * {step}]");
-        let joined = self.dialect.binary(op, dtype, &format!("{totals}[thread]"), &other);
-        self.line(&format!("{totals}[thread] = {total};\n{barrier}\nwhile ({reach} > 0) {{"));
-        self.line(&format!(
-            "if (lane < {reach}) {{ {totals}[thread] = {joined}; }}\n{reach} /= 2;\n{barrier}\n}}"
-        ));
-        self.line(&format!("{total} = {totals}[thread - lane * {step}];\n{barrier}"));
+        let other = totals.read(&format!("thread + {reach} * {step}"));
+        let join = totals.write("thread", &self.dialect.binary(op, dtype, &totals.read("thread"), &other));
+        self.line(&format!("{}\n{barrier}\nwhile ({reach} > 0) {{", totals.write("thread", total)));
+        self.line(&format!("if (lane < {reach}) {{ {join} }}\n{reach} /= 2;\n{barrier}\n}}"));
+        self.line(&format!("{total} = {};\n{barrier}", totals.read(&format!("thread - lane * {step}"))));
     }
 
     /// The packs of `row` that this thread takes in one step from `first`.
@@ -349,11 +365,13 @@ impl Writer<'_> {
         site.values[value] = values.iter().map(|value| self.bind(Some(dtype), value)).collect();
     }
 
-    fn shared(&mut self, name: String, dtype: Dtype, length: usize) -> String {
+    fn shared(&mut self, name: String, dtype: Dtype, length: usize) -> Shared<'a> {
+        // NVIDIA's Vulkan driver loses the values of `bool` arrays in workgroup memory.
+        let stored = if dtype == Dtype::Bool { Dtype::U32 } else { dtype };
         if self.body.shared.iter().all(|(declared, ..)| *declared != name) {
-            self.body.shared.push((name.clone(), dtype, length));
+            self.body.shared.push((name.clone(), stored, length));
         }
-        name
+        Shared { name, dtype, stored, dialect: self.dialect }
     }
 
     fn index(&mut self, value: &str) -> String {

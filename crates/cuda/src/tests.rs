@@ -79,7 +79,15 @@ fn hand_written_kernels_compile() {
     for dtype in [Dtype::Bool, Dtype::I8, Dtype::U64, Dtype::BF16, Dtype::F64, Dtype::C64] {
         modules.push(narrow(File::Scan).of(dtype).combining(BinaryOp::Maximum).with("STEPS", 8));
         modules.push(narrow(File::Search).of(dtype));
-        modules.push(narrow(File::Sort).of(dtype).with("THREADS", if dtype.size() == 8 { 256 } else { 512 }));
+        modules.push(
+            narrow(File::Sort)
+                .of(dtype)
+                .with("THREADS", if dtype.size() == 8 { 256 } else { 512 })
+                .with("EACH", 8),
+        );
+        if dtype.size() < 8 {
+            modules.push(narrow(File::Sort).of(dtype).with("THREADS", 512).with("EACH", 16).with("BARE", 1));
+        }
         if dtype != Dtype::Bool {
             modules.push(narrow(File::Matmul).of(dtype).with("RANK", 2));
             modules

@@ -4,7 +4,8 @@
 //! definition can serve a class of dtypes by ending in `SIGNED`, `UNSIGNED`, `INTEGER`, `FLOAT` or
 //! `ANY` instead; the most specific one is taken. Within it those words stand for the dtype, `T` for
 //! its type, `U` for the unsigned type as wide, `WIDTH` for the bits of `T`, `BITS` for those of the
-//! dtype, and `LEAST` and `GREATEST` for its bounds.
+//! dtype, and `LEAST` and `GREATEST` for its bounds; `LOWEST` is the first as a float, and `BEYOND`
+//! the float just past the second.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::LazyLock;
@@ -106,6 +107,8 @@ fn define(name: &str) -> Option<String> {
             "LEAST" => format!("{holder}(0)"),
             "GREATEST" if dtype == Dtype::U64 => format!("{greatest}lu"),
             "GREATEST" => format!("{holder}({greatest})"),
+            "LOWEST" => format!("{least}.0"),
+            "BEYOND" => format!("{}.0", greatest + 1),
             _ => name.to_owned(),
         };
         meaning + after

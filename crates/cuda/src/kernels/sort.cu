@@ -1,26 +1,39 @@
 // A merge sort of rows. An item is a key with its position, so no two are equal and the sort is stable.
 // One launch sorts runs of up to a tile in shared memory; each further one merges pairs of runs.
 
-constexpr int EACH = 8, TILE = THREADS * EACH;
+constexpr int TILE = THREADS * EACH;
 
-#if THREADS == 512
+#if defined(BARE)
+// Where only values of up to 32 bits are wanted, an item is a key that can be turned back.
+struct Item {
+    u32 bits;
+
+    // The shift takes NaNs with a sign from before minus infinity round to the end.
+    static INLINE Item of(f32 x, u32) { return {(__float_as_uint(x) ^ (__float_as_int(x) >> 31 | 1u << 31)) - 0x7fffff}; }
+    template <class V> static INLINE Item of(V x, u32) { return {key(x)}; }
+    INLINE f32 value(f32) const { return __uint_as_float((bits + 0x7fffff) ^ (i32(~(bits + 0x7fffff)) >> 31 | 1u << 31)); }
+    template <class V> INLINE V value(V) const { return V(bits ^ key(V(0))); }
+    INLINE bool operator<(Item other) const { return bits < other.bits; }
+};
+#define LAST Item{~0u}
+#elif THREADS == 512
 struct Item {
     u64 bits;
 
-    static INLINE Item of(u32 key, u32 position) { return {u64(key) << 32 | position}; }
+    static INLINE Item of(Value<T> x, u32 position) { return {u64(key(x)) << 32 | position}; }
     INLINE u32 position() const { return u32(bits); }
     INLINE bool operator<(Item other) const { return bits < other.bits; }
 };
-#define LAST Item::of(~0u, ~0u)
+#define LAST Item{~0ull}
 #else
 struct alignas(16) Item {
-    u64 key, place;
+    u64 bits, place;
 
-    static INLINE Item of(u64 key, u32 position) { return {key, position}; }
+    static INLINE Item of(Value<T> x, u32 position) { return {key(x), position}; }
     INLINE u32 position() const { return u32(place); }
-    INLINE bool operator<(Item other) const { return key < other.key || (key == other.key && position() < other.position()); }
+    INLINE bool operator<(Item other) const { return bits < other.bits || (bits == other.bits && position() < other.position()); }
 };
-#define LAST Item::of(~0ull, ~0u)
+#define LAST Item{~0ull, ~0u}
 #endif
 
 struct Arguments {
@@ -34,8 +47,12 @@ struct Arguments {
 
     INLINE void put(i64 row, i64 rank, Item item) const {
         if (merged) merged[row * size + rank] = item;
+#ifdef BARE
+        else values[row * size + rank] = encode<T>(item.value(Value<T>()));
+#else
         else if (positions) positions[row * size + rank] = item.position();
         else values[row * size + rank] = in[row * size + item.position()];
+#endif
     }
 };
 
@@ -83,7 +100,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) sort_runs(const Arguments 
 #pragma unroll
     for (int k = 0; k < EACH; k++) {
         const int at = member + k * team;
-        items[k] = at < length ? Item::of(key(decode(p.in[row * p.size + start + at])), start + at) : LAST;
+        items[k] = at < length ? Item::of(decode(p.in[row * p.size + start + at]), start + at) : LAST;
     }
 #pragma unroll
     for (int round = 0; round < EACH; round++) {

@@ -7,18 +7,21 @@ use unipool_runtime::Operand;
 use crate::queue::{Arguments, Launcher};
 use crate::source::{File, Module};
 
-/// The items that one thread of a sort holds.
-const EACH: usize = 8;
-
 fn last(operand: &Operand) -> usize {
     operand.layout.shape.last().copied().unwrap_or(1)
 }
 
 pub(super) fn sort(on: Launcher, indices: bool, input: &Operand, output: &Operand) -> Result<()> {
-    let (size, item_words) = (last(input), if input.dtype.size() == 8 { 2 } else { 1 });
-    let (rows, threads) = (input.layout.size() / size, 512 / item_words);
-    let (module, tile) =
-        (Module::new(File::Sort, []).of(input.dtype).with("THREADS", threads), threads * EACH);
+    let bare = !indices && input.dtype.size() < 8;
+    // The words of an item, the threads of a block, and the items of each: a tile fills 32 KiB.
+    let (item_words, threads, each) = match input.dtype.size() {
+        _ if bare => (1, 512, 16),
+        8 => (4, 256, 8),
+        _ => (2, 512, 8),
+    };
+    let (size, rows, tile) = (last(input), input.layout.size() / last(input), threads * each);
+    let module = Module::new(File::Sort, []).of(input.dtype).with("THREADS", threads).with("EACH", each);
+    let module = if bare { module.with("BARE", 1) } else { module };
     let pass = |kernel, blocks, run, runs: Option<&Operand>, merged: Option<&Operand>| {
         let result = Some(output).filter(|_| merged.is_none());
         let arguments = Arguments::default()
@@ -27,10 +30,10 @@ pub(super) fn sort(on: Launcher, indices: bool, input: &Operand, output: &Operan
         on.blocks(&module, kernel, blocks, threads, &arguments)
     };
     if size <= tile {
-        let run = size.next_power_of_two().max(EACH);
+        let run = size.next_power_of_two().max(each);
         return pass(c"sort_runs", rows.div_ceil(tile / run), run, None, None);
     }
-    let items = || temporary(on.scratch, Dtype::U64, &[rows, size, item_words]);
+    let items = || temporary(on.scratch, Dtype::U32, &[rows, size, item_words]);
     let (blocks, mut run, mut runs, mut spare) = (rows * size.div_ceil(tile), tile, items()?, None);
     pass(c"sort_runs", blocks, run, None, Some(&runs))?;
     while 2 * run < size {

@@ -70,13 +70,13 @@ fn is_nonzero_c64(x: vec2f) -> bool { return is_nonzero_f32(x.x) | is_nonzero_f3
 fn is_nonzero_INTEGER(x: T) -> bool { return x != T(0); }
 
 fn saturate_f32_INTEGER(x: f32) -> T {
-    let inside = select(T(x), GREATEST, x >= f32(GREATEST));
-    return select(select(inside, LEAST, x <= f32(LEAST)), T(0), is_nan_f32(x));
+    let inside = select(T(x), GREATEST, x >= BEYOND);
+    return select(select(inside, LEAST, x <= LOWEST), T(0), is_nan_f32(x));
 }
 
 fn saturate_f64_INTEGER(x: f64) -> T {
-    let inside = select(T(x), GREATEST, x >= f64(GREATEST));
-    return select(select(inside, LEAST, x <= f64(LEAST)), T(0), is_nan_f64(x));
+    let inside = select(T(x), GREATEST, x >= BEYOND);
+    return select(select(inside, LEAST, x <= LOWEST), T(0), is_nan_f64(x));
 }
 
 // Keys whose order as pairs of unsigned words, the high one last, is the order of a sort.
@@ -87,8 +87,12 @@ fn key_u64(x: u64) -> vec2u { return encode_u64(x); }
 fn key_i64(x: i64) -> vec2u { return encode_i64(x) ^ vec2u(0u, 0x80000000u); }
 fn key_f32(x: f32) -> vec2u { return vec2u(ordered_f32(x), 0u); }
 fn key_f64(x: f64) -> vec2u { return encode_u64(ordered_f64(x)); }
-fn key_c64(x: vec2f) -> vec2u { return select(vec2u(ordered_f32(x.y), ordered_f32(x.x)), ~vec2u(), is_nan_c64(x)); }
 fn key_precedes(a: vec2u, b: vec2u) -> bool { return (a.y < b.y) | ((a.y == b.y) & (a.x < b.x)); }
+
+// A NaN imaginary part comes after all numbers, but before a NaN real part.
+fn key_c64(x: vec2f) -> vec2u {
+    return select(vec2u(ordered_f32(x.y), ordered_f32(x.x)), vec2u(ordered_f32(x.x), ~1u), is_nan_f32(x.y) & !is_nan_f32(x.x));
+}
 
 fn ordered_FLOAT(x: T) -> U {
     let top = U(1) << (WIDTH - 1u);
