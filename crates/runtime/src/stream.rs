@@ -11,6 +11,9 @@ use crate::job::Job;
 use crate::timeline::{Timeline, call_wait_hook};
 use crate::{Backend, Event, HostKernels, profile};
 
+/// The thread that is ending the process. Work of others would still be running when it has.
+static EXITING: std::sync::OnceLock<std::thread::ThreadId> = std::sync::OnceLock::new();
+
 /// A stream's thread ends after this long without work, so that unused streams cost next to nothing.
 const IDLE_LIFETIME: Duration = Duration::from_secs(5);
 /// A GPU is started on its work at least once in this many jobs.
@@ -75,8 +78,9 @@ impl Stream {
     }
 
     /// Fails the jobs that have not begun, and waits for the rest: what an exiting process must do
-    /// before the libraries under it shut down.
+    /// before the libraries under it shut down. From then on only the calling thread's jobs run.
     pub fn abandon(&'static self) -> Result<()> {
+        EXITING.get_or_init(|| std::thread::current().id());
         self.inbox.lock().jobs.iter_mut().for_each(Job::cancel);
         self.end().wait()
     }
@@ -89,7 +93,10 @@ impl Stream {
     pub(crate) fn enqueue(&'static self, job: impl FnOnce(Event) -> Job) {
         let mut inbox = self.inbox.lock();
         inbox.enqueued += 1;
-        let job = job(Event { stream: self, job: inbox.enqueued });
+        let mut job = job(Event { stream: self, job: inbox.enqueued });
+        if EXITING.get().is_some_and(|&thread| thread != std::thread::current().id()) {
+            job.cancel();
+        }
         inbox.jobs.push_back(job);
     }
 
