@@ -155,7 +155,13 @@ def test_pytorch_can_still_copy_memory_that_is_adopted_in_part(torch):
 
 
 @pytest.mark.parametrize(
-    "product", ["a @ b", "mx.conv2d(a.reshape(4, 8, 16, 512), b.reshape(128, 2, 2, 512))"]
+    "product",
+    [
+        "a @ b",
+        "mx.gather_mm(a[:, None], b[None])",
+        "mx.segmented_mm(a.T, b, mx.array([[3, 500]], mx.uint32))",
+        "mx.conv2d(a.reshape(4, 8, 16, 512), b.reshape(128, 2, 2, 512))",
+    ],
 )
 def test_tf32_trades_digits(cuda, product):
     if int(mx.device_info()["architecture"][3:]) < 80:

@@ -335,6 +335,8 @@ CONVOLUTIONS = [
     ((2, 50, 8), (16, 3, 8), dict(padding=1)),
     ((2, 50, 6), (6, 4, 1), dict(padding=([3], [0]), groups=6)),
     ((3, 17, 19, 8), (24, 3, 3, 8), dict(padding=1)),
+    ((2, 17, 19, 16), (16, 3, 5, 1), dict(stride=(2, 1), padding=2, kernel_dilation=(1, 2), groups=16)),
+    ((2, 5, 6, 7, 8), (8, 2, 3, 2, 1), dict(stride=(2, 1, 3), padding=1, groups=8)),
     (
         (2, 17, 19, 6),
         (10, 3, 2, 3),
@@ -367,3 +369,15 @@ def test_convolutions_and_their_gradients(gpu, image, weight, options, dtype):
 def test_complex_numbers_with_nan_sort_as_on_the_cpu(gpu):
     parts = [np.nan, 2.0, -np.inf, 0.0]
     agree(mx.argsort, mx.array(np.array([complex(a, b) for a in parts for b in parts], np.complex64)))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+def test_many_tokens_through_a_few_experts(gpu, dtype):
+    tokens, experts = sample((300, 1, 72), dtype), sample((5, 140, 72), dtype)
+    chosen, segments = indices((300,), 5, "uint32"), mx.array([[0, 33], [33, 72], [9, 9]], mx.uint32)
+
+    def products(x, w):
+        gathered = [mx.gather_mm(x, w.swapaxes(1, 2), rhs_indices=at) for at in (chosen, mx.sort(chosen))]
+        return [*gathered, mx.segmented_mm(x[:, 0], w[0].T, segments)]
+
+    agree(products, tokens, experts, roundings=32)

@@ -23,9 +23,11 @@ pub(crate) enum File {
     AttentionRows,
     AttentionTiles,
     Conv,
+    Depthwise,
     Fft,
     Gather,
     Matmul,
+    MatmulTensor,
     Quantized,
     Random,
     Scan,
@@ -47,7 +49,11 @@ impl File {
             Self::Conv => [TILES, include_str!("kernels/conv.cu")],
             Self::Fft => ["", include_str!("kernels/fft.cu")],
             Self::Gather => [INDEX, include_str!("kernels/gather.cu")],
+            Self::Depthwise => [TILES, include_str!("kernels/depthwise.cu")],
             Self::Matmul => [TILES, include_str!("kernels/matmul.cu")],
+            Self::MatmulTensor => {
+                [TILES, concat!(include_str!("kernels/matmul.cu"), include_str!("kernels/matmul_tensor.cu"))]
+            }
             Self::Quantized => ["", include_str!("kernels/quantized.cu")],
             Self::Random => ["", include_str!("kernels/random.cu")],
             Self::Scan => ["", include_str!("kernels/scan.cu")],

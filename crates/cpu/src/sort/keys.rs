@@ -47,7 +47,7 @@ fn quiet_nan(infinity: u64) -> u64 {
 fn complex_key(bits: u64) -> i64 {
     let (re, im) = ((bits as u32).key(SINGLE), ((bits >> 32) as u32).key(SINGLE));
     // As in NumPy, a NaN imaginary part comes after all numbers but before a NaN real part.
-    let re = if im > f32::INFINITY.to_bits() as i32 { re.max(im - 1) } else { re };
+    let (re, im) = if im > f32::INFINITY.to_bits() as i32 && re < im { (im - 1, re) } else { (re, im) };
     (i64::from(re) << 32) + i64::from(im.cast_unsigned() ^ 1 << 31)
 }
 

@@ -18,6 +18,9 @@ struct Arguments {
 #else
     Walk<RANK, 2> batches;
 #endif
+#ifdef TENSOR
+    i64 stack;
+#endif
 };
 
 struct Factors {
@@ -51,9 +54,9 @@ struct Factors {
     INLINE V right(I term, I column) const { return decode(*at(1, term, column)); }
 };
 
-#ifndef WIDTH
+#if !defined(WIDTH) && !defined(TENSOR)
 extern "C" __global__ void __launch_bounds__(256) multiply(const Arguments p) { multiply_tiles<Factors>(p); }
-#else
+#elif defined(WIDTH)
 // For few rows. Where the right matrix is contiguous along the terms a warp takes one result, WIDTH
 // terms at a load; otherwise a block takes 32 neighbouring results, and each warp an eighth of their terms.
 extern "C" __global__ void __launch_bounds__(256) multiply(const Arguments p) {

@@ -6,11 +6,17 @@ use unipool_runtime::Operand;
 
 use super::cudnn;
 use super::matmul::TILE;
+use crate::memory::address;
 use crate::queue::{Arguments, Launcher};
 use crate::source::{File, Module};
 
 pub(super) fn convolve(on: Launcher, conv: &Conv, a: &Operand, b: &Operand, result: &Operand) -> Result<()> {
     let parts = by_part(conv.role, [a, b, result]);
+    let one_to_one = [a, result].iter().all(|image| image.layout.shape.last() == Some(&conv.groups));
+    // Its sums are running totals, which suits only short windows.
+    if conv.role != ConvRole::Weight && one_to_one && b.layout.size() / conv.groups <= 1024 {
+        return depthwise(on, conv, a, b, result);
+    }
     let done = match conv.axes.iter().all(is_symmetric) {
         true => cudnn::convolve(on, conv, parts)?,
         false => cudnn::is_available() && with_written_padding(on, conv, parts)?,
@@ -67,13 +73,42 @@ fn with_written_padding(on: Launcher, conv: &Conv, [input, weight, output]: [&Op
     Ok(done)
 }
 
+/// One filter for each channel, which is bound by memory and ten times slower in cuDNN.
+fn depthwise(on: Launcher, conv: &Conv, image: &Operand, weight: &Operand, result: &Operand) -> Result<()> {
+    let (channels, size, transposed) = (conv.groups, result.dtype.size(), conv.role == ConvRole::Input);
+    let by_tap = Layout {
+        offset: weight.layout.offset,
+        ..Layout::contiguous(&[channels, weight.layout.size() / channels]).pick([1, 0])
+    };
+    let taps = temporary(on.scratch, weight.dtype, &by_tap.shape)?;
+    on.copy(&Operand { layout: by_tap, ..*weight }, &taps)?;
+
+    let aligned = ((channels * size) | (address(image) | address(result)) as usize).is_multiple_of(16);
+    let width = if aligned { 16 / size } else { 1 };
+    let count = result.layout.size() / width;
+    let mut arguments = Arguments::default()
+        .arrays([Some(image), Some(&taps), Some(result)])
+        .divisor(channels / width)
+        .sizes([count]);
+    let product = ConvProduct::new(conv, [image, weight, result].map(|operand| &operand.layout.shape[..]));
+    for [input, window, output, stride, dilation, padding] in product.axes {
+        let (read, written) = if transposed { (output, input) } else { (input, output) };
+        arguments = arguments.divisor(written).divisor(stride).sizes([read, window, dilation, padding]);
+    }
+    let module = module(File::Depthwise, conv, [image, weight, result]).with("WIDTH", width);
+    on.threads(&module.with("TRANSPOSED", transposed), c"depthwise", count, &arguments)
+}
+
+fn module(file: File, conv: &Conv, operands: [&Operand; 3]) -> Module {
+    let reaches = conv.axes.iter().map(|axis| covered(axis) + axis.padding + axis.stride);
+    Module::new(file, operands.map(|operand| operand.layout.size()).into_iter().chain(reaches))
+        .of(operands[0].dtype)
+}
+
 fn own_kernel(on: Launcher, conv: &Conv, a: &Operand, b: &Operand, result: &Operand) -> Result<()> {
     let ConvProduct { m, n, k, channels, filters, batch_step, row_step, axes } =
         ConvProduct::new(conv, [a, b, result].map(|operand| &operand.layout.shape[..]));
-    let sizes = [a, b, result].map(|operand| operand.layout.size()).into_iter();
-    let reaches = conv.axes.iter().map(|axis| covered(axis) + axis.padding + axis.stride);
-    let module =
-        Module::new(File::Conv, sizes.chain(reaches)).of(result.dtype).with("ROLE", conv.role as usize);
+    let module = module(File::Conv, conv, [a, b, result]).with("ROLE", conv.role as usize);
     let mut arguments = Arguments::default()
         .arrays([Some(result)])
         .sizes([m, n, k, batch_step, row_step])

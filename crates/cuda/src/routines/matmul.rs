@@ -1,7 +1,7 @@
 //! Matrix products: plain, gathered and segmented.
 
 use unipool_codegen::{Product, product_as_reduction, temporary};
-use unipool_ir::{AxisSet, Layout, Result};
+use unipool_ir::{AxisSet, Dtype, Layout, Result};
 use unipool_runtime::Operand;
 
 use super::{cublas, index};
@@ -26,12 +26,13 @@ pub(super) fn batched(on: Launcher, tf32: bool, sides: [&Operand; 2], output: &O
     if cublas::multiply(on, tf32, &product, sides, output)? {
         return Ok(());
     }
-    let module = module(sides, output).with("RANK", rank(&product.batch));
+    let module = module(File::Matmul, sides, output).with("RANK", rank(&product.batch));
     tiled(on, &module, &product, output, arguments(&product, sides, output).walk(&product.batch))
 }
 
 pub(super) fn segmented(
     on: Launcher,
+    tf32: bool,
     sides: [&Operand; 2],
     segments: &Operand,
     output: &Operand,
@@ -39,7 +40,11 @@ pub(super) fn segmented(
 ) -> Result<()> {
     let product = Product::new(&sides[0].layout, &sides[1].layout);
     let arguments = arguments(&product, sides, output).words([address(segments), report.address]);
-    tiled(on, &module(sides, output).with("SEGMENTS", 1), &product, output, arguments)
+    if suits_tensor_cores(on, tf32, output) {
+        let module = module(File::MatmulTensor, sides, output).with("SEGMENTS", 1);
+        return on_tensor_cores(on, module, product.m, output, arguments);
+    }
+    tiled(on, &module(File::Matmul, sides, output).with("SEGMENTS", 1), &product, output, arguments)
 }
 
 pub(super) fn gathered(
@@ -60,7 +65,14 @@ pub(super) fn gathered(
     };
     let arguments =
         arguments(&product, sides, output).words(chosen(0)).words(chosen(1)).words([report.address]);
-    let module = module(sides, output).with("INDEX", element_type(indices[0].dtype));
+    let module = |file| module(file, sides, output).with("INDEX", element_type(indices[0].dtype));
+    let rows = output.layout.size() / n;
+    if (m > THIN || rows >= 2 * THIN * sides[1].layout.shape[0].max(8))
+        && suits_tensor_cores(on, tf32, output)
+    {
+        return on_tensor_cores(on, module(File::MatmulTensor), rows, output, arguments);
+    }
+    let module = module(File::Matmul);
     if m > THIN {
         return tiled(on, &module, &product, output, arguments);
     }
@@ -114,9 +126,27 @@ fn part<'a>(operand: &Operand<'a>, first: usize, shape: &[usize]) -> Operand<'a>
     }
 }
 
-fn module(sides: [&Operand; 2], output: &Operand) -> Module {
+fn suits_tensor_cores(on: Launcher, tf32: bool, output: &Operand) -> bool {
+    on.stream.device.capability >= 80 && (output.dtype.is_half() || (tf32 && output.dtype == Dtype::F32))
+}
+
+/// A block takes its rows from one `stack` of so many.
+fn on_tensor_cores(
+    on: Launcher,
+    module: Module,
+    stack: usize,
+    output: &Operand,
+    arguments: Arguments,
+) -> Result<()> {
+    const SIDE: usize = 128;
+    let n = output.layout.shape[output.layout.shape.len() - 1];
+    let blocks = output.layout.size() / (stack * n) * stack.div_ceil(SIDE) * n.div_ceil(SIDE);
+    on.blocks(&module.with("TENSOR", 1), c"multiply", blocks, 256, &arguments.sizes([stack]))
+}
+
+fn module(file: File, sides: [&Operand; 2], output: &Operand) -> Module {
     let reach = |operand: &Operand| operand.layout.span().len();
-    Module::new(File::Matmul, [sides[0], sides[1], output].map(reach)).of(output.dtype)
+    Module::new(file, [sides[0], sides[1], output].map(reach)).of(output.dtype)
 }
 
 fn arguments(product: &Product, sides: [&Operand; 2], output: &Operand) -> Arguments {

@@ -90,8 +90,10 @@ pub(crate) fn launch(
                 matmul::gathered(on, tf32, [a, b], [left, right], output, report)
             });
         }
-        (Routine::SegmentedMatmul { .. }, [a, b, segments]) => {
-            return checked(segments, &|report| matmul::segmented(on, [a, b], segments, output, report));
+        (&Routine::SegmentedMatmul { tf32 }, [a, b, segments]) => {
+            return checked(segments, &|report| {
+                matmul::segmented(on, tf32, [a, b], segments, output, report)
+            });
         }
         (&Routine::Matmul { tf32 }, [a, b]) => matmul::batched(on, tf32, [a, b], output),
         (Routine::Conv(conv), [a, b]) => conv::convolve(on, conv, a, b, output),
