@@ -92,7 +92,7 @@ def test_every_name_of_mlx_exists(mlx):
         for name in ("array", "random", "metal", "cuda", "config")
     ]
     for ours, theirs in [(mx, mlx.core), *pairs]:
-        assert not public(theirs) - public(ours) - set(mx._ABSENT)
+        assert not public(theirs) - public(ours)
 
 
 def test_every_function_has_a_signature_and_a_docstring():

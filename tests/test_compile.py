@@ -150,7 +150,7 @@ def test_a_leaked_placeholder_explains_the_rule():
     leaked = []
     mx.compile(lambda x: leaked.append(x * 2) or x)(mx.ones(2))
     for use in (lambda: leaked[0] + 1, lambda: mx.compile(lambda x: x + leaked[0])(mx.ones(2))):
-        with pytest.raises(ValueError, match="side effect"):
+        with pytest.raises(RuntimeError, match="side effect"):
             mx.eval(use())
 
 

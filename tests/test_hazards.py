@@ -98,6 +98,17 @@ def test_a_failed_array_stays_failed_and_other_work_goes_on(device, read):
     same(mx.ones(2) * 3, [3, 3])
 
 
+@pytest.mark.parametrize(
+    ("name", "matrix"), [("inv", [[2.0, 2], [2, 2]]), ("cholesky", [[-4.0, 0], [0, -4]])]
+)
+def test_a_factorisation_that_fails_raises_every_time(device, name, matrix):
+    result = getattr(mx.linalg, name)(mx.array(matrix))
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="singular|definite"):
+            result.tolist()
+    same(mx.ones(2) * 3, [3, 3])
+
+
 # Accumulation and precision
 
 

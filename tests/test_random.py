@@ -10,7 +10,7 @@ import unipool.core as mx
 from support import same
 
 EXACT = """key(2**40+5) split(key(1),3) uniform(shape=(5,3)) uniform(-1,3,(7,),key=key(2))
-uniform() permutation(9)
+uniform() randint(-5,100,(9,)) permutation(9)
 uniform(shape=(9,),dtype=mx.float16) uniform(shape=(9,),dtype=mx.bfloat16) permutation(mx.eye(3),1)
 bernoulli(.3,(40,)) bernoulli(mx.array([.1,.5,.9])) categorical(mx.arange(40.).reshape(8,5)%3)""".split()
 TO_ROUNDING = """normal((9,)) normal((2,3),mx.float32,1,mx.array([1,2,3])) gumbel((9,))

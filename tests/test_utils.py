@@ -40,18 +40,18 @@ CASES = [
 
 def outcome(case, module):
     try:
-        return repr(case(module))
+        return case(module)
     except Exception as error:
-        return repr(type(error))
+        return type(error)
 
 
 @pytest.mark.parametrize(("case", "expected"), CASES)
 def test_result(case, expected):
-    assert outcome(case, utils) == repr(expected)
+    assert repr(outcome(case, utils)) == repr(expected)
 
 
 def test_mlx_agrees(mlx):
-    assert [outcome(case, mlx.utils) for case, _ in CASES] == [repr(expected) for _, expected in CASES]
+    assert [outcome(case, mlx.utils) for case, _ in CASES] == [expected for _, expected in CASES]
 
 
 def test_repeated_path_is_refused():

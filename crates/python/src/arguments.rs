@@ -105,10 +105,13 @@ pub fn items<T, C: FromIterator<T>>(
 pub fn as_number(object: &Bound<'_, PyAny>) -> Outcome<Option<Number>> {
     Ok(Some(if let Ok(float) = object.cast_exact::<PyFloat>() {
         Number::Float(float.value())
+    } else if let Some(integer) = object.cast_exact::<PyInt>().ok().and_then(|int| int.extract::<i64>().ok())
+    {
+        Number::Int(integer.into())
     } else if let Ok(truth) = object.cast::<PyBool>() {
         Number::Bool(truth.is_true())
     } else if object.is_instance_of::<PyInt>() {
-        match object.extract::<i64>().map(i128::from).or_else(|_| object.extract()) {
+        match object.extract() {
             Ok(integer) => Number::Int(integer),
             Err(_) => raise!(PyValueError, "an integer of more than 128 bits would overflow every dtype"),
         }

@@ -1,9 +1,9 @@
 """Lazy arrays in one pool of memory that CPU and GPU share, with the names and behaviour of `mlx.core`."""
 
 import math as _math
-from typing import Any as _Any
 
 from unipool._unipool import *
+from unipool._unipool import linalg as _linalg
 from unipool.core import config, cuda, distributed, metal
 from unipool.core._extras import (
     ArrayLike,
@@ -33,21 +33,11 @@ from unipool.core._transforms import checkpoint, compile, custom_function, grad,
 __version__ = "0.32.5"
 __array_api_version__ = "2025.12"
 
+matrix_norm = _linalg.norm
+
 e = _math.e
 euler_gamma = 0.5772156649015329
 inf = _math.inf
 nan = _math.nan
 newaxis = None
 pi = _math.pi
-
-_ABSENT = {
-    **dict.fromkeys(("quantize", "dequantize", "quantized_matmul", "gather_qmm", "qqmm"), "quantization"),
-    **dict.fromkeys(("gather_qqmm", "from_fp8", "to_fp8"), "quantization"),
-    "fast": "fused network operations",
-    "distributed": "communication between processes",
-}
-
-
-def __getattr__(name: str) -> _Any:
-    reason = f": this release has no {_ABSENT[name]}" if name in _ABSENT else ""
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}{reason}")

@@ -92,7 +92,8 @@ def _leaves(prefix: Any, tree: Any) -> list[tuple[Any, Any]]:
     keys = tree.keys() if isinstance(tree, dict) else range(len(tree))
     if not isinstance(prefix, (list, tuple, dict)):
         return [pair for key in keys for pair in _leaves(prefix, tree[key])]
-    if keys != (prefix.keys() if isinstance(prefix, dict) else range(len(prefix))):
+    own_keys = prefix.keys() if isinstance(prefix, dict) else range(len(prefix))
+    if keys != own_keys or isinstance(prefix, list) != isinstance(tree, list):
         raise ValueError(f"{prefix!r} is not a prefix of a {type(tree).__name__} with the keys {list(keys)}")
     return [pair for key in keys for pair in _leaves(prefix[key], tree[key])]
 
@@ -199,6 +200,7 @@ def _derivatives(given: Any, of: Any) -> list[core.array]:
     arrays, expected = core._flatten(given)[0], core._flatten(of)[0]
     if len(arrays) >= len(expected):
         return arrays
+    given = tuple(given) if isinstance(given, list) and isinstance(of, tuple) else given
     pairs = [pair for pair in _leaves(given, of) if isinstance(pair[1], core.array)]
     return [core.zeros_like(array) if derivative is None else derivative for derivative, array in pairs]
 

@@ -59,7 +59,9 @@ impl<'a> Graph<'a> {
         let alias = self.alias(index);
         let role = match step.op() {
             None => return Ok(()),
-            Some(Op::Placeholder(transform)) => return Err(placeholder_error(transform)),
+            Some(Op::Placeholder(transform)) => {
+                return Err(placeholder_error(transform, step.node().live_trace().is_none()));
+            }
             Some(Op::Output(_)) if alias.is_none() => Role::Given,
             Some(Op::Primitive(primitive)) if self.spec(index).size() > 0 => match primitive {
                 Primitive::Fill(..) | Primitive::Iota(..) => Role::Generator,
@@ -115,12 +117,13 @@ impl<'a> Graph<'a> {
     }
 }
 
-fn placeholder_error(transform: &str) -> unipool_ir::Error {
-    error!(
-        Value,
+/// As in MLX, a placeholder that has outlived its trace is a runtime error.
+fn placeholder_error(transform: &str, leaked: bool) -> unipool_ir::Error {
+    let message = format!(
         "[eval] This array has no value: it depends on a placeholder of `{transform}`, which runs a function \
          once on stand-ins for its arguments. Such a function cannot evaluate them (by printing, item, \
          tolist, a mask index, nonzero or unique without a size), and what it makes from them must leave \
          through its results or captured outputs, not through a side effect."
-    )
+    );
+    if leaked { error!(Runtime, "{message}") } else { error!(Value, "{message}") }
 }
