@@ -62,7 +62,7 @@ for reverse in (False, True):
         order = {"axis": 1, "reverse": reverse, "inclusive": inclusive}
         for name in "cumsum cumprod cummax cummin logcumsumexp".split():
             # An exclusive extreme starts at infinity, where differences mean nothing.
-            scan = lambda x, f=getattr(mx, name), order=order: mx.clip(f(x, **order), -99, 99)
+            scan = lambda x, name=name, order=order: mx.clip(getattr(mx, name)(x, **order), -99, 99)
             case(f"{name} {reverse=} {inclusive=}", scan, normal(2, 4))
         zeros = [[2, 0, 3, 4], [0, 2, 0, 3], [2, 3, 4, 0]]
         case(f"cumprod with zeros {reverse=} {inclusive=}", lambda x, o=order: mx.cumprod(x, **o), zeros)

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-import unipool.core as mx
-from unipool import pool
 
+import unipool.core as mx
 from support import same, to_numpy
+from unipool import pool
 
 TOLERANCES = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
 

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-import unipool.core as mx
-from unipool import pool
 
+import unipool.core as mx
 from support import same, to_numpy
+from unipool import pool
 
 AFFINE = [
     {"bits": bits, "group_size": size} for bits, size in zip([1, 2, 3, 4, 4, 4, 5, 6, 8], [32, 64, 128] * 3)
