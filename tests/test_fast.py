@@ -162,6 +162,7 @@ def test_transforms_of_attention_match_its_formula(device):
             same(got, want, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_attention_needs_memory_linear_in_the_length(device):
     def peak(length):
         x = normal(1, 1, length, 8)
@@ -173,7 +174,7 @@ def test_attention_needs_memory_linear_in_the_length(device):
         mx.eval(mx.grad(loss)(x))
         return mx.get_peak_memory() - before
 
-    assert peak(4096) < 4.5 * peak(1024)
+    assert peak(8192) < 2.25 * peak(4096)
 
 
 @pytest.mark.parametrize("per_feature", [False, True])

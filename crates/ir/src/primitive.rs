@@ -30,6 +30,9 @@ pub enum StorageMode {
 }
 
 /// One node of a graph. Public operations are compositions of these.
+///
+/// Exported functions store this by the names of its variants and fields, and of the types within it, so
+/// those may be added to but not changed.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Primitive {
     /// An array with one value everywhere.

@@ -108,3 +108,15 @@ fn a_failed_save_leaves_the_old_file() -> Result<()> {
     assert_eq!(std::fs::read_dir(folder.path()).unwrap().count(), 1);
     Ok(())
 }
+
+/// Python wrote this file in format version 1, which every release must go on reading.
+#[test]
+fn a_function_exported_from_python_runs() -> Result<()> {
+    let _alone = alone();
+    let function = ImportedFunction::load(Input::Bytes(include_bytes!("../data/version1.fn").to_vec()))?;
+    let x = Array::from_slice(&[3.0f32, 1.0, 2.0, 0.0, -1.0, 0.0], &[2, 3])?;
+    let results = function.call(&[x], &[("scale".to_owned(), Array::constant(2.0f32)?)])?;
+    assert_eq!(values(&results[0]), [1.0, 3.0, 23.0, 25.0, 3.0, 1.0]);
+    assert_eq!(function.metadata(), Some("from Python"));
+    Ok(())
+}
