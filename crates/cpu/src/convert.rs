@@ -1,6 +1,6 @@
 //! Whole-array conversions, for routines that work on a wider copy of a 16-bit float operand.
 
-use unipool_ir::{Dtype, Layout, Result};
+use unipool_ir::{Dtype, Result};
 use unipool_runtime::{Operand, Scratch};
 
 use crate::loops;
@@ -23,7 +23,7 @@ pub(crate) unsafe fn convert(from: Address, old: Dtype, to: Address, new: Dtype,
     })
 }
 
-/// The element at index zero and the strides of `operand` as `dtype`, converted if need be.
+/// The element at index zero of `operand` as `dtype`, converted if need be, with the same strides.
 ///
 /// # Safety
 /// It must be an operand of the launch that lent `scratch`.
@@ -31,10 +31,10 @@ pub(crate) unsafe fn convert_operand(
     operand: &Operand<'_>,
     dtype: Dtype,
     scratch: &dyn Scratch,
-) -> Result<(Address, Layout)> {
-    let (start, layout) = (Address::of(operand), operand.layout.clone());
+) -> Result<Address> {
+    let (start, layout) = (Address::of(operand), &operand.layout);
     if operand.dtype == dtype {
-        return Ok((start, layout));
+        return Ok(start);
     }
     // Everything between the first and the last element, so that the strides stay.
     let span = layout.span();
@@ -42,5 +42,5 @@ pub(crate) unsafe fn convert_operand(
     let copy = Address::lent(scratch, span.len(), dtype.size())?;
     // SAFETY: the span is within the operand's memory.
     unsafe { convert(start.step(-before, operand.dtype.size()), operand.dtype, copy, dtype, span.len())? };
-    Ok((copy.step(before, dtype.size()), layout))
+    Ok(copy.step(before, dtype.size()))
 }

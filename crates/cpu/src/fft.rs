@@ -112,8 +112,10 @@ unsafe fn complex(
     }
     let width = (4096 / length).max(16).min(inner);
     let blocks = inner.div_ceil(width);
-    each(outer * blocks, width * length, width * length + spare, |tasks, room| {
-        let (lines, spare) = room.split_at_mut(width * length);
+    // Long lines are kept a cache line apart, so that they do not compete for the same cache sets.
+    let (pitch, together) = if length < 256 { (length, width) } else { (length + 8, 1) };
+    each(outer * blocks, width * length, width * pitch + spare, |tasks, room| {
+        let (lines, spare) = room.split_at_mut(width * pitch);
         for task in tasks {
             let (left, top) = (task % blocks * width, task / blocks * length);
             let count = width.min(inner - left);
@@ -122,13 +124,16 @@ unsafe fn complex(
             unsafe {
                 copy_grid(
                     columns(from),
-                    Grid::rows(Address::new(lines.as_mut_ptr()), length),
+                    Grid::rows(Address::new(lines.as_mut_ptr()), pitch),
                     count,
                     length,
                     SIZE,
                 );
-                fft.process_with_scratch(&mut lines[..count * length], spare);
-                copy_grid(Grid::rows(Address::new(lines.as_ptr()), length), columns(to), count, length, SIZE);
+                for lines in lines[..count * pitch].chunks_mut(together * pitch) {
+                    let used = lines.len() / pitch * length;
+                    fft.process_with_scratch(&mut lines[..used], spare);
+                }
+                copy_grid(Grid::rows(Address::new(lines.as_ptr()), pitch), columns(to), count, length, SIZE);
             }
         }
         Ok(())

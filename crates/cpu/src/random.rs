@@ -52,7 +52,7 @@ pub(crate) unsafe fn bits(words: usize, launch: Launch<'_>) -> Result<()> {
 fn fill(key: [u32; 2], first: u32, half: u32, low: &mut [u32], high: &mut [u32]) {
     vectorized(
         #[inline(always)]
-        || {
+        move || {
             let mut counter = first;
             for (low, high) in low.iter_mut().zip(high) {
                 [*low, *high] = threefry(key, [counter, counter.wrapping_add(half)]);

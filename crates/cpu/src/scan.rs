@@ -9,12 +9,16 @@ use crate::math::double;
 use crate::memory::Address;
 use crate::number::{Number, with_integer, with_type};
 use crate::simd::vectorized;
+use crate::strided::{Grid, copy_grid};
 use crate::threads::share_ranges;
 
 /// The most columns that are scanned side by side.
 const WIDTH: usize = 1024;
 /// The elements in each of the parts that a very long scan is shared out in.
 const PART: usize = 1 << 16;
+
+/// The side of the squares that a single line is scanned in.
+const SIDE: usize = 16;
 
 /// An element, and the type of its running totals.
 trait Summand: Element {
@@ -81,7 +85,7 @@ pub(crate) unsafe fn scan(
     // SAFETY: the operands are contiguous and of this shape.
     unsafe {
         let problem =
-            Problem { from: convert_operand(input, dtype, scratch)?.0, to, shape, reverse, inclusive };
+            Problem { from: convert_operand(input, dtype, scratch)?, to, shape, reverse, inclusive };
         macro_rules! by {
             ($T:ty, $join:expr) => {
                 solve::<$T>(&problem, identity.get::<$T>().widen(), $join, |s, totals| {
@@ -176,7 +180,7 @@ unsafe fn strip<T: Summand>(
 ) {
     let &Strip { from, to, steps, stride, width, inclusive } = strip;
     let (size, writes) = (size_of::<T>(), to != Address::NULL);
-    let at = |start: Address, step: usize| start.step(step as isize * stride, size);
+    let at = move |start: Address, step: usize| start.step(step as isize * stride, size);
     // An exclusive scan is an inclusive one that is written a step later.
     let shift = usize::from(!inclusive && writes);
     let (steps, out) = (steps - shift, at(to, shift));
@@ -187,26 +191,15 @@ unsafe fn strip<T: Summand>(
         }
         vectorized(
             #[inline(always)]
-            || {
-                let mut done = 0;
-                if width == 1 {
-                    // Four at a time, of which only one operation waits for the total so far.
-                    let mut total = totals[0];
-                    while done + 4 <= steps {
-                        let [a, b, c, d] = [0, 1, 2, 3].map(|i| (*at(from, done + i).ptr::<T>()).widen());
-                        let (ab, cd) = (join(a, b), join(c, d));
-                        let next = join(total, join(ab, cd));
-                        if writes {
-                            let half = join(total, ab);
-                            for (i, result) in
-                                [join(total, a), half, join(half, c), next].into_iter().enumerate()
-                            {
-                                *at(out, done + i).ptr() = T::narrow(result);
-                            }
-                        }
-                        (total, done) = (next, done + 4);
-                    }
-                    totals[0] = total;
+            move || {
+                let done = if width == 1 { steps - steps % (SIDE * SIDE) } else { 0 };
+                for first in (0..done).step_by(SIDE * SIDE) {
+                    let square = |start| Grid {
+                        start: at(start, first),
+                        down: stride,
+                        across: SIDE as isize * stride,
+                    };
+                    totals[0] = scan_square::<T>(square(from), writes.then(|| square(out)), totals[0], &join);
                 }
                 for step in done..steps {
                     for (total, &x) in totals.iter_mut().zip(at(from, step).slice::<T>(0, width)) {
@@ -221,4 +214,45 @@ unsafe fn strip<T: Summand>(
             },
         );
     }
+}
+
+/// Scans a stretch of one line that is laid out as the columns of a square, which are scanned side by
+/// side and then joined up. Returns the total at its end.
+#[inline(always)]
+unsafe fn scan_square<T: Summand>(
+    from: Grid,
+    to: Option<Grid>,
+    mut total: T::Total,
+    join: impl Fn(T::Total, T::Total) -> T::Total,
+) -> T::Total {
+    let mut elements = [[T::narrow(total); SIDE]; SIDE];
+    // SAFETY: the caller's promise.
+    unsafe {
+        copy_grid(from, Grid::rows(Address::new(elements.as_mut_ptr()), SIDE), SIDE, SIDE, size_of::<T>())
+    };
+    // Hidden from the optimiser, so that it keeps the loops over the steps and vectorises their bodies.
+    let side = std::hint::black_box(SIDE).min(SIDE);
+    let mut running = [[total; SIDE]; SIDE];
+    running[0].iter_mut().zip(elements[0]).for_each(|(first, x)| *first = x.widen());
+    for step in 1..side {
+        let (done, rest) = running.split_at_mut(step);
+        for ((next, &last), x) in rest[0].iter_mut().zip(&done[step - 1]).zip(&elements[step]) {
+            *next = join(last, x.widen());
+        }
+    }
+    let mut before = [total; SIDE];
+    for (before, &own) in before.iter_mut().zip(&running[SIDE - 1]).take(side) {
+        (*before, total) = (total, join(total, own));
+    }
+    if let Some(to) = to {
+        for (elements, running) in elements.iter_mut().zip(&running).take(side) {
+            for ((out, &before), &own) in elements.iter_mut().zip(&before).zip(running) {
+                *out = T::narrow(join(before, own));
+            }
+        }
+        let results = Grid::rows(Address::new(elements.as_ptr()), SIDE);
+        // SAFETY: the caller's promise.
+        unsafe { copy_grid(results.transposed(), to.transposed(), SIDE, SIDE, size_of::<T>()) };
+    }
+    total
 }

@@ -160,7 +160,7 @@ pub(crate) unsafe fn copy_grid(from: Grid, to: Grid, lines: usize, columns: usiz
 pub(crate) unsafe fn copy_lines<T: Copy>(from: Grid, to: Grid, lines: usize, columns: usize) {
     vectorized(
         #[inline(always)]
-        || {
+        move || {
             for line in 0..lines {
                 let (source, target) = (from.at::<T>(line, 0), to.at::<T>(line, 0));
                 // SAFETY: the caller's promise.

@@ -1,6 +1,7 @@
 //! Transposing copies, by squares that are turned in vector registers.
 
 use crate::number::with_size;
+use crate::simd::prefetch;
 use crate::strided::{Grid, copy_lines};
 
 const SIDE: usize = 8;
@@ -18,6 +19,8 @@ pub(crate) unsafe fn transpose(from: Grid, to: Grid, lines: usize, columns: usiz
             2 => squares::<u16>(from, to, tall, wide, |from, to| x86::square_16(from, to)),
             #[cfg(target_arch = "x86_64")]
             4 if crate::simd::level() >= crate::simd::Level::Avx2 => x86::squares_32(from, to, tall, wide),
+            #[cfg(target_arch = "x86_64")]
+            8 if crate::simd::level() >= crate::simd::Level::Avx2 => x86::squares_64(from, to, tall, wide),
             _ => with_size!(size, T => squares::<T>(from, to, tall, wide, |from, to| square::<T>(from, to))),
         }
         with_size!(size, T => {
@@ -32,6 +35,12 @@ pub(crate) unsafe fn transpose(from: Grid, to: Grid, lines: usize, columns: usiz
 #[inline(always)]
 fn squares<T>(from: Grid, to: Grid, lines: usize, columns: usize, turn: impl Fn(Grid, Grid)) {
     for column in (0..columns).step_by(SIDE) {
+        // Short columns far apart defeat the processor's own prefetcher.
+        for ahead in column + 2 * SIDE..columns.min(column + 3 * SIDE) {
+            for line in (0..lines.min(256 / size_of::<T>())).step_by(64 / size_of::<T>()) {
+                prefetch(from.at::<T>(line, ahead));
+            }
+        }
         for line in (0..lines).step_by(SIDE) {
             turn(from.from(line, column, size_of::<T>()), to.from(line, column, size_of::<T>()));
         }
@@ -85,6 +94,22 @@ mod x86 {
                 _mm256_storeu_ps(to.at(half + 1, 0), _mm256_unpackhi_ps(low_ac, low_bd));
                 _mm256_storeu_ps(to.at(half + 2, 0), _mm256_unpacklo_ps(high_ac, high_bd));
                 _mm256_storeu_ps(to.at(half + 3, 0), _mm256_unpackhi_ps(high_ac, high_bd));
+            }
+        });
+    }
+
+    #[target_feature(enable = "avx2")]
+    pub unsafe fn squares_64(from: Grid, to: Grid, lines: usize, columns: usize) {
+        // SAFETY: each call gets a whole square of the caller's grid.
+        squares::<f64>(from, to, lines, columns, |from, to| unsafe {
+            for line in (0..SIDE).step_by(2) {
+                for left in [0, 4] {
+                    let load =
+                        |i: usize| _mm256_loadu2_m128d(from.at(line, left + i + 2), from.at(line, left + i));
+                    let (a, b) = (load(0), load(1));
+                    _mm256_storeu_pd(to.at(line, left), _mm256_unpacklo_pd(a, b));
+                    _mm256_storeu_pd(to.at(line + 1, left), _mm256_unpackhi_pd(a, b));
+                }
             }
         });
     }

@@ -116,7 +116,7 @@ pub(crate) unsafe fn convolve(conv: &Conv, launch: Launch<'_>, scratch: &dyn Scr
     unsafe {
         let (source, layout) = pad(first, &margins.collect::<Vec<_>>(), scratch)?;
         let sums = match conv.role {
-            ConvRole::Weight => convert_operand(target, dtype, scratch)?.0,
+            ConvRole::Weight => convert_operand(target, dtype, scratch)?,
             _ if dtype == target.dtype => Address::of(target),
             _ => Address::lent(scratch, target.layout.size(), dtype.size())?,
         };
@@ -231,7 +231,7 @@ unsafe fn pad(
     padded.shape[1..].iter_mut().zip(margins).for_each(|(length, margin)| *length = margin.1);
     if margins.iter().zip(&shape[1..]).all(|(&(before, length), &own)| before == 0 && length <= own) {
         // SAFETY: the caller's promise.
-        return Ok((unsafe { convert_operand(signal, dtype, scratch)? }.0, Layout::contiguous(shape)));
+        return Ok((unsafe { convert_operand(signal, dtype, scratch)? }, Layout::contiguous(shape)));
     }
     padded.validate("conv")?;
     let (from, to) = (Address::of(signal), Address::lent(scratch, padded.size(), dtype.size())?);

@@ -186,10 +186,12 @@ enum Reductions {
     Done,
 }
 
-/// The registers that hold a value. Only a 16-bit float has two different ones.
+/// The registers that hold a value. Only a `bool` or a 16-bit float has different ones.
 #[derive(Clone, Copy, Default)]
 struct Forms {
     needed: bool,
+    /// A `bool` as it was loaded, with any byte for true.
+    bytes: Option<Reg>,
     /// In its dtype.
     stored: Option<Reg>,
     /// In the type that arithmetic is done in.
@@ -285,11 +287,12 @@ impl Compiler<'_> {
         // The result, and whether it is a `float32` that has yet to be rounded to 16 bits.
         let (result, rounds) = match expr {
             Expr::Load(input) => {
-                let mut loaded = self.read(&problem.inputs[input], dtype, Step::Read);
-                if dtype == Dtype::Bool {
-                    loaded = self.convert(loaded, dtype, dtype);
-                }
-                return self.define(value, loaded);
+                let loaded = self.read(&problem.inputs[input], dtype, Step::Read);
+                return if dtype == Dtype::Bool {
+                    self.forms[value].bytes = Some(loaded)
+                } else {
+                    self.define(value, loaded)
+                };
             }
             Expr::Counter(index) => (self.read(&problem.counters[index], dtype, Step::Count), false),
             Expr::Constant(index) => {
@@ -306,15 +309,21 @@ impl Compiler<'_> {
                 (self.apply(function, wide_size, &[a], if exact { 2 } else { 16 }), !exact)
             }
             Expr::Binary(op, a, b) => {
+                if let Some(function) = loops::binary_as_stored(op, self.dtype(a))
+                    && let Some((a, b)) = self.as_stored(a).zip(self.as_stored(b))
+                {
+                    let result = self.apply(function, dtype.size(), &[a, b], 3);
+                    return self.define(value, result);
+                }
                 (self.binary(op, a, b, wide_size), !matches!(op, BinaryOp::Maximum | BinaryOp::Minimum))
             }
             Expr::Select(mask, a, b) => {
+                let mask = self.as_stored(mask).expect("operands come first");
                 if let (Some(a), Some(b)) = (self.forms[a].stored, self.forms[b].stored) {
-                    let mask = self.wide(mask);
                     let chosen = self.apply(loops::select(dtype.size()), dtype.size(), &[mask, a, b], 3);
                     return self.define(value, chosen);
                 }
-                let operands = [mask, a, b].map(|operand| self.wide(operand));
+                let operands = [mask, self.wide(a), self.wide(b)];
                 (self.apply(loops::select(wide_size), wide_size, &operands, 3), false)
             }
             Expr::Cast(a) => (self.cast(a, dtype.widened()), true),
@@ -376,10 +385,14 @@ impl Compiler<'_> {
         self.forms[value].wide = (!self.dtype(value).is_half()).then_some(register);
     }
 
+    fn as_stored(&self, value: Value) -> Option<Reg> {
+        self.forms[value].stored.or(self.forms[value].bytes)
+    }
+
     fn wide(&mut self, value: Value) -> Reg {
         self.forms[value].wide.unwrap_or_else(|| {
-            let stored = self.forms[value].stored.expect("operands come first");
-            let wide = self.convert(stored, self.dtype(value), Dtype::F32);
+            let (stored, dtype) = (self.as_stored(value).expect("operands come first"), self.dtype(value));
+            let wide = self.convert(stored, dtype, dtype.widened());
             *self.forms[value].wide.insert(wide)
         })
     }
@@ -387,7 +400,7 @@ impl Compiler<'_> {
     fn stored(&mut self, value: Value) -> Reg {
         self.forms[value].stored.unwrap_or_else(|| {
             let wide = self.wide(value);
-            self.convert(wide, Dtype::F32, self.dtype(value))
+            if self.dtype(value).is_half() { self.convert(wide, Dtype::F32, self.dtype(value)) } else { wide }
         })
     }
 

@@ -80,9 +80,9 @@ impl Tiling {
         {
             axes.sort_by_key(|&axis| Reverse(lead.strides[axis].unsigned_abs().wrapping_sub(1)));
         }
-        let area = tile_area(problem);
+        let (area, long_area) = tile_areas(problem);
         if fused.reduced.is_empty() {
-            return Self::for_map(problem, axes, area);
+            return Self::for_map(problem, axes, area, long_area);
         }
         let ends_kept = axes.last().is_some_and(|&axis| !fused.reduced.contains(axis));
         let (along, kept): (AxisList, AxisList) =
@@ -96,16 +96,16 @@ impl Tiling {
         } else if revisits || (1..=2 * area).contains(&length) {
             (Method::Whole, kept, along, length)
         } else {
-            (Method::Across, kept, along, area)
+            (Method::Across, kept, along, long_area)
         };
         let columns = Cut::new(columns, shape, width);
         Self { method, lines: Cut::new(lines, shape, area / columns.step), columns }
     }
 
-    fn for_map(problem: &Problem<'_>, mut lines: AxisList, mut area: usize) -> Self {
+    fn for_map(problem: &Problem<'_>, mut lines: AxisList, mut area: usize, long_area: usize) -> Self {
         let shape = problem.shape;
         let columns: AxisList = lines.drain(joint_run(problem, &lines)..).collect();
-        let mut width = area;
+        let mut width = if lines.is_empty() { long_area } else { area };
         // An input that is contiguous along another axis is read in tiles that are tall along that one.
         let turned = problem.inputs.iter().find_map(|input| {
             let leaps = columns.last().is_some_and(|&axis| input.strides[axis].unsigned_abs() > 1);
@@ -148,10 +148,14 @@ fn joint_run(problem: &Problem<'_>, axes: &[usize]) -> usize {
     (1..axes.len()).rev().find(|&place| !merges(axes[place - 1], axes[place])).unwrap_or(0)
 }
 
-/// The elements in a tile: few if several intermediate values must share the cache.
-fn tile_area(problem: &Problem<'_>) -> usize {
+/// The elements in a tile: few if several intermediate values must share the cache. The second is for
+/// a tile of one long line, which is mostly worked on in place.
+fn tile_areas(problem: &Problem<'_>) -> (usize, usize) {
     let instructions = &problem.fused.program.instructions;
     let widest = instructions.iter().map(|i| i.dtype.widened().size()).max().unwrap_or(1);
     let computed = instructions.iter().filter(|i| !i.per_row && !matches!(i.expr, Expr::Load(_))).count();
-    (if computed <= 1 { 8192 } else { 4096 }) / widest
+    let has_halves = instructions.iter().any(|instruction| instruction.dtype.is_half());
+    let area = (if computed <= 1 { 8192 } else { 4096 }) / widest;
+    let streams = computed + problem.reductions().count() <= 1 && !has_halves;
+    (area, if streams { 4 * area } else { area })
 }

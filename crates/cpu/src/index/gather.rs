@@ -5,7 +5,7 @@ use unipool_ir::{AxisSet, Result};
 use unipool_runtime::Launch;
 
 use super::{CHUNK, Indices, resolve};
-use crate::memory::Address;
+use crate::memory::{Address, Workspace};
 use crate::number::with_size;
 use crate::simd::prefetch;
 use crate::strided::{Axes, Grid, copy_grid, copy_short};
@@ -13,6 +13,8 @@ use crate::threads::share_ranges;
 
 /// The most elements of a slice that one task copies.
 const PIECE: usize = 1 << 14;
+/// The same where they are far apart.
+const ACROSS: usize = 32;
 
 /// # Safety
 /// As for [`crate::run`].
@@ -27,13 +29,15 @@ pub(crate) unsafe fn gather(axes: AxisSet, launch: Launch<'_>) -> Result<()> {
     let (count, length) = (launch.inputs[1].layout.size(), slice.size());
     // Slices whose elements are far apart are copied side by side, in case they share cache lines.
     let scattered = length > 1 && slice.stride.unsigned_abs() * size >= 64;
-    let piece = length.min(if scattered { 64 } else { PIECE });
+    let piece = length.min(if scattered { ACROSS } else { PIECE });
     let group = if scattered { CHUNK } else { (PIECE / piece).clamp(1, CHUNK) };
     let (groups, pieces) = (count.div_ceil(group), length.div_ceil(piece));
     let cycles = group.min(count) * (8 + if slice.stride == 1 { piece * size / 8 } else { 2 * piece });
 
     share_ranges(groups * pieces, cycles, &|tasks| {
         let mut offsets = [0; CHUNK];
+        let mut memory = Workspace::new(ACROSS * (CHUNK + 16) * size)?;
+        let staging = Grid::rows(memory.address(), CHUNK + 16).transposed();
         for task in tasks {
             let (first, part) = (task % groups * group, task / groups * piece);
             let offsets = &mut offsets[..group.min(count - first)];
@@ -42,7 +46,11 @@ pub(crate) unsafe fn gather(axes: AxisSet, launch: Launch<'_>) -> Result<()> {
                 resolve(&indices, first, offsets)?;
                 for run in slice.runs(part..length.min(part + piece)) {
                     let to = Grid::rows(to, length).from(first, part + run.skipped, size);
-                    copy_runs(from.step(run.offset, size), slice.stride, offsets, to, run.length, size);
+                    let onto = if scattered { staging } else { to };
+                    copy_runs(from.step(run.offset, size), slice.stride, offsets, onto, run.length, size);
+                    if scattered {
+                        copy_grid(staging, to, offsets.len(), run.length, size);
+                    }
                 }
             }
         }

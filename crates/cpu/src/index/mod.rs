@@ -55,14 +55,15 @@ impl Indices {
         let (length, stride, step) = (self.length as i64, self.stride, self.positions.stride);
         let start = self.start.step(first, size_of::<T>());
         // SAFETY: the caller's promise.
-        let read = |i: usize, step: isize| unsafe { *start.ptr::<T>().offset(i as isize * step) };
-        let wrapped = |index: T| {
+        let read = move |i: usize, step: isize| unsafe { *start.ptr::<T>().offset(i as isize * step) };
+        let wrapped = move |index: T| {
             let index = index.try_into().unwrap_or(i64::MAX);
             (index + (index >> 63 & length)) as u64
         };
+        let count = offsets.len();
         let greatest = vectorized(
             #[inline(always)]
-            || {
+            move || {
                 let mut greatest = 0;
                 let mut add = |offset: &mut isize, index: T| {
                     greatest = wrapped(index).max(greatest);
@@ -81,7 +82,7 @@ impl Indices {
         if greatest < length as u64 {
             return Ok(());
         }
-        let bad = (0..offsets.len()).map(|i| read(i, step)).find(|&index| wrapped(index) >= length as u64);
+        let bad = (0..count).map(|i| read(i, step)).find(|&index| wrapped(index) >= length as u64);
         Err(index_error(bad.map_or(greatest.into(), Into::into), self.length))
     }
 }

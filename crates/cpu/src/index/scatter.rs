@@ -11,11 +11,12 @@ use unipool_runtime::{Launch, Scratch};
 
 use super::{CHUNK, Indices, resolve};
 use crate::convert::{convert, convert_operand};
+use crate::loops;
 use crate::memory::Address;
 use crate::number::{Number, with_number, with_ring, with_size};
 use crate::simd::{prefetch, vectorized};
 use crate::strided::Axes;
-use crate::threads::{share, team_size};
+use crate::threads::{share, share_ranges, team_size};
 
 /// Updates to apply at some offsets: `length` elements each, with the given steps between them.
 struct Batch<'a> {
@@ -37,20 +38,7 @@ pub(crate) unsafe fn scatter(
     scratch: &dyn Scratch,
 ) -> Result<()> {
     let (updates, target) = (&launch.inputs[0], &launch.outputs[0]);
-    let mut layouts = (target.layout.clone(), updates.layout.clone());
-    let (mut to, mut from, mut dtype) = (Address::of(target), Address::of(updates), target.dtype);
-    let widened = dtype.is_half() && combine.is_some();
-    if widened {
-        dtype = Dtype::F32;
-        let dense = Address::lent(scratch, target.layout.size(), dtype.size())?;
-        // SAFETY: the target is dense in some order of its axes, so it can be converted as one run.
-        unsafe {
-            convert(to, target.dtype, dense, dtype, target.layout.size())?;
-            (from, layouts.1) = convert_operand(updates, dtype, scratch)?;
-        }
-        to = dense;
-    }
-    let (layout, update_layout) = layouts;
+    let (layout, update_layout) = (&target.layout, &updates.layout);
     let rank = launch.inputs[1].layout.shape.len();
     let indices: SmallVec<[Indices; 2]> = (launch.inputs[1..].iter().zip(axes.iter()))
         .map(|(operand, axis)| Indices::new(operand, layout.shape[axis], layout.strides[axis]))
@@ -58,8 +46,23 @@ pub(crate) unsafe fn scatter(
     let slice =
         Axes::new(layout.axes().enumerate().filter(|&(axis, _)| !axes.contains(axis)).map(|(_, a)| a));
     let (slices, update_slice) =
-        (Axes::of(&update_layout, 0..rank), Axes::of(&update_layout, rank..update_layout.shape.len()));
-    let (count, length, size) = (slices.size(), slice.size(), dtype.size());
+        (Axes::of(update_layout, 0..rank), Axes::of(update_layout, rank..update_layout.shape.len()));
+    let (count, length) = (slices.size(), slice.size());
+    let (mut to, mut from, mut dtype) = (Address::of(target), Address::of(updates), target.dtype);
+    if let Some(op) = combine.filter(|_| dtype.is_half()) {
+        // SAFETY: the target is dense in some order of its axes, so it can be converted as one run.
+        unsafe {
+            if length >= 32
+                && [&slice, &update_slice].iter().all(|axes| (axes.run, axes.stride) == (length, 1))
+            {
+                return combine_half_slices(op, launch, &indices, &slices, length);
+            }
+            (to, dtype) = (Address::lent(scratch, layout.size(), size_of::<f32>())?, Dtype::F32);
+            convert(Address::of(target), target.dtype, to, dtype, layout.size())?;
+            from = convert_operand(updates, dtype, scratch)?;
+        }
+    }
+    let (size, widened) = (dtype.size(), dtype != target.dtype);
     let apply = applier(combine, dtype);
 
     // Long slices are cut among the threads; otherwise each takes the slices that start in its range.
@@ -168,6 +171,47 @@ unsafe fn apply<T: Copy>(batch: &Batch<'_>, join: impl Fn(T, T) -> T) {
 fn join_slice<T: Copy>(target: &mut [T], updates: &[T], join: impl Fn(T, T) -> T) {
     vectorized(
         #[inline(always)]
-        || target.iter_mut().zip(updates).for_each(|(old, &update)| *old = join(*old, update)),
+        move || target.iter_mut().zip(updates).for_each(|(old, &update)| *old = join(*old, update)),
     );
+}
+
+/// Combines contiguous slices of 16-bit floats. The updates of each slice are brought together, so
+/// that it is widened and rounded once and no other slice is touched.
+unsafe fn combine_half_slices(
+    op: ReduceOp,
+    launch: Launch<'_>,
+    indices: &[Indices],
+    slices: &Axes,
+    length: usize,
+) -> Result<()> {
+    const PIECE: usize = 2048;
+    let (target, updates, dtype) =
+        (Address::of(&launch.outputs[0]), Address::of(&launch.inputs[0]), launch.inputs[0].dtype);
+    let mut offsets = vec![0; slices.size()];
+    // SAFETY: these positions are all of the indices.
+    unsafe { resolve(indices, 0, &mut offsets)? };
+    let mut order: Vec<(isize, usize)> = offsets.into_iter().zip(0..).collect();
+    order.sort_unstable();
+    let groups: Vec<_> = order.chunk_by(|a, b| a.0 == b.0).collect();
+    let (widen, narrow) = (loops::cast(dtype, Dtype::F32), loops::cast(Dtype::F32, dtype));
+    let (join, pieces) = (loops::accumulate(op, Dtype::F32), length.div_ceil(PIECE));
+    share_ranges(groups.len() * pieces, order.len() / groups.len() * length.min(PIECE), &|tasks| {
+        let mut buffers = [[0f32; PIECE]; 2];
+        let [totals, next] = buffers.each_mut().map(|buffer| Address::new(buffer.as_mut_ptr()));
+        for task in tasks {
+            let (group, first) = (groups[task / pieces], task % pieces * PIECE);
+            let (place, count) = (target.step(group[0].0 + first as isize, 2), PIECE.min(length - first));
+            // SAFETY: the offsets are checked, and this piece of the slice is this thread's.
+            unsafe {
+                widen(totals, place, place, place, count);
+                for &(_, position) in group {
+                    let update = updates.step(slices.locate(position) + first as isize, 2);
+                    widen(next, update, update, update, count);
+                    join(totals, next, 1, count);
+                }
+                narrow(place, totals, totals, totals, count);
+            }
+        }
+        Ok(())
+    })
 }

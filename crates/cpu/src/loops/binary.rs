@@ -3,7 +3,7 @@
 use unipool_ir::{BinaryOp, Complex32, Dtype};
 
 use super::{Loop, inlined, map, pairwise, zip};
-use crate::math::{double, single};
+use crate::math::{double, half, single};
 use crate::memory::Address;
 use crate::number::{Number, with_float, with_integer, with_number, with_ring, with_size};
 use crate::simd::multiversion;
@@ -24,6 +24,24 @@ pub(crate) fn binary(op: BinaryOp, dtype: Dtype, repeat: Repeat) -> Option<Loop>
         _ if dtype == Dtype::F32 => repeating(op, repeat),
         _ => None,
     }
+}
+
+/// A loop for `op` on operands as they are stored, where one saves passes over the tile: `bfloat16`
+/// that is widened and rounded on the way, or `bool` with any byte for true.
+pub(crate) fn binary_as_stored(op: BinaryOp, dtype: Dtype) -> Option<Loop> {
+    macro_rules! rounded {
+        ($function:path) => {
+            pairwise!(|a, b| half::to_bf16($function(half::from_bf16(a), half::from_bf16(b))))
+        };
+    }
+    Some(match (op, dtype) {
+        (BinaryOp::Add, Dtype::BF16) => rounded!(f32::plus),
+        (BinaryOp::Subtract, Dtype::BF16) => rounded!(f32::minus),
+        (BinaryOp::Multiply, Dtype::BF16) => rounded!(f32::times),
+        (BinaryOp::And, Dtype::Bool) => pairwise!(|a: u8, b: u8| a.min(b).min(1)),
+        (BinaryOp::Or, Dtype::Bool) => pairwise!(|a: u8, b: u8| (a | b).min(1)),
+        _ => return None,
+    })
 }
 
 fn repeating(op: BinaryOp, repeat: Repeat) -> Option<Loop> {
@@ -86,7 +104,7 @@ fn general(op: BinaryOp, dtype: Dtype) -> Loop {
         })),
         (Complex, _) => pairwise!(Complex32::new),
         (Atan2, Dtype::F32) => pairwise!(inlined!(single::atan2, y, x)),
-        (Atan2, _) => scalar!(libm::atan2),
+        (Atan2, _) => pairwise!(inlined!(double::atan2, y, x)),
         (LogAddExp, Dtype::F32) => pairwise!(inlined!(single::log_add_exp, a, b)),
         (LogAddExp, _) => pairwise!(inlined!(double::log_add_exp, a, b)),
         (Power, Dtype::F32) => {

@@ -4,7 +4,7 @@ use unipool_ir::{Dtype, ReduceOp};
 
 use crate::memory::Address;
 use crate::number::{Number, with_number, with_ring};
-use crate::simd::multiversion;
+use crate::simd::{multiversion, prefetch};
 
 /// `(out, from, lines, columns)`, where `from` is a dense matrix that does not overlap `out`.
 pub(crate) type Fold = unsafe fn(Address, Address, usize, usize);
@@ -73,6 +73,10 @@ fn fold_block<T: Copy>(block: &[T], join: &impl Fn(T, T) -> T) -> T {
             // Four totals, so that no addition waits for the one before it.
             let [mut a, mut b, mut c, mut d] = *first;
             for group in groups {
+                // The processor's own prefetcher stops at the end of each page.
+                for line in 0..size_of::<T>() {
+                    prefetch(group.as_ptr().cast::<u8>().wrapping_add(4096 + 64 * line));
+                }
                 join_into(&mut a, &group[0], join);
                 join_into(&mut b, &group[1], join);
                 join_into(&mut c, &group[2], join);

@@ -7,7 +7,7 @@ mod cast;
 mod fold;
 mod unary;
 
-pub(crate) use binary::{Repeat, binary, select};
+pub(crate) use binary::{Repeat, binary, binary_as_stored, select};
 pub(crate) use cast::cast;
 pub(crate) use fold::{Fold, accumulate, fold};
 pub(crate) use unary::unary;

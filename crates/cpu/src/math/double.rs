@@ -1,4 +1,4 @@
-//! The most used functions of `f64`, from their Taylor series. The others come from `libm`.
+//! Functions of `f64`, from Taylor series and Chebyshev fits. The others come from `libm`.
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI, FRAC_2_SQRT_PI, FRAC_PI_2, LN_2, LOG2_E};
 
@@ -67,8 +67,9 @@ pub fn tanh(x: f64) -> f64 {
     (grown / (grown + 2.0)).copysign(x)
 }
 
+/// `n` and `l` such that `ln x = n ln 2 + l`; `l` alone carries the infinite and undefined cases.
 #[inline(always)]
-pub fn log(x: f64) -> f64 {
+fn split_log(x: f64) -> (f64, f64) {
     let subnormal = x < f64::MIN_POSITIVE;
     let bits = (if subnormal { x * (1u64 << 52) as f64 } else { x }).to_bits();
     let biased = bits.wrapping_add(1f64.to_bits() - FRAC_1_SQRT_2.to_bits()) >> 52;
@@ -79,7 +80,6 @@ pub fn log(x: f64) -> f64 {
     let z = s * s;
     let tail = z * polynomial!(z; 2.0 / 3.0, 2.0 / 5.0, 2.0 / 7.0, 2.0 / 9.0, 2.0 / 11.0, 2.0 / 13.0,
         2.0 / 15.0, 2.0 / 17.0, 2.0 / 19.0, 2.0 / 21.0);
-    let value = n.mul_add(LN_2, n.mul_add(LN_2_REST, s.mul_add(tail - f, f)));
     let special = if x == 0.0 {
         f64::NEG_INFINITY
     } else if x < 0.0 {
@@ -87,7 +87,19 @@ pub fn log(x: f64) -> f64 {
     } else {
         x
     };
-    if (x > 0.0) & (x < f64::INFINITY) { value } else { special }
+    (n, if (x > 0.0) & (x < f64::INFINITY) { s.mul_add(tail - f, f) } else { special })
+}
+
+#[inline(always)]
+pub fn log(x: f64) -> f64 {
+    let (n, l) = split_log(x);
+    n.mul_add(LN_2, n.mul_add(LN_2_REST, l))
+}
+
+#[inline(always)]
+pub fn log2(x: f64) -> f64 {
+    let (n, l) = split_log(x);
+    l.mul_add(LOG2_E, n)
 }
 
 #[inline(always)]
@@ -164,4 +176,97 @@ pub fn erf_inv(x: f64) -> f64 {
         y -= step / y.mul_add(step, 1.0);
     }
     y.copysign(x)
+}
+
+#[inline(always)]
+pub fn expm1(x: f64) -> f64 {
+    let (n, p) = split_exp(if x < -40.0 {
+        -40.0
+    } else if x > 710.0 {
+        710.0
+    } else {
+        x
+    });
+    let half = power_of_two(n + (ROUNDER - 1.0));
+    if x.abs() < 1e-17 { x } else { 2.0 * half.mul_add(p, half - 0.5) }
+}
+
+/// `exp(x) / 2` for `x >= 0`, finite as long as that is.
+#[inline(always)]
+fn half_exp(x: f64) -> f64 {
+    let (n, p) = split_exp(if x > 711.0 { 711.0 } else { x });
+    let scale = power_of_two(n + (ROUNDER - 3.0));
+    4.0 * scale.mul_add(p, scale)
+}
+
+#[inline(always)]
+pub fn sinh(x: f64) -> f64 {
+    let grown = expm1(x.abs());
+    (if x.abs() > 40.0 { half_exp(x.abs()) } else { 0.5 * (grown + grown / (grown + 1.0)) }).copysign(x)
+}
+
+#[inline(always)]
+pub fn cosh(x: f64) -> f64 {
+    let half = half_exp(x.abs());
+    half + 0.25 / half
+}
+
+#[inline(always)]
+pub fn atanh(x: f64) -> f64 {
+    (0.5 * log1p(2.0 * x.abs() / (1.0 - x.abs()))).copysign(x)
+}
+
+#[inline(always)]
+pub fn tan(x: f64) -> f64 {
+    sin(x) / cos(x)
+}
+
+#[inline(always)]
+pub fn atan2(y: f64, x: f64) -> f64 {
+    let (rise, run) = (y.abs(), x.abs());
+    let steep = rise > run;
+    let ratio = (if steep { run } else { rise }) / if steep { rise } else { run };
+    let ratio = if rise == run { f64::from(u8::from(rise != 0.0)) } else { ratio };
+    // Beyond tan(π / 8), the angle is measured from the diagonal.
+    let wide = ratio > std::f64::consts::SQRT_2 - 1.0;
+    let t = if wide { (ratio - 1.0) / (ratio + 1.0) } else { ratio };
+    let z = t * t;
+    let tail = polynomial!(z; -0.333_333_333_333_333_3, 0.199_999_999_999_955_13, -0.142_857_142_846_651_8,
+        0.111_111_110_151_467_14, -0.090_909_045_736_690_6, 0.076_921_830_873_420_26, -0.066_645_099_898_180_45,
+        0.058_581_362_519_061_46, -0.050_853_834_888_428_28, 0.039_229_744_536_612_15, -0.019_174_543_572_021_238);
+    let small = (t * z).mul_add(tail, t);
+    let flat = if wide { FRAC_PI_2 / 2.0 + (small + FRAC_PI_2_REST[0] / 2.0) } else { small };
+    let acute = if steep { FRAC_PI_2 - flat } else { flat };
+    (if x.is_sign_negative() { 2.0 * FRAC_PI_2 - acute } else { acute }).copysign(y)
+}
+
+#[inline(always)]
+pub fn atan(x: f64) -> f64 {
+    atan2(x, 1.0)
+}
+
+#[inline(always)]
+pub fn asin(x: f64) -> f64 {
+    atan2(x, x.mul_add(-x, 1.0).sqrt())
+}
+
+#[inline(always)]
+pub fn acos(x: f64) -> f64 {
+    atan2(x.mul_add(-x, 1.0).sqrt(), x)
+}
+
+#[inline(always)]
+pub fn erf(x: f64) -> f64 {
+    let a = if x.abs() > 6.0 { 6.0 } else { x.abs() };
+    let (z, t) = (a * a, (a - 3.0) / (a + 3.0));
+    let near = polynomial!(z; 0.128_379_167_095_512_56, -0.376_126_389_031_835_43, 0.112_837_916_709_450_06,
+        -0.026_866_170_643_237_77, 0.005_223_977_607_116_422_5, -0.000_854_832_597_538_969_2, 0.000_120_552_949_048_397_07,
+        -1.492_473_690_741_966e-5, 1.644_742_470_331_736_2e-6, -1.620_848_380_187_170_5e-7, 1.372_006_454_677_768_6e-8,
+        -7.795_898_827_002_142e-10);
+    let scaled_rest = polynomial!(t; 0.179_001_151_181_389_96, -0.326_233_560_043_037_2, 0.245_603_801_712_334_87,
+        -0.150_115_936_500_778_98, 0.071_665_837_197_473_08, -0.024_392_499_318_915_004, 0.004_269_136_356_961_225,
+        0.000_707_746_466_694_142_5, -0.000_597_062_496_492_454_4, 4.525_434_558_991_009e-5, 6.406_279_226_046_039e-5,
+        -1.284_578_003_077_590_7e-5, -8.009_780_939_076_08e-6, 2.013_511_142_644_742_7e-6, 1.275_581_894_962_447_8e-6,
+        3.381_355_142_042_904e-9);
+    if z < 1.0 { x.mul_add(near, x) } else { exp(-z).mul_add(-scaled_rest, 1.0).copysign(x) }
 }

@@ -2,6 +2,7 @@
 
 mod block;
 mod kernels;
+mod tiny;
 
 use unipool_ir::{Dtype, ReduceOp, Result, index_error};
 use unipool_runtime::{Launch, Operand, Scratch};
@@ -13,7 +14,8 @@ use crate::index::Indices;
 use crate::loops;
 use crate::memory::Address;
 use crate::strided::{Axes, Grid};
-use crate::threads::{share, team_size};
+use crate::threads::{share, share_ranges, team_size};
+use crate::vector::dispatch;
 
 /// The first product of a launch, and the bytes of an element.
 fn first_product(launch: Launch<'_>) -> (Product, usize) {
@@ -124,6 +126,16 @@ pub(crate) unsafe fn multiply(
 ) -> Result<()> {
     let Product { height, width, depth, .. } = product(0);
     let area = height * width;
+    if area.saturating_mul(depth) <= tiny::MOST_TERMS
+        && depth <= 32
+        && matches!(dtype, Dtype::F32 | Dtype::F64)
+    {
+        return share_ranges(count, 50 + height * depth, &|indices| {
+            // SAFETY: the caller's promise.
+            unsafe { dispatch(dtype, tiny::Tiny { product, indices }) };
+            Ok(())
+        });
+    }
     // A small result of long sums has too few blocks to share, so the sums are cut, by size alone.
     let parts = if count * area <= 1 << 14 { (depth / (2048.max((1 << 16) / area))).clamp(1, 64) } else { 1 };
     if parts == 1 {

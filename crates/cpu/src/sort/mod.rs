@@ -64,7 +64,7 @@ pub(crate) unsafe fn sort(
 fn fill<A: Copy, R>(out: &mut [R], from: &[A], function: impl Fn(u32, A) -> (R, bool)) -> bool {
     vectorized(
         #[inline(always)]
-        || {
+        move || {
             let (mut flagged, mut position) = (0u32, 0u32);
             for (out, &element) in out.iter_mut().zip(from) {
                 let (result, flag) = function(position, element);
@@ -80,15 +80,15 @@ macro_rules! with_order {
     ($order:ident => $body:expr) => {
         match $order {
             Order::Float(infinity) => {
-                let $order = || Order::Float(infinity);
+                let $order = move || Order::Float(infinity);
                 $body
             }
             Order::Signed => {
-                let $order = || Order::Signed;
+                let $order = move || Order::Signed;
                 $body
             }
             other => {
-                let $order = || other;
+                let $order = move || other;
                 $body
             }
         }
@@ -105,18 +105,18 @@ unsafe fn sort_row<T: Sortable>(
     // SAFETY: the caller's promise; no slice of a buffer outlives the next use of the sorter.
     unsafe {
         if !indices && kth.is_none() && order != Order::Complex {
-            let lossy = with_order!(order => fill(buffers[0].slice_mut(0, length), row, |_, x| {
+            let lossy = with_order!(order => fill(buffers[0].slice_mut(0, length), row, move |_, x| {
                 (x.key(order()), T::from_key(x.key(order()), order()) != x)
             }));
             if !lossy {
                 Sorter::<T::Key>::new(buffers).order(length, None, shared)?;
                 let (out, keys) = (to.slice_mut(0, length), buffers[0].slice(0, length));
-                with_order!(order => fill(out, keys, |_, key| (T::from_key(key, order()), false)));
+                with_order!(order => fill(out, keys, move |_, key| (T::from_key(key, order()), false)));
                 return Ok(());
             }
         }
         let mask = if size_of::<T::Key>() == 4 {
-            with_order!(order => fill(buffers[0].slice_mut(0, length), row, |position, x| {
+            with_order!(order => fill(buffers[0].slice_mut(0, length), row, move |position, x| {
                 (x.key(order()).into() << 32 | i64::from(position), false)
             }));
             Sorter::<i64>::new(buffers).order(length, kth, shared)?;
@@ -126,7 +126,7 @@ unsafe fn sort_row<T: Sortable>(
         };
         let keys = buffers[0].slice::<i64>(0, length);
         if indices {
-            fill(to.slice_mut(0, length), keys, |_, key| (key as u32 & mask, false));
+            fill(to.slice_mut(0, length), keys, move |_, key| (key as u32 & mask, false));
         } else {
             to.slice_mut(0, length)
                 .iter_mut()
@@ -140,7 +140,7 @@ unsafe fn sort_row<T: Sortable>(
 /// Sorts by as many leading bits of 64-bit keys as leave room for the position, then settles ties
 /// by the whole key. Returns the mask of the position.
 unsafe fn order_wide<T: Sortable>(row: &[T], buffers: [Address; 2], request: Request) -> Result<u32> {
-    let key = |x: T| -> i64 { x.key(request.order).into() };
+    let key = move |x: T| -> i64 { x.key(request.order).into() };
     let (least, greatest) =
         row.iter().fold((i64::MAX, i64::MIN), |(a, b), &x| (a.min(key(x)), b.max(key(x))));
     let position_bits = usize::BITS - row.len().leading_zeros();
@@ -148,7 +148,7 @@ unsafe fn order_wide<T: Sortable>(row: &[T], buffers: [Address; 2], request: Req
     let mask = ((1u64 << position_bits) - 1) as u32;
     // SAFETY: the caller's promise.
     let keys = unsafe {
-        fill(buffers[0].slice_mut(0, row.len()), row, |position, x| {
+        fill(buffers[0].slice_mut(0, row.len()), row, move |position, x| {
             (key(x).abs_diff(least) >> dropped << position_bits | u64::from(position), false)
         });
         Sorter::<i64>::new(buffers).order(row.len(), None, request.shared)?;

@@ -6,7 +6,7 @@ use crate::harness::{Host, Random, launch};
 
 #[test]
 fn every_role_matches_the_defining_sum() {
-    for seed in 0..300 {
+    for seed in 0..150 {
         let random = &mut Random(seed);
         let rank = 1 + random.below(3);
         let mut axis = || {

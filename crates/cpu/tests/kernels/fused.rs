@@ -166,3 +166,35 @@ fn casts_match_the_scalar_ones() {
         }
     }
 }
+
+#[test]
+fn any_nonzero_byte_is_true() {
+    let layout = Layout::contiguous(&[300]);
+    let inputs = [7, 100].map(|period| {
+        let mut bytes = Host::filled(layout.clone(), Dtype::U8, |position| (position as u32 % period).into());
+        bytes.dtype = Dtype::Bool;
+        bytes
+    });
+    let mut builder = ProgramBuilder::default();
+    let [a, b] = [0, 1].map(|input| builder.load(input, Dtype::Bool, false));
+    type Case = (Expr, fn(bool, bool) -> bool);
+    let cases: [Case; 5] = [
+        (Expr::Binary(BinaryOp::And, a, b), |a, b| a & b),
+        (Expr::Binary(BinaryOp::Or, a, b), |a, b| a | b),
+        (Expr::Binary(BinaryOp::Equal, a, b), |a, b| a == b),
+        (Expr::Unary(UnaryOp::Not, a), |a, _| !a),
+        (Expr::Select(a, b, a), |a, b| a & b),
+    ];
+    for (expr, _) in cases {
+        let value = builder.push(expr, Dtype::Bool);
+        builder.store(value, false);
+    }
+    let mut outputs = cases.map(|_| Host::new(layout.clone(), Dtype::Bool));
+    launch(Kernel::Fused(builder.finish(&layout.shape, AxisSet::EMPTY)), &inputs, &mut outputs).unwrap();
+    for (mut output, (expr, function)) in outputs.into_iter().zip(cases) {
+        output.dtype = Dtype::U8;
+        let wanted =
+            (0..300).map(|position| Scalar::from(u8::from(function(position % 7 != 0, position % 100 != 0))));
+        assert!(wanted.eq(output.values()), "{expr:?}");
+    }
+}

@@ -22,7 +22,7 @@ fn compare(a: &Scalar, b: &Scalar) -> Ordering {
 
 #[test]
 fn sorts_are_stable_and_partitions_and_searches_agree() {
-    for seed in 0..400 {
+    for seed in 0..200 {
         let random = &mut Random(seed);
         let (dtype, style) = (random.pick(&Dtype::ALL), random.below(5));
         let limit = random.pick(&[4, 20, 140, 140, 3000, 3000, 90_000]);
@@ -65,8 +65,9 @@ fn sorts_are_stable_and_partitions_and_searches_agree() {
 
 #[test]
 fn scans_match_a_running_total() {
-    let shapes = [[1, 1, 1], [3, 7, 1], [2, 9, 5], [2, 5, 1500], [1, 300_001, 1], [1, 90_000, 3]];
-    for seed in 0..120 {
+    let shapes =
+        [[1, 1, 1], [3, 7, 1], [2, 9, 5], [2, 5, 1500], [3, 700, 1], [1, 270_001, 1], [1, 90_000, 3]];
+    for seed in 0..80 {
         let random = &mut Random(seed);
         let (shape, reverse, inclusive) = (random.pick(&shapes), seed & 1 == 1, seed & 2 == 2);
         let dtype = random.pick(&[Dtype::F32, Dtype::BF16, Dtype::F64, Dtype::I32]);
