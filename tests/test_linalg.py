@@ -162,6 +162,7 @@ def test_eigenvectors_are_scaled_by_their_values(size, dtype):
             matrix, values, vectors = wide(a + a.T.conj(), *linalg.eigh(a + a.T.conj(), side))
             assert_near(vectors * values @ vectors.conj().T, matrix, dtype)
             assert_near(values, np.linalg.eigvalsh(matrix), dtype)
+            assert_near(wide(linalg.eigvalsh(a + a.T.conj(), side))[0], values, dtype)
         matrix, values, vectors = wide(a, *linalg.eig(a))
         assert np.abs(matrix @ vectors - vectors * values).max() <= 5e-5 * np.linalg.norm(matrix)
         assert_near(np.linalg.norm(vectors, axis=0), np.ones(size), mx.float32)

@@ -6,6 +6,7 @@
 //! This crate is an implementation detail of `unipool` and makes no promise of stability.
 #![forbid(unsafe_code)]
 
+mod bisection;
 mod cholesky;
 mod lu;
 mod matrix;

@@ -8,7 +8,7 @@ use num_complex::{Complex32, Complex64};
 
 use crate::matrix::{Float, Matrix, Scalar, stack, write};
 use crate::qr::Qr;
-use crate::{Failure, Input, Outcome};
+use crate::{Failure, Input, Outcome, bisection};
 
 /// A power of two near the largest element, or `None` if any is not finite.
 fn magnitude<'a, T: Scalar<Real: Float>>(elements: impl IntoIterator<Item = &'a T>) -> Option<f64> {
@@ -48,8 +48,16 @@ fn wanted<T>(vectors: &Option<T>) -> ComputeEigenvectors {
 /// The singular values as a column, and `U` and `V` if their `widths` are given.
 type Decomposition<T> = (Matrix<T>, Option<[Matrix<T>; 2]>);
 
-fn decompose<T: Scalar>(a: MatRef<'_, T>, widths: Option<[usize; 2]>, par: Par) -> Outcome<Decomposition<T>> {
+fn decompose<T: Scalar<Real: Float>>(
+    a: MatRef<'_, T>,
+    widths: Option<[usize; 2]>,
+    par: Par,
+) -> Outcome<Decomposition<T>> {
     let (rows, columns) = a.shape();
+    if widths.is_none() && rows.min(columns) >= bisection::LEAST_SIZE {
+        let tall = Matrix::copy_of(if rows < columns { a.transpose() } else { a })?;
+        return Ok((bisection::singular_values(tall, par)?, None));
+    }
     // Never through `faer`'s QR: see that module.
     let params = SvdParams { qr_ratio_threshold: f64::INFINITY, ..<SvdParams as Auto<T>>::auto() };
     let mut values = Matrix::zeros(rows.min(columns), 1)?;
@@ -160,6 +168,10 @@ pub(crate) fn eigh<T: Scalar<Real: Float>>(
     let (mut matrix, mut found) = (scaled(a.view(), magnitude)?, Matrix::zeros(size, 1)?);
     for step in 0..size {
         matrix[(step, step)] = T::from_real_impl(&T::real_part_impl(&matrix[(step, step)]));
+    }
+    if vectors.is_none() && size >= bisection::LEAST_SIZE {
+        unscale(values, &bisection::eigenvalues(matrix, par)?, magnitude);
+        return Ok(());
     }
     let mut basis = vectors.as_ref().map(|_| Matrix::zeros(size, size)).transpose()?;
     let mut memory =
