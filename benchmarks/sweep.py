@@ -140,7 +140,7 @@ def main() -> int:
     parser.add_argument("--torch-python", default=sys.executable, help="the interpreter that has PyTorch")
     parser.add_argument("--json", help="also write the results to this file")
     parser.add_argument("--serve", help=argparse.SUPPRESS)
-    options = parser.parse_args()
+    options = parser.parse_intermixed_args()
     table = {row.name: row for row in rows(options.device == "gpu", options.scale)}
     if options.serve:
         serve(options.serve, table, options)

@@ -53,7 +53,7 @@ pub(crate) unsafe fn multiply(format: Format, launch: Launch<'_>, scratch: &dyn 
     let (bits, groups) = (format.bits().next_power_of_two(), depth / format.group_size());
     let (vectors, group_words) = ((depth * bits / 32).div_ceil(LANES), format.group_size() * bits / 32);
     // SAFETY: the operand is contiguous.
-    let values = unsafe { convert_operand(x, Dtype::F32, scratch)?.0.slice(0, height * depth) };
+    let values = unsafe { convert_operand(x, Dtype::F32, scratch)?.slice(0, height * depth) };
     let (rows, dot) = (Rows::new(values, depth, 32 / bits, format.group_size()), kernel(format.mode(), bits));
     let (packed, out, dtype) = (Address::of(packed), Grid::rows(Address::of(output), width), output.dtype);
     let parts: Vec<Address> = per_group.iter().map(Address::of).collect();
