@@ -66,8 +66,8 @@ impl Device {
         let capability = 10 * attribute(CAPABILITY[0])? + attribute(CAPABILITY[1])?;
         let compiler = Compiler::new(capability)?;
         // SAFETY: it writes one handle.
-        driver
-            .check(unsafe { (driver.cuDevicePrimaryCtxRetain)(&mut context, device) }, "open the device")?;
+        let status = unsafe { (driver.cuDevicePrimaryCtxRetain)(&mut context, device) };
+        driver.check(status, "open the device")?;
         let info = GpuInfo {
             name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into(),
             api: "cuda",
@@ -108,9 +108,8 @@ impl Device {
     fn load(&self, source: &str) -> Result<Handle> {
         let (code, mut module) = (self.compiler.cached(source)?, 0);
         // SAFETY: the code is a whole image from NVRTC.
-        self.driver
-            .check(unsafe { (self.driver.cuModuleLoadData)(&mut module, code.as_ptr()) }, "load a kernel")?;
-        Ok(module)
+        let status = unsafe { (self.driver.cuModuleLoadData)(&mut module, code.as_ptr()) };
+        self.driver.check(status, "load a kernel").map(|()| module)
     }
 
     fn function(&self, module: Handle, name: &CStr) -> Result<Handle> {

@@ -23,9 +23,8 @@ impl Stream {
     pub(crate) fn new(device: &'static Device) -> Result<Self> {
         let (_context, mut handle) = (device.enter(), 0);
         // SAFETY: it writes one handle.
-        device
-            .driver
-            .check(unsafe { (device.driver.cuStreamCreate)(&mut handle, NON_BLOCKING) }, "make a stream")?;
+        let status = unsafe { (device.driver.cuStreamCreate)(&mut handle, NON_BLOCKING) };
+        device.driver.check(status, "make a stream")?;
         Ok(Self { device, handle })
     }
 

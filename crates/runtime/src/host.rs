@@ -57,10 +57,8 @@ impl HostMemory {
         if bytes < MAPPED_FROM {
             let layout = Layout::from_size_align(bytes.max(1), ALIGNMENT).ok()?;
             // SAFETY: the layout is not empty.
-            return Some(Self {
-                start: NonNull::new(unsafe { alloc_zeroed(layout) })?,
-                origin: Origin::Heap(layout),
-            });
+            let start = NonNull::new(unsafe { alloc_zeroed(layout) })?;
+            return Some(Self { start, origin: Origin::Heap(layout) });
         }
         // With overcommit the system would promise this, and kill the process when it is touched.
         if bytes > host_memory_size() {

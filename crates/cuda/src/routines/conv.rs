@@ -12,7 +12,8 @@ use crate::source::{File, Module};
 
 pub(super) fn convolve(on: Launcher, conv: &Conv, a: &Operand, b: &Operand, result: &Operand) -> Result<()> {
     let parts = by_part(conv.role, [a, b, result]);
-    let one_to_one = [a, result].iter().all(|image| image.layout.shape.last() == Some(&conv.groups));
+    let one_to_one =
+        conv.groups > 1 && [a, result].iter().all(|image| image.layout.shape.last() == Some(&conv.groups));
     // Its sums are running totals, which suits only short windows.
     if conv.role != ConvRole::Weight && one_to_one && b.layout.size() / conv.groups <= 1024 {
         return depthwise(on, conv, a, b, result);
