@@ -26,6 +26,7 @@ READERS = [
 # Deep graphs and trees
 
 
+@pytest.mark.slow
 @isolated
 def test_million_node_chains_are_evaluated_and_dropped():
     kept = dropped = mx.array(0)
