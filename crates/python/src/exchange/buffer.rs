@@ -155,10 +155,8 @@ pub fn lend(
         (b'A', asks(ffi::PyBUF_ANY_CONTIGUOUS)),
     ];
     // SAFETY: the view is filled.
-    if orders
-        .iter()
-        .any(|&(order, needed)| needed && unsafe { ffi::PyBuffer_IsContiguous(view, order as _) } == 0)
-    {
+    let is_in_order = |order: u8| unsafe { ffi::PyBuffer_IsContiguous(&raw const *view, order as _) } != 0;
+    if orders.iter().any(|&(order, needed)| needed && !is_in_order(order)) {
         raise!(PyBufferError, "the array is not contiguous in the order that was asked for");
     }
     if !asks(ffi::PyBUF_STRIDES) {
