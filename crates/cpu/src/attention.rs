@@ -114,8 +114,8 @@ impl Worker<'_> {
             [block.within(q), of_group.within(k), of_group.within(v)].map(|grid| Grid { across: 1, ..grid });
         let mut softmaxes = [Softmax::default(); ROWS];
         for (row, softmax) in softmaxes[..rows].iter_mut().enumerate() {
-            // SAFETY: there is a sink for each head.
             sinks.inspect(|sinks| {
+                // SAFETY: there is a sink for each head.
                 softmax.start_with(unsafe { Address::of(sinks).slice(block.place(row).0, 1)[0] })
             });
         }

@@ -68,6 +68,7 @@ struct Problem {
 
 /// # Safety
 /// As for [`crate::run`].
+#[allow(clippy::redundant_closure, reason = "only a closure can be forced inline")]
 pub(crate) unsafe fn scan(
     op: BinaryOp,
     axis: usize,
@@ -87,30 +88,32 @@ pub(crate) unsafe fn scan(
         let problem =
             Problem { from: convert_operand(input, dtype, scratch)?, to, shape, reverse, inclusive };
         macro_rules! by {
-            ($T:ty, $join:expr) => {
+            ($T:ty, $costly:literal, $join:expr) => {
                 solve::<$T>(&problem, identity.get::<$T>().widen(), $join, |s, totals| {
-                    strip::<$T>(s, totals, $join)
+                    strip::<$T, $costly>(s, totals, $join)
                 })
             };
         }
         macro_rules! any {
             ($T:ty) => {
                 match op {
-                    BinaryOp::Add => by!($T, Number::plus),
-                    BinaryOp::Multiply => by!($T, Number::times),
-                    BinaryOp::Maximum => by!($T, Number::greater_of),
-                    _ => by!($T, Number::lesser_of),
+                    BinaryOp::Add => by!($T, false, Number::plus),
+                    BinaryOp::Multiply => by!($T, false, Number::times),
+                    BinaryOp::Maximum => by!($T, false, Number::greater_of),
+                    _ => by!($T, false, Number::lesser_of),
                 }
             };
         }
         match dtype {
             Dtype::F32 if op == BinaryOp::LogAddExp => by!(
                 f32,
+                true,
                 #[inline(always)]
                 |a, b| double::log_add_exp(a, b)
             ),
             Dtype::F64 if op == BinaryOp::LogAddExp => by!(
                 f64,
+                true,
                 #[inline(always)]
                 |a, b| double::log_add_exp(a, b)
             ),
@@ -173,7 +176,7 @@ unsafe fn solve<T: Summand>(
 }
 
 #[inline(always)]
-unsafe fn strip<T: Summand>(
+unsafe fn strip<T: Summand, const COSTLY: bool>(
     strip: &Strip,
     totals: &mut [T::Total],
     join: impl Fn(T::Total, T::Total) -> T::Total,
@@ -192,14 +195,23 @@ unsafe fn strip<T: Summand>(
         vectorized(
             #[inline(always)]
             move || {
-                let done = if width == 1 { steps - steps % (SIDE * SIDE) } else { 0 };
+                let done = match width {
+                    1 if COSTLY => steps - steps % (SIDE * SIDE),
+                    1 => steps - steps % 4,
+                    _ => 0,
+                };
                 for first in (0..done).step_by(SIDE * SIDE) {
-                    let square = |start| Grid {
+                    let grid = |start| Grid {
                         start: at(start, first),
                         down: stride,
                         across: SIDE as isize * stride,
                     };
-                    totals[0] = scan_square::<T>(square(from), writes.then(|| square(out)), totals[0], &join);
+                    let (from, to) = (grid(from), writes.then(|| grid(out)));
+                    totals[0] = if COSTLY {
+                        scan_square::<T>(from, to, totals[0], &join)
+                    } else {
+                        scan_stretch::<T>(from, to, (done - first).min(SIDE * SIDE), totals[0], &join)
+                    };
                 }
                 for step in done..steps {
                     for (total, &x) in totals.iter_mut().zip(at(from, step).slice::<T>(0, width)) {
@@ -216,8 +228,50 @@ unsafe fn strip<T: Summand>(
     }
 }
 
-/// Scans a stretch of one line that is laid out as the columns of a square, which are scanned side by
-/// side and then joined up. Returns the total at its end.
+/// Scans `count` elements down one line, a multiple of four, and returns the total at their end. Of each
+/// four operations only one waits for the total so far.
+#[inline(always)]
+unsafe fn scan_stretch<T: Summand>(
+    from: Grid,
+    to: Option<Grid>,
+    count: usize,
+    mut total: T::Total,
+    join: impl Fn(T::Total, T::Total) -> T::Total,
+) -> T::Total {
+    let mut buffer = [const { std::mem::MaybeUninit::<T::Total>::uninit() }; SIDE * SIDE];
+    // SAFETY: the caller's promise, and the first loop fills what is used of the buffer.
+    unsafe {
+        let slots = buffer[..count].iter_mut();
+        if from.down == 1 {
+            slots.zip(from.start.slice::<T>(0, count)).for_each(|(slot, x)| _ = slot.write(x.widen()));
+        } else {
+            slots.enumerate().for_each(|(step, slot)| _ = slot.write((*from.at::<T>(step, 0)).widen()));
+        }
+        let running = Address::new(buffer.as_mut_ptr()).slice_mut::<T::Total>(0, count);
+        for four in running.as_chunks_mut::<4>().0 {
+            let [a, b, c, d] = *four;
+            let (ab, cd) = (join(a, b), join(c, d));
+            let half = join(total, ab);
+            *four = [join(total, a), half, join(half, c), join(total, join(ab, cd))];
+            total = four[3];
+        }
+        match to {
+            Some(to) if to.down == 1 => {
+                to.start
+                    .slice_mut(0, count)
+                    .iter_mut()
+                    .zip(&*running)
+                    .for_each(|(out, &x)| *out = T::narrow(x));
+            }
+            Some(to) => running.iter().enumerate().for_each(|(step, &x)| *to.at(step, 0) = T::narrow(x)),
+            None => {}
+        }
+    }
+    total
+}
+
+/// The same where the operation is slow, for a stretch of one line that is laid out as the columns of a
+/// square. Those are scanned side by side and then joined up.
 #[inline(always)]
 unsafe fn scan_square<T: Summand>(
     from: Grid,

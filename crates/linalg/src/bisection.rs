@@ -24,7 +24,7 @@ fn greatest<T: Float>(rows: &[(T, T)], count: usize) -> Vec<T> {
     let (mut guesses, mut pivots, mut above) = (vec![zero; count], vec![one; count], vec![0u32; count]);
     let precision = step * T::epsilon() * T::narrow(1.0 / 256.0);
     while step > precision {
-        step = step * half;
+        step *= half;
         above.fill(0);
         pivots.fill(one);
         // As many eigenvalues lie above a guess as the shifted matrix has positive pivots.

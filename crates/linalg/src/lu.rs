@@ -59,7 +59,7 @@ impl<T: Float> Lu<T> {
             }
             let pivot = a[(step, step)];
             if pivot != zero {
-                a.column_mut(step)[step + 1..].iter_mut().for_each(|x| *x = *x / pivot);
+                a.column_mut(step)[step + 1..].iter_mut().for_each(|x| *x /= pivot);
                 for later in step + 1..a.columns {
                     let (multipliers, column) = a.pair(step, later);
                     let factor = column[step];
@@ -144,7 +144,7 @@ fn substitute<T: Float>(a: MatRef<'_, T>, triangle: Triangle, x: &mut [T], par: 
         }
         if triangle != Triangle::UnitLower {
             let pivot = a[(row, row)];
-            own.iter_mut().for_each(|x| *x = *x / pivot);
+            own.iter_mut().for_each(|x| *x /= pivot);
         }
     }
 }

@@ -143,7 +143,7 @@ pub(crate) fn pseudo_inverse<T: Float>(a: Input<'_, T>, cutoff: f64, out: &mut [
     for (column, &value) in values.column(0).iter().enumerate() {
         let kept = value.into() > cutoff * values[(0, 0)].into();
         let factor = T::narrow(if kept { (value.into() * magnitude).recip() } else { 0.0 });
-        v.column_mut(column).iter_mut().for_each(|x| *x = *x * factor);
+        v.column_mut(column).iter_mut().for_each(|x| *x *= factor);
     }
     let out = faer::MatMut::from_row_major_slice_mut(out, a.columns, a.rows());
     faer::linalg::matmul::matmul(

@@ -111,8 +111,8 @@ pub(crate) unsafe fn scatter(
         }
         Ok(())
     })?;
-    // SAFETY: as for the way there.
     if widened {
+        // SAFETY: as for the way there.
         unsafe { convert(to, dtype, Address::of(target), target.dtype, layout.size()) }
     } else {
         Ok(())

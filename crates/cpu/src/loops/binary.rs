@@ -80,6 +80,7 @@ macro_rules! scalar {
     };
 }
 
+#[allow(clippy::unnecessary_cast, reason = "the types vary")]
 fn general(op: BinaryOp, dtype: Dtype) -> Loop {
     use BinaryOp::*;
     match (op, dtype) {

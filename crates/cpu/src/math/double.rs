@@ -180,13 +180,7 @@ pub fn erf_inv(x: f64) -> f64 {
 
 #[inline(always)]
 pub fn expm1(x: f64) -> f64 {
-    let (n, p) = split_exp(if x < -40.0 {
-        -40.0
-    } else if x > 710.0 {
-        710.0
-    } else {
-        x
-    });
+    let (n, p) = split_exp(x.clamp(-40.0, 710.0));
     let half = power_of_two(n + (ROUNDER - 1.0));
     if x.abs() < 1e-17 { x } else { 2.0 * half.mul_add(p, half - 0.5) }
 }

@@ -8,7 +8,7 @@ use unipool_ir::Dtype;
 
 use crate::memory::Address;
 use crate::number::Number;
-use crate::simd::{Level, for_level, level, prefetch};
+use crate::simd::{Level, level, prefetch};
 use crate::strided::Grid;
 use crate::vector::{BF16, F16, Format, Lanes, NATIVE, Vector};
 
@@ -71,7 +71,7 @@ macro_rules! kernels {
         Kernels { width: $vectors * <$vector>::LANES, lanes: <$vector>::LANES, patch, dots }
     }};
     (@Baseline $function:item) => { $function };
-    (@$level:ident $function:item) => { for_level!($level, $function); };
+    (@$level:ident $function:item) => { crate::simd::for_level!($level, $function); };
     ($format:expr, $baseline:ty, $avx2:ty, $avx512:ty) => {
         match level() {
             #[cfg(target_arch = "aarch64")]

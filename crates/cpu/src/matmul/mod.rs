@@ -211,7 +211,7 @@ unsafe fn in_blocks(
         }
         let down = down.max(wanted.div_ceil(across).min(height.div_ceil(8 * HEIGHT)));
         let down = if (across * down * count) < 4 * team {
-            (down..).find(|down| (across * down * count) % team == 0).unwrap_or(down)
+            (down..).find(|down| (across * down * count).is_multiple_of(team)).unwrap_or(down)
         } else {
             down
         };
