@@ -82,7 +82,8 @@ class Torch:
         return None
 
 
-def measure(library: Unipool | Torch, row: Row, seconds: float) -> dict[str, Any]:
+def measure(library: Unipool | Torch, row: Row, options: argparse.Namespace) -> dict[str, Any]:
+    clock = time.process_time if options.one_thread else time.perf_counter
     side = int(isinstance(library, Torch))
     names = {**library.names, **{name: library.make(row, *spec) for name, spec in row.inputs.items()}}
     exec(row.setup[side], names)
@@ -90,10 +91,10 @@ def measure(library: Unipool | Torch, row: Row, seconds: float) -> dict[str, Any
     call = eval("lambda: " + row.code[side], names)
     library.finish(call())
     times: list[float] = []
-    while len(times) < 2 or (sum(times) < seconds and len(times) < 200):
-        start = time.perf_counter()
+    while len(times) < 2 or (sum(times) < options.seconds and len(times) < 200):
+        start = clock()
         library.finish(call())
-        times.append(time.perf_counter() - start)
+        times.append(clock() - start)
     return {"ms": min(times) * 1e3, "peak_mb": library.peak_megabytes(call)}
 
 
@@ -101,7 +102,7 @@ def serve(name: str, table: dict[str, Row], options: argparse.Namespace) -> None
     library = Torch(options.device) if name == "torch" else Unipool(options.device)
     for line in sys.stdin:
         try:
-            result = measure(library, table[line.strip()], options.seconds)
+            result = measure(library, table[line.strip()], options)
         except Exception as error:
             result = {"error": f"{name}: {type(error).__name__}: {error}"[:200]}
         print(json.dumps(result), flush=True)
@@ -138,6 +139,11 @@ def main() -> int:
     )
     parser.add_argument("--rounds", type=int, default=1, help="the turns that each library gets on a row")
     parser.add_argument("--torch-python", default=sys.executable, help="the interpreter that has PyTorch")
+    parser.add_argument(
+        "--one-thread",
+        action="store_true",
+        help="compare the CPU time of one thread, which suits a busy machine",
+    )
     parser.add_argument("--json", help="also write the results to this file")
     parser.add_argument("--serve", help=argparse.SUPPRESS)
     options = parser.parse_intermixed_args()
@@ -146,6 +152,8 @@ def main() -> int:
         serve(options.serve, table, options)
         return 0
 
+    if options.one_thread:
+        os.environ.update(UNIPOOL_THREADS="1", OMP_NUM_THREADS="1", MKL_NUM_THREADS="1")
     workers = Worker(sys.executable, "unipool"), Worker(options.torch_python, "torch")
     results, missed = {}, []
     print(f"{'row':32}{'unipool':>10}{'PyTorch':>10}{'ratio':>7}{'peak MB':>9}")
