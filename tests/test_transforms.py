@@ -57,6 +57,14 @@ def test_what_was_evaluated_in_a_transform_lets_go_of_its_graph():
     assert mx.get_active_memory() - before < 2**10
 
 
+def test_a_gradient_can_be_evaluated_after_its_value():
+    data = mx.array(np.diag([3.0, 2.0]).astype(np.float32))
+    value, gradient = mx.value_and_grad(lambda a: mx.linalg.eigh(a * 2)[0][1])(data)
+    del data
+    assert value.item() == 6
+    same(gradient, [[2, 0], [0, 0]], atol=1e-6)
+
+
 def forward_derivative(function):
     return lambda x: mx.jvp(function, [x], [mx.ones_like(x)])[1][0]
 

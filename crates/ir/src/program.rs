@@ -85,6 +85,17 @@ impl Program {
         self.instructions.iter().map(|instruction| instruction.stage).max().unwrap_or(0)
     }
 
+    /// The inputs that `value` depends on.
+    pub fn loads_behind(&self, value: Value) -> impl Iterator<Item = usize> {
+        let mut needed = vec![false; value + 1];
+        needed[value] = true;
+        (0..=value).rev().filter_map(move |value| {
+            let expr = needed[value].then_some(self.instructions[value].expr)?;
+            expr.operands().for_each(|operand| needed[operand] = true);
+            if let Expr::Load(input) = expr { Some(input) } else { None }
+        })
+    }
+
     /// Whether work at every point of a row follows a reduction, as in a softmax.
     ///
     /// The planner makes such programs only where the reduced axes are the last ones, and where one

@@ -7,13 +7,15 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::{Mutex, MutexGuard};
 use smallvec::SmallVec;
-use unipool_ir::{Dtype, Error, Kernel, Layout, Result, error};
+use unipool_ir::{Dtype, Error, Kernel, Layout, Program, Result, error};
 
 use crate::block::{Block, Kind};
 use crate::buffer::Storage;
 use crate::profile::{self, Activity};
-use crate::residency::Checks;
-use crate::{Backend, Event, Launch, Memory, Operand, Queue, Scratch, Stream, Tensor, counters, pool};
+use crate::residency::{Checks, add_checks};
+use crate::{
+    Backend, Buffer, Event, Launch, Memory, Operand, Queue, Scratch, Stream, Tensor, counters, pool,
+};
 
 /// A result carries at most this many unsettled index checks; beyond that the oldest is waited for.
 const MAX_CHECKS: usize = 64;
@@ -101,7 +103,7 @@ impl Job {
         gpu.supports(kernel, &operands)
     }
 
-    fn perform(&self, work: Work) -> Result<()> {
+    fn perform(&mut self, work: Work) -> Result<()> {
         let stream = self.event.stream;
         for event in self.after.iter().filter(|event| !event.is_done()) {
             let _span = profile::span(Activity::Wait, 0, || format!("{:?}", event.stream));
@@ -109,9 +111,11 @@ impl Job {
             event.block()?;
         }
         match work {
-            Work::Launch(kernel, name) => match stream.gpu {
-                Some(gpu) if self.is_supported(gpu, &kernel) => self.launch_on_gpu(gpu, &kernel, name),
-                _ => self.launch_on_host(&kernel, name),
+            Work::Launch(kernel, name) => match &kernel {
+                Kernel::Fused(fused) if self.outputs.len() > 1 => {
+                    self.launch_apart(&kernel, &fused.program, name)
+                }
+                _ => self.launch(&kernel, name),
             },
             Work::Fill(fill) => {
                 let storage = &self.outputs[0].storage;
@@ -122,15 +126,7 @@ impl Job {
                 fill(unsafe { std::slice::from_raw_parts_mut(block.host_address().as_ptr(), storage.bytes) })
             }
             Work::Join => {
-                let mut checks = Checks::new();
-                for input in &self.inputs {
-                    let mut contents = input.storage.contents.lock();
-                    contents.health()?;
-                    checks.extend(contents.checks.iter().cloned());
-                }
-                self.outputs
-                    .iter()
-                    .for_each(|output| output.storage.contents.lock().checks.extend(checks.clone()));
+                self.outputs.iter().for_each(|output| inherit(output, &self.inputs));
                 Ok(())
             }
             Work::Fetch => match stream.gpu {
@@ -149,6 +145,37 @@ impl Job {
                 Err(error!(Runtime, "[eval] The work was abandoned as the process is exiting."))
             }
         }
+    }
+
+    fn launch(&self, kernel: &Kernel, name: Option<String>) -> Result<()> {
+        match self.event.stream.gpu {
+            Some(gpu) if self.is_supported(gpu, kernel) => self.launch_on_gpu(gpu, kernel, name),
+            _ => self.launch_on_host(kernel, name),
+        }
+    }
+
+    /// Launches a kernel with several outputs, of which each fails only with the inputs that it depends on.
+    /// Sharing a kernel must not show.
+    fn launch_apart(&mut self, kernel: &Kernel, program: &Program, name: Option<String>) -> Result<()> {
+        let mut failed = Vec::new();
+        while let Err(error) = self.launch(kernel, name.clone()) {
+            let is_failed = |input: &Argument| input.storage.contents.lock().health().is_err();
+            let place = self.inputs.iter().position(is_failed).ok_or(error)?;
+            let Argument { dtype, layout, .. } = &self.inputs[place];
+            let anything = Buffer::filled(dtype.size(), |_| Ok(()))?.0.clone();
+            let layout = Layout::contiguous(&[]).broadcast(&layout.shape);
+            let stand_in = Argument { storage: anything, dtype: *dtype, layout };
+            failed.push((place, std::mem::replace(&mut self.inputs[place], stand_in)));
+        }
+        if failed.is_empty() && self.outputs[0].storage.contents.lock().checks.is_empty() {
+            return Ok(());
+        }
+        failed.into_iter().rev().for_each(|(place, input)| self.inputs[place] = input);
+        for (output, store) in self.outputs.iter().zip(&program.stores) {
+            output.storage.contents.lock().checks.clear();
+            inherit(output, program.loads_behind(store.value).map(|place| &self.inputs[place]));
+        }
+        Ok(())
     }
 
     fn launch_on_host(&self, kernel: &Kernel, name: Option<String>) -> Result<()> {
@@ -191,8 +218,7 @@ impl Job {
         // done, and the pool keeps every block that is marked with this job until that is done.
         let verdict = unsafe { stream.queue().launch(Launch { kernel, inputs, outputs }, &scratch) }?;
         if span.is_some() {
-            let fence = stream.queue().fence()?;
-            while !fence.wait(std::time::Duration::from_secs(1))? {}
+            self.event.block_on_queued()?;
         }
         checks.extend(verdict.map(|verdict| stream.timeline.expect_verdict(self.event, verdict)));
         if !checks.is_empty() {
@@ -221,6 +247,18 @@ impl Job {
 impl Stream {
     pub(crate) fn queue(&self) -> MutexGuard<'_, Box<dyn Queue>> {
         self.timeline.queue.as_ref().expect("only GPU streams are asked for their queue").lock()
+    }
+}
+
+/// Hands on the failures of `inputs`, known or yet to show.
+fn inherit<'a>(output: &Argument, inputs: impl IntoIterator<Item = &'a Argument>) {
+    for input in inputs {
+        let mut source = input.storage.contents.lock();
+        let (failure, checks) = (source.health().err(), source.checks.clone());
+        drop(source);
+        let mut heir = output.storage.contents.lock();
+        heir.failure = heir.failure.take().or(failure);
+        add_checks(&mut heir.checks, &checks);
     }
 }
 

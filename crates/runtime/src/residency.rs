@@ -16,6 +16,14 @@ use crate::{Backend, CopyCause, Event, count_copy, gpu};
 
 pub(crate) type Checks = SmallVec<[Arc<Check>; 1]>;
 
+pub(crate) fn add_checks(checks: &mut Checks, more: &Checks) {
+    for check in more {
+        if !checks.iter().any(|known| Arc::ptr_eq(known, check)) {
+            checks.push(check.clone());
+        }
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Contents {
     /// The copy that the CPU can address. The GPU may be able to as well.
@@ -73,7 +81,7 @@ impl Storage {
     /// The bytes for the CPU to read. Their writer has been issued, and is waited for.
     pub(crate) fn read_on_host(self: &Arc<Self>) -> Result<Arc<Block>> {
         let mut contents = self.contents.lock();
-        contents.gpu_write.map_or(Ok(()), Event::block)?;
+        contents.gpu_write.map_or(Ok(()), Event::block_on_queued)?;
         contents.health()?;
         contents.staged = false;
         contents.touch();
@@ -154,13 +162,12 @@ impl Storage {
         job: Event,
         checks: &mut Checks,
     ) -> Result<Arc<Block>> {
-        contents.gpu_write.filter(|write| write.stream != job.stream).map_or(Ok(()), Event::block)?;
+        contents
+            .gpu_write
+            .filter(|write| write.stream != job.stream)
+            .map_or(Ok(()), Event::block_on_queued)?;
         contents.health()?;
-        for check in &contents.checks {
-            if !checks.iter().any(|known| Arc::ptr_eq(known, check)) {
-                checks.push(check.clone());
-            }
-        }
+        add_checks(checks, &contents.checks);
         contents.touch();
         if let Some(block) = &contents.device {
             return Ok(block.clone());

@@ -53,6 +53,18 @@ impl Event {
         self.wait_polling(|| Ok(()))
     }
 
+    /// Waits for what its job has put in the GPU's queue so far, but not for the rest of the job, which may
+    /// itself be waiting for the caller.
+    pub(crate) fn block_on_queued(self) -> Result<()> {
+        if self.stream.timeline.issued() >= self.job {
+            return self.block();
+        }
+        crate::ensure_not_forked()?;
+        let fence = self.stream.queue().fence()?;
+        while !fence.wait(POLL)? {}
+        Ok(())
+    }
+
     fn wait_polling(self, poll: fn() -> Result<()>) -> Result<()> {
         while !self.is_done() {
             crate::ensure_not_forked()?;

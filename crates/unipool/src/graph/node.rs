@@ -1,7 +1,7 @@
 //! One array in the graph, and the ways to make one.
 
 use std::num::NonZeroU64;
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use smallvec::SmallVec;
@@ -69,7 +69,7 @@ pub(crate) struct Node {
 
 pub(crate) struct Joint {
     pub(crate) specs: Vec<Spec>,
-    outputs: OnceLock<Vec<Weak<Node>>>,
+    outputs: Mutex<Vec<Weak<Node>>>,
 }
 
 #[derive(Default)]
@@ -164,11 +164,9 @@ impl Array {
     ) -> Vec<Self> {
         let count = specs.len();
         let mut node = Node::new(op, Spec::new(&[], Dtype::Bool), stream, inputs);
-        node.joint = Some(Box::new(Joint { specs, outputs: OnceLock::new() }));
+        node.joint = Some(Box::new(Joint { specs, outputs: Mutex::new(vec![Weak::new(); count]) }));
         let joint = Self(Arc::new(node));
-        let outputs: Vec<Self> = (0..count).map(|index| joint.joint_output(index)).collect();
-        _ = joint.joint().outputs.set(outputs.iter().map(|output| Arc::downgrade(&output.0)).collect());
-        outputs
+        (0..count).map(|index| joint.joint_output(index)).collect()
     }
 
     /// An argument of the transform `trace`: a placeholder, or a stand-in for its one input.
@@ -186,13 +184,13 @@ impl Array {
 
     /// A result of this joint node: the one that is still held, or a new one.
     pub(super) fn joint_output(&self, index: usize) -> Self {
-        let joint = self.joint();
-        let held = joint.outputs.get().and_then(|outputs| outputs[index].upgrade());
-        held.map_or_else(|| Self::record(Op::Output(index), joint.specs[index].clone(), None, &[self]), Self)
-    }
-
-    fn joint(&self) -> &Joint {
-        self.0.joint.as_ref().expect("only joint nodes have outputs")
+        let joint = self.0.joint.as_ref().expect("only joint nodes have outputs");
+        let known = &mut joint.outputs.lock()[index];
+        known.upgrade().map(Self).unwrap_or_else(|| {
+            let output = Self::record(Op::Output(index), joint.specs[index].clone(), None, &[self]);
+            *known = Arc::downgrade(&output.0);
+            output
+        })
     }
 
     /// Its value, if it has been scheduled.

@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
-use unipool_ir::{Primitive, Result, Spec};
+use unipool_ir::{Primitive, Result, Spec, error};
 
 use super::{InOrder, Node, Op, Step, Tape, TraceScope};
 use crate::{Array, Stream};
@@ -30,6 +30,9 @@ impl Step {
                 Ok(Array::record_joint(node.op.clone(), specs, None, inputs))
             }
             Op::Argument => Ok(vec![inputs[0].clone()]),
+            Op::Placeholder(transform) => {
+                Err(error!(Value, "[{transform}] A placeholder has left its function through a side effect."))
+            }
             op => unreachable!("{} is always a leaf of a trace", op.name()),
         }
     }

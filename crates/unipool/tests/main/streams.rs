@@ -72,6 +72,37 @@ fn a_failure_is_permanent_inherited_and_contained() -> Result<()> {
 }
 
 #[test]
+fn a_failure_spares_what_only_shares_its_kernel() -> Result<()> {
+    on_each_device(|| {
+        for known_beforehand in [false, true] {
+            let x = floats(&[1.0, 2.0]);
+            let failed = ops::take(&x, &Array::from_slice(&[0, 2], &[2])?, None)?;
+            assert!(!known_beforehand || failed.eval().is_err());
+            let doubled = &x * 2;
+            assert_eq!((&doubled + &failed).eval().unwrap_err().kind(), ErrorKind::Index);
+            assert_eq!(values(&doubled), [2.0, 4.0]);
+        }
+        Ok(())
+    })
+}
+
+#[test]
+fn streams_that_mirror_the_same_arrays_do_not_deadlock() -> Result<()> {
+    let _alone = alone();
+    let streams = devices().repeat(2).into_iter().map(new_stream).collect::<Result<Vec<_>>>()?;
+    for _ in 0..100 {
+        let managed = || pool::with_storage_mode(&floats(&[1.0; 4096]), pool::StorageMode::Managed);
+        let pair = [Device::Cpu.run(managed)?, Device::Cpu.run(managed)?];
+        eval(&pair)?;
+        let sum = |turn: usize| streams[turn].run(|| &pair[turn / 2 % 2] + &pair[1 - turn / 2 % 2]);
+        let sums: Vec<Array> = (0..streams.len()).map(sum).collect();
+        eval(&sums)?;
+        assert!(sums.iter().all(|sum| values(sum) == [2.0; 4096]));
+    }
+    Ok(())
+}
+
+#[test]
 fn the_library_works_after_a_failed_allocation() -> Result<()> {
     on_each_device(|| {
         assert_eq!(ops::ones(&[1 << 46], Dtype::F32)?.eval().unwrap_err().kind(), ErrorKind::Memory);
