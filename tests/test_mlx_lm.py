@@ -17,7 +17,9 @@ from support import require
 
 pytestmark = pytest.mark.slow
 
-UNIPOOL, MLX = [sys.executable, "-m", "unipool"], [sys.executable]
+UNIPOOL = [sys.executable, "-m", "unipool"]
+# On the CPU, MLX runs a C++ compiler for each compiled function, which takes minutes.
+MLX = ["env", "MLX_DISABLE_COMPILE=1", sys.executable]
 
 
 @pytest.fixture(autouse=True)
