@@ -177,13 +177,13 @@ def test_tf32_trades_digits(cuda, product):
     assert 5e-5 < float(python(code, MLX_ENABLE_TF32="1")) < 2e-3
 
 
-def test_fusing_changes_no_bit(cuda):
-    for dtype in ("float32", "bfloat16", "float16", "float64"):
-        x = y = z = sample((300, 200), dtype)
-        for step in (lambda v: v * x, lambda v: v + 0.3, mx.tanh, lambda v: v * v, lambda v: v - x, mx.exp):
-            y, z = step(y), step(z)
-            mx.eval(z)
-        assert mx.array_equal(y, z).item()
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "float64"])
+def test_fusing_changes_no_bit(cuda, dtype):
+    x = y = z = sample((300, 200), dtype)
+    for step in (lambda v: v * x, lambda v: v + 0.3, mx.tanh, lambda v: v * v, lambda v: v - x, mx.exp):
+        y, z = step(y), step(z)
+        mx.eval(z)
+    assert mx.array_equal(y, z).item()
 
 
 def test_a_damaged_or_unwritable_kernel_cache_costs_only_time(cuda, tmp_path):

@@ -165,7 +165,7 @@ def test_lora_follows_the_losses_of_mlx_and_fuses(model, tmp_path):
             tmp_path / "lora",
             *options.split(),
         )
-        losses.append([float(loss) for loss in re.findall(r"Train loss ([\d.]+)", log)])
+        losses.append([float(loss) for loss in re.findall(r"(\d+\.\d+) [▼▲]", log)])
     assert len(losses[1]) == 10 and losses[1][-1] < losses[1][0]
     np.testing.assert_allclose(losses[1], losses[0], rtol=0.01)
     run(

@@ -140,8 +140,10 @@ def test_exit_with_work_in_flight(device):
     import numpy as np
 
     adopted = mx.asarray(np.ones(1024, np.float32), copy=False)
-    # What a GPU has been handed is waited for, so only the CPU gets endless work.
-    mx.async_eval(mx.ones((512, 512)) @ adopted.reshape(512, 2))
+    x, step = adopted.reshape(512, 2), mx.full((512, 512), 1 / 512)
+    for _ in range(100_000):
+        x = step @ x
+    mx.async_eval(x)
     with mx.stream(mx.cpu):
         mx.async_eval(endless() + adopted)
         threading.Thread(target=mx.eval, args=(endless(),), daemon=True).start()

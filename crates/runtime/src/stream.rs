@@ -18,6 +18,8 @@ static EXITING: std::sync::OnceLock<std::thread::ThreadId> = std::sync::OnceLock
 const IDLE_LIFETIME: Duration = Duration::from_secs(5);
 /// A GPU is started on its work at least once in this many jobs.
 const FLUSH_EVERY: u64 = 64;
+/// What a GPU has been handed cannot be taken back, so an exit would have to wait for all of it.
+const MAX_BACKLOG: u64 = 8 * FLUSH_EVERY;
 const POLL_EVERY: Duration = Duration::from_millis(20);
 
 static STREAMS: Mutex<Vec<&'static Stream>> = Mutex::new(Vec::new());
@@ -127,7 +129,7 @@ impl Stream {
             let mut due = false;
             self.drain(&mut inbox, |job| {
                 due = polled.elapsed() > POLL_EVERY;
-                !due && job.event.job <= last && job.is_short()
+                !due && job.event.job <= last && self.timeline.backlog() < MAX_BACKLOG && job.is_short()
             });
             if !due {
                 break;
@@ -165,6 +167,10 @@ impl Stream {
             let flush = job.ends_batch || inbox.jobs.is_empty() || job.event.job.is_multiple_of(FLUSH_EVERY);
             MutexGuard::unlocked(inbox, || {
                 let number = job.event.job;
+                if self.timeline.backlog() >= MAX_BACKLOG {
+                    // A lost device fails the job itself.
+                    _ = Event { stream: self, job: number - MAX_BACKLOG }.block();
+                }
                 job.run();
                 self.timeline.mark_issued(number);
                 if flush {

@@ -111,6 +111,11 @@ impl Timeline {
         self.issued.load(SeqCst)
     }
 
+    /// The jobs that a GPU has been handed and is not known to have finished.
+    pub(crate) fn backlog(&self) -> u64 {
+        self.issued().saturating_sub(self.done.load(Acquire))
+    }
+
     pub(crate) fn mark_issued(&self, job: u64) {
         if self.queue.is_none() {
             self.done.store(job, Release);
