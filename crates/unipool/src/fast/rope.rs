@@ -36,9 +36,11 @@ impl Rope<'_> {
     /// The angle for one position of each feature, negative for the first of a pair. Then a rotation is
     /// `x * cos + swapped * sin` for both, and so one kernel.
     fn signed_rates(&self) -> Result<Array> {
+        /// The bits of the base, the number of pairs, and whether they are neighbours.
+        type Key = (u64, usize, bool);
         thread_local! {
             /// Every layer of a model asks for the same one or two at every token.
-            static RECENT: RefCell<Vec<((u64, usize, bool), Array)>> = const { RefCell::new(Vec::new()) };
+            static RECENT: RefCell<Vec<(Key, Array)>> = const { RefCell::new(Vec::new()) };
         }
         let pairs = self.dims / 2;
         let base = match self.frequencies {

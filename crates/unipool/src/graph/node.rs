@@ -164,7 +164,8 @@ impl Array {
     ) -> Vec<Self> {
         let count = specs.len();
         let mut node = Node::new(op, Spec::new(&[], Dtype::Bool), stream, inputs);
-        node.joint = Some(Box::new(Joint { specs, outputs: Mutex::new(vec![Weak::new(); count]) }));
+        node.joint =
+            Some(Box::new(Joint { specs, outputs: Mutex::new((0..count).map(|_| Weak::new()).collect()) }));
         let joint = Self(Arc::new(node));
         (0..count).map(|index| joint.joint_output(index)).collect()
     }

@@ -114,7 +114,7 @@ impl Template {
                 let Some(primitive) = step.node().primitive() else { return step.reapply(inputs) };
                 let key = (
                     primitive,
-                    step.node().stream,
+                    step.node().stream.map(Stream::index),
                     inputs.iter().map(|input| input.id()).collect::<Vec<_>>(),
                 );
                 // Two results never share bytes, since a write through a view of one would show in both.

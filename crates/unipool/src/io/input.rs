@@ -144,7 +144,8 @@ impl Reader {
         self.require(offset, target.len() as u64)?;
         let (path, open, version) = match &*self.contents {
             Contents::Bytes(bytes) => {
-                return Ok(unipool_cpu::copy_bytes(&bytes[offset as usize..][..target.len()], target));
+                unipool_cpu::copy_bytes(&bytes[offset as usize..][..target.len()], target);
+                return Ok(());
             }
             Contents::File { path, open, version, .. } => (path, open, version),
         };
