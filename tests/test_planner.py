@@ -96,6 +96,7 @@ def test_changing_sizes_and_scalars_compile_nothing_new(gpu):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="needs /proc")
 def test_memory_is_flat_over_many_steps(device):
     def held(steps):
         for step in steps:

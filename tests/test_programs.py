@@ -61,11 +61,12 @@ def test_one_pool(run, device, power):
 
 @pytest.mark.slow
 def test_one_pool_needs_its_gibibyte_once(gpu):
-    if not mx.device_info()["unified_memory"]:
-        pytest.skip("needs unified memory")
+    if not mx.device_info()["unified_memory"] or sys.platform != "linux":
+        pytest.skip("needs unified memory and /proc")
+    # Not getrusage, whose peak starts at that of the parent process.
     peak = python(f"""
-        import resource, runpy
+        import runpy
         runpy.run_path({str(EXAMPLES / "one_pool.py")!r})
-        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+        print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
     """).split()[-1]
-    assert int(peak) * (1 if sys.platform == "darwin" else 1024) < 2**30 + 300e6
+    assert int(peak) * 1024 < 2**30 + 300e6
