@@ -151,7 +151,8 @@ def test_lora_follows_the_losses_of_mlx_and_fuses(model, tmp_path):
     losses = []
     for library in (MLX, UNIPOOL):
         options = "--train --iters 20 --batch-size 1 --num-layers 2 --steps-per-report 2"
-        options += " --val-batches 1 --learning-rate 1e-3"
+        # At a much higher rate training is chaotic, and rounding alone parts the two runs.
+        options += " --val-batches 1 --learning-rate 1e-4"
         log = run(
             library,
             "-m",

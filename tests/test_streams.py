@@ -128,6 +128,8 @@ def test_threads_share_lazy_arrays(device):
 @isolated
 def test_waiting_lets_other_threads_and_signals_through():
     x = endless()
+    # A shell starts its background jobs with this signal ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):
         mx.eval(x)
