@@ -9,6 +9,7 @@ mod conv;
 mod convert;
 mod fft;
 mod fused;
+mod gather_quantized;
 mod index;
 mod linalg;
 mod loops;
@@ -26,7 +27,7 @@ mod threads;
 mod transpose;
 mod vector;
 
-use unipool_ir::{Kernel, Result, Routine};
+use unipool_ir::{Kernel, Result, Routine, error};
 use unipool_runtime::{Launch, Scratch};
 
 pub use memory::copy_bytes;
@@ -61,6 +62,10 @@ pub unsafe fn run(launch: Launch<'_>, scratch: &dyn Scratch) -> Result<()> {
             Routine::Fft(ref fft) => fft::transform(fft, launch, scratch),
             Routine::Attention(ref settings) => attention::attend(settings, launch),
             Routine::QuantizedMatmul(format) => quantized::multiply(format, launch, scratch),
+            Routine::GatherQuantizedMatmul(format) => gather_quantized::multiply(format, launch, scratch),
+            Routine::AttentionGradient(_) | Routine::Custom(_) => {
+                Err(error!(Runtime, "[eval] This kernel runs only on a GPU."))
+            }
             Routine::RandomBits(words) => random::bits(words, launch),
             Routine::Linalg(op) => linalg::run(op, launch),
         }

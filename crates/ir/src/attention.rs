@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Dtype, Scalar, Spec};
+use crate::{Dtype, Scalar, Spec, Specs};
 
 /// From `q [B, H, L, D]`, `k [B, G, S, D]` and `v [B, G, S, E]`, the result `[B, L, H, E]`.
 ///
@@ -52,5 +52,13 @@ impl Attention {
             })
             && sinks.is_none_or(|sinks| **sinks == Spec::new(&[heads], Dtype::F32));
         fits.then(|| Spec::new(&[batch, queries, heads, width], dtype))
+    }
+
+    pub(crate) fn infer_gradient(&self, inputs: &[&Spec]) -> Option<Specs> {
+        let [q, k, v, result, cotangent, mask @ ..] = inputs else { return None };
+        let expected = self.infer(&[&[*q, *k, *v], mask].concat())?;
+        let by_position = |x: &Spec| Spec::new(&[0, 2, 1, 3].map(|axis| x.shape[axis]), x.dtype);
+        let fits = !self.sinks && **result == expected && **cotangent == expected;
+        fits.then(|| [q, k, v].into_iter().map(|x| by_position(x)).collect())
     }
 }

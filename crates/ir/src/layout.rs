@@ -10,7 +10,7 @@ use crate::Shape;
 pub type Strides = SmallVec<[isize; 4]>;
 
 /// Maps an index to the element `offset + Σ index[i] * strides[i]` of a buffer.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Debug, PartialEq, Eq, Hash)]
 pub struct Layout {
     /// The length of each axis.
     pub shape: Shape,
@@ -29,8 +29,18 @@ pub struct MatrixOrder {
     pub leading: usize,
 }
 
+// A derived clone would copy the small vectors one element at a time.
+impl Clone for Layout {
+    #[inline]
+    fn clone(&self) -> Self {
+        let (shape, strides) = (Shape::from_slice(&self.shape), Strides::from_slice(&self.strides));
+        Self { shape, strides, offset: self.offset }
+    }
+}
+
 impl Layout {
     /// The row-major layout of `shape`.
+    #[inline]
     pub fn contiguous(shape: &[usize]) -> Self {
         let mut strides: Strides = smallvec![0; shape.len()];
         let mut step = 1;
@@ -42,6 +52,7 @@ impl Layout {
     }
 
     /// The number of elements.
+    #[inline]
     pub fn size(&self) -> usize {
         self.shape.iter().product()
     }
@@ -52,6 +63,7 @@ impl Layout {
     }
 
     /// Whether the elements follow each other in row-major order, from `offset` on.
+    #[inline]
     pub fn is_contiguous(&self) -> bool {
         self.size() == 0 || is_packed(self.axes().rev())
     }
@@ -69,13 +81,16 @@ impl Layout {
     }
 
     /// The elements of the buffer between the first and last that it touches.
+    #[inline]
     pub fn span(&self) -> Range<usize> {
-        if self.size() == 0 {
-            return 0..0;
+        let (mut below, mut above) = (0, 0);
+        for (length, stride) in self.axes() {
+            if length == 0 {
+                return 0..0;
+            }
+            let reach = (length as isize - 1) * stride;
+            (below, above) = (below + reach.min(0), above + reach.max(0));
         }
-        let reaches = self.axes().map(|(length, stride)| (length as isize - 1) * stride);
-        let below: isize = reaches.clone().filter(|&reach| reach < 0).sum();
-        let above: isize = reaches.filter(|&reach| reach > 0).sum();
         self.offset.wrapping_add_signed(below)..self.offset.wrapping_add_signed(above) + 1
     }
 
@@ -89,6 +104,7 @@ impl Layout {
     }
 
     /// The same elements repeated to fill `shape`, which its own shape must broadcast to.
+    #[inline]
     pub fn broadcast(&self, shape: &[usize]) -> Self {
         let mut strides: Strides = smallvec![0; shape.len()];
         for (stride, (length, own)) in strides.iter_mut().rev().zip(self.axes().rev()) {
@@ -99,8 +115,12 @@ impl Layout {
 
     /// The listed axes, in that order; the others stay at index zero.
     pub fn pick(&self, axes: impl IntoIterator<Item = usize>) -> Self {
-        let (shape, strides) = axes.into_iter().map(|axis| (self.shape[axis], self.strides[axis])).unzip();
-        Self { shape, strides, offset: self.offset }
+        let mut picked = Self { shape: Shape::new(), strides: Strides::new(), offset: self.offset };
+        for axis in axes {
+            picked.shape.push(self.shape[axis]);
+            picked.strides.push(self.strides[axis]);
+        }
+        picked
     }
 
     /// The same elements, in row-major order, under a `shape` of equal size, if strides can say that.
@@ -127,6 +147,12 @@ impl Layout {
             left /= length;
         }
         Some(result)
+    }
+
+    /// A contiguous layout that is not empty, with all but its last axis as one.
+    pub fn as_matrix(&self) -> Self {
+        let columns = self.shape.last().copied().unwrap_or(1);
+        Self { offset: self.offset, ..Self::contiguous(&[self.size() / columns, columns]) }
     }
 
     /// How the last two axes are stored, if BLAS can read them as they are.

@@ -9,6 +9,7 @@
 
 mod attention;
 mod conv;
+mod custom;
 mod dtype;
 mod error;
 mod layout;
@@ -25,6 +26,7 @@ mod view;
 
 pub use attention::Attention;
 pub use conv::{Conv, ConvAxis, ConvRole};
+pub use custom::{CustomCode, CustomKernel, Parameter};
 pub use dtype::{Category, Dtype, Element};
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};

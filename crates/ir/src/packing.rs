@@ -74,18 +74,21 @@ impl Format {
         self.bits
     }
 
-    /// The result of [`Routine::QuantizedMatmul`](crate::Routine::QuantizedMatmul).
-    pub(crate) fn infer_product(self, inputs: &[&Spec]) -> Option<Spec> {
+    /// The columns of the product of `x` with these weights of `rank`, if a kernel can take them.
+    pub(crate) fn columns(self, x: &Spec, weights: &[&Spec], rank: usize) -> Option<usize> {
         Self::new(self.mode, Some(self.group_size), Some(self.bits)).ok()?;
-        let [x, packed, per_group @ ..] = inputs else { return None };
-        let (&[rows, depth], &[columns, _]) = (&x.shape[..], &packed.shape[..]) else { return None };
+        let [packed, per_group @ ..] = weights else { return None };
+        let (&depth, (&words, lines)) = (x.shape.last()?, packed.shape.split_last()?);
         let (count, dtype) = if self.mode == Mode::Affine { (2, x.dtype) } else { (1, Dtype::U8) };
         let groups = depth / self.group_size;
+        let has_groups =
+            |part: &&Spec| part.dtype == dtype && part.shape.split_last() == Some((&groups, lines));
         let fits = (x.dtype == Dtype::F32 || x.dtype.is_half())
             && depth.is_multiple_of(self.group_size)
-            && **packed == Spec::new(&[columns, groups * (self.group_size * self.bits / 32)], Dtype::U32)
+            && (packed.dtype, packed.shape.len()) == (Dtype::U32, rank)
+            && words == groups * (self.group_size * self.bits / 32)
             && per_group.len() == count
-            && per_group.iter().all(|part| **part == Spec::new(&[columns, groups], dtype));
-        fits.then(|| Spec::new(&[rows, columns], x.dtype))
+            && per_group.iter().all(has_groups);
+        lines.last().copied().filter(|_| fits)
     }
 }

@@ -85,6 +85,7 @@ impl Primitive {
             Self::Reduce { reduction, .. } => format!("{reduction:?}"),
             Self::View(view) => format!("{view:?}"),
             Self::Routine(Routine::Linalg(linalg)) => format!("{linalg:?}"),
+            Self::Routine(Routine::Custom(kernel)) => return kernel.entry.clone(),
             Self::Routine(routine) => format!("{routine:?}"),
             _ => format!("{self:?}"),
         };

@@ -4,7 +4,7 @@
 //! form. The space has kept axes and reduced axes; a *row* is the points that differ only in the
 //! reduced ones. Without reduced axes the kernel is a plain map.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use crate::{AxisSet, BinaryOp, Dtype, ReduceOp, Routine, Scalar, Shape, UnaryOp};
 
@@ -130,11 +130,18 @@ pub struct Fused {
 impl Fused {
     /// Copies its one input to its one output, converting the elements.
     pub fn copy(shape: &[usize], from: Dtype, to: Dtype) -> Self {
-        let mut builder = ProgramBuilder::default();
-        let loaded = builder.load(0, from, false);
-        let value = builder.cast(loaded, to);
-        builder.store(value, false);
-        builder.finish(shape, AxisSet::EMPTY)
+        const DTYPES: usize = Dtype::ALL.len();
+        static PROGRAMS: [[OnceLock<Arc<Program>>; DTYPES]; DTYPES] =
+            [const { [const { OnceLock::new() }; DTYPES] }; DTYPES];
+        let program = PROGRAMS[from as usize][to as usize].get_or_init(|| {
+            let mut builder = ProgramBuilder::default();
+            let loaded = builder.load(0, from, false);
+            let value = builder.cast(loaded, to);
+            builder.store(value, false);
+            Arc::new(builder.program)
+        });
+        let (program, shape) = (program.clone(), Shape::from_slice(shape));
+        Self { program, shape, reduced: AxisSet::EMPTY, constants: Vec::new(), counters: Vec::new() }
     }
 
     /// Writes `value` to every element of its one output.
@@ -156,11 +163,17 @@ pub enum Kernel {
 }
 
 /// Assembles a [`Fused`] kernel, working out the stage of each instruction.
-#[derive(Default)]
 pub struct ProgramBuilder {
     program: Program,
     constants: Vec<Scalar>,
     counters: Vec<usize>,
+}
+
+impl Default for ProgramBuilder {
+    fn default() -> Self {
+        let program = Program { instructions: Vec::with_capacity(24), stores: Vec::new() };
+        Self { program, constants: Vec::new(), counters: Vec::new() }
+    }
 }
 
 impl ProgramBuilder {

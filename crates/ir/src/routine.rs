@@ -5,12 +5,14 @@
 //! count from the end, and one that is out of range touches no memory and fails the launch with
 //! [`index_error`].
 
+use std::sync::Arc;
+
 use serde::{Deserialize, Serialize};
 use smallvec::smallvec;
 
 use crate::{
-    Attention, AxisSet, BinaryOp, Conv, Dtype, Error, Format, Linalg, ReduceOp, Result, Shape, Spec, Specs,
-    Tuple, bail, broadcast_shapes, ensure, error,
+    Attention, AxisSet, BinaryOp, Conv, CustomKernel, Dtype, Error, Format, Linalg, ReduceOp, Result, Shape,
+    Spec, Specs, Tuple, bail, broadcast_shapes, ensure, error,
 };
 
 /// An operation that is not a fused program.
@@ -95,9 +97,19 @@ pub enum Routine {
     Linalg(Linalg),
     /// Attention.
     Attention(Attention),
-    /// From a few rows `x [M, K]`, packed weights `[N, ..]`, their scales and, if affine, their biases,
-    /// `x × wᵀ`. The scales and biases of affine weights have the dtype of `x`.
+    /// From `q`, `k`, `v`, the result of [`Routine::Attention`], its cotangent and any mask, the cotangents
+    /// of the first three, each stored as `[B, position, head, feature]`. There are no sinks, and the first
+    /// five inputs are laid out as `q` is there. Only GPUs have this kernel.
+    AttentionGradient(Attention),
+    /// From rows `x [.., K]`, packed weights `[N, ..]`, their scales and, if affine, their biases, `x × wᵀ`.
+    /// The scales and biases of affine weights have the dtype of `x`. A launch has the rows as one matrix.
     QuantizedMatmul(Format),
+    /// From `x [A, M, K]`, two index inputs of one shape and dtype, and a stack `[B, N, ..]` of such weights,
+    /// the products `x[left[i]] × w[right[i]]ᵀ`.
+    GatherQuantizedMatmul(Format),
+    /// A user's kernel. It is code that can do anything, so it is never stored in a file.
+    #[serde(skip)]
+    Custom(Arc<CustomKernel>),
 }
 
 /// An unnormalised Fourier transform over the last axes, in `complex64`.
@@ -182,8 +194,20 @@ impl Routine {
             (Self::Conv(conv), [a, b]) => Some(conv.infer(a, b)?),
             (Self::Fft(fft), [a]) => fft.infer(a),
             (Self::Attention(attention), _) => attention.infer(inputs),
-            (Self::QuantizedMatmul(format), _) => format.infer_product(inputs),
+            (Self::QuantizedMatmul(format), [x, weights @ ..]) => format
+                .columns(x, weights, 2)
+                .map(|columns| joined(&x.shape[..x.shape.len() - 1], &[columns], x.dtype)),
+            (Self::GatherQuantizedMatmul(format), [x, left, right, weights @ ..]) => {
+                let fits = x.shape.len() == 3 && left == right && is_index(left.dtype);
+                let columns = format.columns(x, weights, 3).filter(|_| fits);
+                columns.map(|columns| joined(&left.shape, &[x.shape[1], columns], x.dtype))
+            }
+            (Self::AttentionGradient(attention), _) => match attention.infer_gradient(inputs) {
+                Some(specs) => return Ok(specs),
+                None => None,
+            },
             (Self::Linalg(linalg), _) => return linalg.infer(inputs),
+            (Self::Custom(kernel), _) => return Ok(kernel.outputs.iter().cloned().collect()),
             _ => None,
         };
         let spec = spec.ok_or_else(|| error!(Value, "{self:?} cannot take the inputs {inputs:?}."))?;
@@ -200,7 +224,9 @@ fn last(a: &Spec) -> usize {
 }
 
 fn joined(outer: &[usize], inner: &[usize], dtype: Dtype) -> Spec {
-    Spec { shape: outer.iter().chain(inner).copied().collect(), dtype }
+    let mut shape = Shape::from_slice(outer);
+    shape.extend_from_slice(inner);
+    Spec { shape, dtype }
 }
 
 fn product_shape(a: &Spec, b: &Spec) -> Result<[usize; 2]> {

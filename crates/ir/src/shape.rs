@@ -27,6 +27,7 @@ pub type Specs = SmallVec<[Spec; 1]>;
 
 impl Spec {
     /// An unchecked spec; see [`Spec::validate`].
+    #[inline]
     pub fn new(shape: &[usize], dtype: Dtype) -> Self {
         Self { shape: Shape::from_slice(shape), dtype }
     }
@@ -46,11 +47,13 @@ impl Spec {
     }
 
     /// The number of elements.
+    #[inline]
     pub fn size(&self) -> usize {
         self.shape.iter().product()
     }
 
     /// The bytes that a contiguous copy takes.
+    #[inline]
     pub fn bytes(&self) -> usize {
         self.size() * self.dtype.size()
     }
@@ -94,21 +97,25 @@ impl AxisSet {
     }
 
     /// Whether `axis` is in the set.
+    #[inline]
     pub fn contains(self, axis: usize) -> bool {
         axis < MAX_RANK && self.0 >> axis & 1 == 1
     }
 
     /// The set with `axis` added.
+    #[inline]
     pub fn with(self, axis: usize) -> Self {
         Self(self.0 | 1u64.unbounded_shl(axis as u32))
     }
 
     /// The number of axes.
+    #[inline]
     pub fn len(self) -> usize {
         self.0.count_ones() as usize
     }
 
     /// Whether it has no axes.
+    #[inline]
     pub fn is_empty(self) -> bool {
         self.0 == 0
     }

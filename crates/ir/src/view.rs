@@ -20,7 +20,7 @@ pub struct Slice {
 impl Slice {
     /// All of an array of that shape.
     pub fn whole(shape: &[usize]) -> Self {
-        let (start, step) = shape.iter().map(|_| (0usize, 1isize)).unzip();
+        let (start, step) = (Shape::from_elem(0, shape.len()), Strides::from_elem(1, shape.len()));
         Self { start, step, shape: Shape::from_slice(shape) }
     }
 
@@ -46,7 +46,7 @@ impl Slice {
         if self.shape.contains(&0) {
             return Layout::contiguous(&self.shape);
         }
-        let mut result = Layout { shape: self.shape.clone(), ..layout.clone() };
+        let mut result = Layout { shape: Shape::from_slice(&self.shape), ..layout.clone() };
         for (axis, stride) in result.strides.iter_mut().enumerate() {
             result.offset = result.offset.wrapping_add_signed(self.start[axis] as isize * *stride);
             *stride *= if self.shape[axis] == 1 { 1 } else { self.step[axis] };

@@ -1,12 +1,11 @@
 //! `unipool.core.fast`.
 
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyTuple};
 use unipool::fast::{self, AttentionOptions, Frequencies, Mask, Rope};
 
 use crate::arguments::{Arr, Count, Value, argument};
 use crate::declare::operations;
-use crate::error::{Outcome, raise};
+use crate::error::raise;
 
 enum MaskArgument {
     Causal,
@@ -19,44 +18,8 @@ argument!(MaskArgument, |object| match object.extract::<String>() {
     Err(_) => Ok(Self::Array(object.extract()?)),
 });
 
-/// A kernel in Metal's language, which can be made but not yet run.
-#[pyclass(name = "_MetalKernel", module = "unipool.core.fast", frozen)]
-struct MetalKernel(String);
-
-#[pymethods]
-impl MetalKernel {
-    #[pyo3(signature = (*_arguments, **_keywords))]
-    fn __call__(
-        &self,
-        _arguments: &Bound<'_, PyTuple>,
-        _keywords: Option<&Bound<'_, PyDict>>,
-    ) -> Outcome<()> {
-        raise!(PyRuntimeError, "[metal_kernel] {:?} cannot run: unipool runs no Metal source.", self.0)
-    }
-}
-
-/// Makes a kernel from Metal source, so that programs which define one can be imported. Calling it raises.
-#[pyfunction]
-#[pyo3(signature = (
-    name, input_names, output_names, source, header = "", ensure_row_contiguous = true, atomic_outputs = false,
-    compile_options = None
-))]
-#[allow(unused_variables, clippy::too_many_arguments, reason = "it takes what MLX's does")]
-fn metal_kernel(
-    name: String,
-    input_names: Vec<String>,
-    output_names: Vec<String>,
-    source: &str,
-    header: &str,
-    ensure_row_contiguous: bool,
-    atomic_outputs: bool,
-    compile_options: Option<Bound<'_, PyAny>>,
-) -> MetalKernel {
-    MetalKernel(name)
-}
-
 pub fn register_all(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    crate::add!(module, functions: metal_kernel);
+    crate::kernels::register_all(module)?;
     register(module)
 }
 

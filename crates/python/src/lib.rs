@@ -11,6 +11,7 @@ mod fast;
 mod fft;
 mod files;
 mod interpreter;
+mod kernels;
 mod linalg;
 mod ops;
 mod pool;
@@ -86,3 +87,8 @@ fn _unipool(module: &Bound<'_, PyModule>) -> PyResult<()> {
     }
     Ok(())
 }
+
+/// Graph nodes and jobs are small, short-lived and often freed by another thread, which glibc is slow at.
+#[cfg(target_os = "linux")]
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;

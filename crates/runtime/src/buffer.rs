@@ -135,6 +135,7 @@ impl Buffer {
 }
 
 impl Clone for Buffer {
+    #[inline]
     fn clone(&self) -> Self {
         self.0.owners.fetch_add(1, Relaxed);
         Self(self.0.clone())
@@ -142,6 +143,7 @@ impl Clone for Buffer {
 }
 
 impl Drop for Buffer {
+    #[inline]
     fn drop(&mut self) {
         self.0.owners.fetch_sub(1, AcqRel);
     }
@@ -169,6 +171,7 @@ impl Tensor {
     }
 
     /// Other elements of the same buffer.
+    #[inline]
     pub fn with_layout(&self, layout: Layout) -> Self {
         Self { buffer: self.buffer.clone(), dtype: self.dtype, layout }
     }
@@ -176,6 +179,7 @@ impl Tensor {
     /// Whether every element lies within the buffer.
     pub fn is_in_bounds(&self) -> bool {
         let span = self.layout.span();
-        span.start <= span.end && span.end <= self.buffer.bytes() / self.dtype.size()
+        let end = span.end.checked_mul(self.dtype.size());
+        span.start <= span.end && end.is_some_and(|end| end <= self.buffer.bytes())
     }
 }

@@ -1,14 +1,16 @@
 //! The process's one GPU, and the storage mode that follows from it.
 
+use std::sync::atomic::AtomicU8;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
-use parking_lot::Mutex;
 use unipool_ir::StorageMode;
 
 use crate::Backend;
 
 static GPU: OnceLock<Arc<dyn Backend>> = OnceLock::new();
-static CHOSEN_MODE: Mutex<Option<StorageMode>> = Mutex::new(None);
+/// The mode that was set, as a number; beyond the modes if none was.
+static CHOSEN_MODE: AtomicU8 = AtomicU8::new(u8::MAX);
 
 /// Makes `backend` the process's GPU, unless it has one, and returns that GPU.
 pub fn install_gpu(backend: Arc<dyn Backend>) -> &'static dyn Backend {
@@ -28,11 +30,12 @@ pub fn default_storage_mode() -> StorageMode {
 
 /// Sets the mode of new buffers; `None` leaves it to the hardware.
 pub fn set_default_storage_mode(mode: Option<StorageMode>) {
-    *CHOSEN_MODE.lock() = mode;
+    CHOSEN_MODE.store(mode.map_or(u8::MAX, |mode| mode as u8), Relaxed);
 }
 
 pub(crate) fn chosen_mode() -> Option<StorageMode> {
-    *CHOSEN_MODE.lock()
+    let modes = [StorageMode::Shared, StorageMode::Managed, StorageMode::Private];
+    modes.into_iter().find(|&mode| mode as u8 == CHOSEN_MODE.load(Relaxed))
 }
 
 pub(crate) fn natural_mode() -> StorageMode {

@@ -227,7 +227,7 @@ impl Job {
         Ok(())
     }
 
-    fn operands<'a>(&self, memories: impl Iterator<Item = &'a dyn Memory>) -> Vec<Operand<'a>> {
+    fn operands<'a>(&self, memories: impl Iterator<Item = &'a dyn Memory>) -> SmallVec<[Operand<'a>; 6]> {
         let operand = |(argument, memory): (&Argument, _)| Operand {
             memory,
             dtype: argument.dtype,

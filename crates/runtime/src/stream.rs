@@ -31,14 +31,24 @@ pub struct Stream {
     /// Also a GPU stream's fallback.
     pub(crate) host_kernels: HostKernels,
     pub(crate) timeline: Timeline,
+    /// Apart from the inbox, so that filling a batch does not contend with running the one before.
+    staging: Mutex<Staging>,
     inbox: Mutex<Inbox>,
     work_arrived: Condvar,
+}
+
+/// The jobs that have not been started. Locked after the inbox.
+#[derive(Default)]
+struct Staging {
+    jobs: VecDeque<Job>,
+    enqueued: u64,
 }
 
 #[derive(Default)]
 struct Inbox {
     jobs: VecDeque<Job>,
-    enqueued: u64,
+    /// The jobs that have run since the GPU was last started on its work.
+    unflushed: u64,
     /// Whether some thread is running this stream's jobs.
     claimed: bool,
     has_worker: bool,
@@ -53,8 +63,9 @@ impl Stream {
     ) -> Result<&'static Self> {
         crate::fork::watch();
         let timeline = Timeline::new(gpu.map(|gpu| gpu.queue()).transpose()?);
-        let (inbox, work_arrived) = Default::default();
-        let stream = Box::leak(Box::new(Self { index, gpu, host_kernels, timeline, inbox, work_arrived }));
+        let (staging, inbox, work_arrived) = Default::default();
+        let stream = Self { index, gpu, host_kernels, timeline, staging, inbox, work_arrived };
+        let stream = Box::leak(Box::new(stream));
         STREAMS.lock().push(stream);
         Ok(stream)
     }
@@ -76,14 +87,15 @@ impl Stream {
 
     /// The end of everything that has been put on it.
     pub fn end(&'static self) -> Event {
-        Event { stream: self, job: self.inbox.lock().enqueued }
+        Event { stream: self, job: self.staging.lock().enqueued }
     }
 
     /// Fails the jobs that have not begun, and waits for the rest: what an exiting process must do
     /// before the libraries under it shut down. From then on only the calling thread's jobs run.
     pub fn abandon(&'static self) -> Result<()> {
         EXITING.get_or_init(|| std::thread::current().id());
-        self.inbox.lock().jobs.iter_mut().for_each(Job::cancel);
+        self.admit().jobs.iter_mut().for_each(Job::cancel);
+        self.start();
         self.end().wait()
     }
 
@@ -93,20 +105,34 @@ impl Stream {
 
     /// Adds a job without starting it.
     pub(crate) fn enqueue(&'static self, job: impl FnOnce(Event) -> Job) {
-        let mut inbox = self.inbox.lock();
-        inbox.enqueued += 1;
-        let mut job = job(Event { stream: self, job: inbox.enqueued });
+        let mut staging = self.staging.lock();
+        staging.enqueued += 1;
+        let mut job = job(Event { stream: self, job: staging.enqueued });
         if EXITING.get().is_some_and(|&thread| thread != std::thread::current().id()) {
             job.cancel();
         }
-        inbox.jobs.push_back(job);
+        staging.jobs.push_back(job);
+    }
+
+    /// The inbox, with the staged jobs moved into it.
+    fn admit(&self) -> MutexGuard<'_, Inbox> {
+        let mut inbox = self.inbox.lock();
+        let staged = &mut self.staging.lock().jobs;
+        staged.back_mut().into_iter().for_each(|last| last.ends_batch = true);
+        if inbox.jobs.is_empty() {
+            std::mem::swap(&mut inbox.jobs, staged);
+        } else {
+            inbox.jobs.append(staged);
+        }
+        inbox
     }
 
     /// Has the stream's thread run what is queued.
     pub(crate) fn start(&'static self) {
-        let mut inbox = self.inbox.lock();
-        let Some(last) = inbox.jobs.back_mut() else { return };
-        last.ends_batch = true;
+        let mut inbox = self.admit();
+        if inbox.jobs.is_empty() {
+            return;
+        }
         if inbox.has_worker {
             self.work_arrived.notify_one();
             return;
@@ -123,8 +149,8 @@ impl Stream {
     /// rest to the stream's thread.
     pub(crate) fn assist(&'static self) -> Result<()> {
         let (mut outcome, mut polled) = (Ok(()), Instant::now());
-        let mut inbox = self.inbox.lock();
-        let last = inbox.enqueued;
+        let mut inbox = self.admit();
+        let last = inbox.jobs.back().map_or(0, |job| job.event.job);
         while outcome.is_ok() {
             let mut due = false;
             self.drain(&mut inbox, |job| {
@@ -164,7 +190,9 @@ impl Stream {
         }
         let outer_lane = profile::LANE.replace(Some(self));
         while let Some(job) = inbox.jobs.pop_front_if(|job| accept(job)) {
-            let flush = job.ends_batch || inbox.jobs.is_empty() || job.event.job.is_multiple_of(FLUSH_EVERY);
+            // Counted from the start of a batch, so that a batch which repeats is cut in the same places.
+            let flush = job.ends_batch || inbox.unflushed + 1 == FLUSH_EVERY;
+            inbox.unflushed = if flush { 0 } else { inbox.unflushed + 1 };
             MutexGuard::unlocked(inbox, || {
                 let number = job.event.job;
                 if self.timeline.backlog() >= MAX_BACKLOG {

@@ -61,7 +61,8 @@ pub(crate) fn supports(device: &Device, routine: &Routine, operands: &[(Dtype, &
     match routine {
         Routine::Attention(_) => attention::supports(device, operands),
         Routine::Fft(_) => fft::is_available(),
-        Routine::Linalg(_) => false,
+        Routine::QuantizedMatmul(_) => operands[0].1.shape[0] <= 8,
+        Routine::Linalg(_) | Routine::AttentionGradient(_) | Routine::GatherQuantizedMatmul(_) => false,
         _ => true,
     }
 }

@@ -1,14 +1,15 @@
 //! Attention. Its composite form takes a band of queries at a time, so that memory is linear in the length
 //! of the sequence there too, and in the backward pass.
 
-use unipool_ir::{Attention, Dtype, ReduceOp, Result, Routine, Scalar, Tuple, ensure};
+use unipool_ir::{Attention, Dtype, Primitive, ReduceOp, Result, Routine, Scalar, Tuple, ensure};
 
-use crate::Array;
+use crate::graph::has_kernel;
 use crate::ops::{
     self, add, astype, broadcast_to, concatenate, exp, index_dtype, iota, matmul, matrix_transpose, maximum,
     multiply, narrow, reshape_to, select, subtract,
 };
-use crate::transforms::checkpoint;
+use crate::transforms::{checkpoint, vjp};
+use crate::{Array, Device, Stream};
 
 /// The most queries in a band. Their scores against all keys exist at one time.
 const BAND: usize = 512;
@@ -91,6 +92,21 @@ pub fn scaled_dot_product_attention(
     let fused = Array::try_kernel(Routine::Attention(settings), &inputs.iter().collect::<Vec<_>>())?;
     // Stored by position, the heads can be joined without a copy.
     ops::swapaxes(&fused.map_or_else(|| attend_in_bands(&settings, &inputs), Ok)?, 1, 2)
+}
+
+/// The results of [`Routine::AttentionGradient`], from its kernel if the current device has one.
+pub(crate) fn attention_gradient(settings: &Attention, inputs: &[Array]) -> Result<Option<Vec<Array>>> {
+    let (routine, inputs) = (Routine::AttentionGradient(*settings), inputs.iter().collect::<Vec<_>>());
+    let gradients = Array::apply_many(Primitive::Routine(routine.clone()), &inputs)?;
+    let runs = Stream::current()?.device() == Device::Gpu && has_kernel(routine, &inputs, &gradients)?;
+    Ok(runs.then_some(gradients))
+}
+
+/// The composite form of [`Routine::AttentionGradient`].
+pub(crate) fn gradient_in_bands(settings: &Attention, inputs: &[Array]) -> Result<Vec<Array>> {
+    let attend = |main: &Vec<Array>| attend_in_bands(settings, &[main, &inputs[5..]].concat());
+    let (_, gradients) = vjp(attend, &inputs[..3].to_vec(), &inputs[4])?;
+    gradients.iter().map(|gradient| ops::swapaxes(gradient, 1, 2)).collect()
 }
 
 /// The composite form of [`Routine::Attention`].

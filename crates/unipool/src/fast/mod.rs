@@ -1,22 +1,26 @@
 //! The building blocks of transformers. All compute in `float32` or wider, whatever their inputs' dtype.
 
 mod attention;
+mod cuda_kernel;
 mod recurrent;
 mod rope;
 
-pub(crate) use attention::attend_in_bands;
 pub use attention::{AttentionOptions, Mask, scaled_dot_product_attention};
+pub(crate) use attention::{attend_in_bands, attention_gradient, gradient_in_bands};
+pub use cuda_kernel::{CudaKernel, CudaLaunch, TemplateValue, precompiled_cuda_kernel};
 pub use recurrent::gated_delta_update;
 pub use rope::{Frequencies, Rope, rope};
+use smallvec::SmallVec;
 use unipool_ir::{Dtype, Result, Tuple, ensure};
 
 use crate::Array;
 use crate::ops::{
-    add, astype, expand_dims, logsumexp, mean, multiply, rsqrt, square, squeeze, subtract, take_along_axis,
+    add, astype, expand_dims, logsumexp, mean, multiply, rsqrt, squeeze, subtract, take_along_axis,
 };
+use crate::plan::{Norm, Shortcut};
 
-/// `x` in the wide type, and the dtype of its norm with these `parameters`.
-fn prepare(op: &str, x: &Array, parameters: &[Option<&Array>]) -> Result<(Array, Dtype)> {
+/// The dtype of an operation along the last axis of `x` with these `parameters`.
+fn result_dtype(op: &str, x: &Array, parameters: [Option<&Array>; 2]) -> Result<Dtype> {
     ensure!(x.ndim() > 0, "[{op}] The input needs at least one axis.");
     let mut dtype = x.dtype();
     for parameter in parameters.iter().flatten() {
@@ -30,30 +34,38 @@ fn prepare(op: &str, x: &Array, parameters: &[Option<&Array>]) -> Result<(Array,
         dtype = dtype.promote(parameter.dtype());
     }
     ensure!(dtype.is_float(), "[{op}] Arrays of {dtype} are not supported.");
-    Ok((astype(x, dtype.widened())?, dtype))
+    Ok(dtype)
 }
 
-fn normalised(x: &Array, weight: Option<&Array>, eps: f64) -> Result<Array> {
-    let unit = multiply(x, rsqrt(add(mean(&square(x)?, -1, true)?, eps)?)?)?;
-    weight.map_or_else(|| Ok(unit.clone()), |weight| multiply(&unit, weight))
+fn normalise(x: &Array, centred: bool, [weight, bias]: [Option<&Array>; 2], eps: f64) -> Result<Array> {
+    let shortcut = Shortcut::Norm(Norm { centred, weighted: weight.is_some(), biased: bias.is_some(), eps });
+    let dtype = result_dtype(shortcut.name(), x, [weight, bias])?;
+    let inputs: SmallVec<[&Array; 3]> = [Some(x), weight, bias].into_iter().flatten().collect();
+    if let Some(result) = shortcut.record(dtype, &inputs)? {
+        return Ok(result);
+    }
+    let mut x = astype(x, dtype.widened())?;
+    if centred {
+        x = subtract(&x, mean(&x, -1, true)?)?;
+    }
+    x = multiply(&x, rsqrt(add(mean(&multiply(&x, &x)?, -1, true)?, eps)?)?)?;
+    x = weight.iter().try_fold(x, |x, &weight| multiply(x, weight))?;
+    astype(bias.iter().try_fold(x, |x, &bias| add(x, bias))?, dtype)
 }
 
 /// `x` over the root of the mean square of its last axis, times `weight`. It is one kernel.
 pub fn rms_norm(x: &Array, weight: Option<&Array>, eps: f64) -> Result<Array> {
-    let (wide, dtype) = prepare("rms_norm", x, &[weight])?;
-    astype(normalised(&wide, weight, eps)?, dtype)
+    normalise(x, false, [weight, None], eps)
 }
 
 /// `x` with mean zero and variance one along its last axis, times `weight`, plus `bias`. It is one kernel.
 pub fn layer_norm(x: &Array, weight: Option<&Array>, bias: Option<&Array>, eps: f64) -> Result<Array> {
-    let (wide, dtype) = prepare("layer_norm", x, &[weight, bias])?;
-    let scaled = normalised(&subtract(&wide, mean(&wide, -1, true)?)?, weight, eps)?;
-    astype(bias.map_or_else(|| Ok(scaled.clone()), |bias| add(&scaled, bias))?, dtype)
+    normalise(x, true, [weight, bias], eps)
 }
 
 /// `-log(softmax(logits)[target])` over the last axis, in `float32` or wider.
 pub fn cross_entropy(logits: &Array, targets: &Array) -> Result<Array> {
-    let (wide, _) = prepare("cross_entropy", logits, &[])?;
+    let wide = astype(logits, result_dtype("cross_entropy", logits, [None; 2])?.widened())?;
     let batch = &logits.shape()[..logits.ndim() - 1];
     ensure!(
         targets.shape() == batch,

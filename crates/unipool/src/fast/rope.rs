@@ -2,12 +2,14 @@
 
 use std::cell::RefCell;
 
+use smallvec::SmallVec;
 use unipool_ir::{Dtype, Result, Tuple, ensure};
 
 use crate::ops::{
     add, astype, concatenate, cos, flip, index_dtype, iota, multiply, narrow, negative, reciprocal,
     reshape_to, sin, stack,
 };
+use crate::plan::{Rotation, Shortcut};
 use crate::{Arg, Array, Number, Operand};
 
 /// How fast each pair of features turns.
@@ -46,11 +48,6 @@ impl Rope<'_> {
         let base = match self.frequencies {
             Frequencies::Base(base) => base,
             Frequencies::Periods(periods) => {
-                ensure!(
-                    periods.shape() == [pairs],
-                    "[rope] The frequencies must have shape ({pairs}), not {}.",
-                    Tuple(periods.shape())
-                );
                 let rates = reciprocal(astype(periods, Dtype::F32)?)?;
                 return stack(&[negative(&rates)?, rates], self.traditional.into());
             }
@@ -77,6 +74,20 @@ impl Rope<'_> {
         Ok(rates)
     }
 
+    /// The rotation of all features of one position as one node, if that can be had.
+    fn shortcut(&self, x: &Array, position: Option<f32>, positions: Option<&Array>) -> Result<Option<Array>> {
+        if x.shape()[x.ndim() - 2..] != [1, self.dims] {
+            return Ok(None);
+        }
+        let (rates, periods) = match self.frequencies {
+            Frequencies::Base(_) => (self.signed_rates()?, false),
+            Frequencies::Periods(periods) => (astype(periods, Dtype::F32)?, true),
+        };
+        let inputs: SmallVec<[&Array; 3]> = [x, &rates].into_iter().chain(positions).collect();
+        Shortcut::Rotation(Rotation { traditional: self.traditional, periods, position })
+            .record(x.dtype(), &inputs)
+    }
+
     fn pair_shape(&self) -> [usize; 2] {
         if self.traditional { [self.dims / 2, 2] } else { [2, self.dims / 2] }
     }
@@ -100,10 +111,18 @@ pub fn rope(x: &Array, settings: Rope, offset: impl Operand) -> Result<Array> {
         "[rope] The offset must be an integer, not {}.",
         offset.arg().dtype()
     );
+    if let Frequencies::Periods(periods) = settings.frequencies {
+        let (pairs, given) = (dims / 2, Tuple(periods.shape()));
+        ensure!(periods.shape() == [pairs], "[rope] The frequencies must have shape ({pairs}), not {given}.");
+    }
     let steps = || iota(length, 2, index_dtype(length));
     let positions = match offset.arg() {
         Arg::Number(Number::Int(offset)) if length == 1 => {
-            Array::constant((offset as f64 * settings.scale) as f32)?
+            let position = (offset as f64 * settings.scale) as f32;
+            match settings.shortcut(x, Some(position), None)? {
+                Some(turned) => return Ok(turned),
+                None => Array::constant(position)?,
+            }
         }
         Arg::Number(offset) => multiply(add(steps()?, offset)?, settings.scale)?,
         Arg::Array(offsets) => {
@@ -118,6 +137,9 @@ pub fn rope(x: &Array, settings: Rope, offset: impl Operand) -> Result<Array> {
             multiply(add(astype(steps()?, Dtype::F32)?, each)?, settings.scale)?
         }
     };
+    if let Some(turned) = settings.shortcut(x, None, Some(&positions))? {
+        return Ok(turned);
+    }
     let angles = multiply(positions, settings.signed_rates()?)?;
     let (cosines, sines) = (cos(&angles)?, sin(&angles)?);
     let turning = narrow(x, rank - 1, 0, dims)?;

@@ -6,10 +6,10 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 use unipool_ir::{Dtype, Kernel, Layout, Primitive, Result, Routine, Spec};
-use unipool_runtime::Tensor;
+use unipool_runtime::{Backend, Tensor};
 
 use super::Trace;
-use crate::plan::Function;
+use crate::plan::{Function, Shortcut};
 use crate::transforms::CustomRules;
 use crate::{Array, Device, Stream};
 
@@ -34,6 +34,9 @@ pub(crate) enum Op {
     Custom(Arc<CustomRules>),
     /// A compiled function.
     Call(Arc<Function>),
+    /// A composition as one node, which is cheaper to record and to plan. Like a call, it is made only where
+    /// no transform is looking, so it needs no rules.
+    Shortcut(Shortcut),
 }
 
 impl Op {
@@ -47,6 +50,7 @@ impl Op {
             Self::Output(_) => "output",
             Self::Custom(_) => "custom_function",
             Self::Call(_) => "compiled",
+            Self::Shortcut(shortcut) => shortcut.name(),
         }
         .to_owned()
     }
@@ -80,10 +84,12 @@ pub(crate) struct State {
 }
 
 impl Node {
+    #[inline]
     fn new(op: Op, spec: Spec, stream: Option<Stream>, inputs: &[&Array]) -> Self {
         let trace =
             inputs.iter().filter_map(|input| input.0.live_trace()).max_by_key(|trace| trace.id()).cloned();
-        let state = State { inputs: inputs.iter().map(|&input| input.clone()).collect(), tensor: None };
+        let mut state = State { inputs: SmallVec::with_capacity(inputs.len()), tensor: None };
+        inputs.iter().for_each(|&input| state.inputs.push(input.clone()));
         Self {
             op,
             spec,
@@ -107,7 +113,7 @@ impl Node {
 impl Drop for Node {
     /// Unlinks the nodes that only this one holds with a loop, since a chain can outgrow any stack.
     fn drop(&mut self) {
-        let mut orphans = std::mem::take(&mut self.state.get_mut().inputs);
+        let orphans = &mut self.state.get_mut().inputs;
         while let Some(Array(input)) = orphans.pop() {
             if let Some(mut node) = Arc::into_inner(input) {
                 orphans.append(&mut node.state.get_mut().inputs);
@@ -119,7 +125,7 @@ impl Drop for Node {
 impl Array {
     /// Records a primitive with one result on the current stream.
     pub(crate) fn apply(primitive: Primitive, inputs: &[&Array]) -> Result<Self> {
-        let specs: SmallVec<[&Spec; 3]> = inputs.iter().map(|input| &input.0.spec).collect();
+        let specs: SmallVec<[&Spec; 4]> = inputs.iter().map(|input| &input.0.spec).collect();
         let spec = primitive.infer(&specs)?.swap_remove(0);
         Ok(Self::record(Op::Primitive(primitive), spec, Some(Stream::current()?), inputs))
     }
@@ -139,17 +145,13 @@ impl Array {
     /// them. If not, the caller uses its composite form, which beats falling back to the CPU.
     pub(crate) fn try_kernel(routine: Routine, inputs: &[&Array]) -> Result<Option<Self>> {
         Trace::note_fixed_shape();
-        let (stream, kernel) = (Stream::current()?, Kernel::Routine(routine.clone()));
-        let Ok(result) = Self::apply(Primitive::Routine(routine), inputs) else { return Ok(None) };
-        let arrays = || inputs.iter().copied().chain([&result]);
-        let gpu = unipool_runtime::gpu().filter(|_| stream.device() != Device::Cpu);
-        let runs = arrays().all(|array| array.size() > 0)
-            && gpu.is_none_or(|gpu| {
-                let layouts: SmallVec<[Layout; 6]> =
-                    arrays().map(|array| Layout::contiguous(array.shape())).collect();
-                gpu.supports(&kernel, &arrays().map(Array::dtype).zip(&layouts).collect::<SmallVec<[_; 6]>>())
-            });
-        Ok(runs.then_some(result))
+        let Ok(result) = Self::apply(Primitive::Routine(routine.clone()), inputs) else { return Ok(None) };
+        Ok(has_kernel(routine, inputs, std::slice::from_ref(&result))?.then_some(result))
+    }
+
+    /// Whether a running transform may come to look at how it was made.
+    pub(crate) fn is_traced(&self) -> bool {
+        self.0.live_trace().is_some()
     }
 
     pub(crate) fn record(op: Op, spec: Spec, stream: Option<Stream>, inputs: &[&Array]) -> Self {
@@ -198,4 +200,20 @@ impl Array {
     pub(crate) fn tensor(&self) -> Option<Tensor> {
         self.0.state.lock().tensor.clone()
     }
+}
+
+/// Whether the current device can run `routine` on these arrays by itself.
+pub(crate) fn has_kernel(routine: Routine, inputs: &[&Array], results: &[Array]) -> Result<bool> {
+    let (device, arrays) = (Stream::current()?.device(), || inputs.iter().copied().chain(results));
+    let supports = |gpu: &dyn Backend| {
+        let mut layouts: SmallVec<[Layout; 6]> =
+            arrays().map(|array| Layout::contiguous(array.shape())).collect();
+        if let Routine::QuantizedMatmul(_) = routine {
+            [0, inputs.len()].into_iter().for_each(|rows| layouts[rows] = layouts[rows].as_matrix());
+        }
+        let operands: SmallVec<[_; 6]> = arrays().map(Array::dtype).zip(&layouts).collect();
+        gpu.supports(&Kernel::Routine(routine), &operands)
+    };
+    let gpu = unipool_runtime::gpu().filter(|_| device != Device::Cpu);
+    Ok(arrays().all(|array| array.size() > 0) && gpu.is_none_or(supports))
 }

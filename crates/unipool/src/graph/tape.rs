@@ -1,5 +1,6 @@
 //! A graph laid out flat, each node after its inputs. Evaluation and every transform start here.
 
+use std::cell::Cell;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -70,8 +71,13 @@ impl Tape {
     }
 
     fn walk(roots: &[&Array], is_leaf: &dyn Fn(&Node, bool) -> bool) -> Self {
-        let mut tape = Self::default();
-        let mut visited = FxHashMap::<usize, usize>::default();
+        thread_local! {
+            /// The steps and shared nodes of the walk before. Loops walk the like of it again.
+            static SIZES: Cell<[usize; 2]> = const { Cell::new([0; 2]) };
+        }
+        let [steps, shared] = SIZES.get().map(|size| size.min(1 << 14));
+        let mut tape = Self { steps: Vec::with_capacity(steps), roots: Vec::new() };
+        let mut visited = FxHashMap::<usize, usize>::with_capacity_and_hasher(shared, Default::default());
         let mut stack: Vec<Frame> = Vec::new();
         let open = |array: Array, shared: bool| {
             let state = array.0.state.lock();
@@ -93,7 +99,12 @@ impl Tape {
                     let shared = Arc::strong_count(&input.0) > 2 || matches!(input.0.op, Op::Output(_));
                     match shared.then(|| visited.get(&input.id())).flatten() {
                         Some(&index) => frame.step.inputs.push(index),
-                        None => stack.push(open(input, shared)),
+                        None => match open(input, shared) {
+                            Frame { step, .. } if step.is_leaf => {
+                                frame.step.inputs.push(tape.finish(step, shared, &mut visited));
+                            }
+                            inner => stack.push(inner),
+                        },
                     }
                 } else if let Some(Frame { step, shared, .. }) = stack.pop() {
                     let index = tape.finish(step, shared, &mut visited);
@@ -102,6 +113,7 @@ impl Tape {
             }
             tape.roots.push(visited[&root.id()]);
         }
+        SIZES.set([tape.steps.len(), visited.len()]);
         tape
     }
 

@@ -138,7 +138,8 @@ impl Template {
         let placeholders: Vec<Array> =
             specs.iter().map(|spec| scope.placeholder("compile", spec.clone())).collect();
         let results = function(&placeholders)?;
-        let tape = Tape::record(&super::lock(), &results, |node, _| scope.owns(node));
+        let mut tape = Tape::record(&super::lock(), &results, |node, _| scope.owns(node));
+        tape.steps.shrink_to_fit();
         let parameters: Vec<_> = specs.into_iter().zip(tape.find_leaves(&placeholders)).collect();
         let parameter_at = parameters
             .iter()
@@ -167,7 +168,9 @@ impl Template {
             Primitive::View(
                 View::Reshape(_) | View::Broadcast(_) | View::Slice(_) | View::Strided { .. },
             )
-            | Primitive::Routine(Routine::Partition { .. } | Routine::Conv(_) | Routine::Fft(_))
+            | Primitive::Routine(
+                Routine::Partition { .. } | Routine::Conv(_) | Routine::Fft(_) | Routine::Custom(_),
+            )
             | Primitive::Iota(..)
             | Primitive::SliceUpdate(_) => false,
             _ => true,

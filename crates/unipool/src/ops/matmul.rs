@@ -41,7 +41,11 @@ fn as_matrices(
 /// The matrix product over the last two axes; the others broadcast. A vector counts as a row on the left
 /// and as a column on the right.
 pub fn matmul(a: &Array, b: &Array) -> Result<Array> {
-    as_matrices("matmul", a, b, |a, b| product(Routine::Matmul { tf32: tf32() }, a, b, &[]))
+    let routine = Routine::Matmul { tf32: tf32() };
+    if a.dtype() == b.dtype() && a.dtype() != Dtype::Bool && a.ndim().min(b.ndim()) > 1 && a.size() > 0 {
+        return Array::apply(Primitive::Routine(routine), &[a, b]);
+    }
+    as_matrices("matmul", a, b, |a, b| product(routine, a, b, &[]))
 }
 
 /// `alpha * (a @ b) + beta * c`, where `c` broadcasts to the product. With `beta` zero, `c` is ignored.
@@ -124,26 +128,30 @@ pub fn gather_mm(a: &Array, b: &Array, left: Option<&Array>, right: Option<&Arra
         return matmul(a, b);
     }
     as_matrices("gather_mm", a, b, |a, b| {
-        let given_dtype =
-            left.or(right).map(Array::dtype).filter(|dtype| dtype.is_integer() && dtype.size() >= 4);
-        let prepare = |side: &Array, given: Option<&Array>| -> Result<(Array, Array)> {
-            let (batch, matrix) = side.shape().split_at(side.ndim() - 2);
-            let count = batch.iter().product();
-            let all = || reshape_to(&iota(count, 0, given_dtype.unwrap_or(index_dtype(count)))?, batch);
-            let indices = given.cloned().map_or_else(all, Ok)?;
-            if count == 0 && indices.size() > 0 {
-                return Err(unipool_ir::index_error(0, 0));
-            }
-            Ok((reshape_to(side, &[&[count], matrix].concat())?, indices))
-        };
-        let ((a, left), (b, right)) = (prepare(a, left)?, prepare(b, right)?);
-        product(
-            Routine::GatherMatmul { tf32: tf32() },
-            &a,
-            &b,
-            &broadcast_arrays(&common_indices(&[left, right])?)?,
-        )
+        let ([a, b], indices) = stacks_and_indices([a, b], [left, right])?;
+        product(Routine::GatherMatmul { tf32: tf32() }, &a, &b, &indices)
     })
+}
+
+/// Each side of a gathered product as one stack of matrices, and the indices with one shape and dtype.
+pub(crate) fn stacks_and_indices(
+    [a, b]: [&Array; 2],
+    [left, right]: [Option<&Array>; 2],
+) -> Result<([Array; 2], Vec<Array>)> {
+    let given_dtype =
+        left.or(right).map(Array::dtype).filter(|dtype| dtype.is_integer() && dtype.size() >= 4);
+    let prepare = |side: &Array, given: Option<&Array>| -> Result<(Array, Array)> {
+        let (batch, matrix) = side.shape().split_at(side.ndim() - 2);
+        let count = batch.iter().product();
+        let all = || reshape_to(&iota(count, 0, given_dtype.unwrap_or(index_dtype(count)))?, batch);
+        let indices = given.cloned().map_or_else(all, Ok)?;
+        if count == 0 && indices.size() > 0 {
+            return Err(unipool_ir::index_error(0, 0));
+        }
+        Ok((reshape_to(side, &[&[count], matrix].concat())?, indices))
+    };
+    let ((a, left), (b, right)) = (prepare(a, left)?, prepare(b, right)?);
+    Ok(([a, b], broadcast_arrays(&common_indices(&[left, right])?)?))
 }
 
 /// For each pair `(start, end)` in the last axis of `segments`, `a[:, start..end] @ b[start..end]`.

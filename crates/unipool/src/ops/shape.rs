@@ -3,6 +3,7 @@
 use unipool_ir::{
     AxisSet, Dtype, Layout, MAX_RANK, Primitive, Result, Shape, Slice, Tuple, View, ensure, error,
 };
+use unipool_runtime::Tensor;
 
 use super::axes::resolve_set;
 use super::{Axes, resolve_axis};
@@ -20,7 +21,16 @@ pub(crate) fn reshape_to(a: &Array, shape: &[usize]) -> Result<Array> {
 
 pub(crate) fn permute(a: &Array, order: impl IntoIterator<Item = usize>) -> Result<Array> {
     let order: Shape = order.into_iter().collect();
-    if order.iter().copied().eq(0..a.ndim()) { Ok(a.clone()) } else { view_as(a, View::Transpose(order)) }
+    if order.iter().copied().eq(0..a.ndim()) {
+        return Ok(a.clone());
+    }
+    // Layers transpose their weights at every call, which need not cost the planner a step.
+    let is_ordering =
+        order.len() == a.ndim() && order.iter().copied().collect::<AxisSet>() == AxisSet::all(a.ndim());
+    match (is_ordering && !a.is_traced()).then(|| a.tensor()).flatten() {
+        Some(tensor) => Ok(Array::from_tensor(Tensor { layout: tensor.layout.pick(order), ..tensor })),
+        None => view_as(a, View::Transpose(order)),
+    }
 }
 
 pub(crate) fn squeeze_set(a: &Array, axes: AxisSet) -> Result<Array> {

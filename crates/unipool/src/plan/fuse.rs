@@ -10,7 +10,7 @@ use unipool_ir::{AxisSet, Primitive};
 use unipool_runtime::Limits;
 
 use super::prune::{Graph, Role};
-use super::{Extent, Lane, Task, Work, lower};
+use super::{Extent, Lane, Norm, Task, Work, lower};
 
 const CPU_LIMITS: Limits = Limits { operands: 16, instructions: 96 };
 /// The most steps that are computed a second time to save storing a value.
@@ -25,7 +25,7 @@ pub(super) struct Domain<'a> {
 
 impl Domain<'_> {
     /// Whether one thread or block a row, passing over it several times, is a good way to run it.
-    fn allows_revisits(self) -> bool {
+    pub(super) fn allows_revisits(self) -> bool {
         let kept = self.shape.len() - self.reduced.len();
         let [rows, length] =
             [&self.shape[..kept], &self.shape[kept..]].map(|axes| axes.iter().product::<usize>());
@@ -36,7 +36,7 @@ impl Domain<'_> {
 pub(super) struct Group<'a> {
     pub(super) domain: Domain<'a>,
     /// In an order in which they can be computed.
-    pub(super) members: Vec<(usize, Extent)>,
+    pub(super) members: SmallVec<[(usize, Extent); 2]>,
     pub(super) outputs: SmallVec<[usize; 2]>,
     lane: Option<Lane>,
     /// What it loads; a step may be loaded once for each extent.
@@ -72,16 +72,20 @@ pub(super) fn make_tasks(graph: &Graph, lanes: &[Option<Lane>]) -> Vec<Task> {
     (0..fuser.groups.len()).for_each(|group| fuser.close(group));
     let mut lowering = lower::Lowering::new(graph);
     let task = |slot: &Slot| match *slot {
-        Slot::Step(index) => {
-            Some(Task { lane: lanes[index], inputs: graph.inputs[index].to_vec(), work: Work::Step(index) })
-        }
+        Slot::Step(index) => Some(Task {
+            lane: lanes[index],
+            inputs: SmallVec::from_slice(&graph.inputs[index]),
+            work: Work::Step(index),
+        }),
         Slot::Group(group) => {
             let group = &fuser.groups[group];
             let (inputs, work) = (!group.outputs.is_empty()).then(|| lowering.lower(group))?;
-            Some(Task { lane: group.lane, inputs, work: Work::Fused(work) })
+            Some(Task { lane: group.lane, inputs, work: Work::Fused(Box::new(work)) })
         }
     };
-    fuser.schedule.iter().filter_map(task).collect()
+    let mut tasks = Vec::with_capacity(fuser.schedule.len());
+    tasks.extend(fuser.schedule.iter().filter_map(task));
+    tasks
 }
 
 impl<'a> Fuser<'a> {
@@ -155,6 +159,13 @@ impl<'a> Fuser<'a> {
             return (Domain { shape, reduced: axes }, Extent::Row { keepdims }, Extent::Point);
         }
         let shape = &self.graph.spec(index).shape[..];
+        if self.graph.norm(index).is_some() {
+            return (
+                Domain { shape, reduced: AxisSet::EMPTY.with(shape.len() - 1) },
+                Extent::Point,
+                Extent::Point,
+            );
+        }
         for &input in &self.graph.inputs[index] {
             let Some((group, own)) = self.open_home(input) else { continue };
             let domain = self.groups[group].domain;
@@ -210,7 +221,7 @@ impl<'a> Fuser<'a> {
         let group = &mut self.groups[target];
         group.domain = domain;
         group.members.push((index, extent));
-        group.instructions += 1;
+        group.instructions += self.graph.norm(index).map_or(1, |_| Norm::INSTRUCTIONS);
         group.live.push(index);
         group.live.retain(|member| self.graph.wanted[*member] || self.unread[*member] > 0);
         // Closing early frees the group's inputs early.
@@ -224,7 +235,8 @@ impl<'a> Fuser<'a> {
         let on_gpu = self.lanes[index].is_some_and(|lane| lane.is_gpu());
         let limits = unipool_runtime::gpu().filter(|_| on_gpu).map_or(CPU_LIMITS, |gpu| gpu.info().limits);
         let inputs = &self.graph.inputs[index];
-        let (mut operands, mut instructions) = (inputs.len() + 1, inputs.len() + 1);
+        let (mut operands, mut instructions) =
+            (inputs.len() + 1, inputs.len() + self.graph.norm(index).map_or(1, |_| Norm::INSTRUCTIONS));
         let mut joined = SmallVec::new();
         for (id, _) in inputs.iter().filter_map(|&input| self.open_home(input)) {
             let group = &self.groups[id];

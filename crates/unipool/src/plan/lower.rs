@@ -42,11 +42,13 @@ impl<'a> Lowering<'a> {
     }
 
     /// The steps that the kernel loads, and the kernel.
-    pub(super) fn lower(&mut self, group: &Group) -> (Vec<usize>, FusedWork) {
+    pub(super) fn lower(&mut self, group: &Group) -> (SmallVec<[usize; 4]>, FusedWork) {
         let members = self.needed_members(group);
-        let reduces = members.iter().any(|(_, extent)| *extent != Extent::Point);
+        let reduces = members
+            .iter()
+            .any(|&(index, extent)| extent != Extent::Point || self.graph.norm(index).is_some());
         let mut emitter = Emitter { builder: ProgramBuilder::default(), loads: SmallVec::new() };
-        let mut outputs = Vec::with_capacity(group.outputs.len());
+        let mut outputs = SmallVec::new();
         for &(index, extent) in &members {
             let value = self.emit(&mut emitter, group, index, extent);
             self.marks[index] = Mark::Emitted(value);
@@ -65,7 +67,7 @@ impl<'a> Lowering<'a> {
         )
     }
 
-    fn needed_members(&mut self, group: &Group) -> Vec<(usize, Extent)> {
+    fn needed_members(&mut self, group: &Group) -> SmallVec<[(usize, Extent); 8]> {
         group.members.iter().for_each(|&(index, _)| self.marks[index] = Mark::Dead);
         group.outputs.iter().for_each(|&index| self.marks[index] = Mark::Needed);
         for &(index, _) in group.members.iter().rev() {
@@ -82,6 +84,12 @@ impl<'a> Lowering<'a> {
 
     fn emit(&self, emitter: &mut Emitter, group: &Group, index: usize, extent: Extent) -> Value {
         let dtype = self.graph.spec(index).dtype;
+        if let Some(norm) = self.graph.norm(index) {
+            let inputs = self.graph.inputs[index].iter();
+            let inputs: SmallVec<[Value; 3]> =
+                inputs.map(|&input| self.operand(emitter, group, input, extent)).collect();
+            return norm.emit(&mut emitter.builder, &inputs, self.graph.spec(index));
+        }
         let mut input = |place: usize, extent| {
             let value = self.operand(emitter, group, self.graph.inputs[index][place], extent);
             // The edge may lead past a cast.
@@ -129,7 +137,7 @@ impl<'a> Lowering<'a> {
 }
 
 /// Folds in the wide type, and divides a mean before narrowing it.
-fn reduce(
+pub(super) fn reduce(
     builder: &mut ProgramBuilder,
     reduction: Reduction,
     value: Value,

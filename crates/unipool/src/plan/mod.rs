@@ -9,12 +9,15 @@ mod place;
 mod prune;
 mod routine;
 mod run;
+mod shortcut;
 
 pub use eval::{Pending, async_eval, eval, schedule};
 pub use explain::explain;
 pub(crate) use function::Function;
 pub(crate) use run::copy_on;
 use rustc_hash::FxHashMap;
+pub(crate) use shortcut::{Norm, Rotation, Shortcut};
+use smallvec::SmallVec;
 use unipool_ir::{Fused, Result};
 use unipool_runtime::Residence;
 
@@ -33,23 +36,23 @@ pub(crate) struct Plan {
 struct Task {
     lane: Option<Lane>,
     /// The steps that it reads.
-    inputs: Vec<usize>,
+    inputs: SmallVec<[usize; 4]>,
     work: Work,
 }
 
 enum Work {
     /// One step by itself.
     Step(usize),
-    Fused(FusedWork),
+    Fused(Box<FusedWork>),
 }
 
 struct FusedWork {
     kernel: Fused,
     /// How each input lines up with the kernel's space.
-    inputs: Vec<Extent>,
-    outputs: Vec<(usize, Extent)>,
+    inputs: SmallVec<[Extent; 8]>,
+    outputs: SmallVec<[(usize, Extent); 2]>,
     /// The steps that it computes.
-    members: Vec<usize>,
+    members: SmallVec<[usize; 4]>,
 }
 
 /// Which part of a fused kernel's space an array covers.

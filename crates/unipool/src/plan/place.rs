@@ -133,7 +133,9 @@ impl Model<'_> {
                     product(a.shape[a.shape.len() - 1])
                 }
                 (Routine::Conv(_), Some((_, weight)), _) => product(weight.size() / weight.shape[0].max(1)),
-                (Routine::QuantizedMatmul(_), _, Some((_, x))) => product(x.shape[1]),
+                (Routine::QuantizedMatmul(_) | Routine::GatherQuantizedMatmul(_), _, Some((_, x))) => {
+                    product(x.shape[x.shape.len() - 1])
+                }
                 (Routine::Attention(_), ..) => product(2 * graph.spec(graph.inputs[index][1]).shape[2]),
                 // The CPU runs these in any case.
                 (Routine::Linalg(_), ..) if std::ptr::eq(rates, &self.rates[1]) => return f64::INFINITY,

@@ -3,6 +3,7 @@
 use smallvec::SmallVec;
 use unipool_ir::{Primitive, Result, Spec, View, error};
 
+use super::{Norm, Shortcut};
 use crate::graph::{Op, Tape};
 
 /// What the planner can do with a step.
@@ -54,6 +55,10 @@ impl<'a> Graph<'a> {
         step.node().primitive().filter(|_| !step.is_leaf)
     }
 
+    pub(super) fn norm(&self, index: usize) -> Option<&'a Norm> {
+        if let Op::Shortcut(Shortcut::Norm(norm)) = self.tape.steps[index].op()? { Some(norm) } else { None }
+    }
+
     fn link(&mut self, index: usize) -> Result<()> {
         let step = &self.tape.steps[index];
         let alias = self.alias(index);
@@ -71,6 +76,7 @@ impl<'a> Graph<'a> {
                 Primitive::Reduce { .. } => Role::Reduction,
                 _ => Role::Alone,
             },
+            Some(Op::Shortcut(Shortcut::Norm(_))) => Role::Reduction,
             Some(_) => Role::Alone,
         };
         let broadcasts = matches!(role, Role::Elementwise | Role::Reduction);

@@ -19,14 +19,27 @@ impl Launcher<'_> {
                     |(place, input)| if place < 2 { self.matrices(input) } else { self.contiguous(input) };
                 inputs.into_iter().enumerate().map(prepare).collect()
             }
-            Routine::Attention(settings) => {
-                let prepare = |(place, input): (usize, Tensor)| match place {
-                    ..3 if input.layout.strides[3] == 1 => input,
-                    3 if settings.masked => input,
-                    _ => self.contiguous(input),
+            Routine::Attention(settings) | Routine::AttentionGradient(settings) => {
+                let lines = if let Routine::Attention(_) = routine { 3 } else { 5 };
+                let prepare = |(place, input): (usize, Tensor)| {
+                    let is_ready = if place < lines {
+                        input.layout.strides[3] == 1
+                    } else {
+                        place == lines && settings.masked
+                    };
+                    if is_ready { input } else { self.contiguous(input) }
                 };
                 inputs.into_iter().enumerate().map(prepare).collect()
             }
+            Routine::QuantizedMatmul(_) => {
+                for input in inputs.iter_mut().filter(|input| !input.layout.is_contiguous()) {
+                    *input = self.copy(input, None);
+                }
+                (inputs[0].layout, outputs[0].layout) =
+                    (inputs[0].layout.as_matrix(), outputs[0].layout.as_matrix());
+                inputs
+            }
+            Routine::Custom(kernel) if !kernel.contiguous => inputs,
             Routine::Gather(_) => {
                 broadcast_indices(&mut inputs[1..]);
                 inputs
@@ -58,7 +71,16 @@ impl Launcher<'_> {
         copy.with_layout(copy.layout.broadcast(shape))
     }
 
-    fn matmul_operands(&mut self, inputs: Tensors, output: &mut Layout) -> Tensors {
+    fn matmul_operands(&mut self, mut inputs: Tensors, output: &mut Layout) -> Tensors {
+        // What a linear layer does, without the work that batches need.
+        if let [rows, weights] = &mut inputs[..]
+            && weights.layout.shape.len() == 2
+            && weights.layout.matrix_order().is_some()
+            && rows.layout.is_contiguous()
+        {
+            (rows.layout, *output) = (rows.layout.as_matrix(), output.as_matrix());
+            return inputs;
+        }
         let mut inputs: Tensors = inputs.into_iter().map(|input| self.matrices(input)).collect();
         let batch = output.shape.len() - 2;
         for Tensor { layout, .. } in &mut inputs {

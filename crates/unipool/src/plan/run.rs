@@ -4,16 +4,29 @@ use smallvec::SmallVec;
 use unipool_ir::{Fused, Kernel, Layout, Primitive, Slice, Spec, StorageMode, View};
 use unipool_runtime::{Batch, Tensor};
 
-use super::{Extent, FusedWork, Lane, Plan, Work};
+use super::{Extent, FusedWork, Lane, Plan, Shortcut, Work};
 use crate::graph::{Op, Tape};
 
-pub(super) type Tensors = SmallVec<[Tensor; 2]>;
+pub(super) type Tensors = SmallVec<[Tensor; 4]>;
 
 impl Plan {
     /// `values` holds the leaves on entry, and the wanted steps on return.
     pub(super) fn run(&self, tape: &Tape, values: &mut [Option<Tensor>], batch: &mut Batch) {
         let mut uses = self.uses.clone();
         for task in &self.tasks {
+            // Half of all tasks are views, and most of those can take over the tensor that they look at.
+            if let (&Work::Step(index), &[input]) = (&task.work, &task.inputs[..])
+                && let Some(Primitive::View(view)) = tape.steps[index].node().primitive()
+                && let (spec, Some(tensor)) = (&tape.steps[index].node().spec, &mut values[input])
+                && uses[input] == 1
+                && spec.dtype == tensor.dtype
+                && spec.size() > 0
+                && let Some(layout) = view.apply(&tensor.layout, tensor.dtype, spec)
+            {
+                (tensor.layout, uses[input]) = (layout, 0);
+                values[index] = values[input].take().filter(|_| uses[index] > 0);
+                continue;
+            }
             // The last reader gets the tensor itself, and so may find that it can overwrite it.
             let read = |&input: &usize| {
                 uses[input] -= 1;
@@ -88,6 +101,7 @@ impl Launcher<'_> {
                 output
             }
             Op::Primitive(Primitive::Routine(routine)) => return self.routine(routine, inputs, &specs),
+            Op::Shortcut(Shortcut::Rotation(rotation)) => self.rotate(rotation, inputs, spec),
             Op::Primitive(Primitive::View(view)) => self.view(view, &inputs[0], spec),
             Op::Primitive(Primitive::Contiguous { allow_column_major }) => {
                 let Tensor { layout, buffer, .. } = &inputs[0];
@@ -158,7 +172,7 @@ impl Launcher<'_> {
         output
     }
 
-    fn copy_into(&mut self, from: &Tensor, to: &Tensor) {
+    pub(super) fn copy_into(&mut self, from: &Tensor, to: &Tensor) {
         let (inputs, outputs) =
             ([from.with_layout(from.layout.broadcast(&to.layout.shape))], std::slice::from_ref(to));
         if to.layout.size() == 0 {

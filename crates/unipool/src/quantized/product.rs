@@ -1,13 +1,18 @@
 //! Products with quantized weights.
 
+use std::borrow::Cow;
+
+use smallvec::SmallVec;
 use unipool_ir::{Dtype, Result, Routine, ensure};
 
 use super::{Format, Quantized, quantize};
-use crate::Array;
-use crate::ops::{self, astype, flatten, gather_mm, matmul, matrix_transpose, reshape_to, take};
+use crate::ops::{
+    self, astype, flatten, gather_mm, matmul, matrix_transpose, reshape_to, stacks_and_indices, take,
+};
 use crate::transforms::{CustomRules, Tree, checkpoint, custom_function};
+use crate::{Arg, Array, Device, Stream};
 
-/// Beyond this many rows it pays to decode the weights once, and multiply as usual.
+/// Beyond this many rows it pays the CPU to decode the weights once, and multiply as usual.
 const FEW_ROWS: usize = 8;
 
 impl Tree for Quantized {
@@ -44,22 +49,36 @@ fn with_values(
     })(&(x.clone(), w.clone()))
 }
 
+impl Quantized {
+    /// Its parts as a kernel takes them, beside rows of `dtype`.
+    fn operands(&self, dtype: Dtype) -> Result<SmallVec<[Cow<'_, Array>; 3]>> {
+        let mut parts: SmallVec<_> = [&self.packed, &self.scales].into_iter().map(Cow::Borrowed).collect();
+        if let Some(biases) = &self.biases {
+            parts[1] = Arg::Array(&self.scales).cast(dtype)?;
+            parts.push(Arg::Array(biases).cast(dtype)?);
+        }
+        Ok(parts)
+    }
+
+    /// The transposed values of what [`Quantized::operands`] gave.
+    fn decoded(format: Format, parts: &[Array], dtype: Dtype) -> Result<Array> {
+        let (packed, scales, biases) = (parts[0].clone(), parts[1].clone(), parts.get(2).cloned());
+        matrix_transpose(
+            &Self { format, packed, scales, biases, global_scale: None }.dequantize(Some(dtype))?,
+        )
+    }
+}
+
 /// `x @ wᵀ`, or without `transpose` `x @ w`. Gradients reach `x`, and affine scales and biases.
 pub fn quantized_matmul(x: &Array, w: &Quantized, transpose: bool) -> Result<Array> {
     let dtype = product_dtype("quantized_matmul", x, w)?;
-    let (outer, inner) = x.shape().split_at(x.ndim().saturating_sub(1));
-    let rows: usize = outer.iter().product();
-    if transpose && rows <= FEW_ROWS && w.global_scale.is_none() {
-        let x = astype(reshape_to(x, &[&[rows], inner].concat())?, dtype)?;
-        let affine = w.biases.iter().flat_map(|biases| [&w.scales, biases]).map(|part| astype(part, dtype));
-        let affine = affine.collect::<Result<Vec<_>>>()?;
-        let inputs: Vec<&Array> = [&x, &w.packed]
-            .into_iter()
-            .chain(&affine)
-            .chain(affine.is_empty().then_some(&w.scales))
-            .collect();
+    let rows: usize = x.shape().iter().rev().skip(1).product();
+    let on_gpu = Stream::current()?.device() == Device::Gpu;
+    if transpose && (on_gpu || rows <= FEW_ROWS) && w.global_scale.is_none() && w.packed.ndim() == 2 {
+        let (x, weights) = (Arg::Array(x).cast(dtype)?, w.operands(dtype)?);
+        let inputs: SmallVec<[&Array; 4]> = [&x].into_iter().chain(&weights).map(|input| &**input).collect();
         if let Some(product) = Array::try_kernel(Routine::QuantizedMatmul(w.format), &inputs)? {
-            return reshape_to(&product, &[outer, &product.shape()[1..]].concat());
+            return Ok(product);
         }
     }
     with_values(x, w, dtype, transpose, matmul)
@@ -67,11 +86,31 @@ pub fn quantized_matmul(x: &Array, w: &Quantized, transpose: bool) -> Result<Arr
 
 /// The composite form of [`Routine::QuantizedMatmul`].
 pub(crate) fn decode_and_multiply(format: Format, inputs: &[Array]) -> Result<Array> {
-    let (x, packed, scales, biases) =
-        (&inputs[0], inputs[1].clone(), inputs[2].clone(), inputs.get(3).cloned());
-    let values =
-        Quantized { format, packed, scales, biases, global_scale: None }.dequantize(Some(x.dtype()))?;
-    matmul(x, &matrix_transpose(&values)?)
+    matmul(&inputs[0], &Quantized::decoded(format, &inputs[1..], inputs[0].dtype())?)
+}
+
+/// The composite form of [`Routine::GatherQuantizedMatmul`].
+pub(crate) fn decode_and_gather(format: Format, inputs: &[Array]) -> Result<Array> {
+    let values = Quantized::decoded(format, &inputs[3..], inputs[0].dtype())?;
+    gather_mm(&inputs[0], &values, Some(&inputs[1]), Some(&inputs[2]))
+}
+
+/// [`gather_qmm`] straight from the packed weights, if they are read few enough times for that to pay.
+fn gather_packed(
+    x: &Array,
+    w: &Quantized,
+    indices: [Option<&Array>; 2],
+    dtype: Dtype,
+) -> Result<Option<Array>> {
+    let ([x, packed], indices) = stacks_and_indices([x, &w.packed], indices)?;
+    if x.shape()[1] > FEW_ROWS || indices[0].size() > FEW_ROWS * packed.shape()[0] {
+        return Ok(None);
+    }
+    let mut inputs = [vec![astype(x, dtype)?], indices].concat();
+    for part in w.operands(dtype)? {
+        inputs.push(reshape_to(&part, &[&packed.shape()[..2], &part.shape()[part.ndim() - 1..]].concat())?);
+    }
+    Array::try_kernel(Routine::GatherQuantizedMatmul(w.format), &inputs.iter().collect::<Vec<_>>())
 }
 
 /// [`gather_mm`] with quantized weights, which `transpose` applies to.
@@ -83,6 +122,13 @@ pub fn gather_qmm(
     transpose: bool,
 ) -> Result<Array> {
     let dtype = product_dtype("gather_qmm", x, w)?;
+    if transpose
+        && x.ndim() >= 2
+        && w.global_scale.is_none()
+        && let Some(product) = gather_packed(x, w, [left, right], dtype)?
+    {
+        return Ok(product);
+    }
     let matrices: usize = w.packed.shape()[..w.packed.ndim() - 2].iter().product();
     let Some(chosen) = right.filter(|right| right.size() < matrices && w.packed.ndim() > 2) else {
         return with_values(x, w, dtype, transpose, |x, values| gather_mm(x, values, left, right));

@@ -4,11 +4,11 @@ use unipool_ir::Result;
 
 use super::{Batched, Call, Derivatives, Rules};
 use crate::Array;
-use crate::ops::depends;
+use crate::ops::{depends, zeros_like};
 use crate::transforms::{jvp, map_flat, vjp};
 
-/// The routine's one result, from its inputs, in other primitives.
-pub(super) struct Composite<'a>(pub(super) &'a dyn Fn(&[Array]) -> Result<Array>);
+/// The routine's results, from its inputs, in other primitives.
+pub(super) struct Composite<'a>(pub(super) &'a dyn Fn(&[Array]) -> Result<Vec<Array>>);
 
 impl Composite<'_> {
     /// The composite as a function of the `chosen` inputs alone, and those inputs.
@@ -16,7 +16,7 @@ impl Composite<'_> {
         &self,
         inputs: &[Array],
         chosen: &[bool],
-    ) -> (impl Fn(&Derivatives) -> Result<Array>, Derivatives) {
+    ) -> (impl Fn(&Derivatives) -> Result<Vec<Array>>, Derivatives) {
         let function = move |given: &Derivatives| {
             (self.0)(
                 &given
@@ -34,19 +34,21 @@ impl Rules for Composite<'_> {
     fn jvp(&self, call: &Call, tangents: &[Option<Array>]) -> Result<Derivatives> {
         let chosen: Vec<bool> = tangents.iter().map(Option::is_some).collect();
         let (function, primals) = self.restricted(call.inputs, &chosen);
-        Ok(vec![Some(jvp(function, &primals, &tangents.to_vec())?.1)])
+        Ok(jvp(function, &primals, &tangents.to_vec())?.1.into_iter().map(Some).collect())
     }
 
     fn vjp(&self, call: &Call, cotangents: &[Option<Array>], wanted: &[bool]) -> Result<Derivatives> {
-        let Some(cotangent) = &cotangents[0] else { return Ok(Vec::new()) };
+        let or_zeros =
+            |(given, output): (&Option<Array>, _)| given.clone().map_or_else(|| zeros_like(output), Ok);
+        let cotangents = cotangents.iter().zip(call.outputs).map(or_zeros).collect::<Result<Vec<_>>>()?;
         // The composite's intermediates are large, so they are not made before they can be used.
-        let inputs = depends(call.inputs, std::slice::from_ref(cotangent))?;
+        let inputs = depends(call.inputs, &cotangents)?;
         let (function, primals) = self.restricted(&inputs, wanted);
-        Ok(vjp(function, &primals, cotangent)?.1)
+        Ok(vjp(function, &primals, &cotangents)?.1)
     }
 
     fn vmap(&self, inputs: &[Batched], size: usize) -> Result<Vec<Array>> {
-        let results = map_flat(Box::new(|inputs| Ok(vec![(self.0)(inputs)?])), inputs, size)?;
+        let results = map_flat(Box::new(self.0), inputs, size)?;
         results.iter().map(|result| result.spread(size)).collect()
     }
 }

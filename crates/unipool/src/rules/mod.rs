@@ -4,6 +4,7 @@
 //! or dtypes: the transform fits each derivative to the array that it belongs to. On complex numbers a
 //! vjp is the adjoint of the jvp, so it conjugates its factors.
 
+mod attention;
 mod composite;
 mod elementwise;
 mod indexing;
@@ -18,8 +19,9 @@ mod structure;
 
 use unipool_ir::{AxisSet, Primitive, Result, Routine, error};
 
-use crate::Array;
+use self::composite::Composite;
 use crate::ops::{add, broadcast_to, expand_set, zeros_like};
+use crate::{Array, fast, quantized};
 
 /// A derivative for each of some arrays; `None` is zero.
 pub(crate) type Derivatives = Vec<Option<Array>>;
@@ -70,12 +72,17 @@ pub(crate) fn with_rules<T>(primitive: &Primitive, work: impl FnOnce(&dyn Rules)
             Routine::Matmul { .. } | Routine::GatherMatmul { .. } | Routine::SegmentedMatmul { .. } => {
                 work(&matmul::Product(routine))
             }
-            Routine::Attention(ref settings) => {
-                work(&composite::Composite(&|inputs| crate::fast::attend_in_bands(settings, inputs)))
+            Routine::Attention(ref settings) => work(settings),
+            Routine::AttentionGradient(ref settings) => {
+                work(&Composite(&|inputs| fast::gradient_in_bands(settings, inputs)))
             }
             Routine::QuantizedMatmul(format) => {
-                work(&composite::Composite(&|inputs| crate::quantized::decode_and_multiply(format, inputs)))
+                work(&Composite(&|inputs| Ok(vec![quantized::decode_and_multiply(format, inputs)?])))
             }
+            Routine::GatherQuantizedMatmul(format) => {
+                work(&Composite(&|inputs| Ok(vec![quantized::decode_and_gather(format, inputs)?])))
+            }
+            Routine::Custom(_) => Err(no_rules(primitive)),
             Routine::Gather(axes) => work(&indexing::Gather(axes)),
             Routine::Scatter { axes, combine } => work(&indexing::Scatter { axes, combine }),
             Routine::Scan { op, axis, reverse, inclusive } => {

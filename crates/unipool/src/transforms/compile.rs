@@ -223,9 +223,12 @@ impl<M> Entry<M> {
         };
         let used: Vec<&Array> =
             template.used_parameters().map(|(parameter, _)| &arguments[parameter]).collect();
-        let specs =
-            template.tape.roots.iter().map(|&root| template.tape.steps[root].array.spec().clone()).collect();
-        let mut results = Array::record_joint(Op::Call(function.clone()), specs, None, &used);
+        let (op, spec) =
+            (Op::Call(function.clone()), |&root: &usize| template.tape.steps[root].array.spec().clone());
+        let mut results = match &template.tape.roots[..] {
+            [only] => vec![Array::record(op, spec(only), None, &used)],
+            roots => Array::record_joint(op, roots.iter().map(spec).collect(), None, &used),
+        };
         // An argument that is handed back stays the array that it is, and waits for nothing.
         for (result, &root) in results.iter_mut().zip(&template.tape.roots) {
             if let Some(&parameter) = template.parameter_at.get(&root) {

@@ -4,10 +4,11 @@
 //! that header, and the elements of each constant; all little-endian.
 
 use serde::{Deserialize, Serialize};
-use unipool_ir::{Primitive, Result, Spec, bail, ensure, error};
+use unipool_ir::{Primitive, Result, Routine, Spec, bail, ensure, error};
 
 use super::compile::TraceCache;
 use crate::Array;
+use crate::fast::{attention_gradient, gradient_in_bands};
 use crate::graph::{Op, Template, TraceScope};
 use crate::io::{Input, Output, Reader, write_elements};
 
@@ -66,7 +67,15 @@ impl Trace {
         };
         let mut values = [inputs, &pick(constants, &self.constants)?].concat();
         for (primitive, inputs) in &self.operations {
-            values.extend(crate::rules::apply_to(primitive.clone(), &pick(&values, inputs)?)?);
+            let inputs = pick(&values, inputs)?;
+            values.extend(match primitive {
+                // The device that it was exported on had a kernel, which this one may lack.
+                Primitive::Routine(Routine::AttentionGradient(settings)) => {
+                    attention_gradient(settings, &inputs)?
+                        .map_or_else(|| gradient_in_bands(settings, &inputs), Ok)?
+                }
+                _ => crate::rules::apply_to(primitive.clone(), &inputs)?,
+            });
         }
         pick(&values, &self.outputs)
     }
@@ -130,6 +139,9 @@ impl Exporter {
                 let Op::Primitive(primitive) = &tape.steps[index].node().op else {
                     return Ok(inputs[inputs.len() - results..].to_vec());
                 };
+                if let Primitive::Routine(Routine::Custom(kernel)) = primitive {
+                    bail!("[export_function] The custom kernel {} cannot be saved.", kernel.entry);
+                }
                 operations.push((primitive.clone(), inputs));
                 count += results;
                 Ok((count - results..count).collect())
