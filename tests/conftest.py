@@ -10,6 +10,7 @@ import pytest
 
 import unipool.core as mx
 from support import missing, require
+from unipool import pool
 
 # Results are compared with float64, which TF32's ten bits of mantissa would not bear.
 os.environ.setdefault("MLX_ENABLE_TF32", "0")
@@ -46,6 +47,14 @@ def gpu(cpu_by_default):
     """Runs the test with the GPU as the default device."""
     mx.set_default_device(find_gpu())
     return mx.gpu
+
+
+@pytest.fixture
+def cuda(gpu):
+    """Runs the test only where the GPU is NVIDIA's, through CUDA, with the counters at zero."""
+    if mx.device_info()["api"] != "cuda":
+        pytest.skip("needs CUDA")
+    pool.reset_stats()
 
 
 @pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])

@@ -12,13 +12,6 @@ MEBIBYTE = 1 << 20
 
 
 @pytest.fixture
-def cuda(gpu):
-    if mx.device_info()["api"] != "cuda":
-        pytest.skip("needs CUDA")
-    pool.reset_stats()
-
-
-@pytest.fixture
 def card(cuda):
     if mx.device_info()["unified_memory"]:
         pytest.skip("needs a discrete card")
@@ -218,3 +211,25 @@ def test_fourier_transforms(cuda, shape, axes):
     agree(lambda x: [mx.fft.rfftn(x, axes=axes), mx.fft.rfft(x.flatten()[1:])], real, roundings=32)
     # The spectrum is not that of a real signal, so this also shows what is ignored.
     agree(lambda x: mx.fft.irfftn(x, lengths, axes), spectrum, roundings=32)
+
+
+def test_a_loop_that_is_replayed_as_a_graph_sees_its_new_arguments(cuda):
+    def work(xp, x, step):
+        for shift in range(150):
+            x = xp.concatenate([x[1:], x[:1]]) * 3 + (step + shift)
+        return x
+
+    results = [work(mx, mx.arange(5 + 300 * step), step) for step in range(12)]
+    for result in results:
+        mx.async_eval(result)
+    for step, result in enumerate(results):
+        same(result, work(np, np.arange(5 + 300 * step, dtype=np.int32), step))
+
+
+def test_cleared_memory_is_there_for_pytorch(torch):
+    free = torch.cuda.mem_get_info()[0]
+    blocks = [mx.zeros(free // 200, mx.uint8) + 1 for _ in range(20)]
+    mx.eval(blocks)
+    del blocks
+    mx.clear_cache()
+    assert torch.cuda.mem_get_info()[0] > 0.92 * free

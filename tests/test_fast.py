@@ -99,6 +99,9 @@ SHAPES = [
     (2, 2, 100, 30, 80, 80),
     (1, 1, 600, 600, 24, 24),
     (2, 1, 5, 9, 300, 16),
+    (6, 2, 13, 450, 72, 40),
+    (3, 1, 300, 530, 128, 128),
+    (2, 1, 66, 66, 256, 256),
 ]
 
 
@@ -122,6 +125,54 @@ def test_attention_with_every_kind_of_mask(shape, dtype, device):
         got = mx.fast.scaled_dot_product_attention(q, k, v, scale=depth**-0.5, **options)
         assert kernels(got) and got.dtype == q.dtype
         same(got, attention(q, k, v, depth**-0.5, **options), atol=TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize("shape", [(4, 2, 130, 130, 64, 64), (2, 1, 70, 333, 128, 32), (2, 2, 100, 30, 80, 80)], ids=str)
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_narrow_gradients_of_attention_match_wide_ones(shape, dtype, device):
+    heads, groups, queries, keys, depth, width = shape
+    q, cotangent = (normal(2, queries, heads, n, dtype=dtype, seed=n).swapaxes(1, 2) for n in (depth, width))
+    k, v = (normal(2, groups, keys, n, dtype=dtype, seed=seed) for seed, n in enumerate([depth, width]))
+    choices = [{"mask": "causal"}]
+    if mx.cuda.is_available():
+        choices += [{"scale": -0.1}, {"window_size": 20}, {"mask": normal(2, 1, queries, keys) > -0.5}]
+        choices += [{"mask": normal(queries, keys, dtype=dtype)}]
+    for options in choices:
+        attend = lambda *x, options=options: mx.fast.scaled_dot_product_attention(*x, **{"scale": depth**-0.5, **options})
+        got = mx.vjp(attend, [q, k, v], [cotangent])[1]
+        with mx.stream(mx.cpu):
+            *wide, pulled = (x.astype(mx.float32) for x in (q, k, v, cotangent))
+            want = mx.vjp(attend, wide, [pulled])[1]
+        for narrow, exact_one in zip(got, want):
+            same(narrow, exact_one, rtol=TOLERANCES[dtype], atol=TOLERANCES[dtype])
+
+
+def test_the_gradient_of_attention_can_be_transformed_and_exported(device, tmp_path):
+    x = normal(1, 2, 20, 16, dtype="float16")
+    gradient = mx.grad(lambda x: mx.fast.scaled_dot_product_attention(x, x, x, scale=0.2).sum())
+    curvature = mx.grad(lambda x: gradient(x).sin().sum())
+    same(curvature(x), curvature(x.astype(mx.float32)), rtol=2e-2, atol=2e-2)
+    mx.export_function(str(tmp_path / "gradient.fn"), gradient, x)
+    with mx.stream(mx.cpu):
+        same(mx.import_function(str(tmp_path / "gradient.fn"))(x)[0], gradient(x), atol=1e-2)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+def test_a_transform_changes_no_bit_of_a_norm_or_a_rotation(dtype, device):
+    x, weight = normal(3, 1, 2, 16, dtype=dtype).swapaxes(1, 2), normal(16, dtype=dtype)
+    rope = lambda traditional, offset, base=None, freqs=None: lambda x: mx.fast.rope(
+        x, 16, traditional=traditional, base=base, scale=0.5, offset=offset, freqs=freqs
+    )
+    for function in [
+        lambda x: mx.fast.rms_norm(x + 1, weight, 1e-5),
+        lambda x: mx.fast.layer_norm(x, weight, weight, 1e-5) * 2,
+        lambda x: mx.fast.layer_norm(x, None, weight, 1e-5),
+        rope(False, 1000, base=100.0),
+        rope(True, mx.array([5, 0, 77]), base=100.0),
+        rope(False, mx.array(9), freqs=mx.arange(1.0, 17.0)[::2]),
+        rope(True, 3, freqs=mx.arange(1, 9)),
+    ]:
+        same(function(x), mx.compile(function)(x))
 
 
 def test_attention_reads_misaligned_operands(device):

@@ -54,6 +54,20 @@ def test_products_agree_with_the_decoded_weights(format, dtype, tolerance, devic
             same(got, to_numpy(x) @ (w.T if transpose else w), rtol=tolerance, atol=tolerance)
 
 
+@pytest.mark.parametrize("format", [None, *FORMATS], ids=str)
+@pytest.mark.parametrize("dtype, tolerance", [("float16", 2e-3), ("bfloat16", 1e-2)])
+def test_products_on_tensor_cores_for_any_number_of_rows(format, dtype, tolerance, cuda):
+    for width, depth in [(2131, 384), (50, 4224)]:
+        w = mx.array(normal(width, depth) / depth**0.5).astype(getattr(mx, dtype))
+        if format:
+            parts = mx.quantize(w, **format)
+            w = mx.dequantize(*parts, **format, dtype=w.dtype)
+        for rows in (1, 7, 13, 40, 70):
+            x = mx.array(normal(rows, depth)).astype(w.dtype)
+            got = mx.quantized_matmul(x, *parts, **format) if format else x @ w.T
+            same(got, to_numpy(x).astype(float) @ to_numpy(w).T, rtol=tolerance, atol=tolerance)
+
+
 def test_a_product_reads_misaligned_operands(device):
     parts, x = mx.quantize(mx.array(normal(9, 96)), 32, 3), mx.array(normal(97))[1:]
     parts = [part[1:] for part in parts]
@@ -86,6 +100,21 @@ def test_gather_qmm_agrees_with_gather_mm(chosen, device):
     parts, x = mx.quantize(mx.array(normal(5, 16, 64))), mx.array(normal(len(chosen), 1, 1, 64))
     want = mx.gather_mm(x, mx.dequantize(*parts).swapaxes(-1, -2), rhs_indices=mx.array(chosen))
     same(mx.gather_qmm(x, *parts, rhs_indices=mx.array(chosen)), want, atol=1e-4)
+
+
+@pytest.mark.parametrize("format", [{"bits": 4}, {"bits": 6, "group_size": 32}, {"mode": "mxfp4"}], ids=str)
+def test_decoding_reads_the_chosen_experts_in_place(format, device):
+    parts = mx.quantize(mx.array(normal(6, 403, 256) / 16).astype(mx.bfloat16), **format)
+    x, chosen = mx.array(normal(2, 1, 3, 256)).astype(mx.bfloat16), mx.array([[4, 1], [-1, 4]])
+    want = to_numpy(x) @ decoded(parts, format)[np.array(chosen)].swapaxes(-1, -2)
+    got = mx.gather_qmm(x, *parts, rhs_indices=chosen, **format)
+    pool.reset_stats()
+    mx.eval(got)
+    if device == mx.cpu or mx.cuda.is_available():
+        assert pool.stats()["allocated_bytes"] < parts[0].nbytes / 6
+    same(got, want, rtol=2e-2, atol=2e-2)
+    with pytest.raises(IndexError, match="6"):
+        mx.eval(mx.gather_qmm(x, *parts, rhs_indices=mx.array([[0, 6], [1, 1]]), **format))
 
 
 @pytest.mark.parametrize("mode", ["nvfp4", "mxfp8"])

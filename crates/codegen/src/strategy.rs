@@ -43,7 +43,8 @@ pub(crate) fn dispatch<'a>(mut task: Task<'a>, parts: usize, machine: &Machine) 
     let far = |track| task.span(track).len() > NARROW;
     let wide = machine.window.is_none()
         && (task.size(ROWS) * parts > NARROW || task.size(ALONG) > NARROW || task.tracks.iter().any(far));
-    let large = task.points() > SMALL;
+    // A norm is on the critical path of a decoded token, however few its rows.
+    let large = task.points() > SMALL || task.size(ALONG) >= 512 && task.program.revisits_rows();
     let mut access: SmallVec<[_; 8]> = smallvec![Access::Single; task.tracks.len()];
     let mut strategy = match task.program.stages() {
         0 if large && tile(&mut task, &mut access) => Strategy::Tiles,

@@ -8,7 +8,7 @@ use unipool_ir::{Result, error};
 use unipool_runtime::count_compilation;
 
 use crate::driver::{Handle, for_this_driver};
-use crate::library::functions;
+use crate::library::{functions, include_folders};
 
 functions! {
     struct Nvrtc in for_this_driver(&["libnvrtc.so.13", "libnvrtc.so.12"]), after ["libnvrtc-builtins.so"];
@@ -32,6 +32,8 @@ const OPTIONS: [&str; 4] = ["--std=c++17", "--fmad=false", "--device-as-default-
 pub(crate) struct Compiler {
     nvrtc: &'static Nvrtc,
     version: [i32; 2],
+    /// What the code is for: the GPU's own capability, or the nearest below it that NVRTC knows.
+    pub capability: i32,
     /// `sm_90` for machine code, or `compute_90` for the driver to finish on a newer GPU.
     target: String,
     disk: DiskCache,
@@ -54,10 +56,16 @@ impl Compiler {
         let nearest = known.into_iter().filter(|&known| known <= capability).max();
         let nearest = nearest
             .ok_or_else(|| error!(Runtime, "[cuda] NVRTC {major}.{minor} is too new for sm_{capability}."))?;
-        let target = format!("{}_{nearest}", if nearest == capability { "sm" } else { "compute" });
+        let target = match nearest {
+            _ if nearest != capability => format!("compute_{nearest}"),
+            // With the instructions that only Hopper has.
+            90 => "sm_90a".to_owned(),
+            _ => format!("sm_{nearest}"),
+        };
         Ok(Self {
             nvrtc,
             version: [major, minor],
+            capability: nearest,
             target,
             disk: DiskCache::new(cache_dir().map(|root| root.join("cuda"))),
         })
@@ -72,11 +80,24 @@ impl Compiler {
         })
     }
 
+    /// The image of a user's source. It may include files, so it is not kept on disk.
+    pub(crate) fn for_user(&self, source: &str) -> Result<Vec<u8>> {
+        count_compilation();
+        let includes: Vec<String> =
+            include_folders().iter().map(|folder| format!("-I{}", folder.display())).collect();
+        let options = ["--std=c++17", "--device-as-default-execution-space"].into_iter();
+        self.compile_with(source, &options.chain(includes.iter().map(String::as_str)).collect::<Vec<_>>())
+    }
+
     pub(crate) fn compile(&self, source: &str) -> Result<Vec<u8>> {
+        self.compile_with(source, &OPTIONS)
+    }
+
+    fn compile_with(&self, source: &str, options: &[&str]) -> Result<Vec<u8>> {
         let nvrtc = self.nvrtc;
         let text = |text: &str| CString::new(text).expect("kernels and options are plain text");
         let options: Vec<_> =
-            OPTIONS.into_iter().chain([&*format!("-arch={}", self.target)]).map(text).collect();
+            options.iter().copied().chain([&*format!("-arch={}", self.target)]).map(text).collect();
         let options: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
         let mut program = 0;
         // SAFETY: the strings outlive the calls, each buffer has the size that NVRTC asks for, and

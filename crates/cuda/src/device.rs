@@ -1,18 +1,28 @@
 //! The open device: its context, what it can do, and the kernels loaded on it.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, CString};
 use std::sync::OnceLock;
 
 use parking_lot::Mutex;
 use unipool_codegen::{KernelCache, Machine, Variant};
-use unipool_ir::Result;
+use unipool_ir::{CustomCode, Result};
 use unipool_runtime::{GpuInfo, Limits};
 
 use crate::compile::Compiler;
 use crate::driver::{Driver, Handle};
+use crate::heap::Heap;
+use crate::library::functions;
 use crate::memory::Allocation;
+use crate::sequence::{Function, Sequence};
 use crate::source::{self, Module};
 
+functions! {
+    /// Drivers have this from CUDA 12.4 on.
+    struct Reflection in ["libcuda.so.1"], after [];
+    fn cuFuncGetParamInfo(Handle, usize, *mut usize, *mut usize) -> i32;
+}
+
+const MOST_DYNAMIC_SHARED: i32 = 8;
 const INTEGRATED: i32 = 18;
 const MULTIPROCESSORS: i32 = 16;
 const THREADS_PER_MULTIPROCESSOR: i32 = 39;
@@ -29,7 +39,9 @@ pub(crate) struct Device {
     /// The primary context, which other libraries in the process share.
     context: Handle,
     compiler: Compiler,
-    generated: KernelCache<Variant, Handle>,
+    generated: KernelCache<Variant, Function>,
+    hand_written: KernelCache<(Module, &'static CStr), Function>,
+    custom: KernelCache<CustomCode, Handle>,
     modules: KernelCache<Module, Handle>,
 }
 
@@ -78,8 +90,20 @@ impl Device {
         };
         let machine =
             machine((attribute(MULTIPROCESSORS)? * attribute(THREADS_PER_MULTIPROCESSOR)?) as usize);
-        let (events, generated, modules) = Default::default();
-        Ok(Self { driver, info, machine, capability, events, context, compiler, generated, modules })
+        let (events, generated, hand_written, custom, modules) = Default::default();
+        Ok(Self {
+            driver,
+            info,
+            machine,
+            capability,
+            events,
+            context,
+            compiler,
+            generated,
+            hand_written,
+            custom,
+            modules,
+        })
     }
 
     /// Makes the context current on this thread, as nearly every call into CUDA needs.
@@ -95,28 +119,78 @@ impl Device {
         Entered { driver: self.driver, restore: (before != 0 && before != self.context).then_some(before) }
     }
 
+    /// Its pool of memory, if it can have one. The context must be current.
+    pub(crate) fn heap(&'static self) -> Option<&'static Heap> {
+        static HEAP: OnceLock<Option<Heap>> = OnceLock::new();
+        HEAP.get_or_init(|| Heap::new(self)).as_ref()
+    }
+
     /// The generated kernel of `variant`.
-    pub(crate) fn generated(&self, variant: &Variant) -> Result<Handle> {
-        self.generated.get(variant, || self.function(self.load(&source::generated(variant))?, c"fused"))
+    pub(crate) fn generated(&self, variant: &Variant) -> Result<Function> {
+        self.generated.get(variant, || self.own(self.compiled(&source::generated(variant))?, c"fused", true))
     }
 
     /// A kernel of a hand-written module.
-    pub(crate) fn hand_written(&self, module: &Module, name: &CStr) -> Result<Handle> {
-        self.function(self.modules.get(module, || self.load(&module.text()))?, name)
+    pub(crate) fn hand_written(&self, module: &Module, name: &'static CStr) -> Result<Function> {
+        self.hand_written.get(&(module.clone(), name), || {
+            self.own(self.modules.get(module, || self.compiled(&module.text()))?, name, module.follows())
+        })
     }
 
-    fn load(&self, source: &str) -> Result<Handle> {
-        let (code, mut module) = (self.compiler.cached(source)?, 0);
-        // SAFETY: the code is a whole image from NVRTC.
-        let status = unsafe { (self.driver.cuModuleLoadData)(&mut module, code.as_ptr()) };
+    /// A user's kernel.
+    pub(crate) fn custom(&self, code: &CustomCode, name: &str) -> Result<Handle> {
+        let module = self.custom.get(code, || match code {
+            CustomCode::Source(source) => self.load(&self.compiler.for_user(source)?),
+            // PTX is text, whose end must be marked.
+            CustomCode::Image(image) => self.load(&[image, &[0][..]].concat()),
+        })?;
+        self.function(module, &CString::new(name).unwrap_or_default())
+    }
+
+    /// The bytes of each parameter of a kernel, if the driver can tell.
+    pub(crate) fn parameter_sizes(&self, function: Handle) -> Option<Vec<usize>> {
+        let api = Reflection::get().ok()?;
+        let size_of = |index| {
+            let (mut offset, mut size) = (0, 0);
+            // SAFETY: it writes two sizes, or fails if there is no such parameter.
+            (unsafe { (api.cuFuncGetParamInfo)(function, index, &mut offset, &mut size) } == 0)
+                .then_some(size)
+        };
+        Some((0..).map_while(size_of).collect())
+    }
+
+    /// Lets a kernel have more dynamic shared memory than any may have without asking.
+    pub(crate) fn allow_shared_memory(&self, function: Handle, bytes: u32) -> Result<()> {
+        if bytes <= 48 << 10 {
+            return Ok(());
+        }
+        // SAFETY: modules are never unloaded.
+        let status = unsafe { (self.driver.cuFuncSetAttribute)(function, MOST_DYNAMIC_SHARED, bytes as i32) };
+        self.driver.check(status, &format!("give a kernel {bytes} bytes of shared memory"))
+    }
+
+    fn compiled(&self, source: &str) -> Result<Handle> {
+        self.load(&self.compiler.cached(source)?)
+    }
+
+    fn load(&self, image: &[u8]) -> Result<Handle> {
+        let mut module = 0;
+        // SAFETY: it is a whole image from NVRTC, or a user's, which is theirs to get right.
+        let status = unsafe { (self.driver.cuModuleLoadData)(&mut module, image.as_ptr()) };
         self.driver.check(status, "load a kernel").map(|()| module)
+    }
+
+    fn own(&self, module: Handle, name: &CStr, follows: bool) -> Result<Function> {
+        // PTX for an older GPU has no such wait in it.
+        let follows = follows && Sequence::can_overlap(self.compiler.capability);
+        Ok(Function { handle: self.function(module, name)?, follows })
     }
 
     fn function(&self, module: Handle, name: &CStr) -> Result<Handle> {
         let mut function = 0;
         // SAFETY: modules are never unloaded.
         let status = unsafe { (self.driver.cuModuleGetFunction)(&mut function, module, name.as_ptr()) };
-        self.driver.check(status, "find a kernel").map(|()| function)
+        self.driver.check(status, &format!("find the kernel {name:?}")).map(|()| function)
     }
 }
 

@@ -9,11 +9,13 @@ mod compile;
 mod device;
 mod driver;
 mod event;
+mod heap;
 mod library;
 mod memory;
 mod queue;
 mod report;
 mod routines;
+mod sequence;
 mod source;
 #[cfg(test)]
 mod tests;

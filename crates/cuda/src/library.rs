@@ -15,13 +15,25 @@ pub fn add_library_dirs(folders: impl IntoIterator<Item = PathBuf>) {
     FOLDERS.lock().extend(folders);
 }
 
+fn toolkits() -> impl Iterator<Item = PathBuf> {
+    let named = ["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(env::var_os).map(PathBuf::from);
+    named.chain(["/usr/local/cuda".into()])
+}
+
+/// The folders of NVIDIA's headers that there are: a toolkit's, which is complete, and then pip's.
+pub(crate) fn include_folders() -> Vec<PathBuf> {
+    let packages: Vec<PathBuf> =
+        FOLDERS.lock().iter().filter_map(|folder| Some(folder.parent()?.into())).collect();
+    let folders =
+        toolkits().chain(packages).flat_map(|root| [root.join("include"), root.join("include/cccl")]);
+    folders.filter(|folder| folder.is_dir()).collect()
+}
+
 /// Loads the first of the files `names` that can be found, after the files beside it whose names
 /// start with one of `companions`: it would look for those on the system's path alone.
 pub(crate) fn load(names: &[&str], companions: &[&str]) -> Result<&'static Library> {
     let added = FOLDERS.lock().clone();
-    let toolkits = ["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(env::var_os).map(PathBuf::from);
-    let toolkits: Vec<_> =
-        toolkits.chain(["/usr/local/cuda".into()]).map(|root| root.join("lib64")).collect();
+    let toolkits: Vec<_> = toolkits().map(|root| root.join("lib64")).collect();
     let load_from = |folders: &[PathBuf], name: &str| {
         let folder = folders.iter().find(|folder| folder.join(name).exists())?;
         companions.iter().for_each(|prefix| preload(folders, folder, prefix));

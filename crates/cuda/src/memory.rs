@@ -11,6 +11,7 @@ use unipool_runtime::{Memory, Operand};
 
 use crate::device::Device;
 use crate::driver::Address;
+use crate::heap::Heap;
 
 /// Host memory that every context may use, and that is mapped for the device.
 const PORTABLE_AND_MAPPED: u32 = 1 | 2;
@@ -23,6 +24,7 @@ static REGISTERED: Mutex<BTreeMap<usize, (usize, usize)>> = Mutex::new(BTreeMap:
 
 enum Origin {
     Device,
+    Heap(&'static Heap),
     Locked,
     /// With the starts of its ranges in [`REGISTERED`].
     Registered(Vec<usize>),
@@ -63,6 +65,11 @@ impl Allocation {
 
     pub(crate) fn on_device(device: &'static Device, bytes: usize) -> Result<Self> {
         let (_context, mut address) = (device.enter(), 0);
+        if let Some(heap) = device.heap()
+            && let Some(address) = heap.allocate(bytes)?
+        {
+            return Ok(Self { address, host: None, origin: Origin::Heap(heap), device });
+        }
         // SAFETY: it writes one address.
         let status = unsafe { (device.driver.cuMemAlloc_v2)(&mut address, bytes) };
         device.driver.check(status, &format!("allocate {bytes} bytes"))?;
@@ -168,6 +175,7 @@ impl Drop for Allocation {
         unsafe {
             match &self.origin {
                 Origin::Device => _ = (driver.cuMemFree_v2)(self.address),
+                Origin::Heap(heap) => _ = heap.free(self.address),
                 Origin::Locked => self.host.iter().for_each(|host| _ = (driver.cuMemFreeHost)(host.as_ptr())),
                 Origin::Registered(starts) => {
                     let mut ranges = REGISTERED.lock();

@@ -1,5 +1,6 @@
 //! Launches a stream's kernels.
 
+use std::cell::RefCell;
 use std::ffi::CStr;
 use std::sync::Arc;
 
@@ -13,12 +14,13 @@ use crate::driver::Handle;
 use crate::event::Stream;
 use crate::memory::{Allocation, address};
 use crate::routines::{self, Vendors};
+use crate::sequence::{Function, Grid, Sequence};
 use crate::source::Module;
 use crate::transfer::Staging;
 
 /// The one argument of a kernel: a structure of 64-bit fields.
 #[derive(Clone, Default)]
-pub(crate) struct Arguments(SmallVec<[u64; 64]>);
+pub(crate) struct Arguments(SmallVec<[u64; 40]>);
 
 impl Arguments {
     pub(crate) fn words(mut self, words: impl IntoIterator<Item = u64>) -> Self {
@@ -58,14 +60,20 @@ pub(crate) fn rank(walk: &Walk) -> usize {
 /// What a routine needs to run: a stream, whose context is current, and scratch memory.
 #[derive(Clone, Copy)]
 pub(crate) struct Launcher<'a> {
-    pub stream: &'a Stream,
+    pub device: &'static Device,
     pub vendors: &'a Vendors,
     pub scratch: &'a dyn Scratch,
+    sequence: &'a RefCell<Sequence>,
 }
 
 impl Launcher<'_> {
+    /// The stream, for another library's work to follow the kernels so far.
+    pub(crate) fn stream(self) -> Result<Handle> {
+        Ok(self.sequence.borrow_mut().flushed()?.handle)
+    }
+
     pub(crate) fn fused(self, fused: &Fused, inputs: &[Operand], outputs: &[Operand]) -> Result<()> {
-        let device = self.stream.device;
+        let device = self.device;
         schedule(fused, inputs, outputs, &device.machine, self.scratch, &mut |dispatch| {
             let mut arguments = Arguments::default()
                 .sizes(dispatch.windows.iter().map(|window| window.bytes.start))
@@ -80,7 +88,7 @@ impl Launcher<'_> {
                 half_full = !half_full && !dispatch.variant.wide;
             });
             let function = device.generated(&dispatch.variant)?;
-            self.start(function, [dispatch.groups, dispatch.parts], dispatch.threads(), &arguments)
+            self.start(function, [dispatch.groups, dispatch.parts], dispatch.threads(), 0, &arguments)
         })
     }
 
@@ -100,84 +108,84 @@ impl Launcher<'_> {
     pub(crate) fn blocks(
         self,
         module: &Module,
-        name: &CStr,
+        name: &'static CStr,
         blocks: usize,
         threads: usize,
         arguments: &Arguments,
     ) -> Result<()> {
-        self.start(self.stream.device.hand_written(module, name)?, [blocks, 1], threads, arguments)
+        self.start(self.device.hand_written(module, name)?, [blocks, 1], threads, 0, arguments)
     }
 
     /// Runs a hand-written kernel on at least `threads`, in blocks of [`WORKGROUP`].
     pub(crate) fn threads(
         self,
         module: &Module,
-        name: &CStr,
+        name: &'static CStr,
         threads: usize,
         arguments: &Arguments,
     ) -> Result<()> {
         self.blocks(module, name, threads.div_ceil(WORKGROUP), WORKGROUP, arguments)
     }
 
-    fn start(
+    /// Runs a kernel on a grid of blocks, each with `shared` bytes of dynamic shared memory.
+    pub(crate) fn start(
         self,
-        function: Handle,
+        function: Function,
         [x, y]: [usize; 2],
         threads: usize,
+        shared: usize,
         arguments: &Arguments,
     ) -> Result<()> {
-        ensure!(i32::try_from(x).is_ok(), "[cuda] A kernel cannot have {x} blocks.");
-        let (driver, stream, only) = (self.stream.device.driver, self.stream.handle, arguments.0.as_ptr());
+        ensure!(
+            i32::try_from(x).is_ok() && u16::try_from(y).is_ok(),
+            "[cuda] A kernel cannot have {x} by {y} blocks."
+        );
+        let grid =
+            Grid { blocks: [x as u32, y as u32, 1], threads: [threads as u32, 1, 1], shared: shared as u32 };
+        self.device.allow_shared_memory(function.handle, grid.shared)?;
         // SAFETY: the arguments are laid out as the kernel declares them, and the caller of
         // `Queue::launch` vouches for the memory that they name.
-        let status = unsafe {
-            (driver.cuLaunchKernel)(
-                function,
-                x as u32,
-                y as u32,
-                1,
-                threads as u32,
-                1,
-                1,
-                0,
-                stream,
-                &only,
-                std::ptr::null(),
-            )
-        };
-        driver.check(status, "launch a kernel")
+        unsafe { self.sequence.borrow_mut().push(function, grid, &arguments.0) }
     }
 }
 
 pub(crate) struct StreamQueue {
+    device: &'static Device,
     vendors: Vendors,
     staging: Staging,
-    stream: Stream,
+    sequence: RefCell<Sequence>,
 }
 
 impl StreamQueue {
     pub(crate) fn new(device: &'static Device) -> Result<Self> {
-        Ok(Self { vendors: Vendors::default(), staging: Staging::default(), stream: Stream::new(device)? })
+        let sequence = RefCell::new(Sequence::new(Stream::new(device)?));
+        Ok(Self { device, vendors: Vendors::default(), staging: Staging::default(), sequence })
     }
 }
 
 impl Queue for StreamQueue {
     fn upload(&mut self, from: &[u8], to: &dyn Memory) -> Result<()> {
-        self.staging.upload(&self.stream, from, Allocation::of(to).address)
+        let _context = self.device.enter();
+        self.staging.upload(self.sequence.get_mut().flushed()?, from, Allocation::of(to).address)
     }
 
     unsafe fn launch(&mut self, launch: Launch<'_>, scratch: &dyn Scratch) -> Result<Option<Verdict>> {
-        let _context = self.stream.device.enter();
-        let launcher = Launcher { stream: &self.stream, vendors: &self.vendors, scratch };
+        let _context = self.device.enter();
+        let launcher =
+            Launcher { device: self.device, vendors: &self.vendors, scratch, sequence: &self.sequence };
         match launch.kernel {
             Kernel::Fused(fused) => launcher.fused(fused, launch.inputs, launch.outputs).map(|()| None),
-            Kernel::Routine(routine) => {
-                routines::launch(launcher, routine, launch.inputs, &launch.outputs[0])
-            }
+            Kernel::Routine(routine) => routines::launch(launcher, routine, launch.inputs, launch.outputs),
         }
     }
 
+    fn end_batch(&mut self) {
+        let _context = self.device.enter();
+        self.sequence.get_mut().end_batch();
+    }
+
     fn fence(&mut self) -> Result<Arc<dyn Fence>> {
-        Ok(Arc::new(self.stream.mark()?))
+        let _context = self.device.enter();
+        Ok(Arc::new(self.sequence.get_mut().flushed()?.mark()?))
     }
 }

@@ -1,6 +1,6 @@
 //! Writes whole programs in CUDA C++: generated kernels, and hand-written ones with their parameters.
 
-use std::fmt::{Display, Write};
+use std::fmt::Write;
 
 use unipool_codegen::{Dialect, Strategy, Variant, WORKGROUP, emit, function_name};
 use unipool_ir::{BinaryOp, Dtype, Scalar, UnaryOp};
@@ -20,6 +20,9 @@ fn start(wide: bool) -> String {
 /// A hand-written file of kernels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum File {
+    AttentionGradient,
+    AttentionGroups,
+    AttentionHopper,
     AttentionRows,
     AttentionTiles,
     Conv,
@@ -34,33 +37,88 @@ pub(crate) enum File {
     Scatter,
     Search,
     Sort,
+    Thin,
+}
+
+macro_rules! texts {
+    ($($name:literal),+) => { &[$(include_str!(concat!("kernels/", $name))),+] };
 }
 
 impl File {
-    /// The header that it builds on, and its own text.
-    fn texts(self) -> [&'static str; 2] {
-        const ATTENTION: &str = include_str!("kernels/attention.cuh");
-        const INDEX: &str = include_str!("kernels/index.cuh");
-        const ORDER: &str = include_str!("kernels/order.cuh");
-        const TILES: &str = include_str!("kernels/tiles.cuh");
+    /// The headers that it builds on, and its own text.
+    fn texts(self) -> &'static [&'static str] {
         match self {
-            Self::AttentionRows => [ATTENTION, include_str!("kernels/attention_rows.cu")],
-            Self::AttentionTiles => [ATTENTION, include_str!("kernels/attention_tiles.cu")],
-            Self::Conv => [TILES, include_str!("kernels/conv.cu")],
-            Self::Fft => ["", include_str!("kernels/fft.cu")],
-            Self::Gather => [INDEX, include_str!("kernels/gather.cu")],
-            Self::Depthwise => [TILES, include_str!("kernels/depthwise.cu")],
-            Self::Matmul => [TILES, include_str!("kernels/matmul.cu")],
-            Self::MatmulTensor => {
-                [TILES, concat!(include_str!("kernels/matmul.cu"), include_str!("kernels/matmul_tensor.cu"))]
-            }
-            Self::Quantized => ["", include_str!("kernels/quantized.cu")],
-            Self::Random => ["", include_str!("kernels/random.cu")],
-            Self::Scan => ["", include_str!("kernels/scan.cu")],
-            Self::Scatter => [INDEX, include_str!("kernels/scatter.cu")],
-            Self::Search => [ORDER, include_str!("kernels/search.cu")],
-            Self::Sort => [ORDER, include_str!("kernels/sort.cu")],
+            Self::AttentionGradient => texts!(
+                "attention.cuh",
+                "tensor.cuh",
+                "softmax.cuh",
+                "attention_band.cuh",
+                "attention_tiles.cuh",
+                "attention_gradient.cu"
+            ),
+            Self::AttentionGroups => texts!(
+                "attention.cuh",
+                "tensor.cuh",
+                "softmax.cuh",
+                "attention_splits.cuh",
+                "attention_groups.cu"
+            ),
+            Self::AttentionHopper => texts!(
+                "attention.cuh",
+                "tensor.cuh",
+                "softmax.cuh",
+                "attention_band.cuh",
+                "attention_hopper.cu"
+            ),
+            Self::AttentionRows => texts!("attention.cuh", "attention_splits.cuh", "attention_rows.cu"),
+            Self::AttentionTiles => texts!(
+                "attention.cuh",
+                "tensor.cuh",
+                "softmax.cuh",
+                "attention_band.cuh",
+                "attention_tiles.cuh",
+                "attention_tiles.cu"
+            ),
+            Self::Conv => texts!("tiles.cuh", "conv.cu"),
+            Self::Depthwise => texts!("tiles.cuh", "depthwise.cu"),
+            Self::Fft => texts!("fft.cu"),
+            Self::Gather => texts!("index.cuh", "gather.cu"),
+            Self::Matmul => texts!("tiles.cuh", "matmul.cu"),
+            Self::MatmulTensor => texts!("tiles.cuh", "matmul.cu", "matmul_tensor.cu"),
+            Self::Quantized => texts!("packed.cuh", "quantized.cu"),
+            Self::Random => texts!("random.cu"),
+            Self::Scan => texts!("scan.cu"),
+            Self::Scatter => texts!("index.cuh", "scatter.cu"),
+            Self::Search => texts!("order.cuh", "search.cu"),
+            Self::Sort => texts!("order.cuh", "sort.cu"),
+            Self::Thin => texts!("tensor.cuh", "packed.cuh", "thin.cu"),
         }
+    }
+}
+
+/// The value of a macro.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Setting {
+    Number(usize),
+    Text(&'static str),
+    Operation(BinaryOp),
+}
+
+impl From<usize> for Setting {
+    fn from(number: usize) -> Self {
+        Self::Number(number)
+    }
+}
+
+impl From<bool> for Setting {
+    fn from(truth: bool) -> Self {
+        Self::Number(truth.into())
+    }
+}
+
+impl From<&'static str> for Setting {
+    fn from(text: &'static str) -> Self {
+        Self::Text(text)
     }
 }
 
@@ -69,21 +127,21 @@ impl File {
 pub(crate) struct Module {
     file: File,
     wide: bool,
-    macros: String,
+    macros: Vec<(&'static str, Setting)>,
 }
 
 impl Module {
     /// With 32-bit indices, unless one of `sizes` is too large for them.
     pub(crate) fn new(file: File, sizes: impl IntoIterator<Item = usize>) -> Self {
-        Self { file, wide: sizes.into_iter().any(|size| size > 1 << 30), macros: String::new() }
+        Self { file, wide: sizes.into_iter().any(|size| size > 1 << 30), macros: Vec::with_capacity(8) }
     }
 
     pub(crate) fn is_wide(&self) -> bool {
         self.wide
     }
 
-    pub(crate) fn with(mut self, name: &str, value: impl Display) -> Self {
-        _ = writeln!(self.macros, "#define {name} {value}");
+    pub(crate) fn with(mut self, name: &'static str, value: impl Into<Setting>) -> Self {
+        self.macros.push((name, value.into()));
         self
     }
 
@@ -94,11 +152,24 @@ impl Module {
 
     /// With `COMBINE` as this operation.
     pub(crate) fn combining(self, op: BinaryOp) -> Self {
-        self.with("COMBINE", format_args!("op_{}", function_name(op)))
+        self.with("COMBINE", Setting::Operation(op))
+    }
+
+    /// Whether its kernels call `follow`. In a file either all do, or none.
+    pub(crate) fn follows(&self) -> bool {
+        self.file.texts().last().is_some_and(|text| text.contains("follow();"))
     }
 
     pub(crate) fn text(&self) -> String {
-        start(self.wide) + &self.macros + &self.file.texts().concat()
+        let mut text = start(self.wide);
+        for (name, value) in &self.macros {
+            _ = match *value {
+                Setting::Number(number) => writeln!(text, "#define {name} {number}"),
+                Setting::Text(word) => writeln!(text, "#define {name} {word}"),
+                Setting::Operation(op) => writeln!(text, "#define {name} op_{}", function_name(op)),
+            };
+        }
+        text + &self.file.texts().concat()
     }
 }
 
@@ -122,7 +193,9 @@ pub(crate) fn generated(variant: &Variant) -> String {
     for (name, dtype, length) in &body.shared {
         _ = writeln!(text, "__shared__ {} {name}[{length}];", dialect.type_name(Some(*dtype)));
     }
-    text + "const I thread = threadIdx.x, group = blockIdx.x, part = blockIdx.y;\n" + &body.text + "}\n"
+    text + "const I thread = threadIdx.x, group = blockIdx.x, part = blockIdx.y;\nfollow();\n"
+        + &body.text
+        + "}\n"
 }
 
 struct Cuda<'a>(&'a Variant);

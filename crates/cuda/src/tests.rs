@@ -7,9 +7,10 @@ use std::path::PathBuf;
 use std::{env, fs};
 
 use unipool_codegen::samples;
-use unipool_ir::{BinaryOp, Dtype};
+use unipool_ir::{BinaryOp, Dtype, Format, Mode};
 
 use crate::compile::Compiler;
+use crate::routines::thin;
 use crate::source::{self, File, Module};
 
 fn compiler(capability: i32) -> Option<Compiler> {
@@ -109,29 +110,43 @@ fn hand_written_kernels_compile() {
         (Dtype::C64, "c64", BinaryOp::Multiply),
     ] {
         let module = indexed(narrow(File::Scatter), "u32", 1).of(dtype).combining(op);
-        modules.push(module.with("TOTAL", total).with("IS_SUM", u8::from(op == BinaryOp::Add)));
+        modules.push(module.with("TOTAL", total).with("IS_SUM", op == BinaryOp::Add));
     }
     compile_all(90, modules.iter().map(Module::text));
 }
 
 #[test]
-fn model_kernels_compile() {
-    use unipool_ir::{Format, Mode};
-
-    use crate::routines::{attention, quantized};
+fn attention_kernels_compile() {
+    let module = crate::routines::attention::module;
     let mut modules = vec![
-        attention::module(File::AttentionTiles, Dtype::BF16, [128, 128], None),
-        attention::module(File::AttentionTiles, Dtype::F16, [80, 16], Some(Dtype::F16)),
-        attention::module(File::AttentionRows, Dtype::BF16, [128, 256], Some(Dtype::Bool)).with("PACK", 4),
-        attention::module(File::AttentionRows, Dtype::F32, [7, 33], None).with("PACK", 1),
+        module(File::AttentionRows, Dtype::BF16, [128, 256], Some(Dtype::Bool), 1.0).with("PACK", 4),
+        module(File::AttentionRows, Dtype::F32, [7, 33], None, 1.0).with("PACK", 1),
+        module(File::AttentionTiles, Dtype::BF16, [256, 256], None, -1.0),
     ];
-    let affine = [1, 3, 4, 6, 8].map(|bits| (Mode::Affine, Some(bits)));
-    for (mode, bits) in
-        affine.into_iter().chain([Mode::Mxfp4, Mode::Mxfp8, Mode::Nvfp4].map(|mode| (mode, None)))
+    for file in [File::AttentionGroups, File::AttentionTiles, File::AttentionHopper, File::AttentionGradient]
     {
-        let (module, format) =
-            (Module::new(File::Quantized, []).of(Dtype::BF16), Format::new(mode, None, bits).unwrap());
-        modules.push(quantized::with_format(module, format, 4, bits != Some(3)));
+        modules.push(module(file, Dtype::BF16, [128, 128], None, 1.0));
+        modules.push(module(file, Dtype::F16, [80, 16], Some(Dtype::F16), 1.0));
     }
     compile_all(90, modules.iter().map(Module::text));
+}
+
+#[test]
+fn products_with_weights_compile() {
+    let affine = [1, 3, 4, 6, 8].map(|bits| (Mode::Affine, Some(bits)));
+    let formats = affine.into_iter().chain([Mode::Mxfp4, Mode::Mxfp8, Mode::Nvfp4].map(|mode| (mode, None)));
+    let mut modules = vec![thin::module(Dtype::F16, None, [2, 2]), thin::module(Dtype::BF16, None, [1, 1])];
+    for (mode, bits) in formats {
+        let (format, odd) = (Some(Format::new(mode, None, bits).unwrap()), bits == Some(3));
+        modules.push(
+            thin::with_format(Module::new(File::Quantized, []).of(Dtype::F32), format, !odd)
+                .with("COLUMNS", 4),
+        );
+        modules.push(match odd {
+            true => thin::module(Dtype::F16, format, [2, 4]).with("INDEX", "u32"),
+            false => thin::module(Dtype::BF16, format, [1, 1]),
+        });
+    }
+    compile_all(90, modules.iter().map(Module::text));
+    compile_all(80, modules[1..6].iter().map(Module::text));
 }

@@ -4,12 +4,18 @@
 //! form. The space has kept axes and reduced axes; a *row* is the points that differ only in the
 //! reduced ones. Without reduced axes the kernel is a plain map.
 
-use std::sync::{Arc, OnceLock};
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
 
 use crate::{AxisSet, BinaryOp, Dtype, ReduceOp, Routine, Scalar, Shape, UnaryOp};
 
 /// The result of an instruction: its index in [`Program::instructions`].
 pub type Value = usize;
+
+type Constants = SmallVec<[Scalar; 2]>;
 
 /// What an instruction computes from earlier ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -122,26 +128,19 @@ pub struct Fused {
     /// The axes that reductions fold; empty exactly when there is none.
     pub reduced: AxisSet,
     /// The values of [`Expr::Constant`].
-    pub constants: Vec<Scalar>,
+    pub constants: Constants,
     /// For each [`Expr::Counter`], the axis whose index it is.
-    pub counters: Vec<usize>,
+    pub counters: SmallVec<[usize; 2]>,
 }
 
 impl Fused {
     /// Copies its one input to its one output, converting the elements.
     pub fn copy(shape: &[usize], from: Dtype, to: Dtype) -> Self {
-        const DTYPES: usize = Dtype::ALL.len();
-        static PROGRAMS: [[OnceLock<Arc<Program>>; DTYPES]; DTYPES] =
-            [const { [const { OnceLock::new() }; DTYPES] }; DTYPES];
-        let program = PROGRAMS[from as usize][to as usize].get_or_init(|| {
-            let mut builder = ProgramBuilder::default();
-            let loaded = builder.load(0, from, false);
-            let value = builder.cast(loaded, to);
-            builder.store(value, false);
-            Arc::new(builder.program)
-        });
-        let (program, shape) = (program.clone(), Shape::from_slice(shape));
-        Self { program, shape, reduced: AxisSet::EMPTY, constants: Vec::new(), counters: Vec::new() }
+        let mut builder = ProgramBuilder::default();
+        let loaded = builder.load(0, from, false);
+        let value = builder.cast(loaded, to);
+        builder.store(value, false);
+        builder.finish(shape, AxisSet::EMPTY)
     }
 
     /// Writes `value` to every element of its one output.
@@ -163,24 +162,19 @@ pub enum Kernel {
 }
 
 /// Assembles a [`Fused`] kernel, working out the stage of each instruction.
+#[derive(Default)]
 pub struct ProgramBuilder {
-    program: Program,
-    constants: Vec<Scalar>,
-    counters: Vec<usize>,
-}
-
-impl Default for ProgramBuilder {
-    fn default() -> Self {
-        let program = Program { instructions: Vec::with_capacity(24), stores: Vec::new() };
-        Self { program, constants: Vec::new(), counters: Vec::new() }
-    }
+    instructions: SmallVec<[Instruction; 24]>,
+    stores: SmallVec<[Store; 2]>,
+    constants: Constants,
+    counters: SmallVec<[usize; 2]>,
 }
 
 impl ProgramBuilder {
     /// Appends an instruction whose operands are earlier values.
     pub fn push(&mut self, expr: Expr, dtype: Dtype) -> Value {
         let (mut per_row, mut stage) = (true, 0);
-        for operand in expr.operands().map(|value| &self.program.instructions[value]) {
+        for operand in expr.operands().map(|value| &self.instructions[value]) {
             per_row &= operand.per_row;
             stage = stage.max(operand.stage);
         }
@@ -210,7 +204,7 @@ impl ProgramBuilder {
 
     /// Converts a value, unless it has that dtype.
     pub fn cast(&mut self, value: Value, dtype: Dtype) -> Value {
-        if self.program.instructions[value].dtype == dtype {
+        if self.instructions[value].dtype == dtype {
             return value;
         }
         self.push(Expr::Cast(value), dtype)
@@ -218,17 +212,41 @@ impl ProgramBuilder {
 
     /// Adds an output.
     pub fn store(&mut self, value: Value, per_row: bool) {
-        self.program.stores.push(Store { value, per_row });
+        self.stores.push(Store { value, per_row });
     }
 
     /// The kernel that runs the program over `shape`.
-    pub fn finish(self, shape: &[usize], reduced: AxisSet) -> Fused {
-        let Self { program, constants, counters } = self;
-        Fused { program: Arc::new(program), shape: Shape::from_slice(shape), reduced, constants, counters }
+    pub fn finish(&self, shape: &[usize], reduced: AxisSet) -> Fused {
+        let (constants, counters) =
+            (SmallVec::from_slice(&self.constants), SmallVec::from_slice(&self.counters));
+        Fused { program: self.program(), shape: Shape::from_slice(shape), reduced, constants, counters }
+    }
+
+    /// Loops write the same few programs over and over, and finding one costs less than allocating it.
+    fn program(&self) -> Arc<Program> {
+        const KEPT: usize = 16;
+        thread_local! {
+            static RECENT: RefCell<VecDeque<(usize, Arc<Program>)>> = const { RefCell::new(VecDeque::new()) };
+        }
+        let Self { instructions, stores, .. } = self;
+        let is_same = |(length, known): &&(usize, Arc<Program>)| {
+            *length == instructions.len()
+                && known.instructions[..] == instructions[..]
+                && known.stores[..] == stores[..]
+        };
+        RECENT.with_borrow_mut(|recent| {
+            if let Some((_, known)) = recent.iter().find(is_same) {
+                return known.clone();
+            }
+            let program = Arc::new(Program { instructions: instructions.to_vec(), stores: stores.to_vec() });
+            recent.truncate(KEPT - 1);
+            recent.push_front((instructions.len(), program.clone()));
+            program
+        })
     }
 
     fn append(&mut self, instruction: Instruction) -> Value {
-        self.program.instructions.push(instruction);
-        self.program.instructions.len() - 1
+        self.instructions.push(instruction);
+        self.instructions.len() - 1
     }
 }

@@ -151,6 +151,9 @@ pub trait Queue: Send {
     /// must live until a later fence has passed.
     unsafe fn launch(&mut self, launch: Launch<'_>, scratch: &dyn Scratch) -> Result<Option<Verdict>>;
 
+    /// Notes that the work so far ends a batch. In a loop the next one is much the same.
+    fn end_batch(&mut self) {}
+
     /// Starts all the work so far, and marks its end.
     fn fence(&mut self) -> Result<Arc<dyn Fence>>;
 }

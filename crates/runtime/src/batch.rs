@@ -3,8 +3,8 @@
 use smallvec::SmallVec;
 use unipool_ir::{Kernel, Result};
 
-use crate::job::{Argument, Arguments, Job, Work};
-use crate::{Buffer, Residence, Stream, Tensor, profile};
+use crate::job::Work;
+use crate::{Residence, Stream, Tensor, profile};
 
 /// The jobs of one evaluation. They start when it is dropped, or with [`Batch::assist`].
 ///
@@ -19,7 +19,7 @@ impl Batch {
     /// Queues a kernel.
     ///
     /// The operands must be as the kernel describes them, and an output must be either new or
-    /// [donated](Buffer::can_donate). The planner sees to that; bounds are checked here once more.
+    /// [donated](crate::Buffer::can_donate). The planner sees to that; bounds are checked here once more.
     pub fn launch(
         &mut self,
         stream: &'static Stream,
@@ -73,29 +73,25 @@ impl Batch {
             self.streams.retain(|known| *known != stream);
             self.streams.push(stream);
         }
-        let arguments = |tensors: &[Tensor]| tensors.iter().map(Argument::from).collect::<Arguments>();
-        stream.enqueue(|event| {
-            let mut after = SmallVec::new();
-            for Tensor { buffer: Buffer(storage), .. } in inputs {
-                let mut schedule = storage.schedule.lock();
+        let gpu = stream.is_gpu() && !matches!(work, Work::Fill(_));
+        stream.enqueue(work, |job| {
+            for input in inputs {
+                let mut schedule = input.buffer.0.schedule.lock();
                 schedule.note_use(stream);
-                after.extend(schedule.last_write.filter(|write| write.stream != stream && !write.is_done()));
+                if let Some(write) =
+                    schedule.last_write.filter(|write| write.stream != stream && !write.is_done())
+                {
+                    job.after.push(write);
+                }
             }
-            for Tensor { buffer: Buffer(storage), .. } in outputs {
-                let mut schedule = storage.schedule.lock();
+            for output in outputs {
+                let mut schedule = output.buffer.0.schedule.lock();
                 schedule.note_use(stream);
-                schedule.last_write = Some(event);
-                let gpu = stream.is_gpu() && !matches!(work, Work::Fill(_));
+                schedule.last_write = Some(job.event);
                 schedule.residence = Residence { host: !gpu, gpu, reads: 0 };
             }
-            Job {
-                event,
-                work,
-                inputs: arguments(inputs),
-                outputs: arguments(outputs),
-                after,
-                ends_batch: false,
-            }
+            inputs.iter().for_each(|input| job.inputs.push(input.into()));
+            outputs.iter().for_each(|output| job.outputs.push(output.into()));
         });
     }
 }

@@ -14,7 +14,9 @@ use crate::{Event, Stream, gpu};
 /// in flight does not stand in the way of an update in place.
 pub struct Buffer(pub(crate) Arc<Storage>);
 
+#[repr(C)]
 pub(crate) struct Storage {
+    // The planner's fields come first, so that few cache lines go back and forth between it and a stream.
     pub(crate) bytes: usize,
     /// `None` follows the hardware, which may not have been looked at yet.
     chosen_mode: Option<StorageMode>,

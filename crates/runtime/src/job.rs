@@ -41,8 +41,6 @@ pub(crate) struct Argument {
     layout: Layout,
 }
 
-pub(crate) type Arguments = Vec<Argument>;
-
 impl From<&Tensor> for Argument {
     fn from(tensor: &Tensor) -> Self {
         Self { storage: tensor.buffer.0.clone(), dtype: tensor.dtype, layout: tensor.layout.clone() }
@@ -52,8 +50,9 @@ impl From<&Tensor> for Argument {
 pub(crate) struct Job {
     pub(crate) event: Event,
     pub(crate) work: Work,
-    pub(crate) inputs: Arguments,
-    pub(crate) outputs: Arguments,
+    // Within the job, since memory that one thread allocates and another frees is slow for both.
+    pub(crate) inputs: SmallVec<[Argument; 4]>,
+    pub(crate) outputs: SmallVec<[Argument; 1]>,
     /// The writes of its inputs on other streams.
     pub(crate) after: SmallVec<[Event; 1]>,
     pub(crate) ends_batch: bool,

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use unipool_ir::Result;
 
-use crate::job::Job;
+use crate::job::{Job, Work};
 use crate::timeline::{Timeline, call_wait_hook};
 use crate::{Backend, Event, HostKernels, profile};
 
@@ -103,15 +103,19 @@ impl Stream {
         Event { stream: self, job: self.timeline.issued() }
     }
 
-    /// Adds a job without starting it.
-    pub(crate) fn enqueue(&'static self, job: impl FnOnce(Event) -> Job) {
+    /// Adds a job without starting it. `connect` gives it its operands.
+    pub(crate) fn enqueue(&'static self, work: Work, connect: impl FnOnce(&mut Job)) {
         let mut staging = self.staging.lock();
         staging.enqueued += 1;
-        let mut job = job(Event { stream: self, job: staging.enqueued });
+        let (event, (inputs, outputs, after)) =
+            (Event { stream: self, job: staging.enqueued }, Default::default());
+        staging.jobs.push_back(Job { event, work, inputs, outputs, after, ends_batch: false });
+        let job = staging.jobs.back_mut().expect("it was just added");
+        connect(job);
+        prefetch_to_write(std::ptr::from_ref(job).wrapping_add(2));
         if EXITING.get().is_some_and(|&thread| thread != std::thread::current().id()) {
             job.cancel();
         }
-        staging.jobs.push_back(job);
     }
 
     /// The inbox, with the staged jobs moved into it.
@@ -178,6 +182,7 @@ impl Stream {
             self.drain(&mut inbox, |_| true);
             if self.work_arrived.wait_for(&mut inbox, IDLE_LIFETIME).timed_out() && inbox.jobs.is_empty() {
                 inbox.has_worker = false;
+                inbox.jobs.shrink_to_fit();
                 return;
             }
         }
@@ -194,12 +199,15 @@ impl Stream {
             let flush = job.ends_batch || inbox.unflushed + 1 == FLUSH_EVERY;
             inbox.unflushed = if flush { 0 } else { inbox.unflushed + 1 };
             MutexGuard::unlocked(inbox, || {
-                let number = job.event.job;
+                let (number, ends_batch) = (job.event.job, job.ends_batch);
                 if self.timeline.backlog() >= MAX_BACKLOG {
                     // A lost device fails the job itself.
                     _ = Event { stream: self, job: number - MAX_BACKLOG }.block();
                 }
                 job.run();
+                if ends_batch && self.is_gpu() {
+                    self.queue().end_batch();
+                }
                 self.timeline.mark_issued(number);
                 if flush {
                     // A lost device is reported to whoever waits.
@@ -210,6 +218,18 @@ impl Stream {
         }
         profile::LANE.set(outer_lane);
         inbox.claimed = false;
+    }
+}
+
+/// The place of a coming job was last read by the stream's thread, and is slow to get back from its core.
+fn prefetch_to_write(place: *const Job) {
+    for line in (0..size_of::<Job>()).step_by(64).map(|offset| place.wrapping_byte_add(offset)) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a prefetch touches no memory, whatever its address.
+        unsafe {
+            std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+        }
+        _ = line;
     }
 }
 

@@ -42,16 +42,18 @@ def cross_entropy(
     if not 0 <= label_smoothing < 1:
         raise ValueError(f"[cross_entropy] label_smoothing must be in [0, 1), not {label_smoothing}")
     # Shifting keeps the small differences between large logits.
-    logits = logits - mx.stop_gradient(logits.max(axis=axis, keepdims=True))
-    normalizer = mx.logsumexp(logits, axis=axis)
+    peak = mx.stop_gradient(logits.max(axis=axis, keepdims=True))
+    shifted = logits - peak
+    normalizer = mx.logsumexp(shifted, axis=axis)
     if targets.shape == logits.shape:
-        score = (logits * targets).sum(axis=axis)
+        score = (shifted * targets).sum(axis=axis)
     elif targets.shape == normalizer.shape:
-        score = _pick(logits, targets, axis)
+        # Picking from `shifted` would make it take memory.
+        score = _pick(logits, targets, axis) - peak.squeeze(axis)
     else:
         raise ValueError(f"[cross_entropy] targets {targets.shape} do not suit logits {logits.shape}")
     if label_smoothing:
-        score = (1 - label_smoothing) * score + label_smoothing * logits.mean(axis=axis)
+        score = (1 - label_smoothing) * score + label_smoothing * shifted.mean(axis=axis)
     return _reduce(normalizer - score, reduction, weights)
 
 

@@ -1,4 +1,4 @@
-// What the two attention kernels share. Queries and keys have DEPTH features, and values WIDTH.
+// What the attention kernels share. Queries and keys have DEPTH features, and values WIDTH.
 // The softmax is rescaled as its greatest score grows, so that scores are never stored.
 
 #define MINUS_INFINITY __uint_as_float(0xff800000)

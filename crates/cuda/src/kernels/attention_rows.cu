@@ -20,30 +20,13 @@ template <int LENGTH> struct Share {
     }
 };
 
-// Joins `count` unfinished rows, for this thread's feature.
-INLINE f32 join(const f32* rows, int count, f32& peak, f32& total) {
-    peak = LOWEST;
-    for (int row = 0; row < count; row++) peak = fmaxf(peak, rows[row * (WIDTH + 2) + WIDTH]);
-    f32 sum = total = 0;
-    for (int row = 0; row < count; row++, rows += WIDTH + 2) {
-        const f32 shrink = expf(rows[WIDTH] - peak);
-        total = fmaf(rows[WIDTH + 1], shrink, total);
-        sum = fmaf(rows[threadIdx.x], shrink, sum);
-    }
-    return sum;
-}
-
-struct Place {
-    int batch, head, query;
-    INLINE Place(const Arguments& p, int row) : batch(row / int(p.queries) / int(p.heads)), head(row / int(p.queries) % int(p.heads)), query(row % int(p.queries)) {}
-};
-
 extern "C" __global__ void __launch_bounds__(32 * WARPS) attend_rows(const Arguments p) {
     __shared__ f32 unfinished[WARPS][WIDTH + 2];
     const int warp = threadIdx.x / 32, splits = p.splits, split = blockIdx.x % splits;
     const Place at(p, blockIdx.x / splits);
     const int first = p.first_key(at.query), seen = max(0, p.end_key(at.query) - first), each = (seen + splits - 1) / splits;
     const int start = first + split * each, end = min(start + each, first + seen), group = at.head / int(p.sharing);
+    follow();
     Share<DEPTH> query;
     query.load(p.q.at(at.batch, at.head, at.query));
     const T *keys = p.k.at(at.batch, group, 0), *values = p.v.at(at.batch, group, 0);
@@ -88,21 +71,5 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) attend_rows(const Argum
     }
     if (threadIdx.x % 32 == 0) unfinished[warp][WIDTH] = peak, unfinished[warp][WIDTH + 1] = total;
     __syncthreads();
-    if (threadIdx.x >= WIDTH) return;
-    const f32 sum = join(&unfinished[0][0], WARPS, peak, total);
-    if (splits == 1) {
-        p.result(at.batch, at.head, at.query)[threadIdx.x] = encode<T>(sum * share(p, at.head, peak, total));
-        return;
-    }
-    f32* row = p.partial + i64(blockIdx.x) * (WIDTH + 2);
-    row[threadIdx.x] = sum;
-    if (threadIdx.x == 0) row[WIDTH] = peak, row[WIDTH + 1] = total;
-}
-
-// A block of WIDTH threads for each query.
-extern "C" __global__ void join_splits(const Arguments p) {
-    const Place at(p, blockIdx.x);
-    f32 peak, total;
-    const f32 sum = join(p.partial + blockIdx.x * p.splits * (WIDTH + 2), p.splits, peak, total);
-    p.result(at.batch, at.head, at.query)[threadIdx.x] = encode<T>(sum * share(p, at.head, peak, total));
+    if (threadIdx.x < WIDTH) at.finish<WARPS>(p, unfinished[0], WIDTH + 2, threadIdx.x, split, splits);
 }

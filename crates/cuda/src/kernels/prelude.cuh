@@ -20,6 +20,21 @@ struct alignas(8) c64 { f32 re, im; };
 #define INLINE __forceinline__
 constexpr u32 WHOLE_WARP = ~0u;
 
+// Lets the next kernel start, and waits for the one before. Until then a kernel may touch no global memory.
+INLINE void follow() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;\ngriddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Brings elements into the L2 cache. That is safe before `follow`, whoever is still writing them.
+template <class E> INLINE void prefetch(const E* from, i64 count) {
+#if __CUDA_ARCH__ >= 900
+    const u32 bytes = count * sizeof(E) & ~15;
+    if (bytes > 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(u64(from) & ~15ull), "r"(bytes));
+#endif
+}
+
 // An element of type T is held as a Value<T>: `decode` reads it, and `encode` rounds it back.
 template <class T> INLINE T decode(T x) { return x; }
 INLINE bool decode(flag x) { return x.bits != 0; }

@@ -1,34 +1,59 @@
-//! Attention: tensor cores for many queries, and a split over the keys for few.
+//! Attention: tiles for many queries, and a split over the keys for few.
+
+use std::ffi::c_void;
 
 use unipool_codegen::temporary;
 use unipool_ir::{Attention, Dtype, Layout, Result};
 use unipool_runtime::Operand;
 
 use crate::device::Device;
+use crate::driver::Address;
+use crate::library::functions;
 use crate::memory::address;
 use crate::queue::{Arguments, Launcher};
 use crate::source::{File, Module, element_type};
 
-/// Up to this many queries, reading the keys once for each costs less than filling a tile.
-const FEW_QUERIES: usize = 4;
-const TILE: usize = 64;
-const ROW_THREADS: usize = 256;
-/// The fewest keys that are worth a block of their own.
-const KEYS_A_SPLIT: usize = 128;
+functions! {
+    struct CopyEngine in ["libcuda.so.1"], after [];
+    fn cuTensorMapEncodeTiled(*mut c_void, i32, u32, Address, *const u64, *const u64, *const u32, *const u32, i32, i32, i32, i32) -> i32;
+}
 
-fn fits_tiles(device: &Device, dtype: Dtype, q: &Layout, v: &Layout) -> bool {
-    let fits = |features: usize| features.is_multiple_of(16) && features <= 128;
-    device.capability >= 80 && dtype.is_half() && fits(q.shape[3]) && fits(v.shape[3])
+/// Without tensor cores the keys are read once for each query, of which there may be this many.
+const FEW_QUERIES: usize = 4;
+/// With them, the keys are split for up to this many queries.
+const SOME_QUERIES: usize = 16;
+const TILE: usize = 64;
+const HOPPER_TILE: usize = 128;
+/// The most features for kernels that hold two or more rows of them in registers.
+const NARROW: usize = 128;
+
+/// Whether tensor cores can take features in runs of `step`, up to `most`.
+fn fits(device: &Device, dtype: Dtype, features: [usize; 2], step: usize, most: usize) -> bool {
+    let fit = features.iter().all(|&features| features.is_multiple_of(step) && features <= most);
+    device.capability >= 80 && dtype.is_half() && fit
 }
 
 pub(super) fn supports(device: &Device, operands: &[(Dtype, &Layout)]) -> bool {
     let ((dtype, q), (_, v)) = (operands[0], operands[2]);
-    q.shape[2] <= FEW_QUERIES || fits_tiles(device, dtype, q, v)
+    q.shape[2] <= FEW_QUERIES || fits(device, dtype, [q.shape[3], v.shape[3]], 16, Attention::MAX_DEPTH)
 }
 
-pub(crate) fn module(file: File, dtype: Dtype, [depth, width]: [usize; 2], mask: Option<Dtype>) -> Module {
+pub(super) fn supports_gradient(device: &Device, operands: &[(Dtype, &Layout)]) -> bool {
+    let ((dtype, q), (_, v)) = (operands[0], operands[2]);
+    fits(device, dtype, [q.shape[3], v.shape[3]], 16, NARROW)
+}
+
+pub(crate) fn module(
+    file: File,
+    dtype: Dtype,
+    [depth, width]: [usize; 2],
+    mask: Option<Dtype>,
+    scale: f64,
+) -> Module {
     let module = Module::new(file, []).of(dtype).with("DEPTH", depth).with("WIDTH", width);
-    module.with("MASK", element_type(mask.unwrap_or(Dtype::Bool))).with("MASKED", u8::from(mask.is_some()))
+    let module =
+        module.with("MASK", element_type(mask.unwrap_or(Dtype::Bool))).with("MASKED", mask.is_some());
+    module.with("POSITIVE", scale > 0.0)
 }
 
 /// Whether each line of `operand` starts at a multiple of so many elements.
@@ -39,53 +64,220 @@ fn is_aligned(operand: &Operand, elements: usize) -> bool {
         && operand.layout.axes().take(3).all(evenly)
 }
 
-pub(super) fn attend(on: Launcher, settings: &Attention, inputs: &[Operand], output: &Operand) -> Result<()> {
-    let (mut main, [mask, sinks]) =
-        ([0, 1, 2].map(|input| inputs[input].clone()), settings.extras(&inputs[3..]));
-    let (q, v, dtype) = (&inputs[0].layout.shape, &inputs[2].layout.shape, output.dtype);
-    let (heads, queries, keys, features) = (q[1], q[2], v[2], [q[3], v[3]]);
-    let (tiled, rows) = (queries > FEW_QUERIES, q[0] * heads * queries);
-    for operand in main.iter_mut().filter(|operand| tiled && !is_aligned(operand, 8)) {
-        let aligned = temporary(on.scratch, dtype, &operand.layout.shape)?;
-        on.copy(operand, &aligned)?;
-        *operand = aligned;
+/// The operand, or a copy whose lines can be read 16 bytes at a time.
+fn aligned<'a>(on: Launcher<'a>, operand: &Operand<'a>) -> Result<Operand<'a>> {
+    if is_aligned(operand, 8) {
+        return Ok(operand.clone());
     }
-    let blocks_at_once = on.stream.device.machine.resident / ROW_THREADS;
-    let splits =
-        if tiled { 1 } else { (blocks_at_once / 2).div_ceil(rows).min(keys.div_ceil(KEYS_A_SPLIT)).min(64) };
-    let partial = (splits > 1)
-        .then(|| temporary(on.scratch, Dtype::F32, &[rows, splits, features[1] + 2]))
-        .transpose()?;
-    let lines = |arguments: Arguments, operand: Option<&Operand>| {
-        arguments
-            .arrays([operand])
-            .words((0..4).map(|axis| operand.map_or(0, |operand| operand.layout.strides[axis] as u64)))
-    };
-    let reach = [settings.before, settings.after].map(|reach| reach.unwrap_or(u32::MAX) as usize);
-    let arguments = main
-        .iter()
-        .map(Some)
-        .chain([mask])
-        .fold(Arguments::default(), lines)
-        .arrays([sinks, Some(output), partial.as_ref()])
-        .sizes([heads, heads / v[1], queries, keys, reach[0], reach[1], splits])
-        .words([settings.scale.cast(Dtype::F32).bits()]);
-    let module = |file| module(file, dtype, features, mask.map(|mask| mask.dtype));
-    if tiled {
-        return on.blocks(
-            &module(File::AttentionTiles),
-            c"attend_tiles",
-            q[0] * heads * queries.div_ceil(TILE),
-            128,
+    let copy = temporary(on.scratch, operand.dtype, &operand.layout.shape)?;
+    on.copy(operand, &copy).map(|()| copy)
+}
+
+fn with_lines(arguments: Arguments, operand: Option<&Operand>) -> Arguments {
+    let strides = (0..4).map(|axis| operand.map_or(0, |operand| operand.layout.strides[axis] as u64));
+    arguments.arrays([operand]).words(strides)
+}
+
+struct Problem<'a> {
+    on: Launcher<'a>,
+    settings: &'a Attention,
+    /// Queries, keys and values.
+    main: [Operand<'a>; 3],
+    /// The mask and the sinks.
+    extras: [Option<&'a Operand<'a>>; 2],
+    batch: usize,
+    heads: usize,
+    queries: usize,
+    groups: usize,
+    keys: usize,
+    features: [usize; 2],
+}
+
+impl<'a> Problem<'a> {
+    fn new(on: Launcher<'a>, settings: &'a Attention, main: &[Operand<'a>], rest: &'a [Operand<'a>]) -> Self {
+        let (&[batch, heads, queries, depth], &[_, groups, keys, width]) =
+            (&main[0].layout.shape[..], &main[2].layout.shape[..])
+        else {
+            unreachable!("checked by shape inference")
+        };
+        let (main, extras) = ([0, 1, 2].map(|input| main[input].clone()), settings.extras(rest));
+        Self { on, settings, main, extras, batch, heads, queries, groups, keys, features: [depth, width] }
+    }
+
+    fn fits(&self, step: usize, most: usize) -> bool {
+        fits(self.on.device, self.main[0].dtype, self.features, step, most)
+    }
+
+    fn align(&mut self) -> Result<()> {
+        self.main
+            .iter_mut()
+            .try_for_each(|operand| aligned(self.on, operand).map(|aligned| *operand = aligned))
+    }
+
+    fn module(&self, file: File) -> Module {
+        let mask = self.extras[0].map(|mask| mask.dtype);
+        module(file, self.main[0].dtype, self.features, mask, self.settings.scale.to_f64())
+    }
+
+    /// Adds the structure that all the kernels take.
+    fn arguments(&self, first: Arguments, output: Option<&Operand>, partial: Option<&Operand>) -> Arguments {
+        let reach =
+            [self.settings.before, self.settings.after].map(|reach| reach.unwrap_or(u32::MAX) as usize);
+        let splits = partial.map_or(1, |partial| partial.layout.shape[1]);
+        (self.main.iter().map(Some).chain([self.extras[0]]).fold(first, with_lines))
+            .arrays([self.extras[1], output, partial])
+            .sizes([
+                self.heads,
+                self.heads / self.groups,
+                self.queries,
+                self.keys,
+                reach[0],
+                reach[1],
+                splits,
+            ])
+            .words([self.settings.scale.cast(Dtype::F32).bits()])
+    }
+
+    fn bands(&self, queries: usize) -> usize {
+        self.batch * self.heads * self.queries.div_ceil(queries)
+    }
+
+    /// Runs a kernel with `units` blocks for each split of the keys, and then joins the splits.
+    fn split(&self, kernel: SplitKernel, units: usize, output: &Operand) -> Result<()> {
+        let SplitKernel { module, name, threads, shared, fewest_keys } = kernel;
+        let (on, rows, width) = (self.on, self.bands(1), self.features[1]);
+        let blocks_to_fill = on.device.machine.resident / 1024 * (threads / 128).pow(2);
+        let splits = blocks_to_fill.div_ceil(units).min(self.keys.div_ceil(fewest_keys)).min(64);
+        let partial = (splits > 1)
+            .then(|| temporary(on.scratch, Dtype::F32, &[rows, splits, width + 2]))
+            .transpose()?;
+        let arguments = self.arguments(Arguments::default(), Some(output), partial.as_ref());
+        on.start(on.device.hand_written(&module, name)?, [units * splits, 1], threads, shared, &arguments)?;
+        if splits > 1 {
+            on.blocks(&module, c"join_splits", rows * width.div_ceil(32), 256, &arguments)
+        } else {
+            Ok(())
+        }
+    }
+
+    fn by_rows(&self, output: &Operand) -> Result<()> {
+        let fills_lanes =
+            |pack: &usize| self.features.iter().all(|features| features.is_multiple_of(32 * pack));
+        let pack = ([4, 2].into_iter().filter(fills_lanes))
+            .find(|&pack| self.main.iter().all(|operand| is_aligned(operand, pack)));
+        let module = self.module(File::AttentionRows).with("PACK", pack.unwrap_or(1));
+        let kernel = SplitKernel { module, name: c"attend_rows", threads: 256, shared: 0, fewest_keys: 128 };
+        self.split(kernel, self.bands(1), output)
+    }
+
+    fn by_groups(&self, output: &Operand) -> Result<()> {
+        let (rows, module) = (self.heads / self.groups * self.queries, self.module(File::AttentionGroups));
+        let shared = 4 * rows.min(16) * (self.features[1] + 2) * size_of::<f32>();
+        let kernel = SplitKernel { module, name: c"attend_groups", threads: 128, shared, fewest_keys: 64 };
+        self.split(kernel, self.batch * self.groups * rows.div_ceil(16), output)
+    }
+
+    fn by_tiles(&self, output: &Operand) -> Result<()> {
+        let (on, [depth, width]) = (self.on, self.features);
+        let suits_hopper = on.device.capability == 90 && self.queries > TILE && self.fits(16, NARROW);
+        let maps =
+            suits_hopper.then(|| self.main.iter().try_fold(Arguments::default(), with_tensor_map)).flatten();
+        let (file, name, tile, threads, shared) = match maps {
+            // One tile of queries and two each of keys and values, in panels of 64 features, and room to align them.
+            Some(_) => {
+                let panels = 3 * depth.div_ceil(64) + 2 * width.div_ceil(64);
+                (File::AttentionHopper, c"attend_hopper", HOPPER_TILE, 384, panels * HOPPER_TILE * 128 + 1024)
+            }
+            None => (File::AttentionTiles, c"attend_tiles", TILE, 128, 2 * TILE * 2 * (depth.max(width) + 8)),
+        };
+        // A structure with tensor maps is a multiple of their alignment long.
+        let arguments = self.arguments(maps.unwrap_or_default(), Some(output), None).words([0; 8]);
+        on.start(
+            on.device.hand_written(&self.module(file), name)?,
+            [self.bands(tile), 1],
+            threads,
+            shared,
             &arguments,
-        );
+        )
     }
-    let fills_lanes = |pack: &usize| features.iter().all(|features| features.is_multiple_of(32 * pack));
-    let pack = [4, 2]
-        .into_iter()
-        .filter(fills_lanes)
-        .find(|&pack| main.iter().all(|operand| is_aligned(operand, pack)));
-    let module = module(File::AttentionRows).with("PACK", pack.unwrap_or(1));
-    on.blocks(&module, c"attend_rows", rows * splits, ROW_THREADS, &arguments)?;
-    if splits > 1 { on.blocks(&module, c"join_splits", rows, features[1], &arguments) } else { Ok(()) }
+}
+
+struct SplitKernel {
+    module: Module,
+    name: &'static std::ffi::CStr,
+    threads: usize,
+    shared: usize,
+    /// The fewest keys that are worth a block of their own.
+    fewest_keys: usize,
+}
+
+/// Adds what Hopper's copy engine needs to fetch swizzled tiles of `operand`, if it can.
+fn with_tensor_map(arguments: Arguments, operand: &Operand) -> Option<Arguments> {
+    #[repr(align(64))]
+    struct TensorMap([u64; 16]);
+    let Layout { shape, strides, .. } = &operand.layout;
+    let step = |axis: usize| match shape[axis] {
+        1 => Some(16),
+        _ => u64::try_from(2 * strides[axis]).ok().filter(|&bytes| bytes > 0),
+    };
+    let (lengths, steps) = ([3, 2, 1, 0].map(|axis| shape[axis] as u64), [step(2)?, step(1)?, step(0)?]);
+    let (api, tile, mut map) = (CopyEngine::get().ok()?, [64, HOPPER_TILE as u32, 1, 1], TensorMap([0; 16]));
+    // SAFETY: the lists are as long as four axes need. The numbers ask for 16-bit elements, no interleaving,
+    // a swizzle and cache lines of 128 bytes, and zeros out of bounds.
+    let status = unsafe {
+        let (to, from) = ((&raw mut map).cast(), address(operand));
+        (api.cuTensorMapEncodeTiled)(
+            to,
+            1,
+            4,
+            from,
+            lengths.as_ptr(),
+            steps.as_ptr(),
+            tile.as_ptr(),
+            [1; 4].as_ptr(),
+            0,
+            3,
+            2,
+            0,
+        )
+    };
+    (status == 0).then(|| arguments.words(map.0))
+}
+
+pub(super) fn attend(on: Launcher, settings: &Attention, inputs: &[Operand], output: &Operand) -> Result<()> {
+    let mut problem = Problem::new(on, settings, inputs, &inputs[3..]);
+    let is_aligned = problem.main.iter().all(|operand| is_aligned(operand, 8));
+    match problem.queries {
+        ..=SOME_QUERIES if is_aligned && problem.fits(8, NARROW) => problem.by_groups(output),
+        ..=FEW_QUERIES => problem.by_rows(output),
+        _ => problem.align().and_then(|()| problem.by_tiles(output)),
+    }
+}
+
+pub(super) fn gradient(
+    on: Launcher,
+    settings: &Attention,
+    inputs: &[Operand],
+    outputs: &[Operand],
+) -> Result<()> {
+    let mut problem = Problem::new(on, settings, inputs, &inputs[5..]);
+    problem.align()?;
+    let rows = temporary(on.scratch, Dtype::F32, &[problem.bands(1), 4])?;
+    let mut arguments = problem.arguments(Arguments::default(), None, None);
+    for by_position in &inputs[3..5] {
+        let by_head = Operand { layout: by_position.layout.pick([0, 2, 1, 3]), ..*by_position };
+        arguments = with_lines(arguments, Some(&aligned(on, &by_head)?));
+    }
+    let (arguments, module) = (
+        arguments.words(outputs.iter().chain([&rows]).map(address)),
+        problem.module(File::AttentionGradient),
+    );
+    on.blocks(&module, c"pull_queries", problem.bands(TILE), 128, &arguments)?;
+    on.blocks(
+        &module,
+        c"pull_keys",
+        problem.batch * problem.groups * problem.keys.div_ceil(TILE),
+        128,
+        &arguments,
+    )
 }

@@ -1,14 +1,15 @@
-//! Convolutions through cuDNN, whose choice of algorithm is remembered for each problem.
+//! Convolutions through cuDNN's graph interface, whose plan is kept for each problem.
 
 use std::cell::OnceCell;
+use std::ffi::c_void;
 use std::sync::Arc;
 
 use unipool_codegen::KernelCache;
-use unipool_ir::{Conv, ConvAxis, ConvRole, Dtype, Result, Shape};
+use unipool_ir::{Conv, ConvAxis, ConvRole, Dtype, Layout, Result, Shape};
 use unipool_runtime::Operand;
 
 use super::{Owned, accepted};
-use crate::driver::{Address, Handle};
+use crate::driver::Handle;
 use crate::library::functions;
 use crate::memory::{Allocation, address};
 use crate::queue::Launcher;
@@ -18,67 +19,150 @@ functions! {
     fn cudnnCreate(*mut Handle) -> i32;
     fn cudnnDestroy(Handle) -> i32;
     fn cudnnSetStream(Handle, Handle) -> i32;
-    fn cudnnCreateTensorDescriptor(*mut Handle) -> i32;
-    fn cudnnDestroyTensorDescriptor(Handle) -> i32;
-    fn cudnnSetTensorNdDescriptorEx(Handle, i32, i32, i32, *const i32) -> i32;
-    fn cudnnCreateFilterDescriptor(*mut Handle) -> i32;
-    fn cudnnDestroyFilterDescriptor(Handle) -> i32;
-    fn cudnnSetFilterNdDescriptor(Handle, i32, i32, i32, *const i32) -> i32;
-    fn cudnnCreateConvolutionDescriptor(*mut Handle) -> i32;
-    fn cudnnDestroyConvolutionDescriptor(Handle) -> i32;
-    fn cudnnSetConvolutionNdDescriptor(Handle, i32, *const i32, *const i32, *const i32, i32, i32) -> i32;
-    fn cudnnSetConvolutionGroupCount(Handle, i32) -> i32;
-    fn cudnnSetConvolutionMathType(Handle, i32) -> i32;
-    fn cudnnGetConvolutionForwardAlgorithm_v7(Handle, Handle, Handle, Handle, Handle, i32, *mut i32, *mut Candidate) -> i32;
-    fn cudnnGetConvolutionBackwardDataAlgorithm_v7(Handle, Handle, Handle, Handle, Handle, i32, *mut i32, *mut Candidate) -> i32;
-    fn cudnnGetConvolutionBackwardFilterAlgorithm_v7(Handle, Handle, Handle, Handle, Handle, i32, *mut i32, *mut Candidate) -> i32;
-    fn cudnnGetConvolutionForwardWorkspaceSize(Handle, Handle, Handle, Handle, Handle, i32, *mut usize) -> i32;
-    fn cudnnGetConvolutionBackwardDataWorkspaceSize(Handle, Handle, Handle, Handle, Handle, i32, *mut usize) -> i32;
-    fn cudnnGetConvolutionBackwardFilterWorkspaceSize(Handle, Handle, Handle, Handle, Handle, i32, *mut usize) -> i32;
-    fn cudnnConvolutionForward(
-        Handle, *const u64, Handle, Address, Handle, Address, Handle, i32, Address, usize, *const u64, Handle, Address,
-    ) -> i32;
-    fn cudnnConvolutionBackwardData(
-        Handle, *const u64, Handle, Address, Handle, Address, Handle, i32, Address, usize, *const u64, Handle, Address,
-    ) -> i32;
-    fn cudnnConvolutionBackwardFilter(
-        Handle, *const u64, Handle, Address, Handle, Address, Handle, i32, Address, usize, *const u64, Handle, Address,
-    ) -> i32;
+    fn cudnnBackendCreateDescriptor(i32, *mut Handle) -> i32;
+    fn cudnnBackendDestroyDescriptor(Handle) -> i32;
+    fn cudnnBackendSetAttribute(Handle, i32, i32, i64, *const c_void) -> i32;
+    fn cudnnBackendGetAttribute(Handle, i32, i32, i64, *mut i64, *mut c_void) -> i32;
+    fn cudnnBackendFinalize(Handle) -> i32;
+    fn cudnnBackendExecute(Handle, Handle, Handle) -> i32;
 }
 
-const CHANNELS_LAST: i32 = 1;
+/// `cudnnBackendDescriptorType_t`.
+mod kind {
+    pub(super) const CONVOLUTION: i32 = 1;
+    pub(super) const ENGINE: i32 = 2;
+    pub(super) const CONFIGURATION: i32 = 3;
+    pub(super) const HEURISTICS: i32 = 4;
+    pub(super) const PLAN: i32 = 5;
+    pub(super) const FORWARD: i32 = 10;
+    pub(super) const FOR_WEIGHT: i32 = 11;
+    pub(super) const FOR_INPUT: i32 = 12;
+    pub(super) const GRAPH: i32 = 15;
+    pub(super) const ADDRESSES: i32 = 16;
+    pub(super) const TENSOR: i32 = 17;
+}
+
+/// `cudnnBackendAttributeName_t`.
+mod name {
+    pub(super) const SUM_TYPE: i32 = 100;
+    pub(super) const MODE: i32 = 101;
+    pub(super) const DILATIONS: i32 = 102;
+    pub(super) const STEPS: i32 = 103;
+    pub(super) const PADDING_AFTER: i32 = 104;
+    pub(super) const PADDING_BEFORE: i32 = 105;
+    pub(super) const SPATIAL_AXES: i32 = 106;
+    pub(super) const HEURISTIC_MODE: i32 = 200;
+    pub(super) const HEURISTIC_GRAPH: i32 = 201;
+    pub(super) const SUGGESTIONS: i32 = 202;
+    pub(super) const ENGINE: i32 = 300;
+    pub(super) const PLAN_HANDLE: i32 = 400;
+    pub(super) const CONFIGURATION: i32 = 401;
+    pub(super) const WORKSPACE_SIZE: i32 = 402;
+    pub(super) const GRAPH_HANDLE: i32 = 800;
+    pub(super) const OPERATIONS: i32 = 801;
+    pub(super) const ALIGNMENT: i32 = 900;
+    pub(super) const ELEMENT_TYPE: i32 = 901;
+    pub(super) const LENGTHS: i32 = 902;
+    pub(super) const STRIDES: i32 = 903;
+    pub(super) const NUMBER: i32 = 906;
+    pub(super) const NUMBERS: i32 = 1000;
+    pub(super) const ADDRESSES: i32 = 1001;
+    pub(super) const WORKSPACE: i32 = 1003;
+    pub(super) const NUMERICAL_NOTES: i32 = 1303;
+}
+
+/// `cudnnBackendAttributeType_t`.
+mod of {
+    pub(super) const HANDLE: i32 = 0;
+    pub(super) const DATA_TYPE: i32 = 1;
+    pub(super) const INT64: i32 = 3;
+    pub(super) const FLOAT: i32 = 4;
+    pub(super) const DOUBLE: i32 = 5;
+    pub(super) const POINTER: i32 = 6;
+    pub(super) const CONVOLUTION_MODE: i32 = 7;
+    pub(super) const HEURISTIC_MODE: i32 = 8;
+    pub(super) const NUMERICAL_NOTE: i32 = 11;
+    pub(super) const DESCRIPTOR: i32 = 15;
+}
+
 const CROSS_CORRELATION: i32 = 1;
-const TENSOR_CORES: i32 = 1;
-const NO_TENSOR_CORES: i32 = 3;
+/// The quick heuristic, and then the engines that take nearly anything.
+const HEURISTIC_MODES: [i32; 2] = [0, 2];
+const USES_TENSOR_CORES: i32 = 0;
+/// The notes on engines that lose digits or vary: narrower inputs or sums, FFT, atomics and Winograd.
+const INEXACT: std::ops::RangeInclusive<i32> = 1..=8;
 const MOST_WORKSPACE: usize = 2 << 30;
 
-/// `cudnnConvolutionFwdAlgoPerf_t`, and its twins for the gradients.
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-pub(crate) struct Candidate {
-    algorithm: i32,
-    status: i32,
-    time: f32,
-    memory: usize,
-    deterministic: i32,
-    math: i32,
-    reserved: [i32; 3],
+/// An attribute's number, its type, and its values.
+struct Attribute<'a>(i32, i32, usize, &'a [u8]);
+
+fn attribute<T: bytemuck::Pod>(name: i32, type_code: i32, values: &[T]) -> Attribute<'_> {
+    Attribute(name, type_code, values.len(), bytemuck::cast_slice(values))
+}
+
+impl Cudnn {
+    fn blank(&self, kind: i32) -> Option<Owned> {
+        // SAFETY: the two functions belong together.
+        unsafe {
+            Owned::new(
+                |made| (self.cudnnBackendCreateDescriptor)(kind, made),
+                self.cudnnBackendDestroyDescriptor,
+            )
+        }
+    }
+
+    /// # Safety
+    /// The values must have the size of their type, and descriptors among them must be alive.
+    unsafe fn describe(&self, kind: i32, attributes: &[Attribute]) -> Option<Owned> {
+        let made = self.blank(kind)?;
+        // SAFETY: the caller's promise.
+        unsafe {
+            for &Attribute(name, type_code, count, bytes) in attributes {
+                accepted((self.cudnnBackendSetAttribute)(
+                    made.handle,
+                    name,
+                    type_code,
+                    count as i64,
+                    bytes.as_ptr().cast(),
+                ))?;
+            }
+            accepted((self.cudnnBackendFinalize)(made.handle)).map(|()| made)
+        }
+    }
+
+    /// Fills the start of `values`, and says how many there were.
+    ///
+    /// # Safety
+    /// They must have the size of their type, and descriptors must be blank ones of the right kind.
+    unsafe fn read<T>(&self, from: &Owned, name: i32, type_code: i32, values: &mut [T]) -> Option<usize> {
+        let (mut count, room) = (0, values.len() as i64);
+        // SAFETY: the caller's promise.
+        let status = unsafe {
+            (self.cudnnBackendGetAttribute)(
+                from.handle,
+                name,
+                type_code,
+                room,
+                &mut count,
+                values.as_mut_ptr().cast(),
+            )
+        };
+        accepted(status).map(|()| count.min(room) as usize)
+    }
 }
 
 /// With the shapes of input, weight and output.
 type Problem = (Conv, Dtype, [Shape; 3]);
 
 struct Plan {
-    /// Of input, weight and output.
-    arrays: [Owned; 3],
-    convolution: Owned,
-    algorithm: i32,
+    plan: Owned,
     workspace: usize,
 }
 
 pub(super) struct State {
-    handle: OnceCell<Option<Owned>>,
+    // Plans go before their handle.
     plans: KernelCache<Problem, Option<Arc<Plan>>>,
+    handle: OnceCell<Option<Owned>>,
 }
 
 impl Default for State {
@@ -91,63 +175,42 @@ pub(super) fn is_available() -> bool {
     Cudnn::get().is_ok()
 }
 
-/// Which of input, weight and output are cuDNN's two sources and its result.
-fn order(role: ConvRole) -> [usize; 3] {
-    match role {
-        ConvRole::Output => [0, 1, 2],
-        ConvRole::Input => [1, 2, 0],
-        ConvRole::Weight => [0, 2, 1],
-    }
-}
-
 /// Runs a convolution with symmetric padding on input, weight and output, or returns false if cuDNN
 /// is missing or will not.
 pub(super) fn convolve(on: Launcher, conv: &Conv, parts: [&Operand; 3]) -> Result<bool> {
     let (state, dtype) = (&on.vendors.cudnn, parts[0].dtype);
     let fits = |part: &&Operand| address(part).is_multiple_of(16) && part.layout.size() < 1 << 31;
     let Some(cudnn) = Cudnn::get().ok().filter(|_| parts.iter().all(fits)) else { return Ok(false) };
+    let stream = on.stream()?;
     // SAFETY: the first two functions belong together, and the stream outlives the handle.
     let create = || unsafe {
         let handle = Owned::new(|handle| (cudnn.cudnnCreate)(handle), cudnn.cudnnDestroy)?;
-        accepted((cudnn.cudnnSetStream)(handle.handle, on.stream.handle)).map(|()| handle)
+        accepted((cudnn.cudnnSetStream)(handle.handle, stream)).map(|()| handle)
     };
     let Some(handle) = state.handle.get_or_init(create) else { return Ok(false) };
     let problem = (conv.clone(), dtype, parts.map(|part| part.layout.shape.clone()));
     let Some(plan) = state.plans.get(&problem, || Ok(plan(cudnn, handle, &problem).map(Arc::new)))? else {
         return Ok(false);
     };
-
-    let run = match conv.role {
-        ConvRole::Output => cudnn.cudnnConvolutionForward,
-        ConvRole::Input => cudnn.cudnnConvolutionBackwardData,
-        ConvRole::Weight => cudnn.cudnnConvolutionBackwardFilter,
-    };
-    let workspace =
-        if plan.workspace > 0 { Allocation::of(on.scratch.allocate(plan.workspace)?).address } else { 0 };
-    let one = if dtype == Dtype::F64 { 1f64.to_bits() } else { 1f32.to_bits().into() };
-    let [a, b, c] = order(conv.role).map(|part| (plan.arrays[part].handle, address(parts[part])));
-    // SAFETY: the plan describes these operands, and the workspace is as large as it asked.
-    let status = unsafe {
-        run(
-            handle.handle,
-            &one,
-            a.0,
-            a.1,
-            b.0,
-            b.1,
-            plan.convolution.handle,
-            plan.algorithm,
-            workspace,
-            plan.workspace,
-            &0,
-            c.0,
-            c.1,
-        )
-    };
-    Ok(status == 0)
+    let workspace = Allocation::of(on.scratch.allocate(plan.workspace.max(1))?).address;
+    // SAFETY: the plan describes these operands by these numbers, and the workspace is as large as it asked.
+    unsafe {
+        let addresses = cudnn.describe(
+            kind::ADDRESSES,
+            &[
+                attribute(name::NUMBERS, of::INT64, &[0i64, 1, 2]),
+                attribute(name::ADDRESSES, of::POINTER, &parts.map(address)),
+                attribute(name::WORKSPACE, of::POINTER, &[workspace]),
+            ],
+        );
+        Ok(addresses.is_some_and(|given| {
+            (cudnn.cudnnBackendExecute)(handle.handle, plan.plan.handle, given.handle) == 0
+        }))
+    }
 }
 
-fn plan(cudnn: &Cudnn, handle: &Owned, (conv, dtype, shapes): &Problem) -> Option<Plan> {
+/// The graph of the one operation, after the descriptors that it is made of.
+fn graph(cudnn: &Cudnn, handle: &Owned, (conv, dtype, shapes): &Problem) -> Option<Vec<Owned>> {
     // The values of `cudnnDataType_t` for the elements and for the sums.
     let (element, sums) = match dtype {
         Dtype::F32 => (0, 0),
@@ -157,104 +220,105 @@ fn plan(cudnn: &Cudnn, handle: &Owned, (conv, dtype, shapes): &Problem) -> Optio
     };
     // cuDNN wants two spatial axes at least, and names the channels second however they are stored.
     let extra = usize::from(conv.axes.len() == 1);
-    let [x, w, y] = shapes.each_ref().map(|shape| {
-        let (last, spatial) = (shape[shape.len() - 1], &shape[1..shape.len() - 1]);
-        [&[shape[0], last], &[1][..extra], spatial]
-            .concat()
-            .into_iter()
-            .map(|length| length as i32)
-            .collect::<Vec<_>>()
-    });
-    let each = |filler: i32, number: fn(&ConvAxis) -> usize| -> Vec<i32> {
-        std::iter::repeat_n(filler, extra).chain(conv.axes.iter().map(|axis| number(axis) as i32)).collect()
+    let each = |filler: usize, number: fn(&ConvAxis) -> usize| -> Vec<usize> {
+        std::iter::repeat_n(filler, extra).chain(conv.axes.iter().map(number)).collect()
     };
-    let (padding, stride, dilation) =
-        (each(0, |axis| axis.padding), each(1, |axis| axis.stride), each(1, |axis| axis.dilation));
-    let (rank, math) = (
-        x.len() as i32,
-        if dtype.is_half() || (*dtype == Dtype::F32 && conv.tf32) { TENSOR_CORES } else { NO_TENSOR_CORES },
-    );
-    // The algorithms that sum products directly; those by FFT and Winograd lose digits.
-    let (suggest, measure, direct): (_, _, &[i32]) = match conv.role {
-        ConvRole::Output => (
-            cudnn.cudnnGetConvolutionForwardAlgorithm_v7,
-            cudnn.cudnnGetConvolutionForwardWorkspaceSize,
-            &[0, 1, 2],
-        ),
-        ConvRole::Input => (
-            cudnn.cudnnGetConvolutionBackwardDataAlgorithm_v7,
-            cudnn.cudnnGetConvolutionBackwardDataWorkspaceSize,
-            &[0, 1],
-        ),
-        ConvRole::Weight => (
-            cudnn.cudnnGetConvolutionBackwardFilterAlgorithm_v7,
-            cudnn.cudnnGetConvolutionBackwardFilterWorkspaceSize,
-            &[0, 1, 3],
-        ),
-    };
-    // SAFETY: each object goes with its own functions, and each list has the length that is given.
+    let (padding, rank) = (each(0, |axis| axis.padding), conv.axes.len() + extra + 2);
+    let mut made = Vec::new();
+    // SAFETY: each attribute has its documented type, and `made` keeps the descriptors.
     unsafe {
-        let tensor = |lengths: &[i32]| {
-            let made = Owned::new(
-                |made| (cudnn.cudnnCreateTensorDescriptor)(made),
-                cudnn.cudnnDestroyTensorDescriptor,
-            )?;
-            accepted((cudnn.cudnnSetTensorNdDescriptorEx)(
-                made.handle,
-                CHANNELS_LAST,
-                element,
-                rank,
-                lengths.as_ptr(),
-            ))
-            .map(|()| made)
+        for (number, shape) in shapes.iter().enumerate() {
+            let stored = Layout::contiguous(&[&shape[..1], &[1][..extra], &shape[1..]].concat());
+            let Layout { shape, strides, .. } = stored.pick([0, rank - 1].into_iter().chain(1..rank - 1));
+            made.push(cudnn.describe(
+                kind::TENSOR,
+                &[
+                    attribute(name::ALIGNMENT, of::INT64, &[16i64]),
+                    attribute(name::ELEMENT_TYPE, of::DATA_TYPE, &[element]),
+                    attribute(name::LENGTHS, of::INT64, &shape),
+                    attribute(name::STRIDES, of::INT64, &strides),
+                    attribute(name::NUMBER, of::INT64, &[number]),
+                ],
+            )?);
+        }
+        made.push(cudnn.describe(
+            kind::CONVOLUTION,
+            &[
+                attribute(name::SPATIAL_AXES, of::INT64, &[rank - 2]),
+                attribute(name::SUM_TYPE, of::DATA_TYPE, &[sums]),
+                attribute(name::MODE, of::CONVOLUTION_MODE, &[CROSS_CORRELATION]),
+                attribute(name::DILATIONS, of::INT64, &each(1, |axis| axis.dilation)),
+                attribute(name::STEPS, of::INT64, &each(1, |axis| axis.stride)),
+                attribute(name::PADDING_AFTER, of::INT64, &padding),
+                attribute(name::PADDING_BEFORE, of::INT64, &padding),
+            ],
+        )?);
+        // Each operation has six attributes, with numbers that follow each other.
+        let (operation, first) = match conv.role {
+            ConvRole::Output => (kind::FORWARD, 700),
+            ConvRole::Input => (kind::FOR_INPUT, 706),
+            ConvRole::Weight => (kind::FOR_WEIGHT, 712),
         };
-        let filter =
-            Owned::new(|made| (cudnn.cudnnCreateFilterDescriptor)(made), cudnn.cudnnDestroyFilterDescriptor)?;
-        accepted((cudnn.cudnnSetFilterNdDescriptor)(
-            filter.handle,
-            element,
-            CHANNELS_LAST,
-            rank,
-            w.as_ptr(),
-        ))?;
-        let arrays = [tensor(&x)?, filter, tensor(&y)?];
-        let convolution = Owned::new(
-            |made| (cudnn.cudnnCreateConvolutionDescriptor)(made),
-            cudnn.cudnnDestroyConvolutionDescriptor,
-        )?;
-        let (form, [a, b, c]) = (convolution.handle, order(conv.role).map(|part| arrays[part].handle));
-        accepted((cudnn.cudnnSetConvolutionNdDescriptor)(
-            form,
-            rank - 2,
-            padding.as_ptr(),
-            stride.as_ptr(),
-            dilation.as_ptr(),
-            CROSS_CORRELATION,
-            sums,
-        ))?;
-        accepted((cudnn.cudnnSetConvolutionGroupCount)(form, conv.groups as i32))?;
-        accepted((cudnn.cudnnSetConvolutionMathType)(form, math))?;
-
-        let (mut candidates, mut found) = ([Candidate::default(); 16], 0);
-        accepted(suggest(
-            handle.handle,
-            a,
-            b,
-            form,
-            c,
-            candidates.len() as i32,
-            &mut found,
-            candidates.as_mut_ptr(),
-        ))?;
-        let usable = |candidate: &&Candidate| {
-            candidate.status == 0 && candidate.deterministic == 1 && direct.contains(&candidate.algorithm)
+        // The factors of the result and of what was there, and then form, weight, input and output.
+        let factor = |name, wide: &'static [f64], narrow: &'static [f32]| match dtype {
+            Dtype::F64 => attribute(name, of::DOUBLE, wide),
+            _ => attribute(name, of::FLOAT, narrow),
         };
-        let (algorithm, workspace) =
-            candidates[..found as usize].iter().filter(usable).find_map(|candidate| {
-                let mut bytes = 0;
-                accepted(measure(handle.handle, a, b, form, c, candidate.algorithm, &mut bytes))?;
-                (bytes <= MOST_WORKSPACE).then_some((candidate.algorithm, bytes))
-            })?;
-        Some(Plan { arrays, convolution, algorithm, workspace })
+        let parts = [3, 1, 0, 2].map(|part| [made[part].handle]);
+        let mut attributes: Vec<_> =
+            (first + 2..).zip(&parts).map(|(name, part)| attribute(name, of::DESCRIPTOR, part)).collect();
+        attributes.extend([factor(first, &[1.0], &[1.0]), factor(first + 1, &[0.0], &[0.0])]);
+        made.push(cudnn.describe(operation, &attributes)?);
+        made.push(cudnn.describe(
+            kind::GRAPH,
+            &[
+                attribute(name::GRAPH_HANDLE, of::HANDLE, &[handle.handle]),
+                attribute(name::OPERATIONS, of::DESCRIPTOR, &[made[4].handle]),
+            ],
+        )?);
     }
+    Some(made)
+}
+
+/// The plan of the first engine that cuDNN suggests, and that sums products directly and in a fixed order.
+fn plan(cudnn: &Cudnn, handle: &Owned, problem: &Problem) -> Option<Plan> {
+    let (descriptors, (conv, dtype, _)) = (graph(cudnn, handle, problem)?, problem);
+    let is_unfit = |note: &i32| {
+        INEXACT.contains(note) || *note == USES_TENSOR_CORES && *dtype == Dtype::F32 && !conv.tf32
+    };
+    // SAFETY: each attribute has its documented type, and descriptors are read into blank ones.
+    let try_out = |configuration: &Owned| unsafe {
+        let (engine, mut notes, mut workspace) = (cudnn.blank(kind::ENGINE)?, [0; 32], [0usize]);
+        cudnn.read(configuration, name::ENGINE, of::DESCRIPTOR, &mut [engine.handle])?;
+        let count = cudnn.read(&engine, name::NUMERICAL_NOTES, of::NUMERICAL_NOTE, &mut notes)?;
+        (!notes[..count].iter().any(is_unfit)).then_some(())?;
+        let plan = cudnn.describe(
+            kind::PLAN,
+            &[
+                attribute(name::PLAN_HANDLE, of::HANDLE, &[handle.handle]),
+                attribute(name::CONFIGURATION, of::DESCRIPTOR, &[configuration.handle]),
+            ],
+        )?;
+        cudnn.read(&plan, name::WORKSPACE_SIZE, of::INT64, &mut workspace)?;
+        (workspace[0] <= MOST_WORKSPACE).then_some(Plan { plan, workspace: workspace[0] })
+    };
+    HEURISTIC_MODES.into_iter().find_map(|mode| {
+        let configurations: Vec<Owned> =
+            (0..32).map(|_| cudnn.blank(kind::CONFIGURATION)).collect::<Option<_>>()?;
+        let mut handles: Vec<Handle> =
+            configurations.iter().map(|configuration| configuration.handle).collect();
+        // SAFETY: as above.
+        let (_heuristics, count) = unsafe {
+            let heuristics = cudnn.describe(
+                kind::HEURISTICS,
+                &[
+                    attribute(name::HEURISTIC_GRAPH, of::DESCRIPTOR, &[descriptors.last()?.handle]),
+                    attribute(name::HEURISTIC_MODE, of::HEURISTIC_MODE, &[mode]),
+                ],
+            )?;
+            let count = cudnn.read(&heuristics, name::SUGGESTIONS, of::DESCRIPTOR, &mut handles)?;
+            (heuristics, count)
+        };
+        configurations[..count].iter().find_map(try_out)
+    })
 }

@@ -148,7 +148,7 @@ fn execute(
     input: &Operand,
     output: &Operand,
 ) -> Result<()> {
-    let cufft = Cufft::get()?;
+    let (cufft, stream) = (Cufft::get()?, on.stream()?);
     let signal = if kind == Kind::ToReal { output } else { input };
     let batch = signal.layout.size() / lengths.iter().product::<usize>();
     let plan = on.vendors.cufft.0.get(&(kind, lengths.into(), batch), || {
@@ -172,7 +172,7 @@ fn execute(
                 batch,
                 &mut plan.workspace,
             ))?;
-            check((cufft.cufftSetStream)(handle, on.stream.handle)).map(|()| Arc::new(plan))
+            check((cufft.cufftSetStream)(handle, stream)).map(|()| Arc::new(plan))
         }
     })?;
     let (from, to, workspace) = (

@@ -162,9 +162,8 @@ pub(super) fn scatter(
         }
         Some(op) => {
             let module = indexing.module(File::Scatter).of(output.dtype).combining(op.combine());
-            let module = module
-                .with("TOTAL", total.map_or("c128", element_type))
-                .with("IS_SUM", u8::from(op == ReduceOp::Sum));
+            let module =
+                module.with("TOTAL", total.map_or("c128", element_type)).with("IS_SUM", op == ReduceOp::Sum);
             (
                 module,
                 if total == Some(target.dtype) {

@@ -4,6 +4,7 @@ use unipool_codegen::{Product, product_as_reduction, temporary};
 use unipool_ir::{AxisSet, Dtype, Layout, Result};
 use unipool_runtime::Operand;
 
+use super::thin::{self, Weights};
 use super::{cublas, index};
 use crate::memory::address;
 use crate::queue::{Arguments, Launcher, rank};
@@ -14,10 +15,16 @@ use crate::source::{File, Module, element_type};
 pub(super) const TILE: usize = 64;
 /// Up to this many rows, a gathered product reads the right matrix once for each.
 const THIN: usize = 4;
+/// Up to this many, tensor cores can multiply rows as fast as the weights are read.
+const THIN_ROWS: usize = 16;
 /// The most bytes of gathered matrices that are copied out for cuBLASLt at a time.
 const GATHERED_BYTES: usize = 256 << 20;
 
 pub(super) fn batched(on: Launcher, tf32: bool, sides: [&Operand; 2], output: &Operand) -> Result<()> {
+    if is_thin(on, sides) {
+        let weights = [Operand { layout: sides[1].layout.pick([1, 0]), ..*sides[1] }];
+        return thin::multiply(on, sides[0], &Weights { format: None, parts: &weights }, None, output);
+    }
     let product = Product::new(&sides[0].layout, &sides[1].layout);
     if product.m.min(product.n) == 1 {
         let (fused, operands) = product_as_reduction(sides[0], sides[1], output);
@@ -28,6 +35,27 @@ pub(super) fn batched(on: Launcher, tf32: bool, sides: [&Operand; 2], output: &O
     }
     let module = module(File::Matmul, sides, output).with("RANK", rank(&product.batch));
     tiled(on, &module, &product, output, arguments(&product, sides, output).walk(&product.batch))
+}
+
+/// Whether it is a few rows times the transpose of wide weights, as in a layer of a model that is decoding.
+fn is_thin(on: Launcher, [x, weights]: [&Operand; 2]) -> bool {
+    let (&[rows, depth], &[_, columns]) = (&x.layout.shape[..], &weights.layout.shape[..]) else {
+        return false;
+    };
+    let in_packs = |operand: &Operand, along: usize| {
+        let strides = &operand.layout.strides;
+        strides[along] == 1
+            && (1..1 << 28).contains(&strides[1 - along])
+            && strides[1 - along] % 8 == 0
+            && address(operand).is_multiple_of(16)
+    };
+    // A block takes whole rows of the weights, so a few very long ones would leave the GPU idle.
+    rows <= THIN_ROWS
+        && depth.is_multiple_of(8)
+        && depth <= 16 * columns.max(256)
+        && in_packs(x, 1)
+        && in_packs(weights, 0)
+        && thin::supports(on.device, x.dtype, &x.layout, &weights.layout)
 }
 
 pub(super) fn segmented(
@@ -41,10 +69,10 @@ pub(super) fn segmented(
     let product = Product::new(&sides[0].layout, &sides[1].layout);
     let arguments = arguments(&product, sides, output).words([address(segments), report.address]);
     if suits_tensor_cores(on, tf32, output) {
-        let module = module(File::MatmulTensor, sides, output).with("SEGMENTS", 1);
+        let module = module(File::MatmulTensor, sides, output).with("SEGMENTS", true);
         return on_tensor_cores(on, module, product.m, output, arguments);
     }
-    tiled(on, &module(File::Matmul, sides, output).with("SEGMENTS", 1), &product, output, arguments)
+    tiled(on, &module(File::Matmul, sides, output).with("SEGMENTS", true), &product, output, arguments)
 }
 
 pub(super) fn gathered(
@@ -127,7 +155,7 @@ fn part<'a>(operand: &Operand<'a>, first: usize, shape: &[usize]) -> Operand<'a>
 }
 
 fn suits_tensor_cores(on: Launcher, tf32: bool, output: &Operand) -> bool {
-    on.stream.device.capability >= 80 && (output.dtype.is_half() || (tf32 && output.dtype == Dtype::F32))
+    on.device.capability >= 80 && (output.dtype.is_half() || (tf32 && output.dtype == Dtype::F32))
 }
 
 /// A block takes its rows from one `stack` of so many.
@@ -141,7 +169,7 @@ fn on_tensor_cores(
     const SIDE: usize = 128;
     let n = output.layout.shape[output.layout.shape.len() - 1];
     let blocks = output.layout.size() / (stack * n) * stack.div_ceil(SIDE) * n.div_ceil(SIDE);
-    on.blocks(&module.with("TENSOR", 1), c"multiply", blocks, 256, &arguments.sizes([stack]))
+    on.blocks(&module.with("TENSOR", true), c"multiply", blocks, 256, &arguments.sizes([stack]))
 }
 
 fn module(file: File, sides: [&Operand; 2], output: &Operand) -> Module {

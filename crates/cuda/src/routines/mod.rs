@@ -4,12 +4,14 @@ pub(crate) mod attention;
 mod conv;
 mod cublas;
 mod cudnn;
+mod custom;
 mod fft;
 mod index;
 mod matmul;
 mod order;
-pub(crate) mod quantized;
+mod quantized;
 mod sequence;
+pub(crate) mod thin;
 
 use unipool_ir::{Dtype, Layout, Result, Routine, error};
 use unipool_runtime::{Operand, Verdict};
@@ -61,8 +63,10 @@ pub(crate) fn supports(device: &Device, routine: &Routine, operands: &[(Dtype, &
     match routine {
         Routine::Attention(_) => attention::supports(device, operands),
         Routine::Fft(_) => fft::is_available(),
-        Routine::QuantizedMatmul(_) => operands[0].1.shape[0] <= 8,
-        Routine::Linalg(_) | Routine::AttentionGradient(_) | Routine::GatherQuantizedMatmul(_) => false,
+        Routine::AttentionGradient(_) => attention::supports_gradient(device, operands),
+        Routine::QuantizedMatmul(_) => quantized::supports(device, operands),
+        Routine::GatherQuantizedMatmul(_) => quantized::supports_gathered(device, operands),
+        Routine::Linalg(_) => false,
         _ => true,
     }
 }
@@ -71,10 +75,11 @@ pub(crate) fn launch(
     on: Launcher,
     routine: &Routine,
     inputs: &[Operand],
-    output: &Operand,
+    outputs: &[Operand],
 ) -> Result<Option<Verdict>> {
+    let output = &outputs[0];
     let checked = |index: &Operand, run: &dyn Fn(&Report) -> Result<()>| {
-        let report = Report::new(on.stream.device)?;
+        let report = Report::new(on.device)?;
         run(&report).map(|()| Some(report.verdict(index.dtype.is_signed())))
     };
     match (routine, inputs) {
@@ -96,6 +101,11 @@ pub(crate) fn launch(
                 matmul::segmented(on, tf32, [a, b], segments, output, report)
             });
         }
+        (&Routine::GatherQuantizedMatmul(format), [_, left, ..]) => {
+            return checked(left, &|report| quantized::gathered(on, format, inputs, output, report));
+        }
+        (Routine::AttentionGradient(settings), _) => attention::gradient(on, settings, inputs, outputs),
+        (Routine::Custom(kernel), _) => custom::run(on, kernel, inputs, outputs),
         (&Routine::Matmul { tf32 }, [a, b]) => matmul::batched(on, tf32, [a, b], output),
         (Routine::Conv(conv), [a, b]) => conv::convolve(on, conv, a, b, output),
         (Routine::Attention(settings), _) => attention::attend(on, settings, inputs, output),

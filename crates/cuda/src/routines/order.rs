@@ -21,7 +21,7 @@ pub(super) fn sort(on: Launcher, indices: bool, input: &Operand, output: &Operan
     };
     let (size, rows, tile) = (last(input), input.layout.size() / last(input), threads * each);
     let module = Module::new(File::Sort, []).of(input.dtype).with("THREADS", threads).with("EACH", each);
-    let module = if bare { module.with("BARE", 1) } else { module };
+    let module = if bare { module.with("BARE", true) } else { module };
     let pass = |kernel, blocks, run, runs: Option<&Operand>, merged: Option<&Operand>| {
         let result = Some(output).filter(|_| merged.is_none());
         let arguments = Arguments::default()

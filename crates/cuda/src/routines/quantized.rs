@@ -1,37 +1,67 @@
-//! The product of a few rows with quantized weights.
+//! Products with quantized weights.
 
-use unipool_ir::{Format, Mode, Result};
+use unipool_ir::{Dtype, Format, Layout, Result};
 use unipool_runtime::Operand;
 
+use super::matmul;
+use super::thin::{self, Weights, with_format};
+use crate::device::Device;
 use crate::memory::address;
 use crate::queue::{Arguments, Launcher};
+use crate::report::Report;
 use crate::source::{File, Module};
 
 const WARPS: usize = 4;
+/// Without tensor cores the weights are read once for each row, of which there may be this many.
+const FEW_ROWS: usize = 8;
+/// With them, it pays to write out the weights' values for more rows than this.
+const MANY_ROWS: usize = 64;
+const MOST_GATHERED: usize = u16::MAX as usize;
 
-pub(crate) fn with_format(module: Module, format: Format, columns: usize, aligned: bool) -> Module {
-    let module =
-        module.with("BITS", format.bits()).with("GROUP", format.group_size()).with("COLUMNS", columns);
-    module.with("AFFINE", u8::from(format.mode() == Mode::Affine)).with("ALIGNED", u8::from(aligned))
+pub(super) fn supports(device: &Device, operands: &[(Dtype, &Layout)]) -> bool {
+    let ((dtype, x), (_, packed)) = (operands[0], operands[1]);
+    x.shape[0] <= FEW_ROWS || thin::supports(device, dtype, x, packed)
+}
+
+pub(super) fn supports_gathered(device: &Device, operands: &[(Dtype, &Layout)]) -> bool {
+    let ((dtype, x), (_, indices), (_, packed)) = (operands[0], operands[1], operands[3]);
+    thin::supports(device, dtype, x, packed) && indices.size() <= MOST_GATHERED
 }
 
 pub(super) fn multiply(on: Launcher, format: Format, inputs: &[Operand], output: &Operand) -> Result<()> {
+    let (x, weights) = (&inputs[0], Weights { format: Some(format), parts: &inputs[1..] });
+    if !thin::supports(on.device, x.dtype, &x.layout, &inputs[1].layout) {
+        return multiply_row_by_row(on, format, inputs, output);
+    }
+    if x.layout.shape[0] <= MANY_ROWS {
+        return thin::multiply(on, x, &weights, None, output);
+    }
+    let values = weights.decode(on, x.dtype, [output.layout.shape[1], x.layout.shape[1]])?;
+    matmul::batched(on, false, [x, &Operand { layout: values.layout.pick([1, 0]), ..values }], output)
+}
+
+pub(super) fn gathered(
+    on: Launcher,
+    format: Format,
+    inputs: &[Operand],
+    output: &Operand,
+    report: &Report,
+) -> Result<()> {
+    let weights = Weights { format: Some(format), parts: &inputs[3..] };
+    thin::multiply(on, &inputs[0], &weights, Some(([&inputs[1], &inputs[2]], report)), output)
+}
+
+fn multiply_row_by_row(on: Launcher, format: Format, inputs: &[Operand], output: &Operand) -> Result<()> {
     let (x, packed) = (&inputs[0], &inputs[1]);
     let (height, depth, width) = (x.layout.shape[0], x.layout.shape[1], packed.layout.shape[0]);
     // More columns to a warp share the work on `x`, as long as there are warps enough to fill the GPU.
-    let columns = if 32 * height * width >= on.stream.device.machine.resident { 4 } else { 2 };
+    let columns = if 32 * height * width >= on.device.machine.resident { 4 } else { 2 };
     let aligned = [x, packed].iter().all(|operand| address(operand).is_multiple_of(16));
     let module =
         Module::new(File::Quantized, [x, packed, output].map(|operand| operand.layout.size())).of(x.dtype);
+    let module = with_format(module, Some(format), aligned).with("COLUMNS", columns);
     let arguments = Arguments::default()
         .arrays([Some(x), Some(packed), inputs.get(2), inputs.get(3), Some(output)])
         .sizes([height, width, depth / format.group_size().min(32)]);
-    let blocks = height * width.div_ceil(WARPS * columns);
-    on.blocks(
-        &with_format(module, format, columns, aligned),
-        c"quantized_matmul",
-        blocks,
-        32 * WARPS,
-        &arguments,
-    )
+    on.blocks(&module, c"quantized_matmul", height * width.div_ceil(WARPS * columns), 32 * WARPS, &arguments)
 }

@@ -9,7 +9,7 @@ use crate::declare::operations;
 
 struct ModeName(Mode);
 
-argument!(ModeName, |object| Ok(Self(object.extract::<String>()?.parse()?)));
+argument!(ModeName, |object| Ok(Self(object.extract::<&str>()?.parse()?)));
 
 const AFFINE: ModeName = ModeName(Mode::Affine);
 const NVFP4: ModeName = ModeName(Mode::Nvfp4);

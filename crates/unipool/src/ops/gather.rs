@@ -6,8 +6,10 @@
 use unipool_ir::{AxisSet, Dtype, Primitive, ReduceOp, Result, Routine, Tuple, ensure, error};
 
 use super::{
-    add, astype, expand_set, flatten, index_dtype, iota, minimum, narrow, permute, reshape_to, resolve_axis,
+    add, astype, equal, expand_set, flatten, index_dtype, iota, minimum, narrow, permute, reshape_to,
+    resolve_axis, select, zeros_like,
 };
+use crate::transforms::{CustomRules, custom_function};
 use crate::{Array, Operand};
 
 /// The indices in one dtype that kernels take, and that changes none of their values.
@@ -108,7 +110,19 @@ fn along_axis(op: &str, a: &Array, indices: &Array, axis: isize) -> Result<(Arra
 pub fn take_along_axis(a: &Array, indices: &Array, axis: Option<isize>) -> Result<Array> {
     let Some(axis) = axis else { return take_along_axis(&flatten(a, 0, -1)?, indices, Some(0)) };
     let (a, indices) = along_axis("take_along_axis", a, indices, axis)?;
-    gather(&a, AxisSet::all(a.ndim()), &indices)
+    let (axis, picked) = (resolve_axis("", axis, a.ndim())?, gather(&a, AxisSet::all(a.ndim()), &indices)?);
+    if !a.is_traced() || picked.shape()[axis] != 1 || a.size() == 0 {
+        return Ok(picked);
+    }
+    // With one element from each line, as a loss picks classes, the gradient is a comparison. That fuses with
+    // what follows, where a scatter would take an array as large as `a`, and another for its bookkeeping.
+    let rules = CustomRules::default().vjp(move |primals, cotangents, _| {
+        let (length, later_axes) = (primals[0].shape()[axis], primals[0].ndim() - 1 - axis);
+        let checked = take(&iota(length, 0, index_dtype(length))?, &primals[1], Some(0))?;
+        let is_picked = equal(iota(length, later_axes, checked.dtype())?, checked)?;
+        Ok(vec![select(is_picked, &cotangents[0], false)?, zeros_like(&primals[1])?])
+    });
+    custom_function(|_: &(Array, Array)| Ok(picked.clone()), rules)(&(a, indices[axis].clone()))
 }
 
 pub(crate) fn scatter_along_axis(

@@ -75,14 +75,6 @@ struct Selection {
 impl Selection {
     fn new(a: &Array, items: &[Index]) -> Result<Self> {
         let items = expand_items(a, items)?;
-        if items.iter().flatten().any(|item| {
-            !matches!(
-                item,
-                Index::NewAxis | Index::Array(_) | Index::Slice { start: None, stop: None, step: 1 }
-            )
-        }) {
-            Trace::note_fixed_shape();
-        }
         let has_arrays = items.iter().any(|item| matches!(item, Some(Index::Array(_))));
         let (dropped, gathered, indices, index_shape, inserted) = Default::default();
         let mut this = Self {
@@ -113,10 +105,11 @@ impl Selection {
                     continue;
                 }
                 Some(Index::Slice { start, stop, step }) => {
-                    this.cut(axis, start, stop, step)?;
+                    cut(&mut this.slice, axis, start, stop, step)?;
                     place += 1;
                 }
                 Some(Index::At(index)) => {
+                    Trace::note_fixed_shape();
                     let length = a.shape()[axis];
                     let at = super::resolve_axis("", index, length)
                         .map_err(|_| unipool_ir::index_error(index as i128, length))?;
@@ -138,20 +131,6 @@ impl Selection {
     fn push(&mut self, axis: usize, indices: Array) {
         self.gathered = self.gathered.with(axis);
         self.indices.push(indices);
-    }
-
-    fn cut(&mut self, axis: usize, start: Option<isize>, stop: Option<isize>, step: isize) -> Result<()> {
-        ensure!(step != 0, "[index] The step of a slice cannot be zero.");
-        let length = self.slice.shape[axis] as isize;
-        let (first, last) = if step > 0 { (0, length) } else { (-1, length - 1) };
-        let clamp = |bound: isize| if bound < 0 { bound + length } else { bound }.clamp(first, last);
-        let (from, to) = if step > 0 { (first, last) } else { (last, first) };
-        let (start, stop) = (start.map_or(from, clamp), stop.map_or(to, clamp));
-        let count = (((stop - start) * step.signum()).max(0) as usize).div_ceil(step.unsigned_abs());
-        let Slice { start: starts, step: steps, shape } = &mut self.slice;
-        (starts[axis], steps[axis], shape[axis]) =
-            (start.max(0) as usize, if count > 1 { step } else { 1 }, count);
-        Ok(())
     }
 
     /// The order of axes that takes a gather's result, with its new axes, to the expression's.
@@ -188,6 +167,40 @@ impl Selection {
         let spread = permute(&broadcast_to(&value, &shape).map_err(mismatch)?, inverse_order(&order))?;
         expand_set(&squeeze_set(&spread, self.inserted_after_indices())?, self.dropped)
     }
+}
+
+fn cut(slice: &mut Slice, axis: usize, start: Option<isize>, stop: Option<isize>, step: isize) -> Result<()> {
+    ensure!(step != 0, "[index] The step of a slice cannot be zero.");
+    if (start, stop, step) == (None, None, 1) {
+        return Ok(());
+    }
+    Trace::note_fixed_shape();
+    let length = slice.shape[axis] as isize;
+    let (first, last) = if step > 0 { (0, length) } else { (-1, length - 1) };
+    let clamp = |bound: isize| if bound < 0 { bound + length } else { bound }.clamp(first, last);
+    let (from, to) = if step > 0 { (first, last) } else { (last, first) };
+    let (start, stop) = (start.map_or(from, clamp), stop.map_or(to, clamp));
+    let count = (((stop - start) * step.signum()).max(0) as usize).div_ceil(step.unsigned_abs());
+    (slice.start[axis], slice.step[axis], slice.shape[axis]) =
+        (start.max(0) as usize, if count > 1 { step } else { 1 }, count);
+    Ok(())
+}
+
+/// What the items select if they are slices around at most one ellipsis, as with a cache of keys.
+fn plain_slice(a: &Array, items: &[Index]) -> Result<Option<Slice>> {
+    let slices = items.iter().filter(|item| matches!(item, Index::Slice { .. })).count();
+    let ellipsis = items.iter().position(|item| matches!(item, Index::Ellipsis));
+    if slices > a.ndim() || slices + usize::from(ellipsis.is_some()) != items.len() {
+        return Ok(None);
+    }
+    let mut slice = Slice::whole(a.shape());
+    for (place, item) in items.iter().enumerate() {
+        if let &Index::Slice { start, stop, step } = item {
+            let is_late = ellipsis.is_some_and(|ellipsis| ellipsis < place);
+            cut(&mut slice, if is_late { a.ndim() + place - items.len() } else { place }, start, stop, step)?;
+        }
+    }
+    Ok(Some(slice))
 }
 
 /// The items with one for each axis of `a`: the ellipsis spelled out and masks turned into indices.
@@ -249,6 +262,9 @@ fn sole_mask(items: &[Index]) -> Option<&Array> {
 /// # Ok::<(), unipool::Error>(())
 /// ```
 pub fn index(a: &Array, items: &[Index]) -> Result<Array> {
+    if let Some(slice) = plain_slice(a, items)? {
+        return take_slice(a, slice);
+    }
     if let Some(mask) = sole_mask(items).filter(|mask| mask.ndim() == 0) {
         return index(&super::expand_dims(a, 0)?, &[super::expand_dims(mask, 0)?.into()]);
     }
@@ -290,6 +306,13 @@ pub fn assign(a: &Array, items: &[Index], value: impl Operand) -> Result<Array> 
 /// `a` with `value` applied at `items`. A place that is named several times takes every update.
 pub fn update(a: &Array, items: &[Index], value: impl Operand, how: Update) -> Result<Array> {
     let value = astype(value, a.dtype())?;
+    if how == Update::Set
+        && let Some(slice) = plain_slice(a, items)?
+        && slice.shape[..] == *value.shape()
+        && slice.shape[..] != *a.shape()
+    {
+        return update_slice(a, slice, &value);
+    }
     if let Some(mask) = sole_mask(items).filter(|_| how == Update::Set) {
         return assign_masked(a, mask, &value);
     }

@@ -28,12 +28,12 @@ impl Plan {
                 continue;
             }
             // The last reader gets the tensor itself, and so may find that it can overwrite it.
-            let read = |&input: &usize| {
+            let mut inputs = Tensors::new();
+            for &input in &task.inputs {
                 uses[input] -= 1;
                 let value = if uses[input] == 0 { values[input].take() } else { values[input].clone() };
-                value.expect("a task comes after its inputs")
-            };
-            let inputs: Tensors = task.inputs.iter().map(read).collect();
+                inputs.push(value.expect("a task comes after its inputs"));
+            }
             let mut keep = |index: usize, tensor| values[index] = (uses[index] > 0).then_some(tensor);
             match (&task.work, task.lane) {
                 (Work::Fused(work), Some(lane)) => {

@@ -124,7 +124,9 @@ impl Launcher<'_> {
             operands.push(input);
         }
 
-        let kernel = Kernel::Fused(rotation.program(spec.dtype, within).finish(&shape, AxisSet::EMPTY));
+        let mut builder = ProgramBuilder::default();
+        rotation.emit(&mut builder, spec.dtype, within);
+        let kernel = Kernel::Fused(builder.finish(&shape, AxisSet::EMPTY));
         let output = Tensor::new(spec, None);
         let outputs = [output.with_layout(Layout::contiguous(&shape))];
         self.batch.launch(self.lane, kernel, &operands, &outputs, || "rope".to_owned());
@@ -134,8 +136,8 @@ impl Launcher<'_> {
 
 impl Rotation {
     /// `x * cos + swapped * sin`. The axis `within` goes from the first of a pair to the second.
-    fn program(&self, dtype: Dtype, within: usize) -> ProgramBuilder {
-        let (mut builder, wide) = (ProgramBuilder::default(), dtype.widened());
+    fn emit(&self, builder: &mut ProgramBuilder, dtype: Dtype, within: usize) {
+        let wide = dtype.widened();
         let mut rate = builder.load(2, Dtype::F32, false);
         if self.periods {
             let one = builder.constant(1f32.into());
@@ -159,6 +161,5 @@ impl Rotation {
         let turned = builder.push(Expr::Binary(BinaryOp::Add, along, across), wide);
         let turned = builder.cast(turned, dtype);
         builder.store(turned, false);
-        builder
     }
 }

@@ -1,0 +1,163 @@
+// Attention on Hopper. Two groups of four warps take 64 queries each, and multiply straight from shared memory,
+// which the copy engine fills for a third. While one group weighs its scores, the other has the tensor cores.
+
+constexpr int TILE = 128, STAGES = 2;
+// A tile is stored as panels of 64 features, whose 128-byte lines are swizzled.
+constexpr int PANEL = TILE * 128, KEY_PANELS = (DEPTH + 63) / 64, VALUE_PANELS = (WIDTH + 63) / 64;
+
+struct alignas(64) TensorMap { u64 words[16]; };
+struct WithMaps {
+    TensorMap q, k, v;
+    Arguments p;
+};
+
+struct Barrier {
+    u32 address;
+
+    INLINE void expect(int arrivals) const { asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address), "r"(arrivals)); }
+    INLINE void arrive() const { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address) : "memory"); }
+
+    INLINE void wait(int round) const {
+        asm volatile("{\n.reg .pred passed;\nagain: mbarrier.try_wait.parity.shared.b64 passed, [%0], %1;\n@!passed bra again;\n}" ::"r"(address), "r"(round & 1) : "memory");
+    }
+
+    // Starts to copy a tile, whose arrival ends the round.
+    template <int PANELS> INLINE void fetch(u32 tile, const TensorMap& map, int batch, int head, int line) const {
+        asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address), "r"(PANELS * PANEL) : "memory");
+#pragma unroll
+        for (int panel = 0; panel < PANELS; panel++) {
+            asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], [%6];"
+                         ::"r"(tile + panel * PANEL), "l"(&map), "r"(64 * panel), "r"(line), "r"(head), "r"(batch), "r"(address) : "memory");
+        }
+    }
+};
+
+// A matrix in shared memory: swizzled by 128 bytes, with 1024 from one eight lines to the next.
+INLINE u64 matrix(u32 address) { return 1ull << 62 | 64ull << 32 | 64 << 16 | (address & 0x3ffff) >> 4; }
+
+#define FOUR(sums, n) "+f"(sums[n][0]), "+f"(sums[n][1]), "+f"(sums[n][2]), "+f"(sums[n][3])
+#define THIRTY_TWO(sums, n) FOUR(sums, n), FOUR(sums, n + 1), FOUR(sums, n + 2), FOUR(sums, n + 3), FOUR(sums, n + 4), FOUR(sums, n + 5), FOUR(sums, n + 6), FOUR(sums, n + 7)
+#define FIRST_32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define NEXT_32 "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define GROUP_PRODUCT(shape) "wgmma.mma_async.sync.aligned." shape ".f32." NAME_OF(T) "." NAME_OF(T)
+
+// Keeps the compiler from moving the use of these registers past the start or the end of a product.
+template <int N> INLINE void pin(f32 (&sums)[N][4]) {
+#pragma unroll
+    for (int n = 0; n < N; n++) asm volatile("" : FOUR(sums, n)::"memory");
+}
+
+INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int LEFT> INLINE void await_products() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(LEFT) : "memory"); }
+
+INLINE void start_scores(f32 (&scores)[TILE / 8][4], u32 queries, u32 keys) {
+    pin(scores);
+    begin_products();
+#pragma unroll
+    for (int step = 0; step < DEPTH / 16; step++) {
+        const u32 offset = step / 4 * PANEL + step % 4 * 32;
+        asm volatile("{\n.reg .pred adds;\nsetp.ne.b32 adds, %66, 0;\n" GROUP_PRODUCT("m64n128k16") " {" FIRST_32 ", " NEXT_32 "}, %64, %65, adds, 1, 1, 0, 0;\n}"
+                     : THIRTY_TWO(scores, 0), THIRTY_TWO(scores, 8) : "l"(matrix(queries + offset)), "l"(matrix(keys + offset)), "r"(step));
+    }
+    commit_products();
+}
+
+INLINE void start_sums(f32 (&sums)[8 * VALUE_PANELS][4], const u32 (&weights)[TILE / 16][4], u32 values) {
+    pin(sums);
+    begin_products();
+#pragma unroll
+    for (int at = 0; at < TILE / 16 * VALUE_PANELS; at++) {
+        const int step = at / VALUE_PANELS, panel = at % VALUE_PANELS;
+        asm volatile("{\n.reg .pred adds;\nsetp.ne.b32 adds, %37, 0;\n" GROUP_PRODUCT("m64n64k16") " {" FIRST_32 "}, {%32, %33, %34, %35}, %36, adds, 1, 1, 1;\n}"
+                     : THIRTY_TWO(sums, 8 * panel)
+                     : "r"(weights[step][0]), "r"(weights[step][1]), "r"(weights[step][2]), "r"(weights[step][3]), "l"(matrix(values + panel * PANEL + step * 2048)), "r"(1));
+    }
+    commit_products();
+}
+
+extern "C" __global__ void __launch_bounds__(384, 1) attend_hopper(const __grid_constant__ WithMaps all) {
+    extern __shared__ uint4 memory[];
+    __shared__ u64 barriers[4 * STAGES + 1];
+    const Arguments& p = all.p;
+    const u32 queries = (shared_address(memory) + 1023) & ~1023;
+    const auto keys = [&](int tile) { return queries + (1 + tile % STAGES) * KEY_PANELS * PANEL; };
+    const auto values = [&](int tile) { return queries + ((1 + STAGES) * KEY_PANELS + tile % STAGES * VALUE_PANELS) * PANEL; };
+    enum Signal { KEYS_HERE, VALUES_HERE, KEYS_USED, VALUES_USED, QUERIES_HERE };
+    const auto signal = [&](Signal kind, int tile) { return Barrier{shared_address(barriers + kind * STAGES + tile % STAGES)}; };
+    if (threadIdx.x <= 4 * STAGES) {
+        Barrier{shared_address(barriers + threadIdx.x)}.expect(threadIdx.x / STAGES / 2 == 1 ? 2 : 1);
+        asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    }
+    __syncthreads();
+    const Band<TILE> band(p);
+    const int tiles = max(0, band.end - band.start + TILE - 1) / TILE, group = __shfl_sync(WHOLE_WARP, threadIdx.x / 128, 0);
+    follow();
+
+    if (group == 2) {
+        asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+        if (threadIdx.x == 256 && tiles > 0) {
+            signal(QUERIES_HERE, 0).fetch<KEY_PANELS>(queries, all.q, band.batch, band.head, band.top);
+            // Keys run a tile ahead of values, as they are used.
+            for (int tile = 0; tile <= tiles; tile++) {
+                if (tile < tiles) {
+                    signal(KEYS_USED, tile).wait(tile / STAGES - 1);
+                    signal(KEYS_HERE, tile).fetch<KEY_PANELS>(keys(tile), all.k, band.batch, band.group, band.start + tile * TILE);
+                }
+                if (const int last = tile - 1; last >= 0) {
+                    signal(VALUES_USED, last).wait(last / STAGES - 1);
+                    signal(VALUES_HERE, last).fetch<VALUE_PANELS>(values(last), all.v, band.batch, band.group, band.start + last * TILE);
+                }
+            }
+        }
+    } else {
+        asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+        const auto await_turn = [&] { asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory"); };
+        const auto pass_turn = [&] { asm volatile("bar.arrive %0, 256;" ::"r"(2 - group) : "memory"); };
+        const auto release = [&](Signal kind, int tile) { if (threadIdx.x % 128 == 0) signal(kind, tile).arrive(); };
+        const u32 own_queries = queries + group * PANEL / 2;
+        Softmax softmax = band.softmax();
+        f32 sums[8 * VALUE_PANELS][4] = {}, scores[TILE / 8][4] = {};
+        u32 weights[TILE / 16][4];
+        const auto weigh = [&](int tile) {
+            const int first = band.start + tile * TILE;
+            pin(scores);
+            release(KEYS_USED, tile);
+            softmax.score(p, scores, first, band.end, band.is_edge(first, TILE));
+            softmax.weigh(p, scores);
+        };
+        const auto keep_weights = [&] {
+#pragma unroll
+            for (int step = 0; step < TILE / 16; step++) as_left_side(weights[step], scores, step);
+        };
+        if (tiles > 0) {
+            if (group == 1 && tiles > 1) pass_turn();
+            signal(QUERIES_HERE, 0).wait(0);
+            signal(KEYS_HERE, 0).wait(0);
+            start_scores(scores, own_queries, keys(0));
+            await_products<0>();
+            weigh(0);
+            keep_weights();
+            for (int tile = 1; tile < tiles; tile++) {
+                signal(KEYS_HERE, tile).wait(tile / STAGES);
+                await_turn();
+                start_scores(scores, own_queries, keys(tile));
+                signal(VALUES_HERE, tile - 1).wait((tile - 1) / STAGES);
+                start_sums(sums, weights, values(tile - 1));
+                if (group == 0 || tile + 1 < tiles) pass_turn();
+                await_products<1>();
+                weigh(tile);
+                await_products<0>();
+                pin(sums);
+                release(VALUES_USED, tile - 1);
+                softmax.shrink(sums);
+                keep_weights();
+            }
+            signal(VALUES_HERE, tiles - 1).wait((tiles - 1) / STAGES);
+            start_sums(sums, weights, values(tiles - 1));
+            await_products<0>();
+            pin(sums);
+        }
+        band.finish(p, softmax, sums);
+    }
+}

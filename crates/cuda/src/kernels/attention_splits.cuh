@@ -1,0 +1,55 @@
+// Joins the unfinished rows of attention that was split over its keys.
+
+// Joins `count` rows, and at most MOST, that are `step` apart, for one feature.
+template <int MOST> INLINE f32 join(const f32* rows, int count, int step, int feature, f32& peak, f32& total) {
+    f32 sums[MOST], peaks[MOST], totals[MOST], sum = total = 0;
+    peak = LOWEST;
+#pragma unroll
+    for (int n = 0; n < MOST; n++) {
+        const f32* row = rows + n * step;
+        sums[n] = n < count ? row[feature] : 0, peaks[n] = n < count ? row[WIDTH] : LOWEST, totals[n] = n < count ? row[WIDTH + 1] : 0;
+    }
+#pragma unroll
+    for (int n = 0; n < MOST; n++) peak = fmaxf(peak, peaks[n]);
+#pragma unroll
+    for (int n = 0; n < MOST; n++) {
+        const f32 weight = expf(peaks[n] - peak);
+        sum = fmaf(sums[n], weight, sum), total = fmaf(totals[n], weight, total);
+    }
+    return sum;
+}
+
+struct Place {
+    int batch, head, query;
+    INLINE Place(int batch, int head, int query) : batch(batch), head(head), query(query) {}
+    INLINE Place(const Arguments& p, int row) : batch(row / int(p.queries) / int(p.heads)), head(row / int(p.queries) % int(p.heads)), query(row % int(p.queries)) {}
+
+    // Joins rows, and writes one feature of the result, or of the unfinished row of `split` out of several.
+    template <int COUNT> INLINE void finish(const Arguments& p, const f32* rows, int step, int feature, int split, int splits) const {
+        f32 peak, total;
+        const f32 sum = join<COUNT>(rows, COUNT, step, feature, peak, total);
+        if (splits == 1) {
+            p.result(batch, head, query)[feature] = encode<T>(sum * share(p, head, peak, total));
+            return;
+        }
+        f32* row = p.partial + (((batch * p.heads + head) * p.queries + query) * splits + split) * (WIDTH + 2);
+        row[feature] = sum;
+        if (feature == 0) row[WIDTH] = peak, row[WIDTH + 1] = total;
+    }
+};
+
+// A block takes 32 features of a query, and each of its eight warps up to eight splits.
+extern "C" __global__ void __launch_bounds__(256) join_splits(const Arguments p) {
+    constexpr int PARTS = (WIDTH + 31) / 32;
+    __shared__ f32 joined[8][WIDTH + 2];
+    const int row = blockIdx.x / PARTS, warp = threadIdx.x / 32, feature = blockIdx.x % PARTS * 32 + threadIdx.x % 32;
+    const Place at(p, row);
+    follow();
+    if (feature < WIDTH) {
+        f32 peak, total;
+        joined[warp][feature] = join<8>(p.partial + (row * p.splits + warp) * (WIDTH + 2), (int(p.splits) - warp + 7) / 8, 8 * (WIDTH + 2), feature, peak, total);
+        if (threadIdx.x % 32 == 0) joined[warp][WIDTH] = peak, joined[warp][WIDTH + 1] = total;
+    }
+    __syncthreads();
+    if (warp == 0 && feature < WIDTH) at.finish<8>(p, joined[0], WIDTH + 2, feature, 0, 1);
+}

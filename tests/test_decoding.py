@@ -1,0 +1,54 @@
+"""What a token costs when unmodified mlx-lm decodes, by the pool's counters."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+import unipool.core as mx
+from support import require
+
+PROGRAM = """
+import json, sys, mlx.core as mx, mlx.nn as nn
+from mlx.utils import tree_flatten
+from unipool import pool
+
+mx.set_default_device(getattr(mx, sys.argv[1]))
+from mlx_lm.generate import generate_step
+from mlx_lm.models import cache, llama
+
+sizes = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "vocab_size": 512}
+heads = {"num_attention_heads": 4, "num_key_value_heads": 4}
+model = llama.Model(llama.ModelArgs(model_type="llama", rms_norm_eps=1e-5, **sizes, **heads))
+model.set_dtype(mx.bfloat16)
+if sys.argv[2] == "4-bit":
+    nn.quantize(model)
+# As from a checkpoint, so that the weights start on the host.
+model.save_weights(sys.argv[3])
+model.load_weights(sys.argv[3])
+layers, active = cache.make_prompt_cache(model), []
+for count, _ in enumerate(generate_step(mx.arange(260), model, max_tokens=50, prompt_cache=layers)):
+    if count == 5:
+        pool.reset_stats()
+    active.append(mx.get_active_memory())
+weights = sum(weight.nbytes for _, weight in tree_flatten(model.parameters()))
+keys = layers[0].keys.nbytes
+print(json.dumps({**pool.stats(), "active": max(active[5:]), "held": weights + 4 * keys, "keys": keys}))
+"""
+TOKENS = 45
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("weights", ["bfloat16", "4-bit"])
+def test_a_token_updates_the_cache_in_place_and_the_weights_exist_once(weights, device, tmp_path):
+    require("mlx_lm")
+    arguments = ["cpu" if device == mx.cpu else "gpu", weights, str(tmp_path / "weights.safetensors")]
+    command = [sys.executable, "-m", "unipool", "-c", PROGRAM, *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr[-3000:]
+    stats = json.loads(done.stdout)
+    assert stats["compilations"] == stats["cpu_fallbacks"] == 0
+    assert stats["copied_bytes"] <= 16 * TOKENS, "only the tokens themselves"
+    assert stats["allocated_bytes"] < TOKENS * stats["keys"] / 2, "less than any copy of a cache"
+    assert stats["held"] <= stats["active"] <= 1.15 * stats["held"]
