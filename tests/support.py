@@ -27,6 +27,13 @@ def require(module):
         missing(module)
 
 
+def is_software(device):
+    """Whether it is lavapipe, which takes up to a second to compile a shader."""
+    import unipool.core as mx
+
+    return device == mx.gpu and "llvmpipe" in mx.device_info(mx.gpu)["device_name"]
+
+
 def to_numpy(array):
     """The values of an array of unipool or MLX; bfloat16 is widened to float32."""
     if str(array.dtype).endswith("bfloat16"):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import unipool.core as mx
-from support import same, to_numpy
+from support import is_software, same, to_numpy
 from unipool import pool
 
 TOLERANCES = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}
@@ -116,7 +116,7 @@ def test_attention_with_every_kind_of_mask(shape, dtype, device):
         {"mask": "causal", "sinks": normal(heads, dtype=dtype)},
         {"mask": normal(2, 1, queries, keys) > -0.5, "window_size": 20},
     ]
-    if device == mx.cpu or mx.cuda.is_available():
+    if dtype == "float32" or not is_software(device):
         choices += [{}, {"mask": "causal", "window_size": 70}, {"mask": normal(queries, keys, dtype=dtype)}]
     for options in choices:
         got = mx.fast.scaled_dot_product_attention(q, k, v, scale=depth**-0.5, **options)

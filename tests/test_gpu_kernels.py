@@ -4,6 +4,7 @@ The table of operations uses small arrays, which all take the plainest kernel.
 """
 
 import itertools
+import sys
 
 import numpy as np
 import pytest
@@ -57,8 +58,8 @@ def both(function, *arrays):
 
     pool.reset_stats()
     got = run(mx.gpu)
-    # WGSL has little for float64, and no Fourier transform.
-    if mx.cuda.is_available() or all(array.dtype != mx.float64 for array in arrays):
+    # Metal has no float64.
+    if sys.platform != "darwin" or all(array.dtype != mx.float64 for array in arrays):
         assert pool.stats()["cpu_fallbacks"] == 0
     for ours, theirs in zip(got, run(mx.cpu), strict=True):
         assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
@@ -79,7 +80,7 @@ def agree(function, *arrays, roundings=0):
 def agree_each(function, *arrays, roundings):
     """Every element is within so many roundings of its own size. Shaders may flush subnormal numbers."""
     for got, want, dtype in both(function, *arrays):
-        tiny = 2**-24 if dtype == "float16" else 2**-126
+        tiny = {"float16": 2**-24, "float64": 2**-1022}.get(dtype, 2**-126)
         np.testing.assert_allclose(got, want, rtol=roundings * EPSILON[dtype], atol=tiny)
 
 
@@ -92,11 +93,14 @@ FUNCTIONS = """sqrt rsqrt exp expm1 log log2 log10 log1p sin cos tan arcsin arcc
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_functions_are_accurate_everywhere(gpu, name):
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_functions_are_accurate_everywhere(gpu, name, dtype):
     sizes = np.concatenate(
         [np.geomspace(1e-12, 1e12, 3000), np.linspace(0, 5, 3000), 1 - np.geomspace(1e-7, 1)]
     )
-    agree_each(getattr(mx, name), on_cpu(np.concatenate([SPECIAL, sizes, -sizes]), "float32"), roundings=6)
+    if dtype == "float64":
+        sizes = np.concatenate([sizes, np.geomspace(1e-300, 1e300, 3000), 1 - np.geomspace(1e-16, 1e-7)])
+    agree_each(getattr(mx, name), on_cpu(np.concatenate([SPECIAL, sizes, -sizes]), dtype), roundings=6)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -232,6 +236,7 @@ PRODUCTS = [
     ((7, 1, 72), (72, 24)),
     ((2, 1, 33, 40), (3, 40, 16)),
     ((6, 3000), (3000, 5)),
+    ((260, 72), (72, 264)),
 ]
 
 
@@ -245,6 +250,11 @@ def test_products(gpu, left, right, dtype):
         return [a @ b, turned(a) @ b, a @ turned(b), a[..., 1:] @ turned(b)[..., 1:, :]]
 
     agree(products, sample(left, dtype), sample(right, dtype), roundings=32)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_long_sums_in_products(gpu, dtype):
+    agree(mx.matmul, sample((20, 70_000), dtype), sample((70_000, 8), dtype), roundings=32)
 
 
 @pytest.mark.parametrize("rows", [1, 3, 9, 70])

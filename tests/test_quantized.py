@@ -63,8 +63,6 @@ def test_a_product_reads_misaligned_operands(device):
 
 @each_format
 def test_decoding_a_token_never_expands_the_weights(format, device):
-    if device == mx.gpu and not mx.cuda.is_available():
-        pytest.skip("wgpu decodes the weights first")
     parts, x = mx.quantize(mx.array(normal(256, 256)), **format), mx.array(normal(1, 256))
     mx.eval(parts, mx.quantized_matmul(x, *parts, **format))
     pool.reset_stats()

@@ -1,50 +1,77 @@
 //! The device as the runtime sees it.
 
-use std::sync::Arc;
-
+use parking_lot::Mutex;
 use unipool_codegen::{CHAIN, WORKGROUP};
+use unipool_ir::UnaryOp::{Cos, ErfInv, Sin, Tan};
 use unipool_ir::{BinaryOp, Dtype, Expr, Fused, Instruction, Kernel, Layout, Program, Result, error};
 use unipool_runtime::{Backend, Foreign, GpuInfo, Memory, Queue, Visibility};
 
 use crate::device::Device;
-use crate::memory::Allocation;
+use crate::memory::{Allocation, Placement};
+use crate::operand::can_bind;
 use crate::queue::Recorder;
-use crate::{routines, wgsl};
+use crate::{routines, transfer};
 
-/// The bytes that cross to or from private memory at a time.
-pub(crate) const TRANSFER: usize = 32 << 20;
+/// Private memory of up to this size is one that the CPU can read by itself. A copy by the device would wait
+/// for all its work, so reading a model's token would wait for the next.
+const GLANCE: usize = 256;
 
-pub(crate) struct Gpu(pub Arc<Device>);
+pub(crate) struct Gpu {
+    device: &'static Device,
+    downloads: Mutex<Recorder>,
+}
 
 impl Gpu {
+    pub(crate) fn new(device: &'static Device) -> Self {
+        Self { device, downloads: Mutex::new(Recorder::new(device)) }
+    }
+
     fn supports_fused(&self, fused: &Fused, operands: &[(Dtype, &Layout)]) -> bool {
-        let (device, steps) = (&self.0, &fused.program.instructions);
+        let (device, steps) = (self.device, &fused.program.instructions);
         let known = |step: &Instruction| match step.expr {
             Expr::Counter(_) if fused.counters.iter().any(|&axis| fused.shape[axis] > 1 << 31) => false,
-            _ => {
-                device.has(step.dtype) && step.expr.operands().all(|a| wgsl::knows(step.expr, steps[a].dtype))
-            }
+            _ => device.has(step.dtype),
         };
         let moves_bits =
             matches!(steps[..], [only] if matches!(only.expr, Expr::Load(_) | Expr::Constant(_)));
         let totals = steps.iter().filter(|step| matches!(step.expr, Expr::Reduce(..))).count();
-        let row_fits = |(dtype, layout): &(Dtype, &Layout)| {
-            let span = layout.pick(fused.reduced.iter()).span().len();
-            span * dtype.size() <= device.machine.window.unwrap_or(usize::MAX) / 4
-        };
-        let row = fused.reduced.select(&fused.shape).iter().product();
+        let row = fused.reduced.iter().map(|axis| fused.shape[axis]).product();
+        let is_cut = window(device, fused, operands.iter().copied()) == device.profile.page;
+        let spans = || operands.iter().map(|(dtype, layout)| (layout.span().len(), dtype.size()));
         (moves_bits || steps.iter().all(known))
             && operands.len() + totals <= device.bindings()
-            && (!fused.program.revisits_rows() || (operands.iter().all(row_fits) && row <= 1 << 30))
-            && (!device.software || turns(&fused.program, row) < 60_000)
+            && (is_cut || can_bind(device, spans()))
+            && (!fused.program.revisits_rows() || row <= 1 << 30)
+            && (!device.profile.software || turns(&fused.program, row) < 60_000)
     }
+}
+
+/// The bytes of an operand that one dispatch of `fused` may reach: one binding's, unless it revisits
+/// rows that are too long for that.
+pub(crate) fn window<'a>(
+    device: &Device,
+    fused: &Fused,
+    mut operands: impl Iterator<Item = (Dtype, &'a Layout)>,
+) -> usize {
+    let page = device.profile.page;
+    let too_long = |(dtype, layout): (Dtype, &Layout)| {
+        let reach = |axis: usize| (layout.shape[axis] - 1) * layout.strides[axis].unsigned_abs();
+        fused.reduced.iter().map(reach).sum::<usize>() * dtype.size() >= page / 4
+    };
+    if fused.program.revisits_rows() && operands.any(too_long) { usize::MAX } else { page }
 }
 
 /// A bound on the turns that one thread takes through all its loops, for rows of this length.
 fn turns(program: &Program, row: usize) -> usize {
     let own_loop = |step: &Instruction| match step.expr {
         Expr::Binary(BinaryOp::Power, ..) if step.dtype.is_integer() => 8 * step.dtype.size(),
+        Expr::Binary(BinaryOp::Remainder, ..) if step.dtype == Dtype::F64 => 190,
         Expr::Binary(BinaryOp::Remainder, ..) if step.dtype.is_float() => 32,
+        Expr::Binary(BinaryOp::Power, ..) | Expr::Unary(Sin | Cos | Tan | ErfInv, _)
+            if step.dtype == Dtype::F64 =>
+        {
+            8
+        }
         _ => 0,
     };
     let steps = if program.revisits_rows() {
@@ -57,63 +84,48 @@ fn turns(program: &Program, row: usize) -> usize {
 
 impl Backend for Gpu {
     fn info(&self) -> &GpuInfo {
-        &self.0.info
+        &self.device.info
     }
 
     fn supports(&self, kernel: &Kernel, operands: &[(Dtype, &Layout)]) -> bool {
-        // The pool rounds sizes up by as much as a sixteenth.
-        let largest = self.0.limits.max_buffer_size / 17 * 16;
-        operands.iter().all(|(dtype, layout)| (layout.span().end * dtype.size()) as u64 <= largest)
+        // An import may start up to 64 KiB into its buffer.
+        let reach = self.device.largest_buffer() - (1 << 16);
+        operands.iter().all(|(dtype, layout)| layout.span().end * dtype.size() <= reach)
             && match kernel {
                 Kernel::Fused(fused) => self.supports_fused(fused, operands),
-                Kernel::Routine(routine) => routines::supports(&self.0, routine, operands),
+                Kernel::Routine(routine) => routines::supports(self.device, routine, operands),
             }
     }
 
     fn allocate(&self, bytes: usize, visibility: Visibility) -> Result<Box<dyn Memory>> {
-        // wgpu clears its own buffers first, which is a waste where shared ones are as fast.
-        let shared = visibility == Visibility::Shared || self.0.info.unified;
-        Ok(Box::new(if shared {
-            Allocation::shared(&self.0, bytes)
-        } else {
-            Allocation::private(&self.0, bytes)
+        let place = |placement| Allocation::new(self.device, bytes, placement);
+        Ok(Box::new(match visibility {
+            Visibility::Shared => place(Placement::Shared),
+            Visibility::Private if bytes > GLANCE => place(Placement::Private),
+            Visibility::Private if self.device.info.unified => place(Placement::Shared),
+            // The aperture is small on most cards.
+            Visibility::Private => place(Placement::Aperture).or_else(|_| place(Placement::Private)),
         }?))
     }
 
     unsafe fn import(&self, memory: Foreign, bytes: usize) -> Result<Box<dyn Memory>> {
         match memory {
             // SAFETY: the caller keeps the bytes valid.
-            Foreign::Host(start) => Ok(Box::new(unsafe { Allocation::imported(&self.0, start, bytes) }?)),
+            Foreign::Host(start) => Ok(Box::new(unsafe { Allocation::imported(self.device, start, bytes) }?)),
             Foreign::Cuda(_) => Err(error!(Value, "[wgpu] CUDA memory needs the CUDA back end.")),
         }
     }
 
     fn download(&self, from: &dyn Memory, to: &mut [u8]) -> Result<()> {
-        let (device, from) = (&*self.0, Allocation::of(from));
-        let copy_out = |shared: &Allocation, to: &mut [u8]| {
-            let start = shared.host_address().expect("shared memory has an address");
+        match from.host_address() {
             // SAFETY: the allocation holds that many bytes, and their writer has finished.
-            to.copy_from_slice(unsafe { std::slice::from_raw_parts(start.as_ptr(), to.len()) });
-        };
-        if from.host_address().is_some() {
-            copy_out(from, to);
-            return Ok(());
-        }
-        let staging = Allocation::shared(device, to.len().min(TRANSFER).next_multiple_of(64))?;
-        for (index, piece) in to.chunks_mut(TRANSFER).enumerate() {
-            let submission = device.checked(|| {
-                let mut encoder = device.raw.create_command_encoder(&Default::default());
-                let (at, bytes) = ((index * TRANSFER) as u64, piece.len().next_multiple_of(4) as u64);
-                encoder.copy_buffer_to_buffer(&from.buffer, at, &staging.buffer, staging.start as u64, bytes);
-                crate::queue::submit(device, encoder, [&staging.buffer])
-            })??;
-            device.wait(&submission, None)?;
-            copy_out(&staging, piece);
+            Some(start) => unsafe { start.as_ptr().copy_to_nonoverlapping(to.as_mut_ptr(), to.len()) },
+            None => transfer::download(&mut self.downloads.lock(), Allocation::of(from), to)?,
         }
         Ok(())
     }
 
     fn queue(&self) -> Result<Box<dyn Queue>> {
-        Ok(Box::new(Recorder::new(self.0.clone())?))
+        Ok(Box::new(Recorder::new(self.device)))
     }
 }

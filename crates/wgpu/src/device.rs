@@ -1,84 +1,116 @@
-//! The open device: how it is chosen, what it can do, and its compiled shaders.
+//! The open device: how it is chosen, what it can do, and the submissions that it has been handed.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::{Arc, OnceLock};
+use std::collections::VecDeque;
+use std::fmt::Display;
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use unipool_codegen::{KernelCache, Machine, Variant, WORKGROUP};
-use unipool_ir::{Dtype, Result, error};
-use unipool_runtime::{GpuInfo, Limits, count_compilation};
-use wgpu::{DeviceType, Features, naga};
+use unipool_codegen::{Machine, WORKGROUP};
+use unipool_ir::{Dtype, Error, Result, error};
+use unipool_runtime::{GpuInfo, Limits};
+use wgpu_hal::{self as hal, Device as _, DeviceError, ExposedAdapter, Instance as _, Queue as _};
+use wgpu_types::{DeviceType, Features, InstanceFlags};
 
 use crate::memory::Allocation;
-use crate::native;
-use crate::routines::Shader;
+use crate::native::{self, Api, Watch, raw};
+use crate::pipeline::Pipelines;
+use crate::profile::Profile;
 
-/// A compiled shader, with the layout of its arguments and operands.
-pub(crate) struct Pipeline {
-    pub compute: wgpu::ComputePipeline,
-    pub layout: wgpu::BindGroupLayout,
-}
+/// Metal has 31 places for buffers, of which the arguments and the buffers' sizes take two.
+pub(crate) const MAX_BINDINGS: usize = 28;
 
+/// It stays open for the life of the process.
 pub(crate) struct Device {
-    pub raw: wgpu::Device,
-    pub queue: wgpu::Queue,
+    pub raw: raw::Device,
+    pub queue: raw::Queue,
     pub info: GpuInfo,
-    pub limits: wgpu::Limits,
+    pub limits: wgpu_types::Limits,
+    pub profile: Profile,
     pub machine: Machine,
-    /// Whether the CPU stands in for a GPU. Its shaders leave their loops after 65,535 turns in all.
-    pub software: bool,
-    pub generated: KernelCache<Variant, Arc<Pipeline>>,
-    pub routines: KernelCache<Shader, Arc<Pipeline>>,
+    pub pipelines: Pipelines,
     /// Shared memory for the reports of index checks, not in use.
     pub reports: Mutex<Vec<Allocation>>,
     features: Features,
-    lost: Arc<OnceLock<String>>,
+    /// Counts the submissions that have ended.
+    fence: raw::Fence,
+    /// The last value of the fence that was seen.
+    finished: AtomicU64,
+    /// The number of submissions. Its lock is also the queue's.
+    submitted: Mutex<u64>,
+    watches: Mutex<VecDeque<(u64, Watch)>>,
+    lost: OnceLock<Error>,
 }
 
 impl Device {
-    pub(crate) fn open(allow_software: bool) -> Result<Self> {
-        let adapter = choose_adapter(allow_software)?;
-        let (about, limits) = (adapter.get_info(), adapter.limits());
-        let features = adapter.features() & (Features::SHADER_INT64 | Features::SHADER_F64);
-        let descriptor = wgpu::DeviceDescriptor {
-            required_features: features,
-            required_limits: limits.clone(),
-            memory_hints: wgpu::MemoryHints::MemoryUsage,
-            ..Default::default()
-        };
-        let (raw, queue) = native::open(&adapter, &descriptor)
-            .map_err(|cause| error!(Runtime, "[wgpu] Could not open {}: {cause}", about.name))?;
-        let lost = Arc::new(OnceLock::new());
-        let (on_loss, on_error) = (lost.clone(), lost.clone());
-        raw.set_device_lost_callback(move |_, cause| _ = on_loss.set(cause));
-        raw.on_uncaptured_error(Arc::new(move |cause: wgpu::Error| _ = on_error.set(cause.to_string())));
+    pub(crate) fn open(allow_software: bool) -> Result<&'static Self> {
+        Self::open_as(allow_software, |profile| profile)
+    }
 
-        let software = about.device_type == DeviceType::Cpu;
+    /// Opens it with a profile that `reduce` may take from.
+    pub(crate) fn open_as(allow_software: bool, reduce: fn(Profile) -> Profile) -> Result<&'static Self> {
+        let adapter = choose_adapter(allow_software)?;
+        let (about, limits) = (&adapter.info, adapter.capabilities.limits.clone());
+        let profile = reduce(Profile::of(&adapter));
+        let features =
+            profile.features() | adapter.features & (Features::SHADER_INT64 | Features::SHADER_F64);
+        let refused = |cause| error!(Runtime, "[wgpu] Could not open {}: {cause}.", about.name);
+        let hal::OpenDevice { device: raw, queue } =
+            native::open(&adapter.adapter, features, &limits).map_err(refused)?;
+        // SAFETY: the device is open.
+        let fence = unsafe { raw.create_fence() }.map_err(refused)?;
+        let unified = about.device_type != DeviceType::DiscreteGpu;
+        let typical = if unified { 1 << 15 } else { 1 << 16 };
         let machine = Machine {
-            resident: if software { 1 << 10 } else { 1 << 16 },
+            resident: if profile.software {
+                1 << 10
+            } else {
+                native::threads(&adapter.adapter).unwrap_or(typical)
+            },
             threads: WORKGROUP,
-            unroll: if software { 1 } else { 4 },
-            window: Some(limits.max_storage_buffer_binding_size.min(1 << 30) as usize),
+            unroll: if profile.software { 1 } else { 4 },
+            window: Some(profile.page),
             alignment: limits.min_storage_buffer_offset_alignment.max(16) as usize,
             address: |memory| Allocation::of(memory).start,
         };
         let info = GpuInfo {
-            name: about.name,
+            name: about.name.clone(),
             api: native::API,
-            architecture: if about.driver.is_empty() { native::API.to_owned() } else { about.driver },
-            unified: about.device_type != DeviceType::DiscreteGpu,
+            architecture: if about.driver.is_empty() { native::API.to_owned() } else { about.driver.clone() },
+            unified,
             memory: native::memory(&raw),
             // Split reductions bind their totals too.
             limits: Limits { operands: bindings(&limits) / 2, instructions: 96 },
         };
-        let (generated, routines, reports) = Default::default();
-        Ok(Self { raw, queue, info, limits, machine, software, generated, routines, reports, features, lost })
+        let (pipelines, reports, finished, submitted, watches, lost) = Default::default();
+        Ok(Box::leak(Box::new(Self {
+            raw,
+            queue,
+            info,
+            limits,
+            profile,
+            machine,
+            pipelines,
+            reports,
+            features,
+            fence,
+            finished,
+            submitted,
+            watches,
+            lost,
+        })))
     }
 
-    /// The most operands of one shader.
+    /// The most bindings of one shader.
     pub(crate) fn bindings(&self) -> usize {
         bindings(&self.limits)
+    }
+
+    /// The bytes of the largest buffer, in whole pages of the host.
+    pub(crate) fn largest_buffer(&self) -> usize {
+        self.limits.max_buffer_size as usize >> 16 << 16
     }
 
     /// Whether shaders can compute with `dtype`.
@@ -90,119 +122,106 @@ impl Device {
         }
     }
 
-    /// Runs calls into wgpu, and returns what they would have reported by panicking.
-    pub(crate) fn checked<T>(&self, action: impl FnOnce() -> T) -> Result<T> {
-        use wgpu::ErrorFilter::{Internal, OutOfMemory, Validation};
-        let scopes = [OutOfMemory, Validation, Internal].map(|filter| self.raw.push_error_scope(filter));
-        let value = catch_unwind(AssertUnwindSafe(action));
-        let failures: Vec<_> =
-            scopes.into_iter().rev().filter_map(|scope| pollster::block_on(scope.pop())).collect();
-        match (self.lost.get(), failures.last(), value) {
-            (Some(cause), ..) => Err(error!(Runtime, "[wgpu] The device is lost: {cause}")),
-            (_, Some(wgpu::Error::OutOfMemory { .. }), _) => Err(error!(Memory, "[wgpu] Out of GPU memory.")),
-            (_, Some(failure), _) => Err(error!(Runtime, "[wgpu] {failure}")),
-            (.., value) => value.map_err(|_| error!(Runtime, "[wgpu] The driver failed.")),
+    /// The error for a call that failed to do `what`.
+    pub(crate) fn failure(&self, cause: DeviceError, what: impl Display) -> Error {
+        match cause {
+            DeviceError::OutOfMemory => error!(Memory, "[wgpu] Out of GPU memory: cannot {what}."),
+            DeviceError::Lost => self.lose(format_args!("the driver said so when asked to {what}")),
+            DeviceError::Unexpected => error!(Runtime, "[wgpu] The driver failed to {what}."),
         }
+    }
+
+    /// Gives the device up for good. The first cause is the one that is reported.
+    pub(crate) fn lose(&self, cause: impl Display) -> Error {
+        let name = &self.info.name;
+        let lost =
+            || error!(Runtime, "[wgpu] The device is lost ({name}): {cause}. The CPU can still be used.");
+        self.lost.get_or_init(lost).clone()
+    }
+
+    pub(crate) fn ensure_not_lost(&self) -> Result<()> {
+        self.lost.get().map_or(Ok(()), |lost| Err(lost.clone()))
+    }
+
+    /// Starts the commands after all that were submitted before, and numbers the submission.
+    ///
+    /// # Safety
+    /// The commands and all that they use must live until the submission has ended.
+    pub(crate) unsafe fn submit(&self, commands: &raw::CommandBuffer, watch: Watch) -> Result<u64> {
+        self.ensure_not_lost()?;
+        let mut submitted = self.submitted.lock();
+        let number = *submitted + 1;
+        self.watches.lock().push_back((number, watch));
+        // SAFETY: the lock keeps other submissions out and the numbers rising; the rest is the caller's.
+        let outcome = unsafe { self.queue.submit(&[commands], &[], (&self.fence, number)) };
+        // Later work would read results that were never written.
+        outcome.map_err(|cause| self.lose(format_args!("it refused work ({cause})")))?;
+        *submitted = number;
+        Ok(number)
     }
 
     /// Whether a submission has ended, waiting up to `timeout` for that.
-    pub(crate) fn wait(&self, submission: &wgpu::SubmissionIndex, timeout: Option<Duration>) -> Result<bool> {
-        let poll = wgpu::PollType::Wait { submission_index: Some(submission.clone()), timeout };
-        match self.checked(|| self.raw.poll(poll))? {
-            Ok(_) => Ok(true),
-            Err(wgpu::PollError::Timeout) => Ok(false),
-            Err(failure) => Err(error!(Runtime, "[wgpu] {failure}")),
+    pub(crate) fn wait(&self, submission: u64, timeout: Option<Duration>) -> Result<bool> {
+        if self.finished.load(Acquire) >= submission {
+            return Ok(true);
         }
-    }
-
-    /// Compiles a shader that takes arguments and then `operands` buffers.
-    pub(crate) fn compile(&self, source: &str, operands: usize) -> Result<Arc<Pipeline>> {
-        use wgpu::BufferBindingType::{Storage, Uniform};
-        count_compilation();
-        let entry = |binding| wgpu::BindGroupLayoutEntry {
-            binding,
-            visibility: wgpu::ShaderStages::COMPUTE,
-            ty: wgpu::BindingType::Buffer {
-                ty: if binding == 0 { Uniform } else { Storage { read_only: false } },
-                has_dynamic_offset: false,
-                min_binding_size: None,
-            },
-            count: None,
+        self.ensure_not_lost()?;
+        // SAFETY: the fence is this device's, and a submission that signals this value has been made.
+        let reached = unsafe {
+            match timeout {
+                Some(Duration::ZERO) => {
+                    self.raw.get_fence_value(&self.fence).map(|value| value >= submission)
+                }
+                _ => self.raw.wait(&self.fence, submission, timeout),
+            }
         };
-        let entries: Vec<_> = (0..=operands as u32).map(entry).collect();
-        let compiled = self.checked(|| {
-            let descriptor =
-                wgpu::ShaderModuleDescriptor { label: None, source: wgpu::ShaderSource::Wgsl(source.into()) };
-            let checks = wgpu::ShaderRuntimeChecks {
-                force_loop_bounding: false,
-                ..wgpu::ShaderRuntimeChecks::checked()
-            };
-            // SAFETY: every loop in our shaders ends, and all other checks stay on.
-            let module = unsafe { self.raw.create_shader_module_trusted(descriptor, checks) };
-            let layout = self.raw.create_bind_group_layout(&wgpu::BindGroupLayoutDescriptor {
-                label: None,
-                entries: &entries,
-            });
-            let whole = wgpu::PipelineLayoutDescriptor {
-                label: None,
-                bind_group_layouts: &[Some(&layout)],
-                immediate_size: 0,
-            };
-            let compute = self.raw.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
-                label: None,
-                layout: Some(&self.raw.create_pipeline_layout(&whole)),
-                module: &module,
-                entry_point: None,
-                compilation_options: wgpu::PipelineCompilationOptions {
-                    constants: &[],
-                    zero_initialize_workgroup_memory: false,
-                },
-                cache: None,
-            });
-            Arc::new(Pipeline { compute, layout })
-        });
-        // wgpu's own message does not say what is wrong with a shader.
-        compiled.or_else(|failure| validate(source).and(Err(failure)))
+        if !reached.map_err(|cause| self.lose(format_args!("it did not finish its work ({cause})")))? {
+            return Ok(false);
+        }
+        let mut watches = self.watches.lock();
+        while let Some((_, watch)) = watches.pop_front_if(|(number, _)| *number <= submission) {
+            watch.failure().map(|cause| self.lose(cause));
+        }
+        self.ensure_not_lost()?;
+        self.finished.fetch_max(submission, Release);
+        Ok(true)
     }
 }
 
-/// Parses and checks a shader, for a device that has every dtype.
-pub(crate) fn validate(source: &str) -> Result<(naga::Module, naga::valid::ModuleInfo)> {
-    let invalid = |report: String| error!(Runtime, "[wgpu] A shader is invalid: {report}");
-    let module =
-        naga::front::wgsl::parse_str(source).map_err(|fault| invalid(fault.emit_to_string(source)))?;
-    let mut validator =
-        naga::valid::Validator::new(naga::valid::ValidationFlags::all(), naga::valid::Capabilities::all());
-    let info = validator.validate(&module).map_err(|fault| invalid(fault.emit_to_string(source)))?;
-    Ok((module, info))
+fn bindings(limits: &wgpu_types::Limits) -> usize {
+    MAX_BINDINGS.min(limits.max_storage_buffers_per_shader_stage as usize)
 }
 
-fn bindings(limits: &wgpu::Limits) -> usize {
-    // Metal has 31 places for buffers, of which the arguments and the buffers' sizes take two.
-    limits.max_storage_buffers_per_shader_stage.min(28) as usize
-}
-
-fn choose_adapter(allow_software: bool) -> Result<wgpu::Adapter> {
-    let instance = wgpu::Instance::new(wgpu::InstanceDescriptor {
-        backends: wgpu::Backends::VULKAN | wgpu::Backends::METAL,
-        flags: wgpu::InstanceFlags::empty().with_env(),
-        ..wgpu::InstanceDescriptor::new_without_display_handle()
-    });
-    let adapters = pollster::block_on(instance.enumerate_adapters(wgpu::Backends::all()));
-    let rank = |adapter: &wgpu::Adapter| match adapter.get_info().device_type {
+fn choose_adapter(allow_software: bool) -> Result<ExposedAdapter<Api>> {
+    const NONE: &str = "[wgpu] Found no Metal or Vulkan device";
+    let descriptor = hal::InstanceDescriptor {
+        name: "unipool",
+        flags: InstanceFlags::DISCARD_HAL_LABELS.with_env(),
+        memory_budget_thresholds: Default::default(),
+        backend_options: Default::default(),
+        telemetry: None,
+        display: None,
+    };
+    let instance = native::instance(&descriptor).map_err(|cause| error!(Runtime, "{NONE}: {cause}."))?;
+    // SAFETY: no surface is passed, and adapters keep what they need of their instance.
+    let adapters = unsafe { instance.enumerate_adapters(None) };
+    let rank = |adapter: &ExposedAdapter<Api>| match adapter.info.device_type {
         DeviceType::DiscreteGpu => 0,
         DeviceType::IntegratedGpu => 1,
         DeviceType::VirtualGpu | DeviceType::Other => 2,
         DeviceType::Cpu => 3,
     };
-    let best = adapters.into_iter().min_by_key(rank);
-    let best = best.ok_or_else(|| error!(Runtime, "[wgpu] Found no Metal or Vulkan device."))?;
-    match best.get_info() {
-        about if about.device_type == DeviceType::Cpu && !allow_software => Err(error!(
+    let best = adapters.into_iter().min_by_key(rank).ok_or_else(|| error!(Runtime, "{NONE}."))?;
+    let (name, limits) = (&best.info.name, &best.capabilities.limits);
+    if best.info.device_type == DeviceType::Cpu && !allow_software {
+        return Err(error!(
             Runtime,
-            "[wgpu] Found no Metal or Vulkan hardware, only the software device {}; UNIPOOL_GPU=wgpu admits it.",
-            about.name
-        )),
-        _ => Ok(best),
+            "[wgpu] Found no Metal or Vulkan hardware, only the software device {name}; UNIPOOL_GPU=wgpu admits it."
+        ));
     }
+    let threads = limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x);
+    if (threads as usize) < WORKGROUP || limits.max_compute_workgroup_storage_size < 32 << 10 {
+        return Err(error!(Runtime, "[wgpu] {name} lacks workgroups of {WORKGROUP} threads and 32 KiB."));
+    }
+    Ok(best)
 }

@@ -1,18 +1,29 @@
 //! The Metal and Vulkan back end of unipool.
 //!
+//! It is built on wgpu's hardware layer, which checks and tracks nothing. The runtime already knows how long
+//! each buffer lives and who uses it, and the layer above would spend more on a dispatch than the GPU does.
+//!
 //! This crate is an implementation detail of `unipool` and makes no promise of stability.
 
+#[cfg(feature = "check-msl")]
+mod apple;
 mod backend;
+mod commands;
 mod device;
 mod library;
 mod memory;
 #[cfg_attr(target_vendor = "apple", path = "metal.rs")]
 #[cfg_attr(not(target_vendor = "apple"), path = "vulkan.rs")]
 mod native;
+mod operand;
+mod pipeline;
+mod profile;
 mod queue;
 mod routines;
 #[cfg(test)]
 mod tests;
+mod transfer;
+mod unroll;
 mod wgsl;
 
 use std::sync::Arc;
@@ -22,5 +33,5 @@ use unipool_runtime::Backend;
 
 /// Opens the best Metal or Vulkan device, or says what was looked for.
 pub fn open(allow_software: bool) -> Result<Arc<dyn Backend>> {
-    Ok(Arc::new(backend::Gpu(Arc::new(device::Device::open(allow_software)?))))
+    Ok(Arc::new(backend::Gpu::new(device::Device::open(allow_software)?)))
 }

@@ -12,10 +12,11 @@ use std::sync::LazyLock;
 
 use unipool_ir::Dtype;
 
-const SOURCES: [&str; 4] = [
+const SOURCES: [&str; 5] = [
     include_str!("shaders/elements.wgsl"),
     include_str!("shaders/operations.wgsl"),
     include_str!("shaders/functions.wgsl"),
+    include_str!("shaders/doubles.wgsl"),
     include_str!("shaders/walk.wgsl"),
 ];
 
@@ -47,11 +48,6 @@ pub(crate) fn type_name(dtype: Dtype) -> &'static str {
         Dtype::F64 => "f64",
         Dtype::C64 => "vec2f",
     }
-}
-
-/// Whether there is a function `name` for `dtype`.
-pub(crate) fn has(name: &str, dtype: Dtype) -> bool {
-    DEFINITIONS.contains_key(&*format!("{name}_{}", suffix(dtype))) || generic(name, dtype).is_some()
 }
 
 /// `shader` followed by the definition of each function that it needs.

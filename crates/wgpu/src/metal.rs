@@ -1,27 +1,70 @@
-//! What wgpu leaves to Metal itself: the size of the device's memory, and importing host memory.
+//! What wgpu leaves to Metal itself: facts about the device, failed work, and importing host memory.
 
 use std::ops::Range;
 use std::ptr::{NonNull, with_exposed_provenance_mut};
 
-use objc2_metal::{MTLDevice, MTLResourceOptions};
-use wgpu::hal::metal;
+use objc2::Message;
+use objc2::rc::{Retained, autoreleasepool};
+use objc2::runtime::ProtocolObject;
+use objc2_metal::{MTLCommandBuffer, MTLDevice, MTLResourceOptions};
+pub(crate) use wgpu_hal::metal as raw;
+use wgpu_hal::{Adapter as _, DeviceError, Instance as _, InstanceDescriptor, InstanceError, OpenDevice};
+use wgpu_types::{AdapterInfo, Features, Limits, MemoryHints};
 
-pub(crate) type Api = metal::Api;
+use crate::commands::Readers;
+
+pub(crate) type Api = raw::Api;
 pub(crate) const API: &str = "metal";
 
-/// Opens the device.
+pub(crate) fn instance(descriptor: &InstanceDescriptor) -> Result<raw::Instance, InstanceError> {
+    // SAFETY: the descriptor names no display.
+    unsafe { raw::Instance::init(descriptor) }
+}
+
 pub(crate) fn open(
-    adapter: &wgpu::Adapter,
-    descriptor: &wgpu::DeviceDescriptor,
-) -> Result<(wgpu::Device, wgpu::Queue), Box<dyn std::error::Error>> {
-    Ok(pollster::block_on(adapter.request_device(descriptor))?)
+    adapter: &raw::Adapter,
+    features: Features,
+    limits: &Limits,
+) -> Result<OpenDevice<Api>, DeviceError> {
+    // SAFETY: the features and limits are the adapter's own.
+    unsafe { adapter.open(features, limits, &MemoryHints::MemoryUsage) }
+}
+
+/// The fewest and the most threads of a subgroup. wgpu gives the range of all Macs.
+pub(crate) fn subgroup_sizes(about: &AdapterInfo) -> (u32, u32) {
+    if cfg!(target_arch = "aarch64") { (32, 32) } else { (about.subgroup_min_size, about.subgroup_max_size) }
+}
+
+/// Metal does not say how many threads a device runs at once.
+pub(crate) fn threads(_: &raw::Adapter) -> Option<usize> {
+    None
 }
 
 /// The memory that the device can use at full speed.
-pub(crate) fn memory(device: &wgpu::Device) -> Option<usize> {
-    // SAFETY: this only reads a property of a live device.
-    let raw = unsafe { device.as_hal::<Api>() }?;
-    Some(raw.raw_device().recommendedMaxWorkingSetSize() as usize)
+pub(crate) fn memory(device: &raw::Device) -> Option<usize> {
+    Some(device.raw_device().recommendedMaxWorkingSetSize() as usize)
+}
+
+/// Metal itself orders the commands that share a buffer.
+///
+/// # Safety
+/// Nothing is required here.
+pub(crate) unsafe fn barrier(_: &raw::Device, _: &raw::CommandEncoder, _: Readers) {}
+
+/// A command buffer, to be asked how it ended: its fence passes even if it failed.
+pub(crate) struct Watch(Option<Retained<ProtocolObject<dyn MTLCommandBuffer>>>);
+
+// SAFETY: it is only asked for its error, once it has ended, which any thread may do.
+unsafe impl Send for Watch {}
+
+impl Watch {
+    pub(crate) fn new(encoder: &raw::CommandEncoder) -> Self {
+        Self(encoder.raw_command_buffer().map(Message::retain))
+    }
+
+    pub(crate) fn failure(self) -> Option<String> {
+        autoreleasepool(|_| Some(self.0?.error()?.to_string()))
+    }
 }
 
 /// A buffer over the pages that hold `bytes`, and the addresses that it covers.
@@ -29,9 +72,9 @@ pub(crate) fn memory(device: &wgpu::Device) -> Option<usize> {
 /// # Safety
 /// The bytes must stay mapped for as long as the buffer is used.
 pub(crate) unsafe fn import(
-    device: &metal::Device,
+    device: &raw::Device,
     bytes: Range<usize>,
-) -> Option<(metal::Buffer, Range<usize>)> {
+) -> Option<(raw::Buffer, Range<usize>)> {
     let page = if cfg!(target_arch = "aarch64") { 1 << 14 } else { 1 << 12 };
     let pages = bytes.start / page * page..bytes.end.next_multiple_of(page);
     let (start, options) =
@@ -44,6 +87,6 @@ pub(crate) unsafe fn import(
             options,
             None,
         )?;
-        Some((metal::Device::buffer_from_raw(buffer), pages))
+        Some((raw::Device::buffer_from_raw(buffer), pages))
     }
 }

@@ -1,64 +1,51 @@
-//! Collects a stream's dispatches, and submits them together at its next fence.
+//! Records a stream's dispatches, and submits them together at its next fence.
 
-use std::num::NonZeroU64;
+use std::collections::VecDeque;
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use unipool_codegen::{Window, schedule};
-use unipool_ir::{Fused, Kernel, Result, error};
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+use unipool_codegen::{Argument, Dispatch, Machine, Window, schedule};
+use unipool_ir::{Fused, Kernel, Result, ensure};
 use unipool_runtime::{Fence, Launch, Memory, Operand, Queue, Scratch, Verdict};
 
-use crate::backend::TRANSFER;
-use crate::device::{Device, Pipeline};
+use crate::commands::{Commands, Group, Readers};
+use crate::device::Device;
 use crate::memory::Allocation;
+use crate::operand::{Binding, Bound};
+use crate::pipeline::{ARGUMENT_BYTES, Source};
+use crate::transfer::Staging;
 use crate::{routines, wgsl};
 
-/// The room for the arguments of one submission's dispatches.
-const ARGUMENT_BYTES: usize = 1 << 17;
+/// The cache of bind groups starts afresh at this size. Most of its entries are stale by then.
+const MAX_GROUPS: usize = 1 << 13;
+/// The most dispatches that run side by side, which bounds the search for a conflict.
+const MAX_UNORDERED: usize = 16;
+/// Waking from a sleep takes longer than many kernels, so a wait spins until its submission is this old.
+const SPIN: Duration = Duration::from_millis(3);
 
-struct Recorded {
-    pipeline: Arc<Pipeline>,
-    bindings: wgpu::BindGroup,
-    grid: [u32; 3],
-}
+pub(crate) type Words = SmallVec<[u32; 64]>;
 
 pub(crate) struct Recorder {
-    pub device: Arc<Device>,
-    dispatches: Vec<Recorded>,
-    arguments: Vec<u8>,
-    argument_buffer: wgpu::Buffer,
-    /// The shared buffers that the dispatches use.
-    shared: Vec<wgpu::Buffer>,
-}
-
-/// Submits the commands, after which the CPU sees what they wrote to the `shared` buffers.
-pub(crate) fn submit<'a>(
-    device: &Device,
-    mut encoder: wgpu::CommandEncoder,
-    shared: impl IntoIterator<Item = &'a wgpu::Buffer>,
-) -> Result<wgpu::SubmissionIndex> {
-    let to_host = |buffer| wgpu::BufferTransition { buffer, state: wgpu::BufferUses::MAP_READ };
-    encoder.transition_resources(shared.into_iter().map(to_host), std::iter::empty());
-    device.queue.submit([encoder.finish()]).ok_or_else(|| error!(Runtime, "[wgpu] The device refused work."))
+    pub device: &'static Device,
+    pub staging: Staging,
+    open: Option<Commands>,
+    /// With their numbers, oldest first.
+    submitted: VecDeque<(u64, Commands)>,
+    last: u64,
+    /// By the allocation and first byte of each binding.
+    groups: FxHashMap<SmallVec<[(u64, usize); 6]>, Group>,
+    /// The allocations that the dispatches since the last barrier use, and whether they write them.
+    unordered: Vec<(u64, bool)>,
+    unordered_dispatches: usize,
 }
 
 impl Recorder {
-    pub(crate) fn new(device: Arc<Device>) -> Result<Self> {
-        let usage = wgpu::BufferUsages::UNIFORM | wgpu::BufferUsages::COPY_DST;
-        let descriptor = wgpu::BufferDescriptor {
-            label: None,
-            size: ARGUMENT_BYTES as u64,
-            usage,
-            mapped_at_creation: false,
-        };
-        let argument_buffer = device.checked(|| device.raw.create_buffer(&descriptor))?;
-        Ok(Self {
-            device,
-            dispatches: Vec::new(),
-            arguments: Vec::new(),
-            argument_buffer,
-            shared: Vec::new(),
-        })
+    pub(crate) fn new(device: &'static Device) -> Self {
+        let (staging, open, submitted, last, groups, unordered, unordered_dispatches) = Default::default();
+        Self { device, staging, open, submitted, last, groups, unordered, unordered_dispatches }
     }
 
     pub(crate) fn fused(
@@ -68,116 +55,137 @@ impl Recorder {
         outputs: &[Operand],
         scratch: &dyn Scratch,
     ) -> Result<()> {
-        let device = self.device.clone();
-        schedule(fused, inputs, outputs, &device.machine, scratch, &mut |dispatch| {
-            let variant = &dispatch.variant;
-            let compile =
-                || device.compile(&wgsl::generated(variant, device.software), dispatch.windows.len());
-            let pipeline = device.generated.get(variant, compile)?;
-            let mut words = vec![0];
-            variant.arguments(|argument| words.push(dispatch.argument(argument) as u32));
-            words.extend(
-                dispatch
-                    .constants()
-                    .iter()
-                    .flat_map(|value| [value.bits() as u32, (value.bits() >> 32) as u32]),
-            );
-            self.record(pipeline, &words, &dispatch.windows, dispatch.groups, dispatch.parts)
-        })
+        // A row that is read twice cannot be cut, so a long one takes several bindings.
+        let spans = inputs.iter().chain(outputs).map(|operand| (operand.dtype, &operand.layout));
+        let window = Some(crate::backend::window(self.device, fused, spans));
+        let machine = Machine { window, ..self.device.machine };
+        schedule(fused, inputs, outputs, &machine, scratch, &mut |dispatch| self.generated(dispatch))
+    }
+
+    fn generated<'a>(&mut self, dispatch: Dispatch<'a>) -> Result<()> {
+        let (variant, device) = (&dispatch.variant, self.device);
+        let bind = |(index, window): (usize, &Window<'a>)| {
+            Binding::of_track(variant, index).spanning(device, window.memory, &window.bytes)
+        };
+        let (mut bindings, bound): (SmallVec<[Binding; 8]>, SmallVec<[Bound; 8]>) =
+            dispatch.windows.iter().enumerate().map(bind).unzip();
+        Binding::note_aliases(&mut bindings, &bound);
+
+        let mut words = Words::from_slice(&[0]);
+        wgsl::arguments(variant, |argument| {
+            let before = match argument {
+                Argument::Offset(track) if track < bound.len() => {
+                    (dispatch.windows[track].bytes.start - bound[track].start) / bindings[track].dtype.size()
+                }
+                _ => 0,
+            };
+            words.push((dispatch.argument(argument) + before as i64) as u32);
+        });
+        words.extend(
+            dispatch.constants().iter().flat_map(|value| [value.bits() as u32, (value.bits() >> 32) as u32]),
+        );
+        let (groups, parts) = (dispatch.groups, dispatch.parts);
+        self.record(&Source::Generated(dispatch.variant, bindings), &bound, &words, [groups, parts])
     }
 
     /// Adds a dispatch of `groups` by `parts` workgroups. A few more groups than that may run.
     pub(crate) fn record(
         &mut self,
-        pipeline: Arc<Pipeline>,
-        words: &[u32],
-        windows: &[Window],
-        groups: usize,
-        parts: usize,
+        source: &Source,
+        bound: &[Bound],
+        arguments: &[u32],
+        [groups, parts]: [usize; 2],
     ) -> Result<()> {
-        let bytes = size_of_val(words).next_multiple_of(16);
-        if self.arguments.len() + bytes > ARGUMENT_BYTES {
-            self.flush()?;
+        let (device, bindings) = (self.device, source.bindings());
+        let pages = || bindings.iter().zip(bound).flat_map(|(binding, bound)| bound.pages(binding, device));
+        ensure!(
+            size_of_val(arguments) <= ARGUMENT_BYTES && pages().count() <= device.bindings(),
+            "[wgpu] A kernel has more operands and axes than {} can take.",
+            device.info.name
+        );
+        let pipeline = device.pipeline(source)?;
+        self.commands(if pipeline.immediate { 0 } else { size_of_val(arguments) })?;
+        self.order(bound.iter().zip(bindings).map(|(bound, binding)| (bound.memory.id, binding.written)));
+
+        let commands = self.open.as_mut().expect("it has just been opened");
+        if self.groups.len() >= MAX_GROUPS {
+            commands.retired.extend(self.groups.drain().map(|(_, group)| group));
         }
-        let (device, start) = (&self.device, self.arguments.len());
-        self.arguments.extend_from_slice(bytemuck::cast_slice(words));
-        let alignment = device.limits.min_uniform_buffer_offset_alignment as usize;
-        self.arguments.resize((start + bytes).next_multiple_of(alignment), 0);
-
-        let operands =
-            windows.iter().map(|window| (&Allocation::of(window.memory).buffer, window.bytes.clone()));
-        let entries: Vec<_> =
-            ([(&self.argument_buffer, start..start + bytes)].into_iter().chain(operands).zip(0..))
-                .map(|((buffer, bytes), binding)| {
-                    let (offset, size) =
-                        (bytes.start as u64, NonZeroU64::new(bytes.len().next_multiple_of(4) as u64));
-                    wgpu::BindGroupEntry {
-                        binding,
-                        resource: wgpu::BindingResource::Buffer(wgpu::BufferBinding { buffer, offset, size }),
-                    }
-                })
-                .collect();
-        let descriptor =
-            wgpu::BindGroupDescriptor { label: None, layout: &pipeline.layout, entries: &entries };
-        let bindings = device.checked(|| device.raw.create_bind_group(&descriptor))?;
-
-        let shared = windows.iter().filter(|window| window.memory.host_address().is_some());
-        self.shared.extend(shared.map(|window| Allocation::of(window.memory).buffer.clone()));
+        let group = match self.groups.entry(pages().map(|(memory, bytes)| (memory.id, bytes.start)).collect())
+        {
+            Entry::Occupied(entry) => entry.into_mut(),
+            // SAFETY: pages start aligned and lie within their buffers, and the shader declares as many.
+            Entry::Vacant(entry) => entry.insert(unsafe { Group::new(device, pipeline.operands, pages()) }?),
+        };
         let layers = groups.div_ceil(device.limits.max_compute_workgroups_per_dimension as usize);
         let grid = [groups.div_ceil(layers), parts, layers].map(|count| count as u32);
-        self.dispatches.push(Recorded { pipeline, bindings, grid });
-        Ok(())
+        // SAFETY: the source describes these operands and arguments, and the launch's memory outlives it.
+        unsafe { commands.dispatch(pipeline, group, arguments, grid) }
     }
 
-    fn flush(&mut self) -> Result<wgpu::SubmissionIndex> {
-        let device = &self.device;
-        self.shared.sort_unstable();
-        self.shared.dedup();
-        let submission = device.checked(|| {
-            let mut encoder = device.raw.create_command_encoder(&Default::default());
-            if !self.dispatches.is_empty() {
-                device.queue.write_buffer(&self.argument_buffer, 0, &self.arguments);
-                let mut pass = encoder.begin_compute_pass(&Default::default());
-                for Recorded { pipeline, bindings, grid: [x, y, z] } in &self.dispatches {
-                    pass.set_pipeline(&pipeline.compute);
-                    pass.set_bind_group(0, bindings, &[]);
-                    pass.dispatch_workgroups(*x, *y, *z);
-                }
-            }
-            submit(device, encoder, &self.shared)
-        });
-        self.dispatches.clear();
-        self.arguments.clear();
-        self.shared.clear();
-        submission?
+    /// Puts a barrier before a command with these uses, if one conflicts with a command since the last.
+    pub(crate) fn order(&mut self, uses: impl Iterator<Item = (u64, bool)> + Clone) {
+        let conflicts = |(id, writes): (u64, bool)| {
+            self.unordered.iter().any(|&(other, written)| other == id && (writes || written))
+        };
+        if self.unordered_dispatches >= MAX_UNORDERED || uses.clone().any(conflicts) {
+            self.open.iter_mut().for_each(|commands| commands.barrier(Readers::Device));
+            self.unordered.clear();
+            self.unordered_dispatches = 0;
+        }
+        self.unordered.extend(uses);
+        self.unordered_dispatches += 1;
+    }
+
+    /// The commands that are being recorded, with room for so many bytes in their arena.
+    pub(crate) fn commands(&mut self, room: usize) -> Result<&mut Commands> {
+        if self.open.as_ref().is_some_and(|commands| !commands.has_room(room)) {
+            self.flush()?;
+        }
+        let (device, open) = (self.device, &mut self.open);
+        if let Some(commands) = open {
+            return Ok(commands);
+        }
+        device.ensure_not_lost()?;
+        let has_ended =
+            |(number, _): &mut (u64, _)| device.wait(*number, Some(Duration::ZERO)).unwrap_or(false);
+        let spare = self.submitted.pop_front_if(has_ended).map(|(_, commands)| commands);
+        let mut commands = spare.map_or_else(|| Commands::new(device), Ok)?;
+        // SAFETY: it is new or has ended, and is in `self.open` for just as long as it is recording.
+        unsafe { commands.begin() }?;
+        Ok(open.insert(commands))
+    }
+
+    /// Submits what has been recorded, and gives the number of this queue's last submission.
+    pub(crate) fn flush(&mut self) -> Result<u64> {
+        if let Some(mut commands) = self.open.take() {
+            self.unordered.clear();
+            self.unordered_dispatches = 0;
+            // SAFETY: the commands are kept until they have ended.
+            self.last = unsafe { commands.submit() }?;
+            self.submitted.push_back((self.last, commands));
+        }
+        self.device.ensure_not_lost().map(|()| self.last)
+    }
+}
+
+#[cfg(test)]
+impl Recorder {
+    pub(crate) fn cached_groups(&self) -> usize {
+        self.groups.len()
+    }
+}
+
+impl Drop for Recorder {
+    fn drop(&mut self) {
+        // A lost device runs nothing more.
+        _ = self.flush().and_then(|last| self.device.wait(last, None));
     }
 }
 
 impl Queue for Recorder {
     fn upload(&mut self, from: &[u8], to: &dyn Memory) -> Result<()> {
-        let to = Allocation::of(to);
-        // wgpu writes buffers ahead of the next submission, which must not hold earlier work.
-        let mut earlier = self.flush()?;
-        for (index, piece) in from.chunks(TRANSFER).enumerate() {
-            let (device, at) = (&self.device, to.start + index * TRANSFER);
-            let (words, rest) = piece.split_at(piece.len() / 4 * 4);
-            let mut last = [0; 4];
-            last[..rest.len()].copy_from_slice(rest);
-            device.checked(|| {
-                device.queue.write_buffer(&to.buffer, at as u64, words);
-                device.queue.write_buffer(
-                    &to.buffer,
-                    (at + words.len()) as u64,
-                    &last[..rest.len().next_multiple_of(4)],
-                );
-            })?;
-            // Each piece has staging memory of its own until it has arrived.
-            if piece.len() == TRANSFER {
-                device.wait(&earlier, None)?;
-                earlier = self.flush()?;
-            }
-        }
-        Ok(())
+        crate::transfer::upload(self, from, Allocation::of(to))
     }
 
     unsafe fn launch(&mut self, launch: Launch<'_>, scratch: &dyn Scratch) -> Result<Option<Verdict>> {
@@ -190,17 +198,26 @@ impl Queue for Recorder {
     }
 
     fn fence(&mut self) -> Result<Arc<dyn Fence>> {
-        Ok(Arc::new(Submitted { submission: self.flush()?, device: self.device.clone() }))
+        Ok(Arc::new(Submitted { number: self.flush()?, device: self.device, at: Instant::now() }))
     }
 }
 
 struct Submitted {
-    submission: wgpu::SubmissionIndex,
-    device: Arc<Device>,
+    number: u64,
+    device: &'static Device,
+    at: Instant,
 }
 
 impl Fence for Submitted {
     fn wait(&self, timeout: Duration) -> Result<bool> {
-        self.device.wait(&self.submission, Some(timeout))
+        let (device, began) = (self.device, Instant::now());
+        // Spinning would take a core from a software device, and power from an integrated one.
+        while !device.info.unified && self.at.elapsed() < SPIN && began.elapsed() < timeout {
+            if device.wait(self.number, Some(Duration::ZERO))? {
+                return Ok(true);
+            }
+            std::hint::spin_loop();
+        }
+        device.wait(self.number, Some(timeout.saturating_sub(began.elapsed())))
     }
 }

@@ -1,40 +1,77 @@
-//! What wgpu leaves to Vulkan itself: the size of the device's memory, and importing host memory.
+//! What wgpu leaves to Vulkan itself: facts about the device, barriers, and importing host memory.
 
 use std::ops::Range;
 
 use ash::ext::external_memory_host;
 use ash::vk;
-use wgpu::hal::vulkan;
+pub(crate) use wgpu_hal::vulkan as raw;
+use wgpu_hal::{DeviceError, InstanceDescriptor, InstanceError, OpenDevice};
+use wgpu_types::{AdapterInfo, Features, Limits, MemoryHints};
 
-pub(crate) type Api = vulkan::Api;
+use crate::commands::Readers;
+
+pub(crate) type Api = raw::Api;
 pub(crate) const API: &str = "vulkan";
+
+/// An instance that knows of no windows. With them, Mesa looks for a display and complains if there is none.
+pub(crate) fn instance(descriptor: &InstanceDescriptor) -> Result<raw::Instance, InstanceError> {
+    let headless: Box<raw::CreateInstanceCallback> = Box::new(|wanted| {
+        let for_windows =
+            |name: &str| ["surface", "display", "swapchain"].iter().any(|word| name.contains(word));
+        wanted.extensions.retain(|name| !for_windows(&name.to_string_lossy()));
+    });
+    // SAFETY: the extensions that are left out serve only surfaces, and none is ever made.
+    unsafe { raw::Instance::init_with_callback(descriptor, Some(headless)) }
+}
 
 /// Opens the device, with the import of host memory where it has that.
 pub(crate) fn open(
-    adapter: &wgpu::Adapter,
-    descriptor: &wgpu::DeviceDescriptor,
-) -> Result<(wgpu::Device, wgpu::Queue), Box<dyn std::error::Error>> {
-    // SAFETY: the adapter outlives the guard, and nothing of it is destroyed.
-    let raw = unsafe { adapter.as_hal::<Api>() }.ok_or("it is no Vulkan device")?;
-    let imports = raw.physical_device_capabilities().supports_extension(external_memory_host::NAME);
-    let extend: Box<vulkan::CreateDeviceCallback> =
-        Box::new(move |wanted| wanted.extensions.extend(imports.then_some(external_memory_host::NAME)));
-    let wgpu::DeviceDescriptor { required_features, required_limits, memory_hints, .. } = descriptor;
-    // SAFETY: the callback only adds a supported extension, and the device is opened as described.
-    unsafe {
-        let opened =
-            raw.open_with_callback(*required_features, required_limits, memory_hints, Some(extend))?;
-        Ok(adapter.create_device_from_hal(opened, descriptor)?)
-    }
+    adapter: &raw::Adapter,
+    features: Features,
+    limits: &Limits,
+) -> Result<OpenDevice<Api>, DeviceError> {
+    let imports = adapter.physical_device_capabilities().supports_extension(external_memory_host::NAME);
+    let extend: Box<raw::CreateDeviceCallback> = Box::new(move |wanted| {
+        wanted.extensions.retain(|name| !name.to_string_lossy().contains("swapchain"));
+        wanted.extensions.extend(imports.then_some(external_memory_host::NAME));
+    });
+    // SAFETY: the features and limits are the adapter's own, the extension that is added is supported, and
+    // no swap chain is ever made.
+    unsafe { adapter.open_with_callback(features, limits, &MemoryHints::MemoryUsage, Some(extend)) }
+}
+
+/// The fewest and the most threads of a subgroup.
+pub(crate) fn subgroup_sizes(about: &AdapterInfo) -> (u32, u32) {
+    (about.subgroup_min_size, about.subgroup_max_size)
+}
+
+/// The threads that the device runs at once, if its maker has a way to ask.
+pub(crate) fn threads(adapter: &raw::Adapter) -> Option<usize> {
+    let has = |name| adapter.physical_device_capabilities().supports_extension(name);
+    let mut nvidia = vk::PhysicalDeviceShaderSMBuiltinsPropertiesNV::default();
+    let mut amd = vk::PhysicalDeviceShaderCorePropertiesAMD::default();
+    let mut properties = vk::PhysicalDeviceProperties2::default();
+    properties = if has(ash::nv::shader_sm_builtins::NAME) {
+        properties.push_next(&mut nvidia)
+    } else if has(ash::amd::shader_core_properties::NAME) {
+        properties.push_next(&mut amd)
+    } else {
+        return None;
+    };
+    let instance = adapter.shared_instance().raw_instance();
+    // SAFETY: the device has the extension of the structure that it fills.
+    unsafe { instance.get_physical_device_properties2(adapter.raw_physical_device(), &mut properties) };
+    let units =
+        amd.shader_engine_count * amd.shader_arrays_per_engine_count * amd.compute_units_per_shader_array;
+    let threads = nvidia.shader_sm_count * nvidia.shader_warps_per_sm * 32 + units * 2048;
+    (threads > 0).then_some(threads as usize)
 }
 
 /// The size of the largest heap on the device.
-pub(crate) fn memory(device: &wgpu::Device) -> Option<usize> {
+pub(crate) fn memory(device: &raw::Device) -> Option<usize> {
+    let instance = device.shared_instance().raw_instance();
     // SAFETY: this only reads the properties of a live device.
-    let properties = unsafe {
-        let raw = device.as_hal::<Api>()?;
-        raw.shared_instance().raw_instance().get_physical_device_memory_properties(raw.raw_physical_device())
-    };
+    let properties = unsafe { instance.get_physical_device_memory_properties(device.raw_physical_device()) };
     let heaps = properties.memory_heaps_as_slice().iter();
     heaps
         .filter(|heap| heap.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL))
@@ -42,14 +79,47 @@ pub(crate) fn memory(device: &wgpu::Device) -> Option<usize> {
         .max()
 }
 
+/// One barrier over all memory, which costs the device no more than one for each buffer.
+///
+/// # Safety
+/// The encoder must be the device's, and recording.
+pub(crate) unsafe fn barrier(device: &raw::Device, encoder: &raw::CommandEncoder, readers: Readers) {
+    use vk::{AccessFlags as Access, PipelineStageFlags as Stage};
+    let (work, writes) =
+        (Stage::COMPUTE_SHADER | Stage::TRANSFER, Access::SHADER_WRITE | Access::TRANSFER_WRITE);
+    let (stage, access) = match readers {
+        Readers::Device => (work, writes | Access::SHADER_READ | Access::TRANSFER_READ),
+        Readers::Host => (Stage::HOST, Access::HOST_READ),
+    };
+    let all = [vk::MemoryBarrier::default().src_access_mask(writes).dst_access_mask(access)];
+    // SAFETY: the caller's.
+    unsafe {
+        let (commands, flags) = (encoder.raw_handle(), vk::DependencyFlags::empty());
+        device.raw_device().cmd_pipeline_barrier(commands, work, stage, flags, &all, &[], &[]);
+    }
+}
+
+/// Vulkan reports a failed submission through its fence, so there is nothing to watch.
+pub(crate) struct Watch;
+
+impl Watch {
+    pub(crate) fn new(_: &raw::CommandEncoder) -> Self {
+        Self
+    }
+
+    pub(crate) fn failure(self) -> Option<String> {
+        None
+    }
+}
+
 /// A buffer over the pages that hold `bytes`, and the addresses that it covers.
 ///
 /// # Safety
 /// The bytes must stay mapped for as long as the buffer is used.
 pub(crate) unsafe fn import(
-    device: &vulkan::Device,
+    device: &raw::Device,
     bytes: Range<usize>,
-) -> Option<(vulkan::Buffer, Range<usize>)> {
+) -> Option<(raw::Buffer, Range<usize>)> {
     const HOST: vk::ExternalMemoryHandleTypeFlags = vk::ExternalMemoryHandleTypeFlags::HOST_ALLOCATION_EXT;
     if !device.enabled_device_extensions().contains(&external_memory_host::NAME) {
         return None;
@@ -95,7 +165,7 @@ pub(crate) unsafe fn import(
             });
         if let Some(memory) = memory {
             if raw.bind_buffer_memory(buffer, memory, 0).is_ok() {
-                return Some((vulkan::Buffer::from_raw_managed(buffer, memory, 0, size), pages));
+                return Some((raw::Buffer::from_raw_managed(buffer, memory, 0, size), pages));
             }
             raw.free_memory(memory, None);
         }

@@ -1,85 +1,93 @@
 //! Writes whole shaders: generated kernels, and the frame around hand-written ones.
-//!
-//! Every operand is bound as words. Elements of 8 or 16 bits are written with atomics, which keep
-//! their neighbours, unless a thread owns whole words.
 
+use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::fmt::Write;
 
-use unipool_codegen::{Access, Dialect, Variant, WORKGROUP, emit, function_name};
-use unipool_ir::{BinaryOp, Dtype, Expr, Scalar, UnaryOp};
+use unipool_codegen::{Argument, Dialect, Variant, WORKGROUP, emit, function_name};
+use unipool_ir::{BinaryOp, Dtype, Scalar, UnaryOp};
 
 use crate::library::{self, suffix, type_name};
+use crate::operand::{Binding, decoded};
+use crate::profile::Profile;
+use crate::unroll::unroll;
 
-/// How a shader sees one operand.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Binding {
-    pub dtype: Dtype,
-    pub atomic: bool,
-}
-
-/// Whether WGSL can compute `expr` from operands of `dtype`.
-pub(crate) fn knows(expr: Expr, dtype: Dtype) -> bool {
-    match expr {
-        _ if dtype != Dtype::F64 => true,
-        Expr::Unary(op, _) => library::has(&function_name(op), dtype),
-        Expr::Binary(op, ..) => library::has(&function_name(op), dtype),
-        _ => true,
-    }
+/// Visits the integer arguments of a generated kernel. WGSL has no wide product to divide with.
+pub(crate) fn arguments(variant: &Variant, mut visit: impl FnMut(Argument)) {
+    variant.arguments(|argument| {
+        if !matches!(argument, Argument::Magic(..) | Argument::Shift(..)) {
+            visit(argument);
+        }
+    });
 }
 
 /// The shader of a generated kernel. Its arguments are a zero, the variant's, and two words a constant.
-pub(crate) fn generated(variant: &Variant, software: bool) -> String {
-    let binding = |(index, &(dtype, access)): (usize, &(Dtype, Access))| {
-        let owned = dtype.size() * if access == Access::Packed { variant.width } else { 1 };
-        Binding { dtype, atomic: index >= variant.inputs && owned < 4 }
-    };
-    let dialect = Wgsl(variant.operands().iter().enumerate().map(binding).collect());
+pub(crate) fn generated(variant: &Variant, bindings: &[Binding], profile: &Profile) -> String {
+    let dialect = Wgsl::new(bindings, profile);
     let body = emit(variant, &dialect);
-    let (mut fields, mut code) = (String::new(), String::new());
-    variant.arguments(|argument| _ = write!(fields, "{argument}: i32, "));
+    let (mut fields, mut code) = (Vec::new(), String::new());
+    arguments(variant, |argument| fields.push(format!("{argument}: i32")));
     for index in 0..variant.constants {
-        _ = write!(fields, "constant{index}_low: u32, constant{index}_high: u32, ");
+        fields.extend(["low", "high"].map(|half| format!("constant{index}_{half}: u32")));
     }
     for (name, dtype, length) in &body.shared {
         _ = writeln!(code, "var<workgroup> {name}: array<{}, {length}>;", type_name(*dtype));
     }
     _ = writeln!(code, "fn run(thread: i32, group: i32, part: i32) {{\n{}}}", body.text);
-    dialect.frame(&fields, &code, software)
+    dialect.frame(&fields, 4 + 4 * fields.len(), &code)
 }
 
 /// The operands of a shader, and the way to spell operations on them.
-pub(crate) struct Wgsl(pub Vec<Binding>);
+pub(crate) struct Wgsl<'a> {
+    bindings: &'a [Binding],
+    profile: &'a Profile,
+    /// The definitions that folds over lanes have asked for.
+    folds: RefCell<BTreeSet<String>>,
+}
 
-impl Wgsl {
-    /// A shader whose `code` defines `run`, with these `fields` after the zero in its arguments.
-    pub(crate) fn frame(&self, fields: &str, code: &str, software: bool) -> String {
-        let mut text = format!("const SOFTWARE = {software};\nstruct Arguments {{ zero: u32, {fields} }}\n");
-        text += "@group(0) @binding(0) var<uniform> p: Arguments;\n";
-        for (index, Binding { atomic, .. }) in self.0.iter().enumerate() {
-            // Two ranges of one buffer may be bound at once only if both are writable.
-            let word = if *atomic { "atomic<u32>" } else { "u32" };
-            _ = writeln!(
-                text,
-                "@group(0) @binding({}) var<storage, read_write> m{index}: array<{word}>;",
-                index + 1
-            );
-        }
-        _ = writeln!(
-            text,
-            "{code}\n@compute @workgroup_size({WORKGROUP})\n\
-             fn main(@builtin(local_invocation_index) thread: u32, @builtin(workgroup_id) at: vec3u, \
-             @builtin(num_workgroups) grid: vec3u) {{ run(i32(thread), i32(at.x + at.z * grid.x), i32(at.y)); }}"
-        );
-        let linked = library::link(text);
-        if linked.contains("f64") { format!("enable wgpu_f64;\n{linked}") } else { linked }
+impl<'a> Wgsl<'a> {
+    pub(crate) fn new(bindings: &'a [Binding], profile: &'a Profile) -> Self {
+        Self { bindings, profile, folds: RefCell::default() }
     }
 
-    fn word(&self, operand: usize, index: &str) -> String {
-        if self.0[operand].atomic {
-            format!("atomicLoad(&m{operand}[{index}])")
+    /// Defines `name(value, thread, lanes)`, the fold of a `holder` over so many neighbouring threads by
+    /// the expression `joined` of `a` and `b`. All threads of a workgroup must call it together.
+    pub(crate) fn define_fold(&self, name: &str, holder: &str, joined: &str) {
+        let (code, parts) = if self.profile.subgroups {
+            (include_str!("shaders/fold_subgroups.wgsl"), WORKGROUP / 4)
         } else {
-            format!("m{operand}[{index}]")
+            (include_str!("shaders/fold_plain.wgsl"), WORKGROUP)
+        };
+        let code = unroll(code, &[]).replace("FOLD", name).replace("VALUE", holder);
+        self.folds.borrow_mut().extend([
+            format!("{code}fn {name}_two(a: {holder}, b: {holder}) -> {holder} {{ return {joined}; }}\n"),
+            format!("var<workgroup> parts_{holder}: array<{holder}, {parts}>;\n"),
+        ]);
+    }
+
+    /// A shader whose `code` defines `run`. Its arguments are a zero and `fields`, so many `bytes` in all.
+    pub(crate) fn frame(self, fields: &[String], bytes: usize, code: &str) -> String {
+        let Profile { software, halves, immediate_bytes, .. } = *self.profile;
+        let mut text = format!("const SOFTWARE = {software};\nconst HALVES = {halves};\n");
+        _ = writeln!(text, "struct Arguments {{ zero: u32, {} }}", fields.join(", "));
+        text +=
+            if bytes <= immediate_bytes { "var<immediate>" } else { "@group(1) @binding(0) var<uniform>" };
+        text += " p: Arguments;\n";
+        let mut next = 0;
+        for (index, binding) in self.bindings.iter().enumerate() {
+            text += &binding.declare(index, &mut next, self.profile);
         }
+        text.extend(self.folds.into_inner());
+        text += code;
+        text += if text.contains("subgroup_width") {
+            include_str!("shaders/main_subgroups.wgsl")
+        } else {
+            include_str!("shaders/main_plain.wgsl")
+        };
+        let linked = library::link(text);
+        let extensions = [("f64", "wgpu_f64"), ("= f16;", "f16"), ("coop_mat", "wgpu_cooperative_matrix")];
+        let used = extensions.into_iter().filter(|(sign, _)| linked.contains(sign));
+        used.map(|(_, name)| format!("enable {name};\n")).collect::<String>() + &linked
     }
 }
 
@@ -87,11 +95,7 @@ fn call(name: &str, dtype: Dtype, arguments: &str) -> String {
     format!("{name}_{}({arguments})", suffix(dtype))
 }
 
-fn decoded(dtype: Dtype, low: &str, high: &str) -> String {
-    call("decode", dtype, &if dtype.size() == 8 { format!("vec2u({low}, {high})") } else { low.to_owned() })
-}
-
-impl Dialect for Wgsl {
+impl Dialect for Wgsl<'_> {
     fn type_name(&self, dtype: Option<Dtype>) -> &'static str {
         dtype.map_or("i32", type_name)
     }
@@ -149,62 +153,23 @@ impl Dialect for Wgsl {
     }
 
     fn load(&self, operand: usize, at: &str, width: usize, name: &str) -> (String, Vec<String>) {
-        let dtype = self.0[operand].dtype;
-        let (size, mut statements) = (dtype.size(), String::new());
-        let first =
-            if size < 4 { format!("({at} >> {}u)", 2 / size) } else { format!("{at} * {}", size / 4) };
-        // A pack of less than a word may start anywhere in one.
-        let shift =
-            if size * width < 4 { format!(" >> (u32({at} * {}) & 31u)", 8 * size) } else { String::new() };
-        for word in 0..(size * width).div_ceil(4) {
-            _ = write!(
-                statements,
-                "let {name}_{word} = {}{shift}; ",
-                self.word(operand, &format!("{first} + {word}"))
-            );
-        }
-        let value = |byte: usize| {
-            decoded(
-                dtype,
-                &format!("{name}_{} >> {}u", byte / 4, byte % 4 * 8),
-                &format!("{name}_{}", byte / 4 + 1),
-            )
-        };
-        (statements, (0..width).map(|point| value(point * size)).collect())
+        self.bindings[operand].load(operand, at, width, name)
     }
 
     fn store(&self, operand: usize, at: &str, values: &[String]) -> String {
-        let Binding { dtype, atomic } = self.0[operand];
-        let (size, bits) = (dtype.size(), 8 * dtype.size());
-        let joined = |values: &[String]| {
-            let placed = |(point, value): (usize, &String)| {
-                format!("({} << {}u)", call("encode", dtype, value), point * bits)
-            };
-            values.iter().enumerate().map(placed).collect::<Vec<_>>().join(" | ")
-        };
-        let first =
-            if size < 4 { format!("({at} >> {}u)", 2 / size) } else { format!("{at} * {}", size / 4) };
-        if atomic {
-            let (word, mask) = (format!("&m{operand}[{first}]"), (1u64 << (bits * values.len())) - 1);
-            let shift = format!("(u32({at} * {bits}) & 31u)");
-            return format!(
-                "atomicAnd({word}, ~({mask}u << {shift})); atomicOr({word}, ({}) << {shift});",
-                joined(values)
-            );
-        }
-        let write = |(index, values): (usize, &[String])| match size {
-            8 => format!(
-                "{{ let words = {}; m{operand}[{first} + {}] = words.x; m{operand}[{first} + {}] = words.y; }} ",
-                call("encode", dtype, &values[0]),
-                2 * index,
-                2 * index + 1
-            ),
-            _ => format!("m{operand}[{first} + {index}] = {}; ", joined(values)),
-        };
-        values.chunks((4 / size).max(1)).enumerate().map(write).collect()
+        self.bindings[operand].store(operand, at, values)
     }
 
     fn barrier(&self) -> &'static str {
         "workgroupBarrier();"
+    }
+
+    fn fold_lanes(&self, op: BinaryOp, dtype: Dtype, value: &str) -> Option<String> {
+        // Subgroups exchange only numbers of 32 bits on every device.
+        (self.profile.subgroups && dtype != Dtype::Bool && dtype.size() <= 4).then(|| {
+            let name = format!("fold_{}_of_{}s", function_name(op), suffix(dtype));
+            self.define_fold(&name, type_name(dtype), &self.binary(op, dtype, "a", "b"));
+            format!("{name}({value}, thread, p.lanes)")
+        })
     }
 }

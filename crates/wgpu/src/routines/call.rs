@@ -1,92 +1,55 @@
 //! Binds operands and arguments to a hand-written shader, and records its dispatch.
-//!
-//! A shader sees operand `i` through `load{i}` and `store{i}`, which count elements from the
-//! layout's offset, and its arguments as fields of `p`. `T` is the type that it computes in, with
-//! `key`, and `combine` and `identity` if it folds. It defines `each(place)`, or `run` for itself.
 
-use std::fmt::Write;
-
-use unipool_codegen::{Dialect, WORKGROUP, Window, merged};
+use smallvec::SmallVec;
+use unipool_codegen::{WORKGROUP, merged};
 use unipool_ir::{BinaryOp, Dtype, Layout, Result};
 use unipool_runtime::Operand;
 
+use super::shader::{Code, Run, SHORT_TABLE, Shader};
 use crate::device::Device;
-use crate::library::{suffix, type_name};
 use crate::memory::Allocation;
-use crate::queue::Recorder;
-use crate::wgsl::{Binding, Wgsl};
+use crate::operand::{Binding, Bound};
+use crate::pipeline::Source;
+use crate::queue::{Recorder, Words};
 
-/// The entries of the table of walks: three walks, and each axis of arrays below 2³¹ elements.
-const TABLE: usize = 64;
+/// The entries of a table for three walks, and each axis of arrays below 2³¹ elements.
+const LONG_TABLE: usize = 96;
 
-const EACH: &str = "fn run(thread: i32, group: i32, part: i32) {
-    if group * 256 + thread < p.places { each(group * 256 + thread); }
-}";
-
-/// All that the text of a hand-written shader depends on.
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub(crate) struct Shader {
-    code: &'static [&'static str],
-    dtype: Dtype,
-    fold: Option<BinaryOp>,
-    bindings: Vec<Binding>,
-    names: Vec<&'static str>,
-    has_walks: bool,
+/// Neighbouring elements along an axis, which a shader takes together from multiples of their number.
+#[derive(Clone, Copy)]
+pub(super) struct Along {
+    pub axis: usize,
+    pub length: usize,
+    /// Whether the shader does start at such multiples.
+    pub regular: bool,
 }
 
-impl Shader {
-    pub(crate) fn text(&self, software: bool) -> String {
-        let (dialect, wide) = (Wgsl(self.bindings.clone()), self.dtype.widened());
-        let (mut fields, mut code) = (String::new(), format!("alias T = {};\n", type_name(wide)));
-        _ = writeln!(code, "fn key(x: T) -> vec2u {{ return key_{}(x); }}", suffix(wide));
-        let joined = self.fold.map_or("b".into(), |op| dialect.binary(op, wide, "a", "b"));
-        _ = writeln!(code, "fn combine(a: T, b: T) -> T {{ return {joined}; }}");
-        if let Some(nothing) = self.fold.and_then(|op| op.identity(wide)) {
-            _ = writeln!(code, "fn identity() -> T {{ return {}; }}", dialect.literal(nothing));
-        }
-        for (index, binding) in self.bindings.iter().enumerate() {
-            let (holder, at) = (type_name(binding.dtype), format!("let at = place + p.offset{index};"));
-            let (read, values) = dialect.load(index, "at", 1, "word");
-            _ = writeln!(
-                code,
-                "fn load{index}(place: i32) -> {holder} {{ {at} {read} return {}; }}",
-                values[0]
-            );
-            if binding.atomic || binding.dtype.size() >= 4 {
-                let write = dialect.store(index, "at", &["value".into()]);
-                _ = writeln!(code, "fn store{index}(place: i32, value: {holder}) {{ {at} {write} }}");
-            }
-            _ = write!(fields, "offset{index}: i32, ");
-        }
-        self.names.iter().for_each(|name| _ = write!(fields, "{name}: i32, "));
-        if self.has_walks {
-            _ = write!(fields, "table: array<vec4i, {TABLE}>");
-        }
-        code.extend(self.code.iter().copied());
-        dialect.frame(&fields, &(code + if self.names.contains(&"places") { EACH } else { "" }), software)
+impl Along {
+    pub(super) fn last(operand: &Operand, length: usize) -> Self {
+        Self { axis: operand.layout.shape.len() - 1, length, regular: true }
     }
-}
-
-/// Whether one binding and 32-bit indices reach all of `layout`, at `size` bytes an element.
-pub(super) fn fits(device: &Device, layout: &Layout, size: usize) -> bool {
-    let room = device.machine.window.unwrap_or(usize::MAX) - device.machine.alignment;
-    layout.span().len() * size <= room && layout.size() <= 1 << 30
 }
 
 pub(super) struct Call<'a> {
     shader: Shader,
-    alignment: usize,
-    windows: Vec<Window<'a>>,
-    offsets: Vec<u32>,
-    arguments: Vec<u32>,
-    walks: Vec<Layout>,
+    device: &'static Device,
+    bound: SmallVec<[Bound<'a>; 8]>,
+    offsets: SmallVec<[u32; 8]>,
+    arguments: Words,
+    walks: SmallVec<[Layout; 3]>,
 }
 
 impl<'a> Call<'a> {
     pub(super) fn new(recorder: &Recorder, code: &'static [&'static str], dtype: Dtype) -> Self {
-        let shader = Shader { code, dtype, fold: None, bindings: vec![], names: vec![], has_walks: false };
-        let alignment = recorder.device.machine.alignment;
-        Self { shader, alignment, windows: vec![], offsets: vec![], arguments: vec![], walks: vec![] }
+        let (bound, offsets, arguments, walks) = Default::default();
+        Self {
+            shader: Shader::new(Code(code), dtype),
+            device: recorder.device,
+            bound,
+            offsets,
+            arguments,
+            walks,
+        }
     }
 
     pub(super) fn folding(mut self, op: Option<BinaryOp>) -> Self {
@@ -94,58 +57,104 @@ impl<'a> Call<'a> {
         self
     }
 
+    /// Adds the code that multiplies tiles of 64 times `span` rows and columns.
+    pub(super) fn tiled(mut self, span: usize) -> Self {
+        self.shader.tiled = true;
+        self.constants(&[("SPAN", span)])
+    }
+
     pub(super) fn reads(self, operand: &Operand<'a>) -> Self {
-        self.binds(operand, false)
+        self.binds(operand, Binding::new(operand.dtype, operand.dtype.size(), false), None)
     }
 
     pub(super) fn writes(self, operand: &Operand<'a>) -> Self {
-        self.binds(operand, operand.dtype.size() < 4)
+        self.binds(operand, Binding::new(operand.dtype, operand.dtype.size(), true), None)
     }
 
-    pub(super) fn binds(mut self, operand: &Operand<'a>, atomic: bool) -> Self {
+    /// Binds words that the shader itself changes with atomics.
+    pub(super) fn updates(self, operand: &Operand<'a>) -> Self {
+        let mut binding = Binding::new(operand.dtype, 4, true);
+        binding.atomic = true;
+        self.binds(operand, binding, None)
+    }
+
+    pub(super) fn reads_runs(self, operand: &Operand<'a>, along: Along) -> Self {
+        self.binds_runs(operand, along, false)
+    }
+
+    pub(super) fn writes_runs(self, operand: &Operand<'a>, along: Along) -> Self {
+        self.binds_runs(operand, along, true)
+    }
+
+    fn binds_runs(
+        self,
+        operand: &Operand<'a>,
+        Along { axis, length, regular }: Along,
+        written: bool,
+    ) -> Self {
+        let (Layout { shape, strides, offset }, size) = (&operand.layout, operand.dtype.size());
+        let others = (0..shape.len()).filter(|&other| other != axis && shape[other] > 1);
+        let steps = others.fold(length, |steps, other| steps | strides[other].unsigned_abs());
+        let first = Allocation::of(operand.memory).start + offset * size;
+        let grain = 1 << (first | (steps * size) | 16).trailing_zeros();
+        let whole = regular && grain >= 4 && strides[axis] == 1 && shape[axis].is_multiple_of(length);
+        let binding = Binding::new(operand.dtype, if whole { grain } else { size }, written);
+        self.binds(operand, binding, Some(Run { length: length as u8, whole }))
+    }
+
+    fn binds(mut self, operand: &Operand<'a>, binding: Binding, run: Option<Run>) -> Self {
         let (base, span, size) =
             (Allocation::of(operand.memory).start, operand.layout.span(), operand.dtype.size());
-        let start = (base + span.start * size) / self.alignment * self.alignment;
-        self.windows.push(Window { memory: operand.memory, bytes: start..base + span.end * size });
-        self.offsets.push(((base + operand.layout.offset * size - start) / size) as u32);
-        self.shader.bindings.push(Binding { dtype: operand.dtype, atomic });
+        let alignment = self.device.machine.alignment;
+        let bytes = (base + span.start * size) / alignment * alignment..base + span.end * size;
+        let (binding, bound) = binding.spanning(self.device, operand.memory, &bytes);
+        self.offsets.push(((base + operand.layout.offset * size - bound.start) / size) as u32);
+        self.bound.push(bound);
+        self.shader.bindings.push(binding);
+        self.shader.runs.push(run);
         self
     }
 
     pub(super) fn with(mut self, arguments: &[(&'static str, usize)]) -> Self {
-        self.shader.names.extend(arguments.iter().map(|(name, _)| name));
+        self.shader.names.extend(arguments.iter().map(|&(name, _)| name));
         self.arguments.extend(arguments.iter().map(|&(_, value)| value as u32));
+        self
+    }
+
+    /// Numbers that are compiled in.
+    pub(super) fn constants(mut self, constants: &[(&'static str, usize)]) -> Self {
+        self.shader.constants.extend_from_slice(constants);
         self
     }
 
     /// Adds a walk through the elements of `layout`, from offset zero.
     pub(super) fn walking(mut self, layout: &Layout) -> Self {
-        self.shader.has_walks = true;
         self.walks.push(merged(layout));
         self
     }
 
     /// Runs `each` for so many places.
     pub(super) fn each(self, recorder: &mut Recorder, places: usize) -> Result<()> {
-        self.with(&[("places", places)]).run(recorder, places.div_ceil(WORKGROUP))
+        self.with(&[("places", places)]).run(recorder, places.div_ceil(WORKGROUP), 1)
     }
 
-    /// Runs `run` on so many workgroups.
-    pub(super) fn run(self, recorder: &mut Recorder, groups: usize) -> Result<()> {
-        let mut words = [&[0], &self.offsets[..], &self.arguments].concat();
-        if self.shader.has_walks {
-            let mut table = vec![[0; 4]; self.walks.len()];
+    /// Runs `run` on `groups` by `parts` workgroups.
+    pub(super) fn run(mut self, recorder: &mut Recorder, groups: usize, parts: usize) -> Result<()> {
+        let mut words = Words::from_slice(&[0]);
+        words.extend_from_slice(&self.offsets);
+        words.extend_from_slice(&self.arguments);
+        if !self.walks.is_empty() {
+            let mut table = SmallVec::<[[u32; 4]; SHORT_TABLE]>::from_elem([0; 4], self.walks.len());
             for (index, walk) in self.walks.iter().enumerate() {
                 table[index] = [table.len() as u32, (table.len() + walk.shape.len()) as u32, 0, 0];
                 table.extend(walk.axes().map(|(length, stride)| [length as u32, stride as u32, 0, 0]));
             }
-            table.resize(TABLE, [0; 4]);
+            self.shader.table = if table.len() <= SHORT_TABLE { SHORT_TABLE } else { LONG_TABLE };
+            table.resize(self.shader.table, [0; 4]);
             words.resize(words.len().next_multiple_of(4), 0);
-            words.extend(table.as_flattened());
+            words.extend_from_slice(table.as_flattened());
         }
-        let device = &recorder.device;
-        let compile = || device.compile(&self.shader.text(device.software), self.windows.len());
-        let pipeline = device.routines.get(&self.shader, compile)?;
-        recorder.record(pipeline, &words, &self.windows, groups, 1)
+        Binding::note_aliases(&mut self.shader.bindings, &self.bound);
+        recorder.record(&Source::Written(self.shader), &self.bound, &words, [groups, parts])
     }
 }

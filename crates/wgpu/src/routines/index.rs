@@ -34,7 +34,7 @@ pub(super) fn resolve<'a>(
         };
         let call =
             Call::new(recorder, &[include_str!("../shaders/resolve.wgsl")], Dtype::U32).writes(&offsets);
-        (call.binds(&report.operand(), true))
+        (call.updates(&report.operand()))
             .reads(&Operand { memory: index.memory, dtype: Dtype::U32, layout })
             .walking(&index.layout)
             .with(&[("words", words), ("is_signed", signed.into()), ("continues", count)])

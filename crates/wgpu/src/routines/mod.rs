@@ -1,44 +1,71 @@
 //! The routines that have hand-written shaders.
 
+mod attention;
 mod call;
+mod few_rows;
 mod index;
 mod order;
 mod product;
 mod report;
 mod sequence;
+mod shader;
+mod tiles;
 
-pub(crate) use call::Shader;
+pub(crate) use shader::Shader;
 use unipool_ir::{Dtype, Layout, Result, Routine, error};
 use unipool_runtime::{Operand, Scratch, Verdict};
 
 use self::report::Report;
 use crate::device::Device;
+use crate::operand::{MAX_ELEMENTS, can_bind};
 use crate::queue::Recorder;
 
+/// The most keys, and terms of a quantized product, that a software device's loops get through.
+const SOFTWARE_LOOP: usize = 1 << 15;
+
 pub(crate) fn supports(device: &Device, routine: &Routine, operands: &[(Dtype, &Layout)]) -> bool {
-    let (dtype, first) = operands[0];
-    let bindable = || operands.iter().all(|&(dtype, layout)| call::fits(device, layout, dtype.size()));
-    // Sorting takes a key of two words for each element, and scattering a total too.
-    let sortable = || call::fits(device, &Layout::contiguous(&first.shape), 8);
+    let ((dtype, first), (_, output)) = (operands[0], operands[operands.len() - 1]);
+    // With the temporaries that one of its shaders binds too, each so many elements of so many bytes.
+    let bindable = |temporaries: &[(usize, usize)]| {
+        let spans = operands.iter().map(|(dtype, layout)| (layout.span().len(), dtype.size()));
+        can_bind(device, spans.chain(temporaries.iter().copied()))
+    };
+    let countable = |layout: &Layout| layout.size() <= MAX_ELEMENTS;
+    // A sort merges keys of two words, and their positions, from one pair of arrays to another.
+    let sortable = |size: usize| can_bind(device, [(2 * size, 4), (size, 4)].repeat(2));
+    let last = first.shape.last().copied().unwrap_or(1);
     match routine {
         Routine::Matmul { .. } => device.has(dtype),
         Routine::GatherMatmul { .. } | Routine::SegmentedMatmul { .. } => {
-            let terms = first.shape[first.shape.len() - 1];
-            bindable() && device.has(dtype) && dtype != Dtype::C64 && product::can_sum(device, terms)
+            tiles::can_multiply(device, operands, last, 1)
+        }
+        Routine::Conv(conv) => product::can_convolve(device, conv, operands),
+        Routine::QuantizedMatmul(_) => {
+            bindable(&[]) && (!device.profile.software || last <= 32 * SOFTWARE_LOOP)
+        }
+        Routine::Attention(_) => {
+            let stand_in = (first.span().len(), dtype.size());
+            bindable(&[stand_in; 2]) && (!device.profile.software || operands[1].1.shape[2] <= SOFTWARE_LOOP)
         }
         Routine::RandomBits(words) => *words < 1 << 31,
-        Routine::Gather(_) => bindable() && call::fits(device, operands[operands.len() - 1].1, 4),
+        Routine::Gather(_) => countable(operands[1].1) && bindable(&[(operands[1].1.size(), 4)]),
         Routine::Scatter { combine, .. } => {
-            bindable() && sortable() && (combine.is_none() || device.has(dtype))
+            let positions = operands[1].1.size();
+            let totals = (combine.map_or(1, |_| first.size()), dtype.widened().size());
+            countable(first)
+                && sortable(positions)
+                && bindable(&[totals, (2 * positions, 4), (positions, 4)])
+                && (combine.is_none() || device.has(dtype))
         }
-        Routine::Scan { op, .. } => {
-            bindable() && device.has(dtype) && crate::wgsl::knows(unipool_ir::Expr::Binary(*op, 0, 0), dtype)
+        Routine::Scan { .. } => {
+            let chunks = (output.size().div_ceil(128), dtype.widened().size());
+            bindable(&[chunks]) && device.has(dtype)
         }
-        Routine::Sort { .. } | Routine::Partition { .. } => bindable() && sortable() && device.has(dtype),
-        Routine::SearchSorted { .. } => bindable() && device.has(dtype),
-        Routine::Conv(conv) => {
-            bindable() && device.has(dtype) && product::can_convolve(device, conv, operands)
+        Routine::Sort { .. } | Routine::Partition { .. } => {
+            let size = first.size();
+            device.has(dtype) && sortable(size) && bindable(&[(2 * size, 4), (size, 4)])
         }
+        Routine::SearchSorted { .. } => last <= 1 << 30 && bindable(&[]) && device.has(dtype),
         _ => false,
     }
 }
@@ -51,7 +78,7 @@ pub(crate) fn launch(
     scratch: &dyn Scratch,
 ) -> Result<Option<Verdict>> {
     let mut checked = |index: &Operand, run: &dyn Fn(&mut Recorder, &Report) -> Result<()>| {
-        let report = Report::new(&recorder.device)?;
+        let report = Report::new(recorder.device)?;
         run(recorder, &report).map(|()| Some(report.verdict(index.dtype.is_signed())))
     };
     match (routine, inputs) {
@@ -72,11 +99,13 @@ pub(crate) fn launch(
         }
         (Routine::SegmentedMatmul { .. }, [a, b, segments]) => {
             return checked(segments, &|recorder, report| {
-                product::segmented(recorder, [a, b], segments, output, report)
+                product::segmented(recorder, [a, b], segments, output, report, scratch)
             });
         }
         (Routine::Matmul { .. }, [left, right]) => product::matmul(recorder, left, right, output, scratch),
-        (Routine::Conv(conv), [a, b]) => product::convolve(recorder, conv, a, b, output),
+        (Routine::Conv(conv), [a, b]) => product::convolve(recorder, conv, [a, b], output, scratch),
+        (&Routine::QuantizedMatmul(format), _) => few_rows::quantized(recorder, format, inputs, output),
+        (Routine::Attention(settings), _) => attention::attend(recorder, settings, inputs, output, scratch),
         (&Routine::RandomBits(words), [keys]) => sequence::random_bits(recorder, words, keys, output),
         (&Routine::Scan { op, axis, reverse, inclusive }, [input]) => {
             sequence::scan(recorder, sequence::Scan { op, reverse, inclusive }, axis, input, output, scratch)

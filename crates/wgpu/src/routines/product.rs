@@ -1,105 +1,131 @@
-//! Matrix products and convolutions, both on the tiled kernel.
+//! Matrix products and convolutions: which kernel takes them, and how it finds their elements.
 
 use unipool_codegen::{ConvProduct, Product, product_as_reduction};
-use unipool_ir::{AxisSet, Conv, ConvRole, Dtype, Layout, Result};
+use unipool_ir::{AxisSet, Conv, ConvAxis, ConvRole, Dtype, Layout, Result};
 use unipool_runtime::{Operand, Scratch};
 
-use super::call::{Call, fits};
+use super::call::{Along, Call};
+use super::few_rows::{self, FEW_ROWS, MATVEC};
 use super::index::resolve;
 use super::report::Report;
+use super::tiles::{Products, TILES, can_multiply, multiply};
 use crate::device::Device;
 use crate::queue::Recorder;
 
-const TILES: &str = include_str!("../shaders/tiles.wgsl");
 const MATMUL: &str = include_str!("../shaders/matmul.wgsl");
-const TILE: usize = 64;
+const BATCHED: &str = include_str!("../shaders/batched.wgsl");
+const GATHERED: &str = include_str!("../shaders/gathered.wgsl");
 
-/// Whether the loop over so many terms runs to its end.
-pub(super) fn can_sum(device: &Device, terms: usize) -> bool {
-    terms <= if device.software { 1 << 15 } else { 1 << 30 }
+/// The two sides of a product, each with the axis of its terms.
+fn with_terms<'a, 'b>([left, right]: [&'b Operand<'a>; 2]) -> [(&'b Operand<'a>, usize); 2] {
+    [(left, left.layout.shape.len() - 1), (right, right.layout.shape.len() - 2)]
 }
 
-pub(super) fn matmul(
+fn transposed<'a>(operand: &Operand<'a>) -> Operand<'a> {
+    let rank = operand.layout.shape.len();
+    Operand { layout: operand.layout.pick((0..rank - 2).chain([rank - 1, rank - 2])), ..*operand }
+}
+
+pub(super) fn matmul<'a>(
     recorder: &mut Recorder,
-    left: &Operand,
-    right: &Operand,
-    output: &Operand,
-    scratch: &dyn Scratch,
+    left: &Operand<'a>,
+    right: &Operand<'a>,
+    output: &Operand<'a>,
+    scratch: &'a dyn Scratch,
 ) -> Result<()> {
-    let (device, product) = (&recorder.device, Product::new(&left.layout, &right.layout));
-    let Product { m, n, k, .. } = product;
-    let bindable =
-        [left, right, output].iter().all(|operand| fits(device, &operand.layout, operand.dtype.size()));
-    if m.min(n) <= 4 || output.dtype == Dtype::C64 || !bindable || !can_sum(device, k) {
+    let product = Product::new(&left.layout, &right.layout);
+    if product.n == 1 && product.m > 1 {
+        return matmul(recorder, &transposed(right), &transposed(left), &transposed(output), scratch);
+    }
+    let operands = [left, right, output].map(|operand| (operand.dtype, &operand.layout));
+    let bindable = can_multiply(recorder.device, &operands, product.k, 0);
+    let batches = |call: Call<'a>| call.walking(&product.batch_of(0)).walking(&product.batch_of(1));
+    if bindable && few_rows::suits(&product, output.dtype) {
+        let call = Call::new(recorder, &[FEW_ROWS, MATVEC, BATCHED], output.dtype);
+        let call = batches(few_rows::bind(call, with_terms([left, right]), output));
+        return few_rows::floats(recorder, call, &product, output);
+    }
+    if !bindable || product.m.min(product.n) <= 4 {
         let (fused, operands) = product_as_reduction(left, right, output);
         return recorder.fused(&fused, &operands[..2], &operands[2..], scratch);
     }
-    let call = Call::new(recorder, &[TILES, MATMUL, include_str!("../shaders/batched.wgsl")], output.dtype);
-    let call = call.writes(output).reads(left).reads(right);
-    multiply(recorder, call.walking(&product.batch_of(0)).walking(&product.batch_of(1)), &product, output)
+    multiply(recorder, &[TILES, MATMUL, BATCHED], dense(&product, output), output, scratch, |call| {
+        batches(strided(call, [left, right], &product, true))
+    })
 }
 
-pub(super) fn gathered(
+pub(super) fn gathered<'a>(
     recorder: &mut Recorder,
-    sides: [&Operand; 2],
+    sides: [&Operand<'a>; 2],
     indices: [&Operand; 2],
-    output: &Operand,
+    output: &Operand<'a>,
     report: &Report,
-    scratch: &dyn Scratch,
+    scratch: &'a dyn Scratch,
 ) -> Result<()> {
-    let call = Call::new(recorder, &[TILES, MATMUL, include_str!("../shaders/gathered.wgsl")], output.dtype);
-    let mut call = call.writes(output).reads(sides[0]).reads(sides[1]);
-    for (side, index) in sides.into_iter().zip(indices) {
-        call = call.reads(&resolve(
-            recorder,
-            &side.layout,
-            AxisSet::EMPTY.with(0),
-            std::slice::from_ref(index),
-            report,
-            scratch,
-        )?);
+    let [left, right] = [0, 1].map(|side| {
+        let index = std::slice::from_ref(indices[side]);
+        resolve(recorder, &sides[side].layout, AxisSet::EMPTY.with(0), index, report, scratch)
+    });
+    let (left, right) = (left?, right?);
+    let product = Product::new(&sides[0].layout.pick(1..3), &sides[1].layout.pick(1..3));
+    if few_rows::suits(&product, output.dtype) {
+        let call = Call::new(recorder, &[FEW_ROWS, MATVEC, GATHERED], output.dtype);
+        let call = few_rows::bind(call, with_terms(sides), output).reads(&left).reads(&right);
+        return few_rows::floats(recorder, call, &product, output);
     }
-    multiply(recorder, call, &Product::new(&sides[0].layout.pick(1..3), &sides[1].layout.pick(1..3)), output)
+    multiply(recorder, &[TILES, MATMUL, GATHERED], dense(&product, output), output, scratch, |call| {
+        strided(call, sides, &product, true).reads(&left).reads(&right)
+    })
 }
 
-pub(super) fn segmented(
+pub(super) fn segmented<'a>(
     recorder: &mut Recorder,
-    [left, right]: [&Operand; 2],
-    segments: &Operand,
-    output: &Operand,
-    report: &Report,
+    sides: [&Operand<'a>; 2],
+    segments: &Operand<'a>,
+    output: &Operand<'a>,
+    report: &'a Report,
+    scratch: &'a dyn Scratch,
 ) -> Result<()> {
-    let call = Call::new(recorder, &[TILES, MATMUL, include_str!("../shaders/segmented.wgsl")], output.dtype);
-    let call = call.writes(output).reads(left).reads(right).reads(segments).binds(&report.operand(), true);
-    multiply(recorder, call, &Product::new(&left.layout, &right.layout), output)
+    let (code, product) = (
+        &[TILES, MATMUL, include_str!("../shaders/segmented.wgsl")],
+        Product::new(&sides[0].layout, &sides[1].layout),
+    );
+    multiply(recorder, code, dense(&product, output), output, scratch, |call| {
+        strided(call, sides, &product, false).reads(segments).updates(&report.operand())
+    })
 }
 
-fn multiply(recorder: &mut Recorder, call: Call, product: &Product, output: &Operand) -> Result<()> {
-    let Product { m, n, k, strides: [on_left, on_right], .. } = *product;
-    let batches = output.layout.size() / (m * n);
-    call.with(&[("m", m), ("n", n), ("k", k), ("batches", batches), ("batch_step", m * n), ("row_step", n)])
+fn dense(&Product { m, n, k, .. }: &Product, output: &Operand) -> Products {
+    Products { batches: output.layout.size() / (m * n), m, n, k, batch_step: m * n, row_step: n }
+}
+
+/// Binds the sides for `matmul.wgsl`. With `all_terms` every sum starts at the first term.
+fn strided<'a>(call: Call<'a>, sides: [&Operand<'a>; 2], product: &Product, all_terms: bool) -> Call<'a> {
+    let [on_left, on_right] = product.strides;
+    let along_terms = [on_left[1] == 1, on_right[0] == 1];
+    let along = |side: usize| {
+        let is_last = along_terms[side] == (side == 0);
+        let axis = sides[side].layout.shape.len() - 2 + usize::from(is_last);
+        Along { axis, length: 4, regular: all_terms || !along_terms[side] }
+    };
+    (call.reads_runs(sides[0], along(0)).reads_runs(sides[1], along(1)))
         .with(&[("left_row", on_left[0] as usize), ("left_column", on_left[1] as usize)])
         .with(&[("right_row", on_right[0] as usize), ("right_column", on_right[1] as usize)])
-        .with(&[
-            ("left_along_terms", (on_left[1] == 1).into()),
-            ("right_along_terms", (on_right[0] == 1).into()),
-        ])
-        .run(recorder, batches * m.div_ceil(TILE) * n.div_ceil(TILE))
+        .with(&[("left_along_terms", along_terms[0].into()), ("right_along_terms", along_terms[1].into())])
 }
 
 pub(super) fn can_convolve(device: &Device, conv: &Conv, operands: &[(Dtype, &Layout)]) -> bool {
     let product = ConvProduct::new(conv, [0, 1, 2].map(|index| &operands[index].1.shape[..]));
-    let reach =
-        |axis: &unipool_ir::ConvAxis| axis.output * axis.stride + axis.window * axis.dilation + axis.padding;
-    can_sum(device, product.k) && conv.axes.iter().all(|axis| reach(axis) <= 1 << 30)
+    let reach = |axis: &ConvAxis| axis.output * axis.stride + axis.window * axis.dilation + axis.padding;
+    can_multiply(device, operands, product.k, 0) && conv.axes.iter().all(|axis| reach(axis) <= 1 << 30)
 }
 
-pub(super) fn convolve(
+pub(super) fn convolve<'a>(
     recorder: &mut Recorder,
     conv: &Conv,
-    a: &Operand,
-    b: &Operand,
-    output: &Operand,
+    [a, b]: [&Operand<'a>; 2],
+    output: &Operand<'a>,
+    scratch: &'a dyn Scratch,
 ) -> Result<()> {
     const NAMES: [[&str; 6]; 3] = [
         ["input0", "window0", "output0", "stride0", "dilation0", "padding0"],
@@ -109,18 +135,21 @@ pub(super) fn convolve(
     let ConvProduct { m, n, k, channels, filters, batch_step, row_step, axes } =
         ConvProduct::new(conv, [a, b, output].map(|operand| &operand.layout.shape[..]));
     let geometry: Vec<_> = NAMES.into_iter().flatten().zip(axes.into_iter().flatten()).collect();
-    let call = Call::new(recorder, &[TILES, include_str!("../shaders/conv.wgsl")], output.dtype);
-    (call.writes(output).reads(a).reads(b).with(&geometry))
-        .with(&[
-            ("m", m),
-            ("n", n),
-            ("k", k),
-            ("batches", conv.groups),
-            ("batch_step", batch_step),
-            ("row_step", row_step),
-        ])
-        .with(&[("channels", channels), ("filters", filters), ("role", conv.role as usize)])
-        .with(&[("left_along_terms", (conv.role != ConvRole::Weight).into())])
-        .with(&[("right_along_terms", (conv.role == ConvRole::Output).into())])
-        .run(recorder, conv.groups * m.div_ceil(TILE) * n.div_ceil(TILE))
+    // The right side always runs along the channels of a group.
+    let (left, right, on_left) = match conv.role {
+        ConvRole::Output => (a, b, channels),
+        ConvRole::Input => (a, b, filters),
+        ConvRole::Weight => (b, a, filters),
+    };
+    let along =
+        |side, neighbours: usize| Along { regular: neighbours.is_multiple_of(4), ..Along::last(side, 4) };
+    let products = Products { batches: conv.groups, m, n, k, batch_step, row_step };
+    multiply(recorder, &[TILES, include_str!("../shaders/conv.wgsl")], products, output, scratch, |call| {
+        (call.reads_runs(left, along(left, on_left)).reads_runs(right, along(right, channels)))
+            .constants(&[("ROLE", conv.role as usize)])
+            .with(&geometry)
+            .with(&[("channels", channels), ("filters", filters)])
+            .with(&[("left_along_terms", (conv.role != ConvRole::Weight).into())])
+            .with(&[("right_along_terms", (conv.role == ConvRole::Output).into())])
+    })
 }

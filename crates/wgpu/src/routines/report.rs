@@ -1,26 +1,24 @@
 //! How shaders report an index out of range: in shared memory, read once they have ended.
 
-use std::sync::Arc;
-
 use unipool_codegen::reported_index;
 use unipool_ir::{Dtype, Layout, Result};
 use unipool_runtime::{Memory, Operand, Verdict};
 
 use crate::device::Device;
-use crate::memory::Allocation;
+use crate::memory::{Allocation, Placement};
 
 /// A flag, the index in two words, and the axis's length.
 pub(super) struct Report {
     memory: Option<Allocation>,
-    device: Arc<Device>,
+    device: &'static Device,
 }
 
 impl Report {
-    pub(super) fn new(device: &Arc<Device>) -> Result<Self> {
+    pub(super) fn new(device: &'static Device) -> Result<Self> {
         let spare = device.reports.lock().pop();
         let report = Self {
-            memory: Some(spare.map_or_else(|| Allocation::shared(device, 64), Ok)?),
-            device: device.clone(),
+            memory: Some(spare.map_or_else(|| Allocation::new(device, 64, Placement::Shared), Ok)?),
+            device,
         };
         // SAFETY: the memory is mapped and aligned, and no launch is using it.
         unsafe { report.words().write_volatile([0; 4]) };

@@ -54,7 +54,7 @@ pub(super) fn random_bits(
     output: &Operand,
 ) -> Result<()> {
     // Each dispatch takes as many whole rows as a window holds, or a stretch of one row.
-    let room = recorder.device.machine.window.unwrap_or(usize::MAX) / 16;
+    let room = recorder.device.profile.page / 16;
     let (rows, half) = (keys.layout.size() / 2, words.div_ceil(2));
     let rows_at_once = (room / words).max(1);
     for (row, first) in

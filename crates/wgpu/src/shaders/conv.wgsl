@@ -1,5 +1,5 @@
-// A convolution as a product for tiles.wgsl, with a group for a batch. Operands: result, then the two
-// that the role takes. `p.role` is 0 for the output, 1 for the input and 2 for the weight.
+// A convolution as a product for tiles.wgsl, with a group for a batch. ROLE is 0 for the output, 1 for
+// the input and 2 for the weight.
 
 var<private> channel_start: i32;
 var<private> filter_start: i32;
@@ -35,23 +35,21 @@ fn partner(pixel: i32, tap: i32, of_output: bool) -> i32 {
     return select(-1, flatten(at.w, steps, output), all(steps * stride == at.xyz - offset));
 }
 
-fn input_at(pixel: i32, term: i32) -> T {
+fn input_at(pixel: i32, term: i32) -> i32 {
     let source = partner(pixel, term / p.channels, true);
-    if source < 0 { return T(0); }
-    return load1(source * p.channels * p.batches + channel_start + term % p.channels);
+    return select(-1, source * p.channels * p.batches + channel_start + term % p.channels, source >= 0);
 }
 
-fn left(row: i32, term: i32) -> T {
-    if p.role == 0 { return input_at(row, term); }
-    if p.role == 2 { return load2(term * p.filters * p.batches + filter_start + row); }
+fn left(row: i32, term: i32) -> i32 {
+    if ROLE == 0 { return input_at(row, term); }
+    if ROLE == 2 { return term * p.filters * p.batches + filter_start + row; }
     let source = partner(row, term / p.filters, false);
-    if source < 0 { return T(0); }
-    return load1(source * p.filters * p.batches + filter_start + term % p.filters);
+    return select(-1, source * p.filters * p.batches + filter_start + term % p.filters, source >= 0);
 }
 
-fn right(term: i32, column: i32) -> T {
-    if p.role == 0 { return load2((filter_start + column) * p.k + term); }
-    if p.role == 2 { return input_at(term, column); }
+fn right(term: i32, column: i32) -> i32 {
+    if ROLE == 0 { return (filter_start + column) * p.k + term; }
+    if ROLE == 2 { return input_at(term, column); }
     let taps = p.window0 * p.window1 * p.window2;
-    return load2(((filter_start + term % p.filters) * taps + term / p.filters) * p.channels + column);
+    return ((filter_start + term % p.filters) * taps + term / p.filters) * p.channels + column;
 }

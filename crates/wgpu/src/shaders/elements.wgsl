@@ -26,8 +26,9 @@ fn encode_bf16(x: f32) -> u32 {
     return select(w + 0x7fffu + ((w >> 16u) & 1u), w | 0x400000u, is_nan_f32(x)) >> 16u;
 }
 
-// The built-in conversions may flush subnormals and round either way.
+// The built-in conversions may round either way, and flush subnormals where the hardware has no `f16`.
 fn decode_f16(w: u32) -> f32 {
+    if HALVES { return unpack2x16float(w).x; }
     let size = w & 0x7fffu;
     let normal = (size << 13u) + select(0x38000000u, 0x70000000u, size >= 0x7c00u);
     let subnormal = bitcast<u32>(f32(size) * 0x1p-24f);

@@ -1,57 +1,92 @@
-// A batch of products `[p.m, k] x [k, p.n]`, 64 by 64 results to a workgroup and 4 by 4 to a thread.
-// The shader that follows says what is multiplied: `select_batch`, which gives the range of `k`,
-// `left`, `right`, and which way each of those runs in memory.
+// A batch of products `[p.m, k] x [k, p.n]`, a square tile of results to a workgroup. Each part of the grid
+// takes `p.chunk` terms and has results of its own. Operands: result, left, right.
+//
+// One more shader says what is multiplied: `select_batch`, which gives the range of `k`, and `left` and
+// `right`, which give the place of an element, or a negative number for a zero. Another multiplies.
 
-var<workgroup> left_tile: array<array<T, 65>, 16>;
-var<workgroup> right_tile: array<array<T, 65>, 16>;
+const TILE = 64 * SPAN;
+// The terms of a step. For those, half the threads fetch a block of the left, and half one of the right.
+const STEP = 32 / SPAN;
 
-// The term and the line of the tile that a thread fetches, with neighbours close in memory.
-fn fetched(place: i32, along_terms: i32) -> vec2i {
-    return select(vec2i(place / 64, place % 64), vec2i(place % 16, place / 16), along_terms != 0);
+// Four terms of four lines.
+alias Block = array<vec4<T>, 4>;
+
+struct Work {
+    // Where the results of the batch and part start, and the tile's first row and column.
+    results: i32,
+    corner: vec2i,
+    terms: vec2i,
+    // The side of this thread's block, its first term in a step, and its first line in the tile.
+    on_left: bool,
+    term: i32,
+    line: i32,
 }
 
-fn put(batch: i32, row: i32, column: i32, values: vec4<T>) {
-    for (var j = 0; j < 4; j++) {
-        if (row < p.m) & (column + 16 * j < p.n) {
-            store0(batch * p.batch_step + row * p.row_step + column + 16 * j, values[j]);
-        }
-    }
-}
-
-fn run(thread: i32, group: i32, part: i32) {
-    let across = (p.n + 63) / 64;
-    let down = (p.m + 63) / 64;
+fn work_of(thread: i32, group: i32, part: i32) -> Work {
+    let across = (p.n + TILE - 1) / TILE;
+    let down = (p.m + TILE - 1) / TILE;
     let batch = group / (across * down);
-    if batch >= p.batches { return; }
-    let first_row = group / across % down * 64;
-    let first_column = group % across * 64;
-    let terms = select_batch(batch);
-    let x = thread % 16;
-    let y = thread / 16;
-    var totals = array<vec4<T>, 4>();
-    for (var start = terms.x; start < terms.y; start += 16) {
-        for (var place = thread; place < 1024; place += 256) {
-            let a = fetched(place, p.left_along_terms);
-            let b = fetched(place, p.right_along_terms);
-            var pair = vec2<T>();
-            if (start + a.x < terms.y) & (first_row + a.y < p.m) { pair.x = left(first_row + a.y, start + a.x); }
-            if (start + b.x < terms.y) & (first_column + b.y < p.n) { pair.y = right(start + b.x, first_column + b.y); }
-            left_tile[a.x][a.y] = pair.x;
-            right_tile[b.x][b.y] = pair.y;
-        }
-        workgroupBarrier();
-        var sums = array<vec4<T>, 4>();
-        for (var k = 0; k < 16; k++) {
-            let line = vec4(right_tile[k][x], right_tile[k][x + 16], right_tile[k][x + 32], right_tile[k][x + 48]);
-            sums[0] += left_tile[k][y] * line;
-            sums[1] += left_tile[k][y + 16] * line;
-            sums[2] += left_tile[k][y + 32] * line;
-            sums[3] += left_tile[k][y + 48] * line;
-        }
-        totals = array(totals[0] + sums[0], totals[1] + sums[1], totals[2] + sums[2], totals[3] + sums[3]);
-        workgroupBarrier();
+    let all_terms = select_batch(batch);
+    let first = all_terms.x + part * p.chunk;
+    let on_left = thread < 128;
+    let block = thread & 127;
+    // Neighbouring threads fetch neighbouring bytes.
+    let along_terms = select(p.right_along_terms, p.left_along_terms, on_left) != 0;
+    let at = 4 * select(vec2i(block / (TILE / 4), block % (TILE / 4)), vec2i(block % (STEP / 4), block / (STEP / 4)), along_terms);
+    let corner = vec2i(group / across % down, group % across) * TILE;
+    return Work(part * p.part_step + batch * p.batch_step, corner, vec2i(first, min(first + p.chunk, all_terms.y)), on_left, at.x, at.y);
+}
+
+fn is_idle(group: i32) -> bool { return group / ((p.n + TILE - 1) / TILE * ((p.m + TILE - 1) / TILE)) >= p.batches; }
+
+// The loads of four elements. A software device would take seconds to compile them all written out.
+fn loads(whole: bool) -> i32 { return select(4 + select(0, i32(p.zero), SOFTWARE), 1, whole); }
+
+// Four elements from `at`, a term and a line, in the direction `along`.
+fn left_quad(at: vec2i, along: vec2i, end: i32) -> vec4<T> {
+    var quad = vec4<T>();
+    for (var i = 0; i < loads(WHOLE1); i++) {
+        let each = at + i * along;
+        let place = select(-1, left(each.y, each.x), (each.x < end) & (each.y < p.m));
+        if place >= 0 { if WHOLE1 { quad = run1(place, 4)[0]; } else { quad[i] = load1(place); } }
     }
-    for (var i = 0; i < 4; i++) {
-        put(batch, first_row + y + 16 * i, first_column + x, totals[i]);
+    return quad;
+}
+
+fn right_quad(at: vec2i, along: vec2i, end: i32) -> vec4<T> {
+    var quad = vec4<T>();
+    for (var i = 0; i < loads(WHOLE2); i++) {
+        let each = at + i * along;
+        let place = select(-1, right(each.x, each.y), (each.x < end) & (each.y < p.n));
+        if place >= 0 { if WHOLE2 { quad = run2(place, 4)[0]; } else { quad[i] = load2(place); } }
     }
+    return quad;
+}
+
+// This thread's block of the step from term `start`, as it is stored.
+fn fetch(work: Work, start: i32) -> Block {
+    var block = Block();
+    if work.on_left {
+        let along = vec2i(p.left_along_terms, 1 - p.left_along_terms);
+        unroll i < 4 { block[i] = left_quad(vec2i(start + work.term, work.corner.x + work.line) + i * along.yx, along, work.terms.y); }
+    } else {
+        let along = vec2i(p.right_along_terms, 1 - p.right_along_terms);
+        unroll i < 4 { block[i] = right_quad(vec2i(start + work.term, work.corner.y + work.line) + i * along.yx, along, work.terms.y); }
+    }
+    return block;
+}
+
+// A fetched block with a term to each vector.
+fn by_terms(work: Work, block: Block) -> Block {
+    var turned = block;
+    if select(p.right_along_terms, p.left_along_terms, work.on_left) != 0 {
+        unroll i < 4 { turned[i] = vec4(block[0][i], block[1][i], block[2][i], block[3][i]); }
+    }
+    return turned;
+}
+
+// Writes four results from this row and column of the tile.
+fn put(work: Work, at: vec2i, values: vec4<T>) {
+    let place = work.corner + at;
+    if (place.x < p.m) & (place.y < p.n) { put0(work.results + place.x * p.row_step + place.y, p.n - place.y, values); }
 }

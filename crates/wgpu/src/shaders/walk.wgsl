@@ -4,9 +4,9 @@
 fn walk(which: i32, place: i32) -> i32 {
     var left = place;
     var offset = 0;
-    for (var axis = p.table[which].y - 1; axis >= p.table[which].x; axis--) {
-        offset += left % p.table[axis].x * p.table[axis].y;
-        left /= p.table[axis].x;
+    for (var axis = table(which).y - 1; axis >= table(which).x; axis--) {
+        offset += left % table(axis).x * table(axis).y;
+        left /= table(axis).x;
     }
     return offset;
 }

@@ -1,0 +1,185 @@
+//! Compiles shaders, and keeps them.
+
+use std::borrow::Cow;
+use std::num::NonZeroU64;
+
+use naga::valid::{Capabilities, ModuleInfo, ValidationFlags, Validator};
+use smallvec::SmallVec;
+use unipool_codegen::{KernelCache, Variant};
+use unipool_ir::{Result, error};
+use unipool_runtime::count_compilation;
+use wgpu_hal::{self as hal, Device as _, PipelineError, ShaderError};
+use wgpu_types::{BindGroupLayoutEntry, BindingType, BufferBindingType, ShaderRuntimeChecks, ShaderStages};
+
+use crate::device::Device;
+use crate::native::raw;
+use crate::operand::Binding;
+use crate::profile::Profile;
+use crate::routines::Shader;
+
+/// The most bytes of arguments: those of a kernel with as many operands and axes as there can be.
+pub(crate) const ARGUMENT_BYTES: usize = 1 << 14;
+
+/// All that the text of a shader depends on, besides the device.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(crate) enum Source {
+    Generated(Variant, SmallVec<[Binding; 8]>),
+    Written(Shader),
+}
+
+impl Source {
+    pub(crate) fn bindings(&self) -> &[Binding] {
+        match self {
+            Self::Generated(_, bindings) => bindings,
+            Self::Written(shader) => shader.bindings(),
+        }
+    }
+
+    pub(crate) fn text(&self, profile: &Profile) -> String {
+        match self {
+            Self::Generated(variant, bindings) => crate::wgsl::generated(variant, bindings, profile),
+            Self::Written(shader) => shader.text(profile),
+        }
+    }
+}
+
+/// A compiled shader. Its operands are bind group 0, and its arguments immediate or else group 1.
+pub(crate) struct Pipeline {
+    pub compute: raw::ComputePipeline,
+    pub layout: raw::PipelineLayout,
+    pub operands: &'static raw::BindGroupLayout,
+    pub immediate: bool,
+}
+
+/// None of these is ever freed.
+#[derive(Default)]
+pub(crate) struct Pipelines {
+    pub compiled: KernelCache<Source, &'static Pipeline>,
+    /// For so many operands, or without a number for the arguments.
+    layouts: KernelCache<Option<usize>, &'static raw::BindGroupLayout>,
+}
+
+impl Device {
+    pub(crate) fn group_layout(&self, operands: Option<usize>) -> Result<&'static raw::BindGroupLayout> {
+        let ty = match operands {
+            Some(_) => BindingType::Buffer {
+                ty: BufferBindingType::Storage { read_only: false },
+                has_dynamic_offset: false,
+                min_binding_size: None,
+            },
+            None => BindingType::Buffer {
+                ty: BufferBindingType::Uniform,
+                has_dynamic_offset: true,
+                min_binding_size: NonZeroU64::new(ARGUMENT_BYTES as u64),
+            },
+        };
+        self.pipelines.layouts.get(&operands, || {
+            let entry = |binding| BindGroupLayoutEntry {
+                binding,
+                visibility: ShaderStages::COMPUTE,
+                ty,
+                count: None,
+            };
+            let entries: Vec<_> = (0..operands.unwrap_or(1) as u32).map(entry).collect();
+            let flags = hal::BindGroupLayoutFlags::empty();
+            let descriptor = hal::BindGroupLayoutDescriptor { label: None, flags, entries: &entries };
+            // SAFETY: the entries are in order, and within the device's limits.
+            let layout = unsafe { self.raw.create_bind_group_layout(&descriptor) };
+            Ok(&*Box::leak(Box::new(layout.map_err(|cause| self.failure(cause, "describe operands"))?)))
+        })
+    }
+
+    /// The pipeline of `source`, which is compiled if this is its first use.
+    pub(crate) fn pipeline(&self, source: &Source) -> Result<&'static Pipeline> {
+        self.pipelines.compiled.get(source, || {
+            #[cfg(feature = "check-msl")]
+            crate::apple::check(source)?;
+            Ok(&*Box::leak(Box::new(self.compile(&source.text(&self.profile))?)))
+        })
+    }
+
+    pub(crate) fn compile(&self, text: &str) -> Result<Pipeline> {
+        const WHAT: &str = "compile a shader";
+        count_compilation();
+        let (module, info) = validate(text)?;
+        let Needs { buffers, immediate_bytes } = Needs::of(&module);
+        let (operands, immediate) = (self.group_layout(Some(buffers))?, immediate_bytes > 0);
+        let groups = [Some(operands), Some(self.group_layout(None)?)];
+        let layout = hal::PipelineLayoutDescriptor {
+            label: None,
+            flags: hal::PipelineLayoutFlags::empty(),
+            bind_group_layouts: &groups[..if immediate { 1 } else { 2 }],
+            immediate_size: immediate_bytes as u32,
+        };
+        let runtime_checks =
+            ShaderRuntimeChecks { force_loop_bounding: false, ..ShaderRuntimeChecks::checked() };
+        let shader = hal::NagaShader { module: Cow::Owned(module), info, debug_source: None };
+        let rejected = |cause: String| error!(Runtime, "[wgpu] A shader failed to compile: {cause}");
+        // SAFETY: the module is valid, and the layout is made from its own bindings. Every loop in our
+        // shaders ends, and all other checks stay on. A pipeline does not need its module.
+        unsafe {
+            let descriptor = hal::ShaderModuleDescriptor { label: None, runtime_checks };
+            let module = self.raw.create_shader_module(&descriptor, hal::ShaderInput::Naga(shader));
+            let module = module.map_err(|cause| match cause {
+                ShaderError::Device(cause) => self.failure(cause, WHAT),
+                ShaderError::Compilation(cause) => rejected(cause),
+            })?;
+            let built =
+                self.raw.create_pipeline_layout(&layout).map_err(PipelineError::Device).and_then(|layout| {
+                    let stage = hal::ProgrammableStage {
+                        module: &module,
+                        entry_point: "main",
+                        constants: &Default::default(),
+                        zero_initialize_workgroup_memory: false,
+                    };
+                    let descriptor =
+                        hal::ComputePipelineDescriptor { label: None, layout: &layout, stage, cache: None };
+                    match self.raw.create_compute_pipeline(&descriptor) {
+                        Ok(compute) => Ok(Pipeline { compute, layout, operands, immediate }),
+                        Err(cause) => {
+                            self.raw.destroy_pipeline_layout(layout);
+                            Err(cause)
+                        }
+                    }
+                });
+            self.raw.destroy_shader_module(module);
+            built.map_err(|cause| match cause {
+                PipelineError::Device(cause) => self.failure(cause, WHAT),
+                cause => rejected(cause.to_string()),
+            })
+        }
+    }
+}
+
+/// What a shader takes of a device.
+#[derive(Default)]
+pub(crate) struct Needs {
+    pub buffers: usize,
+    pub immediate_bytes: usize,
+}
+
+impl Needs {
+    pub(crate) fn of(module: &naga::Module) -> Self {
+        let mut needs = Self::default();
+        for (_, variable) in module.global_variables.iter() {
+            let bytes = || module.types[variable.ty].inner.size(module.to_ctx()) as usize;
+            match variable.space {
+                naga::AddressSpace::Storage { .. } => needs.buffers += 1,
+                naga::AddressSpace::Immediate => needs.immediate_bytes += bytes(),
+                _ => {}
+            }
+        }
+        needs
+    }
+}
+
+/// Parses and checks a shader, for a device that has every feature.
+pub(crate) fn validate(text: &str) -> Result<(naga::Module, ModuleInfo)> {
+    let invalid = |report: String| error!(Runtime, "[wgpu] A shader failed to compile: {report}");
+    let module = naga::front::wgsl::parse_str(text).map_err(|fault| invalid(fault.emit_to_string(text)))?;
+    // That analysis cannot tell that the threads of a subgroup take a branch together.
+    let flags = ValidationFlags::all() - ValidationFlags::CONTROL_FLOW_UNIFORMITY;
+    let info = Validator::new(flags, Capabilities::all()).validate(&module);
+    let info = info.map_err(|fault| invalid(fault.emit_to_string(text)))?;
+    Ok((module, info))
+}

@@ -1,0 +1,41 @@
+// Reads the inputs of attention. MASK is 0 for none, 1 for one of `bool` and 2 for one that is added.
+
+// Where this head's queries, keys, values and mask start.
+var<private> starts: vec4i;
+
+fn select_head(batch: i32, head: i32) {
+    let heads = vec4i(head, vec2i(head / p.sharing), head);
+    starts = batch * vec4i(p.q_batch, p.k_batch, p.v_batch, p.mask_batch) + heads * vec4i(p.q_head, p.k_head, p.v_head, p.mask_head);
+}
+
+// The keys that a query sees by position.
+fn first_key(query: i32) -> i32 { return max(0, query + p.keys - p.queries - p.before); }
+fn end_key(query: i32) -> i32 { return clamp(query + p.keys - p.queries + p.after + 1, 0, p.keys); }
+
+// Four features from a multiple of four on. Those of queries and keys are zero beyond the last.
+fn query_at(query: i32, feature: i32) -> vec4f {
+    let inside = min(feature, (DEPTH - 1) / 4 * 4);
+    return select(vec4f(), run2(starts.x + query * p.q_line + inside, DEPTH - inside)[0], feature < DEPTH);
+}
+
+fn key_at(key: i32, feature: i32) -> vec4f {
+    let inside = min(feature, (DEPTH - 1) / 4 * 4);
+    return select(vec4f(), run3(starts.y + key * p.k_line + inside, DEPTH - inside)[0], feature < DEPTH);
+}
+
+fn value_at(key: i32, feature: i32) -> vec4f {
+    let inside = min(feature, (WIDTH - 1) / 4 * 4);
+    return run4(starts.z + key * p.v_line + inside, WIDTH - inside)[0];
+}
+
+// The scores of a query from its products with four keys, of which it may see those from `first` to `end`.
+fn scored(products: vec4f, query: i32, keys: vec4i, first: i32, end: i32) -> vec4f {
+    var scores = products * bitcast<f32>(p.scale);
+    var seen = (keys >= vec4i(first)) & (keys < vec4i(end));
+    if MASK != 0 {
+        let at = starts.w + query * p.mask_line + min(keys, vec4i(p.keys - 1)) * p.mask_key;
+        let mask = vec4f(f32(load5(at.x)), f32(load5(at.y)), f32(load5(at.z)), f32(load5(at.w)));
+        if MASK == 1 { seen &= mask != vec4f(); } else { scores += mask; }
+    }
+    return select(vec4f(-infinity()), scores, seen);
+}
