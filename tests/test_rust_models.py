@@ -1,0 +1,149 @@
+"""The Rust examples `generate` and `train`, against mlx-lm on real MLX."""
+
+import http.server
+import json
+import os
+import pathlib
+import re
+import shutil
+import subprocess
+import threading
+
+import pytest
+
+from support import TESTS, missing, require
+from test_mlx_lm import LOGITS, MLX, TINY, model, run  # noqa: F401 (a fixture)
+
+pytestmark = pytest.mark.slow
+
+GREEDY = """
+import sys, mlx.core as mx
+from mlx_lm import load
+from mlx_lm.generate import generate_step
+
+model, tokenizer = load(sys.argv[1])
+model.set_dtype(mx.float32)
+text, count, raw = sys.argv[2], int(sys.argv[3]), "--raw" in sys.argv
+message = [{"role": "user", "content": text}]
+prompt = tokenizer.encode(text) if raw else tokenizer.apply_chat_template(message, add_generation_prompt=True)
+print(prompt)
+print([int(token) for token, _ in generate_step(mx.array(prompt), model, max_tokens=count)])
+"""
+
+
+def example(name, *arguments, **env):
+    program = pathlib.Path(TESTS).parent / "target" / "release" / "examples" / name
+    if not program.exists():
+        missing("cargo build --release --examples")
+    env = {**os.environ, "UNIPOOL_GPU": "none", **env}
+    return subprocess.run(
+        [program, *map(str, arguments)], env=env, capture_output=True, text=True, timeout=600
+    )
+
+
+def check_tokens(folder, text, count, *flags):
+    require("mlx_lm")
+    options = ["--model", folder, "--max-tokens", count, "--float32", "--ids", "--runs", 1, *flags]
+    ours = example("generate", text, *options)
+    assert ours.stdout == run(MLX, "-c", GREEDY, folder, text, count, *flags), ours.stderr
+
+
+@pytest.fixture
+def tiny(model, tmp_path):  # noqa: F811
+    """Makes the folder of a small model with random weights."""
+
+    def make(**settings):
+        folder = tmp_path / "tiny"
+        folder.mkdir()
+        for name in ("tokenizer.json", "tokenizer_config.json"):
+            shutil.copy(f"{model}/{name}", folder)
+        config = json.dumps({**TINY, "model_type": "llama", "vocab_size": 49152, **settings})
+        (folder / "config.json").write_text(config)
+        run(MLX, "-c", LOGITS, config, folder / "model.safetensors")
+        return folder
+
+    return make
+
+
+def test_greedy_generation_gives_the_tokens_of_mlx(model):  # noqa: F811
+    check_tokens(model, "The capital of France is", 20, "--raw")
+
+
+def test_a_folder_quantized_by_mlx_gives_its_tokens(model, tmp_path):  # noqa: F811
+    run(MLX, "-m", "mlx_lm", "convert", "--hf-path", model, "--mlx-path", tmp_path / "small", "-q")
+    check_tokens(tmp_path / "small", "The capital of France is", 6, "--raw")
+
+
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"rope_scaling": LLAMA3, "attention_bias": True}, {"model_type": "qwen2"}, {"model_type": "qwen3"}],
+    ids=["llama3", "qwen2", "qwen3"],
+)
+def test_related_models_and_the_chat_template_give_the_tokens_of_mlx(settings, tiny):
+    folder = tiny(tie_word_embeddings=False, **settings)
+    # For Qwen2, transformers splits runs of spaces by that model's rule, not by this borrowed tokenizer's.
+    spaces = " " if settings.get("model_type") == "qwen2" else "\n\n  "
+    check_tokens(folder, f"Don't say {{{{ 1234.5 }}}} in 日本語,{spaces}naïve 🦀!", 12)
+
+
+def test_it_streams_an_answer_from_the_default_model():
+    done = example("generate", "What is the capital of France?", "--max-tokens", 12)
+    assert "Paris" in done.stdout, done.stderr
+    assert re.search(r"tokens/s, .* \d+% of the CPU's memory bandwidth", done.stderr)
+
+
+def test_the_hub_is_cached_and_a_broken_download_is_not(tiny, tmp_path):
+    folder, requests, broken = tiny(), [], {"model.safetensors"}
+
+    class Hub(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            name = self.path.rpartition("/")[2]
+            requests.append((name, self.headers["Authorization"]))
+            listing = {"sha": "abc", "siblings": [{"rfilename": name} for name in os.listdir(folder)]}
+            body = json.dumps(listing).encode() if name == "main" else (folder / name).read_bytes()
+            self.send_response(200)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body[:100] if name in broken else body)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "NO_PROXY": "127.0.0.1"}
+        env |= {"HF_HUB_CACHE": str(tmp_path / "cache"), "HF_TOKEN": "made-up"}
+
+        def generate(**more):
+            requests.clear()
+            return example(
+                "generate", "Hello", "--model", "some/model", "--max-tokens", 1, "--ids", **env, **more
+            )
+
+        try:
+            assert "cannot fetch model.safetensors" in generate().stderr
+            broken.clear()
+            first = generate()
+            assert first.returncode == 0 and ("model.safetensors", "Bearer made-up") in requests
+            assert generate().stdout == first.stdout and len(requests) == 1
+            assert generate(HF_HUB_OFFLINE="1").stdout == first.stdout and not requests
+        finally:
+            server.shutdown()
+
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({**config, "num_hidden_layers": 3}))
+    refused = example("generate", "Hello", "--model", folder)
+    assert refused.returncode == 1 and "Missing: model.layers.2.input_layernorm.weight" in refused.stderr
+
+
+def test_the_training_loss_falls():
+    printed = example("train").stdout
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", printed)]
+    assert losses[-1] < losses[0] / 5
+    assert float(re.search(r"([\d.]+)%", printed)[1]) > 90
