@@ -12,13 +12,15 @@ pub(super) const MATVEC: &str = include_str!("../shaders/matvec.wgsl");
 const QUANTIZED: &str = include_str!("../shaders/quantized.wgsl");
 /// The most rows that a team takes at once, and its columns.
 const BLOCK: usize = 4;
+/// Beyond this many rows, tiles are faster.
+pub(super) const FEW: usize = 16;
 
 /// Whether [`floats`] is the best way to `product`. Its parallelism comes from the columns alone.
 pub(super) fn suits(product: &Product, dtype: Dtype) -> bool {
     let Product { m, n, k, strides: [on_left, on_right], .. } = *product;
     dtype.widened() == Dtype::F32
         && [on_left[1], on_right[0]] == [1, 1]
-        && m <= 4 * BLOCK
+        && m <= FEW
         && (32..=1 << 17).contains(&k)
         && n >= (k / 256).max(BLOCK)
 }
@@ -41,25 +43,40 @@ pub(super) fn floats(recorder: &mut Recorder, call: Call, product: &Product, out
     run(recorder, call, [output.layout.size() / (m * n), m, n], k.div_ceil(chunk))
 }
 
+/// The product of `x` with packed `weights`. Where they are stacks, `chosen` has the first row of each
+/// product's matrices.
 pub(super) fn quantized(
     recorder: &mut Recorder,
     format: Format,
-    inputs: &[Operand],
+    x: &Operand,
+    weights: &[Operand],
+    chosen: &[Operand],
     output: &Operand,
 ) -> Result<()> {
-    let (x, packed, chunk) = (&inputs[0], &inputs[1], format.group_size().min(32));
-    let words = chunk * format.bits() / 32;
-    let code: &[_] = match format.mode() {
-        Mode::Affine => &[FEW_ROWS, QUANTIZED, include_str!("../shaders/affine.wgsl")],
-        _ => &[FEW_ROWS, QUANTIZED, include_str!("../shaders/minifloat.wgsl")],
+    const AFFINE: &str = include_str!("../shaders/affine.wgsl");
+    const MINIFLOAT: &str = include_str!("../shaders/minifloat.wgsl");
+    const ONE: &str = include_str!("../shaders/one_matrix.wgsl");
+    const EXPERTS: &str = include_str!("../shaders/experts.wgsl");
+    let code: &[_] = match (format.mode(), chosen) {
+        (Mode::Affine, []) => &[FEW_ROWS, QUANTIZED, AFFINE, ONE],
+        (Mode::Affine, _) => &[FEW_ROWS, QUANTIZED, AFFINE, EXPERTS],
+        (_, []) => &[FEW_ROWS, QUANTIZED, MINIFLOAT, ONE],
+        _ => &[FEW_ROWS, QUANTIZED, MINIFLOAT, EXPERTS],
     };
+    let (packed, chunk) = (&weights[0], format.group_size().min(32));
+    let words = chunk * format.bits() / 32;
     let call = (Call::new(recorder, code, x.dtype).writes_runs(output, Along::last(output, BLOCK)))
         .reads_runs(x, Along::last(x, 8))
         .reads_runs(packed, Along::last(packed, words))
+        .reads(&weights[1])
+        // The biases, or what keeps their place.
+        .reads(&weights[weights.len() - 1])
         .constants(&[("BITS", format.bits()), ("WORDS", words)])
         .constants(&[("OCTETS", chunk / 8), ("CHUNKS", format.group_size() / chunk)]);
-    let sizes = [1, x.layout.shape[0], packed.layout.shape[0]];
-    run(recorder, inputs[2..].iter().fold(call, Call::reads), sizes, x.layout.shape[1] / chunk)
+    let ([.., m, n], [.., k]) = (&output.layout.shape[..], &x.layout.shape[..]) else {
+        unreachable!("they are matrices")
+    };
+    run(recorder, chosen.iter().fold(call, Call::reads), [output.layout.size() / (m * n), *m, *n], k / chunk)
 }
 
 fn run(recorder: &mut Recorder, call: Call, [batches, m, n]: [usize; 3], chunks: usize) -> Result<()> {

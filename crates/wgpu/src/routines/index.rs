@@ -13,7 +13,7 @@ use crate::queue::Recorder;
 const FAN: usize = 256;
 
 /// The offset in `indexed` of the slice at each position of the indices.
-pub(super) fn resolve<'a>(
+fn resolve<'a>(
     recorder: &mut Recorder,
     indexed: &Layout,
     axes: AxisSet,
@@ -42,6 +42,27 @@ pub(super) fn resolve<'a>(
             .each(recorder, positions)?;
     }
     Ok(offsets)
+}
+
+/// The offsets of the chosen matrices in two stacks.
+pub(super) fn resolve_both<'a>(
+    recorder: &mut Recorder,
+    stacks: [&Layout; 2],
+    indices: [&Operand; 2],
+    report: &Report,
+    scratch: &'a dyn Scratch,
+) -> Result<[Operand<'a>; 2]> {
+    let mut side = |side: usize| {
+        resolve(
+            recorder,
+            stacks[side],
+            AxisSet::EMPTY.with(0),
+            std::slice::from_ref(indices[side]),
+            report,
+            scratch,
+        )
+    };
+    Ok([side(0)?, side(1)?])
 }
 
 fn slice(indexed: &Layout, axes: AxisSet) -> Layout {

@@ -40,8 +40,11 @@ pub(crate) fn supports(device: &Device, routine: &Routine, operands: &[(Dtype, &
             tiles::can_multiply(device, operands, last, 1)
         }
         Routine::Conv(conv) => product::can_convolve(device, conv, operands),
-        Routine::QuantizedMatmul(_) => {
-            bindable(&[]) && (!device.profile.software || last <= 32 * SOFTWARE_LOOP)
+        Routine::QuantizedMatmul(_) if first.size() > few_rows::FEW * last => false,
+        Routine::QuantizedMatmul(_) | Routine::GatherQuantizedMatmul(_) => {
+            let (scales_dtype, scales) = operands[operands.len() - 2];
+            bindable(&[(scales.size(), scales_dtype.size())])
+                && (!device.profile.software || last <= 32 * SOFTWARE_LOOP)
         }
         Routine::Attention(_) => {
             let stand_in = (first.span().len(), dtype.size());
@@ -97,6 +100,14 @@ pub(crate) fn launch(
                 product::gathered(recorder, [a, b], [left, right], output, report, scratch)
             });
         }
+        (&Routine::GatherQuantizedMatmul(format), [x, left, right, weights @ ..]) => {
+            return checked(left, &|recorder, report| {
+                let rows = [x, &weights[0]].map(|stack| Layout::contiguous(&stack.layout.shape[..2]));
+                let chosen =
+                    index::resolve_both(recorder, [&rows[0], &rows[1]], [left, right], report, scratch)?;
+                few_rows::quantized(recorder, format, x, weights, &chosen, output)
+            });
+        }
         (Routine::SegmentedMatmul { .. }, [a, b, segments]) => {
             return checked(segments, &|recorder, report| {
                 product::segmented(recorder, [a, b], segments, output, report, scratch)
@@ -104,7 +115,9 @@ pub(crate) fn launch(
         }
         (Routine::Matmul { .. }, [left, right]) => product::matmul(recorder, left, right, output, scratch),
         (Routine::Conv(conv), [a, b]) => product::convolve(recorder, conv, [a, b], output, scratch),
-        (&Routine::QuantizedMatmul(format), _) => few_rows::quantized(recorder, format, inputs, output),
+        (&Routine::QuantizedMatmul(format), [x, weights @ ..]) => {
+            few_rows::quantized(recorder, format, x, weights, &[], output)
+        }
         (Routine::Attention(settings), _) => attention::attend(recorder, settings, inputs, output, scratch),
         (&Routine::RandomBits(words), [keys]) => sequence::random_bits(recorder, words, keys, output),
         (&Routine::Scan { op, axis, reverse, inclusive }, [input]) => {

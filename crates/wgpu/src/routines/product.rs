@@ -1,12 +1,12 @@
 //! Matrix products and convolutions: which kernel takes them, and how it finds their elements.
 
 use unipool_codegen::{ConvProduct, Product, product_as_reduction};
-use unipool_ir::{AxisSet, Conv, ConvAxis, ConvRole, Dtype, Layout, Result};
+use unipool_ir::{Conv, ConvAxis, ConvRole, Dtype, Layout, Result};
 use unipool_runtime::{Operand, Scratch};
 
 use super::call::{Along, Call};
 use super::few_rows::{self, FEW_ROWS, MATVEC};
-use super::index::resolve;
+use super::index::resolve_both;
 use super::report::Report;
 use super::tiles::{Products, TILES, can_multiply, multiply};
 use crate::device::Device;
@@ -62,11 +62,7 @@ pub(super) fn gathered<'a>(
     report: &Report,
     scratch: &'a dyn Scratch,
 ) -> Result<()> {
-    let [left, right] = [0, 1].map(|side| {
-        let index = std::slice::from_ref(indices[side]);
-        resolve(recorder, &sides[side].layout, AxisSet::EMPTY.with(0), index, report, scratch)
-    });
-    let (left, right) = (left?, right?);
+    let [left, right] = resolve_both(recorder, sides.map(|side| &side.layout), indices, report, scratch)?;
     let product = Product::new(&sides[0].layout.pick(1..3), &sides[1].layout.pick(1..3));
     if few_rows::suits(&product, output.dtype) {
         let call = Call::new(recorder, &[FEW_ROWS, MATVEC, GATHERED], output.dtype);

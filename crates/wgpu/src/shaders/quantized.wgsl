@@ -2,7 +2,8 @@
 // bits, which fill WORDS words, and CHUNKS of them share a scale. The shader that follows says what codes
 // mean: `weights` of those whose lowest bit is bit LOW, and `rescaled`.
 
-fn select_batch(batch: i32) -> i32 { return 0; }
+// The rows and the columns that come before those of this batch.
+var<private> skipped: vec2i;
 
 // The codes that start at bit `start` of `words`, and may end in `next`, moved to bit LOW.
 fn codes(words: vec4u, next: vec4u, start: u32) -> vec4u {
@@ -12,7 +13,7 @@ fn codes(words: vec4u, next: vec4u, start: u32) -> vec4u {
 }
 
 fn accumulate(totals: ptr<function, Totals>, first_row: i32, columns: vec4i, chunk: i32) {
-    let at = columns * p.chunks + chunk;
+    let at = (skipped.y + columns) * p.chunks + chunk;
     let stored = array(run2(at.x * WORDS, WORDS), run2(at.y * WORDS, WORDS), run2(at.z * WORDS, WORDS), run2(at.w * WORDS, WORDS));
     let grid = grid_at(vec4i(vec4u(at) / CHUNKS));
     var words: array<vec4u, WORDS + 1>;
@@ -26,7 +27,7 @@ fn accumulate(totals: ptr<function, Totals>, first_row: i32, columns: vec4i, chu
     unroll octet < OCTETS {
         var x: array<array<vec4f, 2>, ROWS>;
         unroll row < ROWS {
-            x[row] = run1(((min(first_row + row, p.m - 1) * p.chunks + chunk) * OCTETS + octet) * 8, 8);
+            x[row] = run1((((skipped.x + min(first_row + row, p.m - 1)) * p.chunks + chunk) * OCTETS + octet) * 8, 8);
             sums[row] += dot(x[row][0] + x[row][1], vec4f(1.0));
         }
         unroll term < 8 {
