@@ -103,11 +103,12 @@ def test_a_llama_decodes_and_trains_as_on_the_cpu(gpu, trained, bits, mmap, tmp_
     size, unseen = sum(weight.nbytes for weight in weights.values()), mx.array(TEXT[::-1])
 
     pool.reset_stats()
-    tokens, (before, gradients) = decode(on_gpu), train(on_gpu, unseen, optimizers.SGD(0.1))
-    assert loss(on_gpu, unseen).item() < before
     with mx.stream(mx.cpu):
-        assert tokens == decode(on_cpu) == TEXT[PROMPT:]
+        assert decode(on_cpu) == TEXT[PROMPT:]
         wanted, wanted_gradients = train(on_cpu, unseen, optimizers.SGD(0.1))
+    assert decode(on_gpu) == TEXT[PROMPT:]
+    before, gradients = train(on_gpu, unseen, optimizers.SGD(0.1))
+    assert loss(on_gpu, unseen).item() < before
     stats = pool.stats()
     assert stats["cpu_fallbacks"] == 0
     # A card with memory of its own gets the weights once. What else is copied is tokens and constants.
