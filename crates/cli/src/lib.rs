@@ -2,11 +2,13 @@
 #![forbid(unsafe_code)]
 
 mod info;
+mod launch;
 
 use std::ffi::OsString;
 use std::io::Write;
 
 use clap::Parser;
+pub use launch::{Python, check_hostfile};
 
 /// Lazy arrays in one memory pool that CPU and GPU share.
 #[derive(Parser)]
@@ -14,12 +16,28 @@ use clap::Parser;
 enum Command {
     /// List the processors, whether their memory is unified, and their measured bandwidth.
     Info,
+    /// Start a program on several processes or machines, which `distributed::init` then connects.
+    Launch(Box<launch::Options>),
+    /// Look after one rank for `launch`.
+    #[command(hide = true)]
+    Keep,
+    /// Become one rank for `launch`, under mpirun.
+    #[command(hide = true)]
+    Become,
 }
 
 /// Runs the command with `arguments`, the program's name first, and returns its exit status.
 pub fn run(arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> i32 {
+    run_in(None, arguments)
+}
+
+/// Like [`run`], inside the interpreter `python` if there is one.
+pub fn run_in(python: Option<Python>, arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> i32 {
     let report = match Command::try_parse_from(arguments) {
         Ok(Command::Info) => info::report(),
+        Ok(Command::Launch(options)) => return launch::report(launch::launch(*options, python)),
+        Ok(Command::Keep) => return launch::report(launch::keep(python)),
+        Ok(Command::Become) => return launch::report(launch::become_rank(python)),
         Err(usage) => {
             _ = usage.print();
             return usage.exit_code();

@@ -11,6 +11,7 @@ mod driver;
 mod event;
 mod library;
 mod memory;
+pub mod nccl;
 mod queue;
 mod report;
 mod routines;

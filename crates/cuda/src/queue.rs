@@ -180,4 +180,8 @@ impl Queue for StreamQueue {
     fn fence(&mut self) -> Result<Arc<dyn Fence>> {
         Ok(Arc::new(self.stream.mark()?))
     }
+
+    fn cuda_stream(&self) -> Option<usize> {
+        Some(self.stream.handle)
+    }
 }

@@ -8,6 +8,7 @@
 #![forbid(unsafe_code)]
 
 mod attention;
+mod collective;
 mod conv;
 mod dtype;
 mod error;
@@ -24,6 +25,7 @@ mod space;
 mod view;
 
 pub use attention::Attention;
+pub use collective::{Collective, CollectiveOp};
 pub use conv::{Conv, ConvAxis, ConvRole};
 pub use dtype::{Category, Dtype, Element};
 pub use error::{Error, ErrorKind, Result};

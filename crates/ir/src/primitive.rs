@@ -73,12 +73,16 @@ pub enum Primitive {
     Depends,
     /// An operation with a kernel of its own.
     Routine(Routine),
+    /// An operation among processes. Its group means nothing to another program, so it is never stored.
+    #[serde(skip)]
+    Collective(crate::Collective),
 }
 
 impl Primitive {
     /// A lower-case name for messages and plans.
     pub fn name(&self) -> String {
         let debug = match self {
+            Self::Collective(collective) => return collective.op.name().to_owned(),
             Self::Unary(op) => format!("{op:?}"),
             Self::Binary(op) => format!("{op:?}"),
             Self::Reduce { reduction: Reduction::Fold(op), .. } => format!("{op:?}"),
@@ -142,6 +146,7 @@ impl Primitive {
                 let shape = if keepdims { axes.collapse(&a.shape) } else { axes.remove(&a.shape) };
                 Spec { shape, dtype: dtype.ok_or_else(|| refuse(a.dtype))? }
             }
+            (Self::Collective(collective), _) => collective.infer(inputs)?,
             (Self::View(view), [a]) => view.infer(a)?,
             (Self::Contiguous { .. } | Self::Stored(_), [a]) | (Self::Depends, [a, ..]) => (*a).clone(),
             (&Self::Concatenate(axis), [first, rest @ ..]) if axis < first.shape.len() => {

@@ -4,6 +4,7 @@ mod arguments;
 mod array;
 mod declare;
 mod device;
+mod distributed;
 mod dtype;
 mod error;
 mod exchange;
@@ -39,6 +40,7 @@ type Register = fn(&Bound<'_, PyModule>) -> PyResult<()>;
 
 /// The modules inside `unipool.core`, with their docstrings.
 const SUBMODULES: &[(&str, &str, Register)] = &[
+    ("distributed", "Operations among the processes of a job.", distributed::register_all),
     ("fft", "Discrete Fourier transforms, in single precision.", fft::register),
     ("linalg", "Matrix factorisations, solvers and norms.", linalg::register),
     ("fast", "The building blocks of transformers.", fast::register_all),
@@ -48,8 +50,14 @@ const SUBMODULES: &[(&str, &str, Register)] = &[
 
 /// Runs the `unipool` command, and returns its exit status.
 #[pyfunction]
-fn _run_command(py: Python<'_>, arguments: Vec<OsString>) -> i32 {
-    py.detach(|| unipool_cli::run(arguments))
+fn _run_command(py: Python<'_>, arguments: Vec<OsString>, executable: PathBuf, alias: PathBuf) -> i32 {
+    py.detach(|| unipool_cli::run_in(Some(unipool_cli::Python { executable, alias }), arguments))
+}
+
+/// Checks a hostfile, and returns it as JSON with every field.
+#[pyfunction]
+fn _check_hostfile(path: PathBuf) -> PyResult<String> {
+    unipool_cli::check_hostfile(&path).map_err(pyo3::exceptions::PyValueError::new_err)
 }
 
 /// Names folders in which to look for NVIDIA's libraries.
@@ -64,7 +72,7 @@ fn _unipool(module: &Bound<'_, PyModule>) -> PyResult<()> {
     interpreter::install(py)?;
     module.add("_version", env!("CARGO_PKG_VERSION"))?;
     module.add("_MAX_RANK", unipool::MAX_RANK)?;
-    add!(module, functions: _run_command, _add_library_dirs);
+    add!(module, functions: _run_command, _check_hostfile, _add_library_dirs);
     module.add("AxisError", error::axis_error(py)?)?;
     dtype::register(module)?;
     device::register(module)?;

@@ -153,6 +153,11 @@ pub trait Queue: Send {
 
     /// Starts all the work so far, and marks its end.
     fn fence(&mut self) -> Result<Arc<dyn Fence>>;
+
+    /// The CUDA stream that it is, for libraries that queue work of their own.
+    fn cuda_stream(&self) -> Option<usize> {
+        None
+    }
 }
 
 /// Says whether a launch met bad data. It is called or dropped only after the launch has ended, and

@@ -61,6 +61,19 @@ impl Batch {
         self.push(stream, Work::Call(Box::new(function)), &[], &[]);
     }
 
+    /// Queues a trade with other processes, after all earlier ones. The operands must be contiguous.
+    pub fn exchange(
+        &mut self,
+        stream: &'static Stream,
+        name: &'static str,
+        input: Option<&Tensor>,
+        output: &Tensor,
+        exchange: crate::Exchange,
+    ) {
+        let inputs = input.map_or(&[][..], std::slice::from_ref);
+        self.push(stream, Work::Exchange(name, exchange), inputs, std::slice::from_ref(output));
+    }
+
     /// Starts the jobs, and runs short ones on this thread, which is about to wait for them anyway.
     pub fn assist(mut self) -> Result<()> {
         let last = self.streams.pop();
@@ -76,6 +89,9 @@ impl Batch {
         let arguments = |tensors: &[Tensor]| tensors.iter().map(Argument::from).collect::<Arguments>();
         stream.enqueue(|event| {
             let mut after = SmallVec::new();
+            if matches!(work, Work::Exchange(..)) {
+                after.extend(crate::exchange::take_turn(event));
+            }
             for Tensor { buffer: Buffer(storage), .. } in inputs {
                 let mut schedule = storage.schedule.lock();
                 schedule.note_use(stream);

@@ -30,15 +30,16 @@ pub(crate) enum Work {
     Join,
     Fetch,
     Call(Box<dyn FnOnce() + Send>),
+    Exchange(&'static str, crate::Exchange),
     Invalid,
     Cancelled,
 }
 
 /// A tensor that keeps its bytes alive without owning them.
 pub(crate) struct Argument {
-    storage: Arc<Storage>,
-    dtype: Dtype,
-    layout: Layout,
+    pub(crate) storage: Arc<Storage>,
+    pub(crate) dtype: Dtype,
+    pub(crate) layout: Layout,
 }
 
 pub(crate) type Arguments = Vec<Argument>;
@@ -139,6 +140,9 @@ impl Job {
                 stream.issued().block()?;
                 function();
                 Ok(())
+            }
+            Work::Exchange(name, exchange) => {
+                crate::exchange::run(exchange, name, self.event, self.inputs.first(), &self.outputs[0])
             }
             Work::Invalid => Err(bug(&"an operand of a kernel is empty or out of bounds")),
             Work::Cancelled => {

@@ -12,6 +12,7 @@ mod batch;
 mod block;
 mod buffer;
 mod counters;
+mod exchange;
 mod fork;
 mod gpu;
 mod host;
@@ -30,8 +31,9 @@ pub use backend::{
 pub use batch::Batch;
 pub use buffer::{Buffer, Residence, Tensor};
 pub use counters::{CopyCause, Stats, count_compilation, count_copy, reset_stats, stats};
+pub use exchange::{Exchange, Transit};
 pub use fork::{ensure_not_forked, is_forked};
 pub use gpu::{default_storage_mode, gpu, install_gpu, set_default_storage_mode};
 pub use host::{host_memory_size, map_file};
 pub use stream::Stream;
-pub use timeline::{Event, set_wait_hook};
+pub use timeline::{Event, call_wait_hook, set_wait_hook};

@@ -26,7 +26,8 @@ pub fn set_wait_hook(hook: fn() -> Result<()>) {
     _ = WAIT_HOOK.set(hook);
 }
 
-pub(crate) fn call_wait_hook() -> Result<()> {
+/// Looks for an interrupt on behalf of a thread that waits for something other than a result.
+pub fn call_wait_hook() -> Result<()> {
     WAIT_HOOK.get().map_or(Ok(()), |hook| hook())
 }
 

@@ -19,6 +19,7 @@
 
 mod array;
 mod device;
+pub mod distributed;
 pub mod fast;
 pub mod fft;
 mod graph;

@@ -92,13 +92,14 @@ class _Traces:
     def __init__(self, shapeless: Any) -> None: 'The traces of one compiled function.'
     def call(self, fun: Any, inputs: Any, outputs: Any, args: Any, kwargs: Any) -> Any: '`fun(*args, **kwargs)`, which also reads the tree `inputs` and writes the tree `outputs`.'
 def _add_library_dirs(folders: Any) -> None: "Names folders in which to look for NVIDIA's libraries."
+def _check_hostfile(path: Any) -> str: 'Checks a hostfile, and returns it as JSON with every field.'
 def _checkpoint(function: Any, arrays: Sequence[array]) -> list[array]: '`function(*arrays)`, whose intermediates are computed again for a gradient.'
 def _explain(trees: Any) -> str: ...
 def _flatten(tree: Any) -> tuple[list[array], Any]: 'The arrays of a tree, and a function that makes such a tree from others.'
 def _load(source: Any, format: str, mmap: bool) -> tuple[Any, Any]: 'The array or arrays in a path or in bytes, and the metadata if the format has any.'
 from . import _pool as _pool
 def _print_precision() -> int | None: ...
-def _run_command(arguments: Any) -> int: 'Runs the `unipool` command, and returns its exit status.'
+def _run_command(arguments: Any, executable: Any, alias: Any) -> int: 'Runs the `unipool` command, and returns its exit status.'
 def _save_gguf(file: Any, arrays: Any, metadata: Any) -> None: ...
 def _save_npy(file: Any, array: array) -> None: ...
 def _save_npz(file: Any, arrays: Any, compressed: bool) -> None: ...
@@ -336,6 +337,7 @@ def diag(a: array, /, k: int = 0, *, stream: _Stream | None = None) -> array: 'D
 def diagonal(a: array, offset: int = 0, axis1: int = 0, axis2: int = 1, stream: _Stream | None = None) -> array: 'The diagonal that lies `offset` above the main one of two axes, as a new last axis in their place.'
 def diff(a: array, /, n: int = 1, axis: int = -1, *, stream: _Stream | None = None) -> array: 'The differences between neighbours along `axis`, taken `n` times.'
 def disable_compile() -> None: 'Makes compiled functions run as they are written, as `MLX_DISABLE_COMPILE=1` does.'
+from . import distributed as distributed
 def divide(a: _Value, b: _Value, *, stream: _Stream | None = None) -> array: '`a / b`, in floating point even for integers.'
 def divmod(a: _Value, b: _Value, *, stream: _Stream | None = None) -> list[array]: '`floor_divide` and `remainder`.'
 def einsum(subscripts: str, *operands: Any, stream: _Stream | None = None) -> array: 'The sum of products that `subscripts` describes in NumPy\'s notation, such as "bij,bjk->bik".'

@@ -4,7 +4,7 @@ import math as _math
 
 from unipool._unipool import *
 from unipool._unipool import linalg as _linalg
-from unipool.core import config, cuda, distributed, metal
+from unipool.core import config, cuda, metal
 from unipool.core._extras import (
     ArrayLike,
     PrintOptions,

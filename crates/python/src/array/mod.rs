@@ -1,6 +1,6 @@
 //! The array class: a name for an immutable array, which in-place operators and assignment rebind.
 
-mod from_python;
+pub mod from_python;
 mod index;
 mod operators;
 mod to_python;

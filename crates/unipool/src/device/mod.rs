@@ -232,6 +232,7 @@ pub fn shut_down() -> Result<()> {
     if runtime::is_forked() {
         return Ok(());
     }
+    unipool_comm::leave();
     runtime::Stream::all().into_iter().try_for_each(runtime::Stream::abandon)
 }
 

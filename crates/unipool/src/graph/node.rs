@@ -37,6 +37,10 @@ pub(crate) enum Op {
 }
 
 impl Op {
+    pub(crate) fn is_collective(&self) -> bool {
+        matches!(self, Self::Primitive(Primitive::Collective(_)))
+    }
+
     pub(crate) fn name(&self) -> String {
         match self {
             Self::Primitive(primitive) => return primitive.name(),
@@ -83,6 +87,9 @@ impl Node {
     fn new(op: Op, spec: Spec, stream: Option<Stream>, inputs: &[&Array]) -> Self {
         let trace =
             inputs.iter().filter_map(|input| input.0.live_trace()).max_by_key(|trace| trace.id()).cloned();
+        // A collective reads other processes, so it is no constant of any transform, and it keeps its turn.
+        let trace = if op.is_collective() { Trace::innermost().or(trace) } else { trace };
+        let _in_order = op.is_collective().then(super::InOrder::begin);
         let state = State { inputs: inputs.iter().map(|&input| input.clone()).collect(), tensor: None };
         Self {
             op,

@@ -14,6 +14,8 @@ pub(crate) struct Template {
     pub(crate) parameters: Vec<(Spec, Option<usize>)>,
     /// The parameter that each leaf is.
     pub(crate) parameter_at: FxHashMap<usize, usize>,
+    /// Whether it holds a collective.
+    pub(crate) communicates: bool,
 }
 
 impl Step {
@@ -111,7 +113,8 @@ impl Template {
             let leaf = |index: usize| Ok(parameters[places[&tape.steps[index].array.id()]].clone());
             tape.interpret(leaf, |index, inputs| {
                 let step = &tape.steps[index];
-                let Some(primitive) = step.node().primitive() else { return step.reapply(inputs) };
+                let mergeable = step.node().primitive().filter(|_| !step.node().op.is_collective());
+                let Some(primitive) = mergeable else { return step.reapply(inputs) };
                 let key = (
                     primitive,
                     step.node().stream.map(Stream::index),
@@ -145,7 +148,8 @@ impl Template {
             .zip(0..)
             .filter_map(|((_, step), parameter)| Some(((*step)?, parameter)))
             .collect();
-        Ok(Self { tape, parameters, parameter_at })
+        let communicates = tape.steps.iter().any(|step| step.node().op.is_collective());
+        Ok(Self { tape, parameters, parameter_at, communicates })
     }
 
     /// Each parameter that some result depends on, with its step.

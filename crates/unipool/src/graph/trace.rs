@@ -37,6 +37,11 @@ impl Trace {
             .find(|trace| trace.running.load(Relaxed))
     }
 
+    /// The latest trace that is running on this thread.
+    pub(crate) fn innermost() -> Option<Arc<Self>> {
+        INNERMOST.with_borrow(Clone::clone)
+    }
+
     /// Tells this thread's running traces that an operation has built a length into the graph.
     pub(crate) fn note_fixed_shape() {
         INNERMOST.with_borrow(|innermost| {

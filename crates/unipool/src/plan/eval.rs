@@ -64,7 +64,9 @@ pub(super) fn wanted_steps(tape: &Tape) -> Vec<bool> {
     let is_held = |(step, known): (&graph::Step, usize)| {
         // These are as cheap to make again as to load.
         let generated = matches!(step.node().primitive(), Some(Primitive::Fill(..) | Primitive::Iota(..)));
-        Arc::strong_count(&step.array.0) > known
+        // A backward pass may ask for it, and a collective must not run twice.
+        let may_return = step.node().op.is_collective() && step.node().live_trace().is_some();
+        (may_return || Arc::strong_count(&step.array.0) > known)
             && step.node().joint.is_none()
             && (step.is_leaf || !generated)
     };

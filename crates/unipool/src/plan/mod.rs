@@ -1,5 +1,6 @@
 //! From a graph to jobs on streams: prune, place, fuse, run.
 
+mod collective;
 mod eval;
 mod explain;
 mod function;

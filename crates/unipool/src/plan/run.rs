@@ -77,6 +77,9 @@ impl Launcher<'_> {
         let node = tape.steps[index].node();
         let specs: SmallVec<[&Spec; 1]> =
             tape.outputs(index).map(|output| &tape.steps[output].node().spec).collect();
+        if let Some(Primitive::Collective(collective)) = node.primitive() {
+            return self.collective(collective, inputs, &node.spec);
+        }
         if specs.iter().all(|spec| spec.size() == 0) {
             return specs.iter().map(|spec| self.nothing(spec, &inputs)).collect();
         }

@@ -4,6 +4,7 @@
 //! or dtypes: the transform fits each derivative to the array that it belongs to. On complex numbers a
 //! vjp is the adjoint of the jvp, so it conjugates its factors.
 
+mod collective;
 mod composite;
 mod elementwise;
 mod indexing;
@@ -61,6 +62,7 @@ pub(crate) fn with_rules<T>(primitive: &Primitive, work: impl FnOnce(&dyn Rules)
             work(&reduce::Reduce { reduction, axes, keepdims })
         }
         Primitive::View(view) => work(view),
+        Primitive::Collective(collective) => work(collective),
         Primitive::Contiguous { .. } | Primitive::Stored(_) | Primitive::Depends => {
             work(&structure::Identity(primitive))
         }

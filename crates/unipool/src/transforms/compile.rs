@@ -207,9 +207,12 @@ impl<M> Entry<M> {
     fn apply(&self, inputs: &[Array]) -> Result<Vec<Array>> {
         let (template, arguments) = (&self.template, [inputs, &self.constants].concat());
         // A transform needs to see the ops themselves.
-        if arguments.iter().any(|argument| argument.0.live_trace().is_some()) {
+        if arguments.iter().any(|argument| argument.0.live_trace().is_some())
+            || template.communicates && crate::graph::Trace::innermost().is_some()
+        {
             return template.instantiate(&arguments);
         }
+        let _in_order = template.communicates.then(crate::graph::InOrder::begin);
         let function = match self.function.get() {
             Some(function) => function,
             None => {

@@ -119,6 +119,7 @@ impl Exporter {
             function(first, &keywords.iter().cloned().zip(last.iter().cloned()).collect::<Vec<_>>())?;
         let is_shape_bound = scope.is_shape_bound();
         let (template, captured) = Template::capture(&scope, &inputs, &results)?;
+        ensure!(!template.communicates, "[export_function] An operation among processes cannot be saved.");
         let (mut operations, mut count) = (Vec::new(), template.parameters.len());
         let tape = &template.tape;
         let outputs = tape.interpret(

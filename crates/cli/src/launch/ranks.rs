@@ -1,0 +1,91 @@
+//! Tells each rank of a ring, NCCL or JACCL job who it is and where the others are.
+
+use std::net::{IpAddr, SocketAddr, TcpListener};
+
+use serde_json::json;
+use unipool_comm::Devices;
+
+use super::hostfile::{Host, Hostfile};
+use super::task::{Task, random};
+use super::{Backend, Options, Outcome};
+
+const FIRST_PORT: u16 = 32323;
+/// Below those that the system gives to outgoing connections, one of which could take a port before its rank.
+const FREE_PORTS: std::ops::Range<u16> = 15000..32000;
+
+/// Hands out ports: one after the other, or for a local job any that are free.
+struct Ports {
+    next: Option<u32>,
+    /// Held until all are chosen, so that none is chosen twice.
+    held: Vec<TcpListener>,
+}
+
+impl Ports {
+    fn at(&mut self, ip: IpAddr) -> Outcome<SocketAddr> {
+        if let Some(next) = &mut self.next {
+            *next += 1;
+            return Ok(SocketAddr::new(ip, u16::try_from(*next - 1).map_err(|_| "the ports would go past 65535.")?));
+        }
+        loop {
+            let address = SocketAddr::new(ip, FREE_PORTS.start + u16::from_le_bytes(random()?) % FREE_PORTS.len() as u16);
+            match TcpListener::bind(address) {
+                Ok(listener) => self.held.push(listener),
+                Err(cause) if cause.kind() == std::io::ErrorKind::AddrInUse && self.held.len() < FREE_PORTS.len() / 2 => continue,
+                Err(cause) => return Err(format!("cannot listen at {ip}: {cause}")),
+            }
+            return Ok(address);
+        }
+    }
+}
+
+pub(super) fn tasks(backend: Backend, options: &Options, hostfile: &Hostfile, shared: &Task) -> Outcome<Vec<Task>> {
+    let (hosts, mut shared) = (&hostfile.hosts, shared.clone());
+    let first = options.nccl_port.filter(|_| backend == Backend::Nccl).or(options.starting_port);
+    let mut ports = Ports { next: first.or((!hostfile.is_local()).then_some(FIRST_PORT)).map(u32::from), held: Vec::new() };
+    match backend {
+        Backend::Ring => {
+            let mut addresses = Vec::new();
+            for (rank, host) in hosts.iter().enumerate() {
+                let ips = host.addresses(rank)?.into_iter();
+                let ips = ips.flat_map(|ip| std::iter::repeat_n(ip, options.connections_per_ip.into()));
+                let own = ips.map(|ip| ports.at(ip)).collect::<Outcome<Vec<_>>>();
+                addresses.push(own.map_err(|cause| format!("host {rank} ({}): {cause}", host.ssh))?);
+            }
+            shared.files.push(("MLX_HOSTFILE".into(), json!(addresses).to_string()));
+        }
+        Backend::Nccl => {
+            let coordinator = ports.at(hosts[0].addresses(0)?[0])?;
+            shared.set("NCCL_HOST_IP", coordinator.ip());
+            shared.set("NCCL_PORT", coordinator.port());
+            shared.set("MLX_WORLD_SIZE", hosts.len());
+            shared.defaults.extend(hostfile.is_local().then(|| ("NCCL_SOCKET_IFNAME".into(), "lo".into())));
+        }
+        Backend::Jaccl | Backend::JacclRing => {
+            let matrix = json!(Vec::from_iter(hosts.iter().map(|host| &host.rdma)));
+            Devices::read(&matrix, backend == Backend::JacclRing)?;
+            shared.files.push(("MLX_IBV_DEVICES".into(), matrix.to_string()));
+            shared.set("MLX_JACCL_COORDINATOR", ports.at(hosts[0].addresses(0)?[0])?);
+            if backend == Backend::JacclRing {
+                shared.set("MLX_JACCL_RING", 1);
+            }
+        }
+        Backend::Mpi => unreachable!("mpirun starts those ranks"),
+    }
+    let task = |rank| {
+        let mut task = shared.clone();
+        task.set("MLX_RANK", rank);
+        if backend == Backend::Nccl {
+            task.set("CUDA_VISIBLE_DEVICES", gpu_of(hosts, rank));
+        }
+        task
+    };
+    Ok((0..hosts.len()).map(task).collect())
+}
+
+/// The ranks of a host take its GPUs in turn: here, those that the launcher may see.
+fn gpu_of(hosts: &[Host], rank: usize) -> String {
+    let host = &hosts[rank];
+    let place = hosts[..rank].iter().filter(|other| other.ssh == host.ssh || other.is_local() && host.is_local()).count();
+    let visible = std::env::var("CUDA_VISIBLE_DEVICES").ok().filter(|_| host.is_local());
+    visible.and_then(|list| list.split(',').cycle().nth(place).map(str::to_owned)).unwrap_or_else(|| place.to_string())
+}

@@ -1,0 +1,86 @@
+//! The standard streams of a job: the launcher's input goes to every rank, and their output comes back.
+
+use std::io::{self, Read, Write};
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::mpsc::{Sender, SyncSender};
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+const CHUNK: usize = 64 << 10;
+/// How long the start of a line waits for its end before it is shown, as a prompt or a token must be.
+const LINE_PATIENCE: Duration = Duration::from_millis(50);
+
+/// Tells the user. A closed stream must not keep the launcher from ending its ranks.
+pub(super) fn say(text: &str) {
+    _ = io::stderr().write_all(format!("unipool launch: {text}\n").as_bytes());
+}
+
+/// Writes one part of a keeper's input: its task, then the rank's input, and an empty part at the end of that.
+pub(super) fn write_frame(to: &mut impl Write, bytes: &[u8]) -> io::Result<()> {
+    to.write_all(&[&(bytes.len() as u32).to_le_bytes(), bytes].concat())
+}
+
+pub(super) fn read_frame(from: &mut impl Read) -> io::Result<Vec<u8>> {
+    let (mut length, mut bytes) = ([0; 4], Vec::new());
+    from.read_exact(&mut length)?;
+    let length = u32::from_le_bytes(length);
+    match from.take(length.into()).read_to_end(&mut bytes)? {
+        read if read == length as usize => Ok(bytes),
+        _ => Err(io::ErrorKind::UnexpectedEof.into()),
+    }
+}
+
+/// Whether any of `events`, or the end of the stream, comes within `time`.
+pub(super) fn is_ready(stream: impl AsFd, events: PollFlags, time: Duration) -> bool {
+    let time = Timespec::try_from(time).unwrap_or_default();
+    poll(&mut [PollFd::new(&stream, events)], Some(&time)).is_ok_and(|ready| ready > 0)
+}
+
+/// A part of the launcher's input, and where to say that a keeper has taken it.
+pub(super) type Input = (Arc<[u8]>, SyncSender<()>);
+
+/// Reads as fast as the fastest rank does, so that one which never reads holds up no other.
+pub(super) fn share_input(ranks: &[Sender<Input>]) {
+    let mut chunk = vec![0; CHUNK];
+    loop {
+        let length = match io::stdin().read(&mut chunk) {
+            Err(cause) if cause.kind() == io::ErrorKind::Interrupted => continue,
+            outcome => outcome.unwrap_or(0),
+        };
+        let ((taken, was_taken), bytes) = (std::sync::mpsc::sync_channel(1), Arc::<[u8]>::from(&chunk[..length]));
+        ranks.iter().for_each(|rank| _ = rank.send((bytes.clone(), taken.clone())));
+        drop(taken);
+        if length == 0 || was_taken.recv().is_err() {
+            return;
+        }
+    }
+}
+
+/// Passes on a rank's output in whole lines, so that those of several ranks do not mix. If `to` is closed,
+/// so is `from`, as in any pipeline.
+pub(super) fn forward(mut from: impl Read + AsFd, mut to: impl Write) {
+    let (mut held, mut chunk, mut since) = (Vec::new(), vec![0; CHUNK], Instant::now());
+    loop {
+        let patience = LINE_PATIENCE.saturating_sub(since.elapsed());
+        let is_due = !held.is_empty() && (patience.is_zero() || !is_ready(&from, PollFlags::IN, patience));
+        let mut has_ended = false;
+        if !is_due {
+            let length = match from.read(&mut chunk) {
+                Err(cause) if cause.kind() == io::ErrorKind::Interrupted => continue,
+                outcome => outcome.unwrap_or(0),
+            };
+            if held.is_empty() || chunk[..length].contains(&b'\n') {
+                since = Instant::now();
+            }
+            held.extend(&chunk[..length]);
+            has_ended = length == 0;
+        }
+        let lines = held.iter().rposition(|&byte| byte == b'\n').map_or(0, |last| last + 1);
+        let length = if is_due || has_ended { held.len() } else { lines };
+        if to.write_all(held.drain(..length).as_slice()).and_then(|()| to.flush()).is_err() || has_ended {
+            return;
+        }
+    }
+}

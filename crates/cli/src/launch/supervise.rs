@@ -1,0 +1,107 @@
+//! Runs the keepers of a job, and stops them all at the first failure or signal.
+
+use std::ffi::OsString;
+use std::io;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::mpsc::{Receiver, RecvTimeoutError, channel};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, kill_process};
+
+use super::Outcome;
+use super::keeper::{GRACE, TICK, cannot_start, catch_signals, code};
+use super::streams::{Input, forward, say, share_input, write_frame};
+use super::task::Task;
+
+/// One keeper.
+pub(super) struct Process {
+    pub name: String,
+    /// What starts it, here or over ssh.
+    pub command: Vec<OsString>,
+    pub task: Task,
+}
+
+/// Returns the status of the first rank to fail, that of a signal, or zero.
+pub(super) fn run(processes: Vec<Process>, verbose: bool) -> Outcome<i32> {
+    let (signal, stopping) = (catch_signals()?, Arc::new(AtomicBool::new(false)));
+    let (mut running, mut inputs, mut outputs, mut failure) = (Vec::new(), Vec::new(), Vec::new(), None);
+    for Process { name, command: words, task } in processes {
+        if verbose {
+            say(&format!("starting {name}: {:?}", task.command));
+        }
+        let (mut command, (input, received)) = (Command::new(&words[0]), channel());
+        // In groups of their own, so that Ctrl-C reaches only the launcher, which stops them in good order.
+        command.args(&words[1..]).process_group(0).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        match command.spawn() {
+            Ok(mut child) => {
+                outputs.extend(attend(&mut child, task, received, stopping.clone()));
+                inputs.push(input);
+                running.push((name, child));
+            }
+            Err(cause) => {
+                failure = Some(cannot_start(&command, &cause));
+                break;
+            }
+        }
+    }
+    std::thread::spawn(move || share_input(&inputs));
+
+    while failure.is_none() && !running.is_empty() {
+        std::thread::sleep(TICK);
+        failure = Some(signal.load(SeqCst) as i32).filter(|&signal| signal != 0).map(|signal| 128 + signal);
+        running.retain_mut(|(name, child)| {
+            let Some(status) = child.try_wait().ok().flatten().map(code) else { return true };
+            if verbose || status != 0 && failure.is_none() {
+                say(&format!("{name} ended with status {status}"));
+            }
+            failure = failure.or((status != 0).then_some(status));
+            false
+        });
+    }
+    stopping.store(true, SeqCst);
+    stop(running.into_iter().map(|(_, child)| child).collect());
+    // A slow reader gets all of a job's output, unless the user has lost patience.
+    let began = Instant::now();
+    while !outputs.iter().all(JoinHandle::is_finished) && (signal.load(SeqCst) == 0 || began.elapsed() < GRACE) {
+        std::thread::sleep(TICK);
+    }
+    Ok(failure.unwrap_or(0))
+}
+
+/// Starts the threads that serve a keeper's streams, and returns those of its output.
+fn attend(child: &mut Child, task: Task, input: Receiver<Input>, stopping: Arc<AtomicBool>) -> [JoinHandle<()>; 2] {
+    let ((mut stdin, stdout), stderr) =
+        child.stdin.take().zip(child.stdout.take()).zip(child.stderr.take()).expect("they are piped");
+    // The end of this thread closes the keeper's input, which tells it to stop.
+    std::thread::spawn(move || {
+        write_frame(&mut stdin, &serde_json::to_vec(&task)?)?;
+        while !stopping.load(SeqCst) {
+            match input.recv_timeout(2 * TICK) {
+                Ok((bytes, taken)) => write_frame(&mut stdin, &bytes).map(|()| _ = taken.try_send(()))?,
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => std::thread::sleep(2 * TICK),
+            }
+        }
+        io::Result::Ok(())
+    });
+    [std::thread::spawn(|| forward(stdout, io::stdout())), std::thread::spawn(|| forward(stderr, io::stderr()))]
+}
+
+/// Waits for keepers that have been told to stop. One that has not heard, because its input is full or its
+/// host is lost, gets signals; the end of ssh closes the input at the other end.
+fn stop(mut keepers: Vec<Child>) {
+    for signal in [Signal::TERM, Signal::KILL] {
+        let began = Instant::now();
+        while !keepers.is_empty() && began.elapsed() < GRACE + Duration::from_secs(2) {
+            std::thread::sleep(TICK);
+            keepers.retain_mut(|keeper| matches!(keeper.try_wait(), Ok(None)));
+        }
+        keepers.iter().for_each(|keeper| _ = kill_process(Pid::from_child(keeper), signal));
+    }
+    keepers.iter_mut().for_each(|keeper| _ = keeper.wait());
+}

@@ -1,0 +1,58 @@
+//! Lets ranks that know only rank 0's address tell each other the rest.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use unipool_ir::Result;
+
+use super::handshake::Purpose;
+use super::{Door, Socket};
+use crate::channel::Span;
+use crate::flow::{Flow, Lane, drive};
+use crate::wire::Header;
+
+pub(crate) struct Meeting {
+    door: Arc<Door>,
+    links: Lane,
+    /// The address by which this rank reaches the coordinator.
+    pub own_ip: IpAddr,
+}
+
+impl Meeting {
+    /// Waits for all ranks. Notices pass through rank 0 from now on.
+    pub(crate) fn gather_at(door: &Arc<Door>, coordinator: SocketAddr) -> Result<Self> {
+        let (watch, mut own_ip) = (&door.watch, coordinator.ip());
+        let (peers, streams): (Vec<usize>, _) = if watch.rank == 0 {
+            door.listen(coordinator)?;
+            ((1..watch.size).collect(), door.expect(&Vec::from_iter(1..watch.size), Purpose::Meeting)?)
+        } else {
+            door.call_for_notices(0, coordinator)?;
+            let stream = door.call(0, coordinator, Purpose::Meeting)?;
+            own_ip = stream.local_addr().map_err(|cause| watch.lose(0, &cause))?.ip();
+            (vec![0], vec![stream])
+        };
+        let link = |(peer, stream)| Ok((peer, Socket::open(watch, peer, stream)?));
+        let links = peers.into_iter().zip(streams).map(link).collect::<Result<_>>()?;
+        Ok(Self { door: door.clone(), links, own_ip })
+    }
+
+    /// Every rank's `bytes`, which are as many on each.
+    pub(crate) fn share(&mut self, bytes: &[u8]) -> Result<Vec<u8>> {
+        let watch = &*self.door.watch;
+        let mut all = bytes.repeat(watch.size);
+        let whole = Span::writing(&mut all);
+        let part = |rank| Some(whole.part(rank, watch.size, 1));
+        let rounds: [Vec<Flow>; 2] = match watch.rank {
+            0 => [
+                (1..watch.size).map(|peer| Flow::trade(peer, None, part(peer))).collect(),
+                (1..watch.size).map(|peer| Flow::trade(peer, Some(whole), None)).collect(),
+            ],
+            rank => [vec![Flow::trade(0, part(rank), None)], vec![Flow::trade(0, None, Some(whole))]],
+        };
+        for flows in rounds {
+            // SAFETY: the parts are apart, and a socket holds on to none of them after a failure.
+            unsafe { drive(watch, Header::joining(bytes.len()), &mut [(&mut self.links, flows)]) }?;
+        }
+        Ok(all)
+    }
+}

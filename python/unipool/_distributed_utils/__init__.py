@@ -1,0 +1,1 @@
+"""`unipool launch` under the names that programs import from MLX's launcher."""
