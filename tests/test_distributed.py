@@ -113,6 +113,7 @@ def test_ring_with_several_links_to_each_neighbour(tmp_path):
     assert_all_passed(done.stdout, 3)
 
 
+@pytest.mark.slow
 def test_ring_with_a_gpu_as_the_default_device(gpu):
     done = launch("-n", 2, COLLECTIVES, "ring", 2, UNIPOOL_GPU=os.environ.get("UNIPOOL_GPU", ""), LARGE="300007")
     assert_all_passed(done.stdout, 2)

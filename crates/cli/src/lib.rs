@@ -21,9 +21,9 @@ enum Command {
     /// Look after one rank for `launch`.
     #[command(hide = true)]
     Keep,
-    /// Become one rank for `launch`, under mpirun.
+    /// Run one rank for `launch`, under mpirun.
     #[command(hide = true)]
-    Become,
+    Rank,
 }
 
 /// Runs the command with `arguments`, the program's name first, and returns its exit status.
@@ -37,7 +37,7 @@ pub fn run_in(python: Option<Python>, arguments: impl IntoIterator<Item = impl I
         Ok(Command::Info) => info::report(),
         Ok(Command::Launch(options)) => return launch::report(launch::launch(*options, python)),
         Ok(Command::Keep) => return launch::report(launch::keep(python)),
-        Ok(Command::Become) => return launch::report(launch::become_rank(python)),
+        Ok(Command::Rank) => return launch::report(launch::run_rank(python)),
         Err(usage) => {
             _ = usage.print();
             return usage.exit_code();

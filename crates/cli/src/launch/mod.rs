@@ -21,7 +21,7 @@ use clap::{Args, ValueEnum};
 pub use hostfile::check_hostfile;
 use hostfile::Hostfile;
 pub(crate) use keeper::keep;
-pub(crate) use mpirun::become_rank;
+pub(crate) use mpirun::run_rank;
 use supervise::Process;
 use task::Task;
 

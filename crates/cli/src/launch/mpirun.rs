@@ -1,13 +1,16 @@
 //! Starts the ranks of an MPI job through `mpirun`.
 //!
 //! That reads some of a program's arguments as its own, a lone colon for one. So it only starts this command,
-//! which finds its task in a variable and then becomes the rank.
+//! which finds its task in a variable, runs it, and keeps the lines of its output whole.
 
 use std::ffi::OsString;
-use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
+use std::thread::JoinHandle;
+use std::time::Instant;
 
 use super::hostfile::Hostfile;
+use super::keeper::{GRACE, TICK, cannot_start, code};
+use super::streams::forward_output;
 use super::task::Task;
 use super::{Options, Outcome, Python};
 
@@ -41,13 +44,22 @@ pub(super) fn task(options: &Options, hostfile: &Hostfile, mut rank: Task, unipo
     }
     let mut env = rank.env.clone();
     env.push((TASK.into(), serde_json::to_string(&rank).expect("a task is plain data").into()));
-    let command = arguments.into_iter().map(OsString::from).chain(unipool.iter().cloned()).chain(["become".into()]).collect();
+    let command = arguments.into_iter().map(OsString::from).chain(unipool.iter().cloned()).chain(["rank".into()]).collect();
     Ok(Task { command, defaults, env, ..Task::default() })
 }
 
-pub(crate) fn become_rank(python: Option<Python>) -> Outcome<i32> {
+pub(crate) fn run_rank(python: Option<Python>) -> Outcome<i32> {
     let task = std::env::var(TASK).ok().and_then(|text| serde_json::from_str::<Task>(&text).ok());
     let mut command = task.ok_or("was started without a task")?.prepare(python)?;
-    let cause = command.env_remove(TASK).exec();
-    Ok(super::keeper::cannot_start(&command, &cause))
+    let mut rank = match command.env_remove(TASK).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn() {
+        Ok(rank) => rank,
+        Err(cause) => return Ok(cannot_start(&command, &cause)),
+    };
+    let outputs = forward_output(&mut rank);
+    let (status, ended) = (code(rank.wait().map_err(|cause| format!("lost its rank: {cause}"))?), Instant::now());
+    // The rank's children may keep its output open, which must not hold back the news of a failure.
+    while !outputs.iter().all(JoinHandle::is_finished) && (status == 0 || ended.elapsed() < GRACE) {
+        std::thread::sleep(TICK);
+    }
+    Ok(status)
 }

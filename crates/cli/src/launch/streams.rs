@@ -2,7 +2,9 @@
 
 use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
+use std::process::Child;
 use std::sync::Arc;
+use std::thread::JoinHandle;
 use std::sync::mpsc::{Sender, SyncSender};
 use std::time::{Duration, Instant};
 
@@ -56,6 +58,12 @@ pub(super) fn share_input(ranks: &[Sender<Input>]) {
             return;
         }
     }
+}
+
+/// Starts the threads that pass on a child's piped output and errors.
+pub(super) fn forward_output(child: &mut Child) -> [JoinHandle<()>; 2] {
+    let (stdout, stderr) = child.stdout.take().zip(child.stderr.take()).expect("they are piped");
+    [std::thread::spawn(|| forward(stdout, io::stdout())), std::thread::spawn(|| forward(stderr, io::stderr()))]
 }
 
 /// Passes on a rank's output in whole lines, so that those of several ranks do not mix. If `to` is closed,

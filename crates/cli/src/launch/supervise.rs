@@ -15,7 +15,7 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use super::Outcome;
 use super::keeper::{GRACE, TICK, cannot_start, catch_signals, code};
-use super::streams::{Input, forward, say, share_input, write_frame};
+use super::streams::{Input, forward_output, say, share_input, write_frame};
 use super::task::Task;
 
 /// One keeper.
@@ -75,8 +75,7 @@ pub(super) fn run(processes: Vec<Process>, verbose: bool) -> Outcome<i32> {
 
 /// Starts the threads that serve a keeper's streams, and returns those of its output.
 fn attend(child: &mut Child, task: Task, input: Receiver<Input>, stopping: Arc<AtomicBool>) -> [JoinHandle<()>; 2] {
-    let ((mut stdin, stdout), stderr) =
-        child.stdin.take().zip(child.stdout.take()).zip(child.stderr.take()).expect("they are piped");
+    let mut stdin = child.stdin.take().expect("it is piped");
     // The end of this thread closes the keeper's input, which tells it to stop.
     std::thread::spawn(move || {
         write_frame(&mut stdin, &serde_json::to_vec(&task)?)?;
@@ -89,7 +88,7 @@ fn attend(child: &mut Child, task: Task, input: Receiver<Input>, stopping: Arc<A
         }
         io::Result::Ok(())
     });
-    [std::thread::spawn(|| forward(stdout, io::stdout())), std::thread::spawn(|| forward(stderr, io::stderr()))]
+    forward_output(child)
 }
 
 /// Waits for keepers that have been told to stop. One that has not heard, because its input is full or its

@@ -135,7 +135,9 @@ class _ShardedLinear(_Sharded):
         rows, columns = self._join(input_dims, output_dims, group)
         self.weight = uniform(input_dims, rows, columns)
         if bias:
-            self.bias = uniform(input_dims, rows)
+            # Where every process adds it to one result, they cannot each draw their own.
+            is_common = self.group.size() > 1 and not _splits_outputs(self._sharding)
+            self.bias = mx.zeros((rows,)) if is_common else uniform(input_dims, rows)
 
     def _extra_repr(self) -> str:
         return self._describe(*self.weight.shape)
