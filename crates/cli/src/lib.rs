@@ -32,7 +32,10 @@ pub fn run(arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> 
 }
 
 /// Like [`run`], inside the interpreter `python` if there is one.
-pub fn run_in(python: Option<Python>, arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>) -> i32 {
+pub fn run_in(
+    python: Option<Python>,
+    arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>,
+) -> i32 {
     let report = match Command::try_parse_from(arguments) {
         Ok(Command::Info) => info::report(),
         Ok(Command::Launch(options)) => return launch::report(launch::launch(*options, python)),

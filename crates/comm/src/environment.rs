@@ -32,7 +32,9 @@ pub(crate) fn bad(name: &str, cause: impl std::fmt::Display) -> Error {
 
 /// `None` if it is unset or empty.
 pub(crate) fn text(name: &str) -> Option<String> {
-    std::env::var_os(name).map(|value| value.to_string_lossy().trim().to_owned()).filter(|value| !value.is_empty())
+    std::env::var_os(name)
+        .map(|value| value.to_string_lossy().trim().to_owned())
+        .filter(|value| !value.is_empty())
 }
 
 pub(crate) fn required(name: &str) -> Result<String> {
@@ -53,7 +55,9 @@ pub(crate) fn timeout() -> Result<Duration> {
     match text(TIMEOUT).map(|seconds| seconds.parse::<f64>()) {
         None => Ok(DEFAULT_TIMEOUT),
         Some(Ok(0.0)) => Ok(Duration::MAX),
-        Some(Ok(seconds)) if seconds > 0.0 => Ok(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)),
+        Some(Ok(seconds)) if seconds > 0.0 => {
+            Ok(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
+        }
         Some(_) => Err(bad(TIMEOUT, "it must be a number of seconds, or 0 for no limit.")),
     }
 }
@@ -76,7 +80,10 @@ pub(crate) fn json(name: &str) -> Result<Value> {
 /// Reads `host:port`. An IPv6 address may do without its brackets.
 pub(crate) fn address(text: &str) -> Result<SocketAddr, String> {
     let parts = text.rsplit_once(':').and_then(|(host, port)| Some((host, port.parse::<u16>().ok()?)));
-    let (host, port) = parts.filter(|parts| parts.1 != 0).ok_or_else(|| format!("{text:?} is not ip:port."))?;
-    let mut found = (host.trim_matches(['[', ']']), port).to_socket_addrs().map_err(|cause| format!("{text:?}: {cause}."))?;
+    let (host, port) =
+        parts.filter(|parts| parts.1 != 0).ok_or_else(|| format!("{text:?} is not ip:port."))?;
+    let mut found = (host.trim_matches(['[', ']']), port)
+        .to_socket_addrs()
+        .map_err(|cause| format!("{text:?}: {cause}."))?;
     found.next().ok_or_else(|| format!("{text:?} has no address."))
 }

@@ -104,7 +104,8 @@ impl Flow {
         let Some(&Incoming { into, fold_with, .. }) = self.next_incoming() else { return Ok(false) };
         let (head, before, from) = (self.received.header_bytes(), self.received.bytes, self.from);
         // SAFETY: as for sending.
-        let mut take = |span| unsafe { channel(lane, from).receive(span) }.map_err(|cause| watch.lose(from, &cause));
+        let mut take =
+            |span| unsafe { channel(lane, from).receive(span) }.map_err(|cause| watch.lose(from, &cause));
         if before < head {
             self.received.bytes += take(Span::writing(&mut self.headers[1]).after(before))?;
             if self.received.bytes < head {
@@ -136,7 +137,11 @@ fn channel(lane: &mut Lane, peer: usize) -> &mut dyn Channel {
 /// # Safety
 /// All spans must be valid and aligned, and stay so for ever if this fails. A span that is written must not
 /// overlap another, unless `after` orders the two.
-pub(crate) unsafe fn drive(watch: &Watch, header: Header, lanes: &mut [(&mut Lane, Vec<Flow>)]) -> Result<()> {
+pub(crate) unsafe fn drive(
+    watch: &Watch,
+    header: Header,
+    lanes: &mut [(&mut Lane, Vec<Flow>)],
+) -> Result<()> {
     lanes.iter_mut().flat_map(|lane| &mut lane.1).for_each(|flow| flow.headers[0] = header.encode());
     // SAFETY: the caller's promise.
     let outcome = unsafe { advance(watch, header, lanes) };

@@ -47,7 +47,13 @@ pub(crate) unsafe fn fold(action: Action, dtype: Dtype, into: Span, other: Span)
         Dtype::F64 => choose(action, elements!(f64), |a, b| a + b, |a, b| a > b, f64::is_nan),
         Dtype::C64 => {
             let is_greater = |a: Complex32, b: Complex32| (a.re, a.im) > (b.re, b.im);
-            choose(action, elements!(Complex32), |a, b| a + b, is_greater, |a| a.re.is_nan() || a.im.is_nan());
+            choose(
+                action,
+                elements!(Complex32),
+                |a, b| a + b,
+                is_greater,
+                |a| a.re.is_nan() || a.im.is_nan(),
+            );
         }
     }
 }

@@ -50,11 +50,15 @@ impl Group {
 
     fn of(world: &'static World, members: Vec<usize>) -> &'static Self {
         let mut groups = GROUPS.write();
-        if let Some(known) = groups.iter().find(|group| std::ptr::eq(group.world, world) && group.members == members) {
+        if let Some(known) =
+            groups.iter().find(|group| std::ptr::eq(group.world, world) && group.members == members)
+        {
             return known;
         }
-        let position = members.iter().position(|&rank| rank == world.watch.rank).expect("a rank is in its own groups");
-        let digest = u64::from_le_bytes(Fields(&hmac_sha256::Hash::hash(format!("{members:?}").as_bytes())).take());
+        let position =
+            members.iter().position(|&rank| rank == world.watch.rank).expect("a rank is in its own groups");
+        let digest =
+            u64::from_le_bytes(Fields(&hmac_sha256::Hash::hash(format!("{members:?}").as_bytes())).take());
         let group = Box::leak(Box::new(Self { world, number: groups.len(), members, position, digest }));
         groups.push(group);
         group
@@ -82,7 +86,8 @@ impl Group {
 
     /// The group of the members at `ranks`, in that order, unless this process is the only one.
     pub fn subset(&self, ranks: &[usize]) -> Option<&'static Self> {
-        (ranks.len() > 1).then(|| Self::of(self.world, ranks.iter().map(|&rank| self.members[rank]).collect()))
+        (ranks.len() > 1)
+            .then(|| Self::of(self.world, ranks.iter().map(|&rank| self.members[rank]).collect()))
     }
 
     /// Whether NCCL runs `op` on `dtype`. Where it lacks the arithmetic, the ring beside it does.
@@ -109,10 +114,12 @@ impl Group {
         input: Option<&Tensor>,
         output: &Tensor,
     ) {
-        let bytes = [input, Some(output)].map(|tensor| {
-            assert!(tensor.is_none_or(|tensor| tensor.layout.size() == 0 || tensor.layout.is_contiguous() && tensor.is_in_bounds()));
-            tensor.map_or(0, |tensor| tensor.layout.size() * output.dtype.size())
-        });
+        let bytes =
+            [input, Some(output)].map(|tensor| {
+                assert!(tensor.is_none_or(|tensor| tensor.layout.size() == 0
+                    || tensor.layout.is_contiguous() && tensor.is_in_bounds()));
+                tensor.map_or(0, |tensor| tensor.layout.size() * output.dtype.size())
+            });
         let expected = match op {
             CollectiveOp::Gather => bytes[0] * self.size(),
             CollectiveOp::SumScatter => bytes[0] / self.size(),
@@ -153,7 +160,8 @@ impl Promise {
         };
         let span = |address, len| Span { start: std::ptr::with_exposed_provenance_mut(address), len };
         let (input, output) = (span(transit.input, self.bytes[0]), span(transit.output, self.bytes[1]));
-        let (call, mut host) = (Call { header: self.header, members, position, input, output }, world.host.lock());
+        let (call, mut host) =
+            (Call { header: self.header, members, position, input, output }, world.host.lock());
         #[cfg(feature = "cuda")]
         if let Some(nccl) = world.nccl.filter(|_| self.group.uses_nccl(&self.op, self.header.dtype)) {
             return nccl.launch(&mut host, &call, &self.op, &transit).map(Some).inspect(|_| self.kept = true);

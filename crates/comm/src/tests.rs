@@ -46,7 +46,11 @@ fn a_notice_survives_the_wire_and_a_damaged_one_names_no_stranger() {
     let rng = &mut Rng::with_seed(2);
     for _ in 0..5000 {
         let text: String = (0..rng.usize(..300)).map(|_| rng.char(..)).collect();
-        let notices = [Notice::Failed(text.clone()), Notice::Gone(rng.u32(..9)), Notice::Waiting(rng.u32(..9), rng.u32(..))];
+        let notices = [
+            Notice::Failed(text.clone()),
+            Notice::Gone(rng.u32(..9)),
+            Notice::Waiting(rng.u32(..9), rng.u32(..)),
+        ];
         let notice = rng.choice(notices).unwrap();
         let mut bytes = notice.encode();
         match Notice::decode(&bytes, 9).unwrap() {
@@ -90,8 +94,10 @@ impl Write for Tap {
 fn shake(keys: [&Key; 2], hello: Hello, flips: [Option<usize>; 2]) -> (bool, Option<Hello>, Vec<u8>) {
     let (near, far) = UnixStream::pair().unwrap();
     std::thread::scope(|scope| {
-        let listen = move || examine(&mut Tap { stream: far, written: Vec::new(), flip: flips[1] }, keys[1], |_| true);
-        let (listener, mut caller) = (scope.spawn(listen), Tap { stream: near, written: Vec::new(), flip: flips[0] });
+        let listen =
+            move || examine(&mut Tap { stream: far, written: Vec::new(), flip: flips[1] }, keys[1], |_| true);
+        let (listener, mut caller) =
+            (scope.spawn(listen), Tap { stream: near, written: Vec::new(), flip: flips[0] });
         let satisfied = introduce(&mut caller, keys[0], hello).unwrap();
         drop(caller.stream);
         (satisfied, listener.join().unwrap().unwrap_or(None), caller.written)
@@ -121,7 +127,17 @@ fn a_handshake_needs_the_key_and_every_byte() {
 }
 
 fn random_json(rng: &mut Rng, depth: usize) -> Value {
-    let texts = ["", "rxe0", "127.0.0.1:1", "127.0.0.1:2", "127.0.0.1:0", "[::1]:3", "::1:4", "127.0.0.1", "127.0.0.1:65536"];
+    let texts = [
+        "",
+        "rxe0",
+        "127.0.0.1:1",
+        "127.0.0.1:2",
+        "127.0.0.1:0",
+        "[::1]:3",
+        "::1:4",
+        "127.0.0.1",
+        "127.0.0.1:65536",
+    ];
     match rng.u8(..12) {
         0 => Value::Null,
         1 => json!(rng.i8(..)),
@@ -138,7 +154,9 @@ fn any_json_is_a_sound_layout_or_is_refused() {
         let value = random_json(rng, 2);
         if let Ok(ranks) = crate::backend::ring::addresses(&value) {
             let all = Vec::from_iter(ranks.iter().flatten());
-            assert!(ranks.iter().all(|rank| !rank.is_empty()) && all.iter().all(|address| address.port() > 0));
+            assert!(
+                ranks.iter().all(|rank| !rank.is_empty()) && all.iter().all(|address| address.port() > 0)
+            );
             assert_eq!(all.iter().collect::<std::collections::HashSet<_>>().len(), all.len(), "{value}");
             accepted[0] += 1;
         }
@@ -178,7 +196,8 @@ impl Trickle {
 
 impl Channel for Trickle {
     unsafe fn send(&mut self, head: Span, body: Span) -> io::Result<usize> {
-        let (data, room) = (if head.len > 0 { head } else { body }, self.capacity - self.pipes[0].lock().len());
+        let (data, room) =
+            (if head.len > 0 { head } else { body }, self.capacity - self.pipes[0].lock().len());
         let length = self.some_of(data.len.min(room));
         // SAFETY: the caller's promise.
         self.pipes[0].lock().write(unsafe { std::slice::from_raw_parts(data.start, length) })
@@ -208,7 +227,8 @@ impl Transport for Fabric {
         let pipe = |key| self.pipes.lock().entry(key).or_default().clone();
         let lane = |lane| {
             let pipes = [[self.rank, peer, lane], [peer, self.rank, lane]].map(pipe);
-            Box::new(Trickle { pipes, capacity: self.capacity, rng: Rng::with_seed((peer + lane) as u64) }) as _
+            Box::new(Trickle { pipes, capacity: self.capacity, rng: Rng::with_seed((peer + lane) as u64) })
+                as _
         };
         Ok((0..self.lanes).map(lane).collect())
     }
@@ -221,12 +241,25 @@ fn input(rank: usize, count: usize) -> Vec<u32> {
 /// Runs one call on each rank, over a random fabric.
 fn run_job(rng: &mut Rng, headers: &[Header]) -> Vec<Result<Vec<u32>>> {
     let (size, topology) = (headers.len(), rng.choice([Topology::Ring, Topology::Mesh]).unwrap());
-    let capacity = if headers.iter().all(|header| header.count < 100) { rng.usize(1..50) } else { rng.usize(50_000..400_000) };
-    let fabric = Fabric { pipes: Arc::default(), rank: 0, topology, lanes: rng.usize(1..4), threads: rng.usize(1..3), capacity };
+    let capacity = if headers.iter().all(|header| header.count < 100) {
+        rng.usize(1..50)
+    } else {
+        rng.usize(50_000..400_000)
+    };
+    let fabric = Fabric {
+        pipes: Arc::default(),
+        rank: 0,
+        topology,
+        lanes: rng.usize(1..4),
+        threads: rng.usize(1..3),
+        capacity,
+    };
     let watches = Vec::from_iter((0..size).map(|rank| Watch::new(rank, size, Duration::from_secs(60))));
     for rank in 1..size {
         let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-        watches[rank].attach(rank - 1, std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap()).unwrap();
+        watches[rank]
+            .attach(rank - 1, std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap())
+            .unwrap();
         watches[rank - 1].attach(rank, listener.accept().unwrap().0).unwrap();
     }
     let members = &Vec::from_iter(0..size);
@@ -239,7 +272,8 @@ fn run_job(rng: &mut Rng, headers: &[Header]) -> Vec<Result<Vec<u32>>> {
         };
         let span = |words: &mut [u32]| Span { start: words.as_mut_ptr().cast(), len: 4 * words.len() };
         let call = Call { header, members, position, input: span(&mut own), output: span(&mut result) };
-        let mut host = Host::new(watches[position].clone(), Box::new(Fabric { rank: position, ..fabric.clone() }));
+        let mut host =
+            Host::new(watches[position].clone(), Box::new(Fabric { rank: position, ..fabric.clone() }));
         // SAFETY: the operands fit the header, and these channels keep no address.
         unsafe { host.run(&call) }.map(|()| result)
     };
@@ -251,8 +285,17 @@ fn run_job(rng: &mut Rng, headers: &[Header]) -> Vec<Result<Vec<u32>>> {
 
 fn random_call(rng: &mut Rng, size: usize) -> Header {
     let action = rng.choice([Action::Sum, Action::Max, Action::Gather, Action::SumScatter]).unwrap();
-    let most = rng.choice([10, 10, 10, 20_000, 20_000, 300_000, if action == Action::Gather { 300_000 } else { 3_000_000 }]);
-    let count = rng.usize(1..most.unwrap()).next_multiple_of(if action == Action::SumScatter { size } else { 1 });
+    let most = rng.choice([
+        10,
+        10,
+        10,
+        20_000,
+        20_000,
+        300_000,
+        if action == Action::Gather { 300_000 } else { 3_000_000 },
+    ]);
+    let count =
+        rng.usize(1..most.unwrap()).next_multiple_of(if action == Action::SumScatter { size } else { 1 });
     Header { action, dtype: Dtype::U32, group: 0, count: count as u64 }
 }
 
@@ -262,14 +305,19 @@ fn collectives_are_right_however_the_bytes_trickle() {
     for _ in 0..120 {
         let size = rng.usize(2..7);
         let header = random_call(rng, size);
-        let (count, inputs) = (header.count as usize, Vec::from_iter((0..size).map(|rank| input(rank, header.count as usize))));
+        let (count, inputs) =
+            (header.count as usize, Vec::from_iter((0..size).map(|rank| input(rank, header.count as usize))));
         let join = if header.action == Action::Max { u32::max } else { u32::wrapping_add };
         let whole = match header.action {
             Action::Gather => inputs.concat(),
             _ => (0..count).map(|index| inputs.iter().map(|input| input[index]).fold(0, join)).collect(),
         };
         for (rank, result) in run_job(rng, &vec![header; size]).into_iter().enumerate() {
-            let own = if header.action == Action::SumScatter { &whole[rank * count / size..][..count / size] } else { &whole };
+            let own = if header.action == Action::SumScatter {
+                &whole[rank * count / size..][..count / size]
+            } else {
+                &whole
+            };
             assert!(result.unwrap() == own, "{header} on rank {rank} of {size}");
         }
     }
@@ -288,7 +336,10 @@ fn no_rank_gets_a_result_when_one_disagrees() {
         }
         for result in run_job(rng, &headers) {
             let message = result.map(drop).unwrap_err().to_string();
-            assert!(message.contains("disagree") && message.contains(&format!("rank {culprit} runs")), "{message}");
+            assert!(
+                message.contains("disagree") && message.contains(&format!("rank {culprit} runs")),
+                "{message}"
+            );
         }
     }
 }

@@ -110,7 +110,9 @@ impl Watch {
 
     fn heard_failure(&self) -> Option<String> {
         let posted = std::iter::from_fn(|| self.post.get()?.receive());
-        posted.filter_map(|bytes| Notice::decode(&bytes, self.size)).for_each(|notice| _ = self.hear(&notice));
+        posted
+            .filter_map(|bytes| Notice::decode(&bytes, self.size))
+            .for_each(|notice| _ = self.hear(&notice));
         self.news.lock().failure.clone()
     }
 
@@ -215,7 +217,8 @@ impl<'a> Wait<'a> {
         if is_leaving() {
             return Err(watch.fail("The process is exiting."));
         }
-        call_wait_hook().inspect_err(|_| _ = watch.fail(format!("The wait of rank {} was interrupted.", watch.rank)))?;
+        call_wait_hook()
+            .inspect_err(|_| _ = watch.fail(format!("The wait of rank {} was interrupted.", watch.rank)))?;
         if let Some(cause) = watch.heard_failure().filter(|_| waited >= NEWS_GRACE) {
             return Err(watch.fail(cause));
         }
@@ -241,13 +244,17 @@ impl<'a> Wait<'a> {
             gone.is_some_and(|gone| gone.elapsed().min(waited) >= DEPARTURE_GRACE.min(timeout))
         };
         if let Some(peer) = awaited.iter().find(has_left) {
-            return Some(format!("Lost rank {}, which has died or exited: rank {rank} waited for it {doing}.", peer.rank));
+            return Some(format!(
+                "Lost rank {}, which has died or exited: rank {rank} waited for it {doing}.",
+                peer.rank
+            ));
         }
         if waited < timeout {
             return None;
         }
         // A rank that is waiting too is not the culprit, and will soon say who is.
-        let is_silent = |peer: &&Awaited| peers[peer.rank].waiting.is_none_or(|(_, at)| at.elapsed() > 4 * beat);
+        let is_silent =
+            |peer: &&Awaited| peers[peer.rank].waiting.is_none_or(|(_, at)| at.elapsed() > 4 * beat);
         let (silent, seconds) = (list(awaited.iter().filter(is_silent)), timeout.as_secs_f64());
         match (silent, list(awaited.iter())) {
             (Some(silent), _) => {

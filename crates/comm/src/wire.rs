@@ -105,7 +105,9 @@ impl Header {
             () if self.dtype != theirs.dtype => "dtype",
             () => "size",
         };
-        format!("The ranks disagree on the {subject}: rank {peer} runs {theirs}, and rank {rank} runs {self}.")
+        format!(
+            "The ranks disagree on the {subject}: rank {peer} runs {theirs}, and rank {rank} runs {self}."
+        )
     }
 }
 
@@ -148,7 +150,9 @@ impl Notice {
         let mut fields = Fields(bytes);
         match (fields.number(), fields.number(), fields.number()) {
             (_, rank, _) if rank as usize >= size => None,
-            (1, _, length) => Some(Self::Failed(str::from_utf8(fields.0.get(..length as usize)?).ok()?.into())),
+            (1, _, length) => {
+                Some(Self::Failed(str::from_utf8(fields.0.get(..length as usize)?).ok()?.into()))
+            }
             (2, rank, _) => Some(Self::Gone(rank)),
             (3, rank, serial) => Some(Self::Waiting(rank, serial)),
             _ => None,

@@ -60,7 +60,9 @@ fn folding(dtype: Dtype, op: ReduceOp) -> Option<(i32, i32, usize)> {
     };
     use Dtype::*;
     let dtype = [I8, U8, I32, U32, I64, U64, F16, F32, F64, BF16].iter().position(|&known| known == dtype)?;
-    let op = [ReduceOp::Sum, ReduceOp::Prod, ReduceOp::Max, ReduceOp::Min].iter().position(|&known| known == op)?;
+    let op = [ReduceOp::Sum, ReduceOp::Prod, ReduceOp::Max, ReduceOp::Min]
+        .iter()
+        .position(|&known| known == op)?;
     Some((dtype as i32, op as i32, parts))
 }
 
@@ -127,7 +129,9 @@ impl Communicator {
                 }
                 CollectiveOp::Gather => (nccl.ncclAllGather)(input, output, bytes, BYTES, handle, stream),
                 CollectiveOp::Send(to) => (nccl.ncclSend)(input, bytes, BYTES, to as i32, handle, stream),
-                CollectiveOp::Receive(from, _) => (nccl.ncclRecv)(output, bytes, BYTES, from as i32, handle, stream),
+                CollectiveOp::Receive(from, _) => {
+                    (nccl.ncclRecv)(output, bytes, BYTES, from as i32, handle, stream)
+                }
             }
         };
         nccl.check(status, "start an operation")

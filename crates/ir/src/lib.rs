@@ -10,6 +10,7 @@
 mod attention;
 mod collective;
 mod conv;
+mod custom;
 mod dtype;
 mod error;
 mod layout;
@@ -27,6 +28,7 @@ mod view;
 pub use attention::Attention;
 pub use collective::{Collective, CollectiveOp};
 pub use conv::{Conv, ConvAxis, ConvRole};
+pub use custom::{CustomCode, CustomKernel, Parameter};
 pub use dtype::{Category, Dtype, Element};
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};

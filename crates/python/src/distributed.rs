@@ -76,10 +76,17 @@ fn is_available(backend: &str) -> Outcome<bool> {
 /// `all_gather_factory(rank, size)` may supply `f(src, n_bytes)`, which gathers the bytes that set up the links.
 #[pyfunction]
 #[pyo3(signature = (strict = false, backend = "any", *, all_gather_factory = None))]
-fn init(py: Python<'_>, strict: bool, backend: &str, all_gather_factory: Option<Py<PyAny>>) -> Outcome<Group> {
+fn init(
+    py: Python<'_>,
+    strict: bool,
+    backend: &str,
+    all_gather_factory: Option<Py<PyAny>>,
+) -> Outcome<Group> {
     let backend = backend.parse()?;
     waiting(py, || match &all_gather_factory {
-        Some(factory) => distributed::init_with(strict, backend, &|rank, size| side_channel(factory, rank, size)),
+        Some(factory) => {
+            distributed::init_with(strict, backend, &|rank, size| side_channel(factory, rank, size))
+        }
         None => distributed::init(strict, backend),
     })
     .map(Group)
@@ -88,7 +95,8 @@ fn init(py: Python<'_>, strict: bool, backend: &str, all_gather_factory: Option<
 fn side_channel(factory: &Py<PyAny>, rank: usize, size: usize) -> unipool::Result<SideChannel<'static>> {
     let gather = Python::attach(|py| factory.call1(py, (rank, size))).map_err(Error::external)?;
     Ok(Box::new(move |bytes| {
-        Python::attach(|py| gather.call1(py, (PyBytes::new(py, bytes), bytes.len()))?.extract(py)).map_err(Error::external)
+        Python::attach(|py| gather.call1(py, (PyBytes::new(py, bytes), bytes.len()))?.extract(py))
+            .map_err(Error::external)
     }))
 }
 
@@ -105,7 +113,9 @@ fn or_world(py: Python<'_>, group: Option<Group>) -> Outcome<distributed::Group>
 /// Whatever an array can be made from: programs also share numbers and bytes.
 struct Message(Array);
 
-argument!(Message, |object| Ok(Self(as_array(object).map_or_else(|| convert(object, None, Some(true)), Ok)?)));
+argument!(Message, |object| Ok(Self(
+    as_array(object).map_or_else(|| convert(object, None, Some(true)), Ok)?
+)));
 
 struct Rank(usize);
 

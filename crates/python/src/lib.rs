@@ -12,6 +12,7 @@ mod fast;
 mod fft;
 mod files;
 mod interpreter;
+mod kernels;
 mod linalg;
 mod ops;
 mod pool;
@@ -94,3 +95,8 @@ fn _unipool(module: &Bound<'_, PyModule>) -> PyResult<()> {
     }
     Ok(())
 }
+
+/// Graph nodes and jobs are small, short-lived and often freed by another thread, which glibc is slow at.
+#[cfg(target_os = "linux")]
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;

@@ -69,7 +69,8 @@ fn gather(job: Event, input: Option<&Argument>, output: &Argument) -> Result<Tra
     }
     let mut blocks = Vec::new();
     let mut locate = |argument: Option<&Argument>, writes: bool| -> Result<usize> {
-        let Some(Argument { storage, dtype, layout }) = argument.filter(|argument| argument.layout.size() > 0)
+        let Some(Argument { storage, dtype, layout }) =
+            argument.filter(|argument| argument.layout.size() > 0)
         else {
             return Ok(NonNull::<u64>::dangling().addr().get());
         };

@@ -7,7 +7,8 @@ fn main() -> Result<()> {
     let world = distributed::init(false, Backend::Any)?;
     let own = (world.rank() + 1) as f32 / world.size() as f32;
     let x = Array::from_slice(&[own, -own], &[2])?;
-    let gradient = transforms::grad(|slope: &Array| ops::mean(&ops::square(&(slope * &x - &x * 3.0))?, .., false));
+    let gradient =
+        transforms::grad(|slope: &Array| ops::mean(&ops::square(&(slope * &x - &x * 3.0))?, .., false));
     let mut slope = Array::from_slice(&[0.0f32], &[])?;
     for _ in 0..50 {
         let total = distributed::all_sum(&gradient(&slope)?, world)?;

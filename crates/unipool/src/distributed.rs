@@ -71,7 +71,10 @@ impl Group {
     /// In a group of one, the result is the input.
     pub(crate) fn apply(self, op: CollectiveOp, inputs: &[&Array]) -> Result<Array> {
         let Some(group) = self.0 else { return Ok(inputs[0].clone()) };
-        Array::apply(Primitive::Collective(Collective { op, group: group.number(), size: group.size() }), inputs)
+        Array::apply(
+            Primitive::Collective(Collective { op, group: group.number(), size: group.size() }),
+            inputs,
+        )
     }
 
     fn check_peer(self, op: &str, peer: usize) -> Result<()> {

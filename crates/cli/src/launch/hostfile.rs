@@ -64,7 +64,9 @@ impl Host {
     }
 
     fn parse(entry: &Value) -> Outcome<Self> {
-        let fields = entry.as_object().ok_or_else(|| format!("{entry} is not like {{\"ssh\": \"name\", \"ips\": [...]}}."))?;
+        let fields = entry
+            .as_object()
+            .ok_or_else(|| format!("{entry} is not like {{\"ssh\": \"name\", \"ips\": [...]}}."))?;
         let mut host = match fields.get("ssh") {
             Some(Value::String(name)) => Self::named(name.trim())?,
             Some(other) => return Err(format!("\"ssh\" is {other}, not the name of a host.")),
@@ -72,13 +74,20 @@ impl Host {
         };
         let read_ip = |ip: &Value| ip.as_str()?.trim().parse().ok();
         host.ips = list(fields, "ips", "an IP address without a port", read_ip)?;
-        host.rdma = list(fields, "rdma", "null or the name of a device", |entry| Devices::names(entry).map(|_| entry.clone()))?;
+        host.rdma = list(fields, "rdma", "null or the name of a device", |entry| {
+            Devices::names(entry).map(|_| entry.clone())
+        })?;
         Ok(host)
     }
 }
 
 /// The items of a field that may be missing.
-fn list<T>(fields: &Map<String, Value>, name: &str, expected: &str, read: impl Fn(&Value) -> Option<T>) -> Outcome<Vec<T>> {
+fn list<T>(
+    fields: &Map<String, Value>,
+    name: &str,
+    expected: &str,
+    read: impl Fn(&Value) -> Option<T>,
+) -> Outcome<Vec<T>> {
     let read = |item| read(item).ok_or_else(|| format!("{item} in \"{name}\" is not {expected}."));
     match fields.get(name) {
         None | Some(Value::Null) => Ok(Vec::new()),
@@ -94,41 +103,54 @@ fn unknown<'a>(object: &'a Value, known: &'a [&str]) -> impl Iterator<Item = &'a
 impl Hostfile {
     pub(super) fn of_names(names: &str, repeats: usize) -> Outcome<Self> {
         let names = names.split(',').flat_map(|name| std::iter::repeat_n(name.trim(), repeats));
-        let hosts = names.map(Host::named).collect::<Outcome<_>>().map_err(|cause| format!("--hosts: {cause}"))?;
+        let hosts =
+            names.map(Host::named).collect::<Outcome<_>>().map_err(|cause| format!("--hosts: {cause}"))?;
         Ok(Self { hosts, ..Self::default() })
     }
 
     pub(super) fn read(path: &Path) -> Outcome<Self> {
         let text = std::fs::read_to_string(path).map_err(|cause| cause.to_string());
-        let hostfile = text.and_then(|text| Self::parse(&text)).map_err(|cause| in_file(Some(path), &cause))?;
-        hostfile.unknown.iter().for_each(|field| super::streams::say(&in_file(Some(path), &format!("ignoring {field}."))));
+        let hostfile =
+            text.and_then(|text| Self::parse(&text)).map_err(|cause| in_file(Some(path), &cause))?;
+        hostfile
+            .unknown
+            .iter()
+            .for_each(|field| super::streams::say(&in_file(Some(path), &format!("ignoring {field}."))));
         Ok(hostfile)
     }
 
     pub(super) fn parse(text: &str) -> Outcome<Self> {
-        let whole = serde_json::from_str(text.trim_start_matches('\u{feff}')).map_err(|cause| format!("it is not JSON: {cause}."))?;
+        let whole = serde_json::from_str(text.trim_start_matches('\u{feff}'))
+            .map_err(|cause| format!("it is not JSON: {cause}."))?;
         let whole = if let Value::Array(_) = whole { json!({ "hosts": whole }) } else { whole };
         let parts = whole.as_object().zip(whole["hosts"].as_array().filter(|hosts| !hosts.is_empty()));
-        let (fields, entries) = parts.ok_or("it has no hosts: it must be a list of them, or have one under \"hosts\".")?;
+        let (fields, entries) =
+            parts.ok_or("it has no hosts: it must be a list of them, or have one under \"hosts\".")?;
         let read = |(rank, entry): (usize, &Value)| {
-            let name = entry["ssh"].as_str().map(|name| format!(" ({})", name.escape_debug())).unwrap_or_default();
+            let name =
+                entry["ssh"].as_str().map(|name| format!(" ({})", name.escape_debug())).unwrap_or_default();
             Host::parse(entry).map_err(|cause| format!("host {rank}{name}: {cause}"))
         };
         let backend = match &whole["backend"] {
             Value::Null => None,
             name if name == "" => None,
-            name => Some(
-                (name.as_str().and_then(|name| Backend::from_str(name.trim(), true).ok()))
-                    .ok_or_else(|| format!("\"backend\" is {name}, not ring, mpi, nccl, jaccl or jaccl-ring."))?,
-            ),
+            name => {
+                Some((name.as_str().and_then(|name| Backend::from_str(name.trim(), true).ok())).ok_or_else(
+                    || format!("\"backend\" is {name}, not ring, mpi, nccl, jaccl or jaccl-ring."),
+                )?)
+            }
         };
         let is_variable = |text: &&str| !text.is_empty() && !text.starts_with('=') && !text.contains('\0');
-        let of_host = |(rank, entry)| unknown(entry, &["ssh", "ips", "rdma"]).map(move |key| format!("{key:?} of host {rank}"));
+        let of_host = |(rank, entry)| {
+            unknown(entry, &["ssh", "ips", "rdma"]).map(move |key| format!("{key:?} of host {rank}"))
+        };
         let of_file = unknown(&whole, &["hosts", "backend", "envs"]).map(|key| format!("{key:?}"));
         Ok(Self {
             hosts: entries.iter().enumerate().map(read).collect::<Outcome<_>>()?,
             backend,
-            envs: list(fields, "envs", "NAME=VALUE", |item| item.as_str().filter(is_variable).map(str::to_owned))?,
+            envs: list(fields, "envs", "NAME=VALUE", |item| {
+                item.as_str().filter(is_variable).map(str::to_owned)
+            })?,
             unknown: of_file.chain(entries.iter().enumerate().flat_map(of_host)).collect(),
         })
     }
@@ -136,7 +158,10 @@ impl Hostfile {
     pub(super) fn to_json(&self) -> Value {
         let host = |host: &Host| json!({ "ssh": host.ssh, "ips": host.ips, "rdma": host.rdma });
         let backend = self.backend.and_then(|backend| backend.to_possible_value());
-        let (backend, hosts) = (backend.as_ref().map_or("", |value| value.get_name()), Vec::from_iter(self.hosts.iter().map(host)));
+        let (backend, hosts) = (
+            backend.as_ref().map_or("", |value| value.get_name()),
+            Vec::from_iter(self.hosts.iter().map(host)),
+        );
         json!({ "backend": backend, "envs": self.envs, "hosts": hosts })
     }
 

@@ -24,7 +24,8 @@ pub(super) const GRACE: Duration = Duration::from_secs(3);
 pub(super) fn catch_signals() -> Outcome<Arc<AtomicUsize>> {
     let caught = Arc::default();
     for signal in [SIGINT, SIGTERM, SIGHUP, SIGQUIT] {
-        signal_hook::flag::register_usize(signal, Arc::clone(&caught), signal as usize).map_err(|cause| cause.to_string())?;
+        signal_hook::flag::register_usize(signal, Arc::clone(&caught), signal as usize)
+            .map_err(|cause| cause.to_string())?;
     }
     Ok(caught)
 }
@@ -43,7 +44,8 @@ pub(super) fn cannot_start(command: &Command, cause: &io::Error) -> i32 {
 pub(crate) fn keep(python: Option<Python>) -> Outcome<i32> {
     let stop = catch_signals()?;
     let task = read_frame(&mut io::stdin()).map_err(|cause| format!("got no task: {cause}"))?;
-    let task: Task = serde_json::from_slice(&task).map_err(|cause| format!("got a task of another version: {cause}"))?;
+    let task: Task =
+        serde_json::from_slice(&task).map_err(|cause| format!("got a task of another version: {cause}"))?;
     let (mut command, mut files) = (task.prepare(python)?, Vec::new());
     for (name, text) in &task.files {
         let file = tempfile::Builder::new().prefix("unipool-").suffix(".json").tempfile();
@@ -97,7 +99,11 @@ mod orphans {
     }
 
     pub(super) fn end() {
-        let end = |&child: &Pid| kill_process(child, Signal::KILL).and_then(|()| waitpid(Some(child), WaitOptions::empty())).is_ok();
+        let end = |&child: &Pid| {
+            kill_process(child, Signal::KILL)
+                .and_then(|()| waitpid(Some(child), WaitOptions::empty()))
+                .is_ok()
+        };
         // Each round makes orphans of the next generation.
         while children().filter(end).count() > 0 {}
     }
@@ -106,7 +112,8 @@ mod orphans {
         std::fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(|entry| {
             let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
             let stat = std::fs::read(entry.path().join("stat")).ok()?;
-            let parent = String::from_utf8_lossy(&stat).rsplit_once(')')?.1.split_whitespace().nth(1)?.parse().ok()?;
+            let parent =
+                String::from_utf8_lossy(&stat).rsplit_once(')')?.1.split_whitespace().nth(1)?.parse().ok()?;
             (Pid::from_raw(parent) == Some(getpid())).then_some(pid)
         })
     }

@@ -18,8 +18,8 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
-pub use hostfile::check_hostfile;
 use hostfile::Hostfile;
+pub use hostfile::check_hostfile;
 pub(crate) use keeper::keep;
 pub(crate) use mpirun::run_rank;
 use supervise::Process;
@@ -151,7 +151,9 @@ fn in_python(python: &std::path::Path) -> Vec<OsString> {
 fn own_command(python: Option<&Python>) -> Outcome<Vec<OsString>> {
     match python {
         Some(python) => Ok(in_python(&python.executable)),
-        None => Ok(vec![std::env::current_exe().map_err(|cause| format!("cannot find its own file: {cause}"))?.into()]),
+        None => Ok(vec![
+            std::env::current_exe().map_err(|cause| format!("cannot find its own file: {cause}"))?.into(),
+        ]),
     }
 }
 

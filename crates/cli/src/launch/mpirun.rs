@@ -17,7 +17,12 @@ use super::{Options, Outcome, Python};
 const TASK: &str = "UNIPOOL_LAUNCH_TASK";
 
 /// The task that runs `mpirun`. `unipool` starts this command on the hosts.
-pub(super) fn task(options: &Options, hostfile: &Hostfile, mut rank: Task, unipool: &[OsString]) -> Outcome<Task> {
+pub(super) fn task(
+    options: &Options,
+    hostfile: &Hostfile,
+    mut rank: Task,
+    unipool: &[OsString],
+) -> Outcome<Task> {
     let mut ask = Command::new("mpirun");
     let version = ask.arg("--version").envs(rank.env.iter().cloned()).stdin(Stdio::null()).output();
     let version = version.map_err(|cause| format!("cannot run mpirun: {cause}"))?;
@@ -31,7 +36,8 @@ pub(super) fn task(options: &Options, hostfile: &Hostfile, mut rank: Task, unipo
         }
     }
     let hosts = Vec::from_iter(hosts.iter().map(|(name, slots)| format!("{name}:{slots}"))).join(",");
-    let (count, given) = (hostfile.hosts.len().to_string(), options.mpi_arg.iter().flat_map(|text| text.split_whitespace()));
+    let (count, given) =
+        (hostfile.hosts.len().to_string(), options.mpi_arg.iter().flat_map(|text| text.split_whitespace()));
     let mut arguments = vec!["mpirun", "-n", &count];
     // MPICH passes on every variable by itself.
     arguments.extend(if is_open_mpi { vec!["--host", &hosts, "-x", TASK] } else { vec!["-hosts", &hosts] });
@@ -44,7 +50,12 @@ pub(super) fn task(options: &Options, hostfile: &Hostfile, mut rank: Task, unipo
     }
     let mut env = rank.env.clone();
     env.push((TASK.into(), serde_json::to_string(&rank).expect("a task is plain data").into()));
-    let command = arguments.into_iter().map(OsString::from).chain(unipool.iter().cloned()).chain(["rank".into()]).collect();
+    let command = arguments
+        .into_iter()
+        .map(OsString::from)
+        .chain(unipool.iter().cloned())
+        .chain(["rank".into()])
+        .collect();
     Ok(Task { command, defaults, env, ..Task::default() })
 }
 
@@ -56,7 +67,8 @@ pub(crate) fn run_rank(python: Option<Python>) -> Outcome<i32> {
         Err(cause) => return Ok(cannot_start(&command, &cause)),
     };
     let outputs = forward_output(&mut rank);
-    let (status, ended) = (code(rank.wait().map_err(|cause| format!("lost its rank: {cause}"))?), Instant::now());
+    let (status, ended) =
+        (code(rank.wait().map_err(|cause| format!("lost its rank: {cause}"))?), Instant::now());
     // The rank's children may keep its output open, which must not hold back the news of a failure.
     while !outputs.iter().all(JoinHandle::is_finished) && (status == 0 || ended.elapsed() < GRACE) {
         std::thread::sleep(TICK);

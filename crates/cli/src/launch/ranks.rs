@@ -24,13 +24,24 @@ impl Ports {
     fn at(&mut self, ip: IpAddr) -> Outcome<SocketAddr> {
         if let Some(next) = &mut self.next {
             *next += 1;
-            return Ok(SocketAddr::new(ip, u16::try_from(*next - 1).map_err(|_| "the ports would go past 65535.")?));
+            return Ok(SocketAddr::new(
+                ip,
+                u16::try_from(*next - 1).map_err(|_| "the ports would go past 65535.")?,
+            ));
         }
         loop {
-            let address = SocketAddr::new(ip, FREE_PORTS.start + u16::from_le_bytes(random()?) % FREE_PORTS.len() as u16);
+            let address = SocketAddr::new(
+                ip,
+                FREE_PORTS.start + u16::from_le_bytes(random()?) % FREE_PORTS.len() as u16,
+            );
             match TcpListener::bind(address) {
                 Ok(listener) => self.held.push(listener),
-                Err(cause) if cause.kind() == std::io::ErrorKind::AddrInUse && self.held.len() < FREE_PORTS.len() / 2 => continue,
+                Err(cause)
+                    if cause.kind() == std::io::ErrorKind::AddrInUse
+                        && self.held.len() < FREE_PORTS.len() / 2 =>
+                {
+                    continue;
+                }
                 Err(cause) => return Err(format!("cannot listen at {ip}: {cause}")),
             }
             return Ok(address);
@@ -38,10 +49,18 @@ impl Ports {
     }
 }
 
-pub(super) fn tasks(backend: Backend, options: &Options, hostfile: &Hostfile, shared: &Task) -> Outcome<Vec<Task>> {
+pub(super) fn tasks(
+    backend: Backend,
+    options: &Options,
+    hostfile: &Hostfile,
+    shared: &Task,
+) -> Outcome<Vec<Task>> {
     let (hosts, mut shared) = (&hostfile.hosts, shared.clone());
     let first = options.nccl_port.filter(|_| backend == Backend::Nccl).or(options.starting_port);
-    let mut ports = Ports { next: first.or((!hostfile.is_local()).then_some(FIRST_PORT)).map(u32::from), held: Vec::new() };
+    let mut ports = Ports {
+        next: first.or((!hostfile.is_local()).then_some(FIRST_PORT)).map(u32::from),
+        held: Vec::new(),
+    };
     match backend {
         Backend::Ring => {
             let mut addresses = Vec::new();
@@ -85,7 +104,12 @@ pub(super) fn tasks(backend: Backend, options: &Options, hostfile: &Hostfile, sh
 /// The ranks of a host take its GPUs in turn: here, those that the launcher may see.
 fn gpu_of(hosts: &[Host], rank: usize) -> String {
     let host = &hosts[rank];
-    let place = hosts[..rank].iter().filter(|other| other.ssh == host.ssh || other.is_local() && host.is_local()).count();
+    let place = hosts[..rank]
+        .iter()
+        .filter(|other| other.ssh == host.ssh || other.is_local() && host.is_local())
+        .count();
     let visible = std::env::var("CUDA_VISIBLE_DEVICES").ok().filter(|_| host.is_local());
-    visible.and_then(|list| list.split(',').cycle().nth(place).map(str::to_owned)).unwrap_or_else(|| place.to_string())
+    visible
+        .and_then(|list| list.split(',').cycle().nth(place).map(str::to_owned))
+        .unwrap_or_else(|| place.to_string())
 }

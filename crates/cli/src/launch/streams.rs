@@ -4,8 +4,8 @@ use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
 use std::process::Child;
 use std::sync::Arc;
-use std::thread::JoinHandle;
 use std::sync::mpsc::{Sender, SyncSender};
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -51,7 +51,8 @@ pub(super) fn share_input(ranks: &[Sender<Input>]) {
             Err(cause) if cause.kind() == io::ErrorKind::Interrupted => continue,
             outcome => outcome.unwrap_or(0),
         };
-        let ((taken, was_taken), bytes) = (std::sync::mpsc::sync_channel(1), Arc::<[u8]>::from(&chunk[..length]));
+        let ((taken, was_taken), bytes) =
+            (std::sync::mpsc::sync_channel(1), Arc::<[u8]>::from(&chunk[..length]));
         ranks.iter().for_each(|rank| _ = rank.send((bytes.clone(), taken.clone())));
         drop(taken);
         if length == 0 || was_taken.recv().is_err() {
@@ -63,7 +64,10 @@ pub(super) fn share_input(ranks: &[Sender<Input>]) {
 /// Starts the threads that pass on a child's piped output and errors.
 pub(super) fn forward_output(child: &mut Child) -> [JoinHandle<()>; 2] {
     let (stdout, stderr) = child.stdout.take().zip(child.stderr.take()).expect("they are piped");
-    [std::thread::spawn(|| forward(stdout, io::stdout())), std::thread::spawn(|| forward(stderr, io::stderr()))]
+    [
+        std::thread::spawn(|| forward(stdout, io::stdout())),
+        std::thread::spawn(|| forward(stderr, io::stderr())),
+    ]
 }
 
 /// Passes on a rank's output in whole lines, so that those of several ranks do not mix. If `to` is closed,

@@ -36,7 +36,12 @@ pub(super) fn run(processes: Vec<Process>, verbose: bool) -> Outcome<i32> {
         }
         let (mut command, (input, received)) = (Command::new(&words[0]), channel());
         // In groups of their own, so that Ctrl-C reaches only the launcher, which stops them in good order.
-        command.args(&words[1..]).process_group(0).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        command
+            .args(&words[1..])
+            .process_group(0)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
         match command.spawn() {
             Ok(mut child) => {
                 outputs.extend(attend(&mut child, task, received, stopping.clone()));
@@ -67,14 +72,21 @@ pub(super) fn run(processes: Vec<Process>, verbose: bool) -> Outcome<i32> {
     stop(running.into_iter().map(|(_, child)| child).collect());
     // A slow reader gets all of a job's output, unless the user has lost patience.
     let began = Instant::now();
-    while !outputs.iter().all(JoinHandle::is_finished) && (signal.load(SeqCst) == 0 || began.elapsed() < GRACE) {
+    while !outputs.iter().all(JoinHandle::is_finished)
+        && (signal.load(SeqCst) == 0 || began.elapsed() < GRACE)
+    {
         std::thread::sleep(TICK);
     }
     Ok(failure.unwrap_or(0))
 }
 
 /// Starts the threads that serve a keeper's streams, and returns those of its output.
-fn attend(child: &mut Child, task: Task, input: Receiver<Input>, stopping: Arc<AtomicBool>) -> [JoinHandle<()>; 2] {
+fn attend(
+    child: &mut Child,
+    task: Task,
+    input: Receiver<Input>,
+    stopping: Arc<AtomicBool>,
+) -> [JoinHandle<()>; 2] {
     let mut stdin = child.stdin.take().expect("it is piped");
     // The end of this thread closes the keeper's input, which tells it to stop.
     std::thread::spawn(move || {

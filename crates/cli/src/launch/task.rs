@@ -40,9 +40,13 @@ impl Task {
     /// What all ranks have in common.
     pub(super) fn shared(options: &Options, hostfile: &Hostfile) -> Outcome<Self> {
         let mut env = vec![(SECRET.into(), hex(&random::<32>()?).into())];
-        for setting in hostfile.envs.iter().map(OsStr::new).chain(options.env.iter().map(OsString::as_os_str)) {
+        for setting in hostfile.envs.iter().map(OsStr::new).chain(options.env.iter().map(OsString::as_os_str))
+        {
             let mut parts = setting.as_bytes().splitn(2, |&byte| byte == b'=').map(OsStr::from_bytes);
-            let name = parts.next().filter(|name| !name.is_empty()).ok_or_else(|| format!("{setting:?} is not NAME=VALUE."))?;
+            let name = parts
+                .next()
+                .filter(|name| !name.is_empty())
+                .ok_or_else(|| format!("{setting:?} is not NAME=VALUE."))?;
             let value = parts.next().map(OsStr::to_owned).or_else(|| std::env::var_os(name));
             env.push((name.into(), value.ok_or_else(|| format!("{name:?} has no value, given or here."))?));
         }
@@ -90,11 +94,16 @@ impl Task {
         command.envs(self.defaults.iter().filter(|(name, _)| std::env::var_os(name).is_none()).cloned());
         command.envs(self.env.iter().cloned());
 
-        let is_python = Path::new(first).file_name().is_some_and(|name| name.as_bytes().starts_with(b"python"));
-        if let Some(alias) = own.map(|own| own.alias).or_else(|| self.find_alias(if is_python { first } else { &python })) {
+        let is_python =
+            Path::new(first).file_name().is_some_and(|name| name.as_bytes().starts_with(b"python"));
+        if let Some(alias) =
+            own.map(|own| own.alias).or_else(|| self.find_alias(if is_python { first } else { &python }))
+        {
             let given = self.env.iter().rfind(|(name, _)| name == "PYTHONPATH").map(|(_, path)| path.clone());
             let mut path = alias.into_os_string();
-            if let Some(rest) = given.or_else(|| std::env::var_os("PYTHONPATH")).filter(|rest| !rest.is_empty()) {
+            if let Some(rest) =
+                given.or_else(|| std::env::var_os("PYTHONPATH")).filter(|rest| !rest.is_empty())
+            {
                 path.extend([OsStr::new(":"), &rest]);
             }
             command.env("PYTHONPATH", path);
@@ -104,9 +113,11 @@ impl Task {
 
     /// The folder that makes `import mlx` resolve to unipool, if `python` has that.
     fn find_alias(&self, python: &OsStr) -> Option<PathBuf> {
-        const WHERE: &str = "import importlib.util as u; print(u.find_spec('unipool').submodule_search_locations[0])";
+        const WHERE: &str =
+            "import importlib.util as u; print(u.find_spec('unipool').submodule_search_locations[0])";
         let mut ask = Command::new(python);
-        let answer = ask.args(["-c", WHERE]).envs(self.env.iter().cloned()).stdin(Stdio::null()).output().ok()?;
+        let answer =
+            ask.args(["-c", WHERE]).envs(self.env.iter().cloned()).stdin(Stdio::null()).output().ok()?;
         let package = OsStr::from_bytes(answer.stdout.strip_suffix(b"\n")?);
         Some(Path::new(package).join("_alias")).filter(|alias| alias.is_dir())
     }

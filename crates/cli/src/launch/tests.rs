@@ -10,7 +10,8 @@ fn random_hostfile(rng: &mut Rng) -> Value {
     let size = rng.usize(1..6);
     let host = |rank| {
         let ips = ["10.0.0.1", "::1", "192.168.7.20"][..rng.usize(..=3)].to_vec();
-        let rdma = Vec::from_iter((0..size).map(|_| rng.choice([json!(null), json!("en2"), json!(["a", "b"])])));
+        let rdma =
+            Vec::from_iter((0..size).map(|_| rng.choice([json!(null), json!("en2"), json!(["a", "b"])])));
         json!({ "ssh": format!("{}node-{rank}", rng.choice(["", "me@"]).unwrap()), "ips": ips, "rdma": rdma })
     };
     let hosts = Vec::from_iter((0..size).map(host));
@@ -51,7 +52,8 @@ fn a_bad_entry_is_named() {
     ];
     for _ in 0..1000 {
         let mut file = random_hostfile(rng);
-        let (rank, (field, value)) = (rng.usize(..file["hosts"].as_array().unwrap().len()), rng.choice(&faults).unwrap());
+        let (rank, (field, value)) =
+            (rng.usize(..file["hosts"].as_array().unwrap().len()), rng.choice(&faults).unwrap());
         file["hosts"][rank][field] = value.clone();
         let cause = Hostfile::parse(&file.to_string()).unwrap_err();
         assert!(cause.starts_with(&format!("host {rank}")), "{cause}");
@@ -64,11 +66,13 @@ fn a_damaged_hostfile_is_refused_or_is_sound() {
     for _ in 0..10_000 {
         let mut text = Vec::from_iter(random_hostfile(rng).to_string().chars());
         for _ in 0..rng.usize(1..3) {
-            let (place, letter) = (rng.usize(..text.len()), rng.choice("[]{}\",:-0a é\0\n'$".chars().collect::<Vec<_>>()));
+            let (place, letter) =
+                (rng.usize(..text.len()), rng.choice("[]{}\",:-0a é\0\n'$".chars().collect::<Vec<_>>()));
             text.splice(place..place + rng.usize(..2), letter.filter(|_| rng.bool()));
         }
         let Ok(hostfile) = Hostfile::parse(&String::from_iter(text)) else { continue };
-        let is_plain = |name: &str| !name.starts_with('-') && !name.contains([' ', ',', '\'', '"', '$', '\0', '\n']);
+        let is_plain =
+            |name: &str| !name.starts_with('-') && !name.contains([' ', ',', '\'', '"', '$', '\0', '\n']);
         assert!(!hostfile.hosts.is_empty() && hostfile.hosts.iter().all(|host| is_plain(&host.ssh)));
         assert_eq!(Hostfile::parse(&hostfile.to_json().to_string()).unwrap().hosts, hostfile.hosts);
         accepted += 1;

@@ -12,7 +12,13 @@ use crate::wire::Action;
 const ROOM: usize = 2 << 20;
 
 /// One lane's flows for a trade with every other member, whose place `data` and `into` are told.
-fn trade(call: &Call, lane: usize, lanes: usize, data: impl Fn(usize) -> Span, into: impl Fn(usize) -> Span) -> Vec<Flow> {
+fn trade(
+    call: &Call,
+    lane: usize,
+    lanes: usize,
+    data: impl Fn(usize) -> Span,
+    into: impl Fn(usize) -> Span,
+) -> Vec<Flow> {
     let part = |span: Span| Some(span.part(lane, lanes, 1));
     call.others().map(|(place, rank)| Flow::trade(rank, part(data(place)), part(into(place)))).collect()
 }
@@ -29,10 +35,12 @@ pub(super) fn gather(call: &Call, lane: usize, lanes: usize) -> Vec<Flow> {
 pub(super) unsafe fn reduce(host: &mut Host, call: &Call) -> Result<()> {
     let (size, unit, scatters) = (call.size(), call.unit(), call.header.action == Action::SumScatter);
     let (lanes, slot) = (host.lanes_for(call.input.len), (ROOM / size).next_multiple_of(unit));
-    let (pieces, scratch) = (call.share(call.input, size - 1).len.div_ceil(slot).max(1), host.scratch(slot * size));
+    let (pieces, scratch) =
+        (call.share(call.input, size - 1).len.div_ceil(slot).max(1), host.scratch(slot * size));
     for piece in 0..pieces {
         let cut = |whole: Span, place| call.share(whole, place).part(piece, pieces, unit);
-        let total = if scatters { call.output.part(piece, pieces, unit) } else { cut(call.output, call.position) };
+        let total =
+            if scatters { call.output.part(piece, pieces, unit) } else { cut(call.output, call.position) };
         // The first to arrive lands where the total will be.
         let first = usize::from(call.position == 0);
         let landing = |place| match place {
@@ -48,7 +56,8 @@ pub(super) unsafe fn reduce(host: &mut Host, call: &Call) -> Result<()> {
                 fold(call.header.action, call.header.dtype, total, landing(place));
             }
             if !scatters {
-                let flows = (0..lanes).map(|lane| trade(call, lane, lanes, |_| total, |place| cut(call.output, place)));
+                let flows = (0..lanes)
+                    .map(|lane| trade(call, lane, lanes, |_| total, |place| cut(call.output, place)));
                 host.drive(call, flows.collect())?;
             }
         }

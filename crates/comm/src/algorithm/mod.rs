@@ -96,10 +96,14 @@ impl Host {
     /// Returns once all members are known to be in the same operation, without touching its operands.
     pub(crate) fn agree(&mut self, call: &Call) -> Result<()> {
         let is_sender = call.header.action == Action::Transfer && call.position == 0;
-        let senders = self.share_bytes(call, &[is_sender.into()])?.into_iter().filter(|&byte| byte != 0).count();
+        let senders =
+            self.share_bytes(call, &[is_sender.into()])?.into_iter().filter(|&byte| byte != 0).count();
         if call.header.action == Action::Transfer && senders != 1 {
-            let (what, [a, b]) = (if senders == 0 { "recv" } else { "send" }, [0, 1].map(|at| call.members[at]));
-            return Err(self.watch.fail(format!("The ranks disagree: rank {a} and rank {b} both run {what}.")));
+            let (what, [a, b]) =
+                (if senders == 0 { "recv" } else { "send" }, [0, 1].map(|at| call.members[at]));
+            return Err(self
+                .watch
+                .fail(format!("The ranks disagree: rank {a} and rank {b} both run {what}.")));
         }
         Ok(())
     }
@@ -127,7 +131,8 @@ impl Host {
     }
 
     unsafe fn transfer(&mut self, call: &Call) -> Result<()> {
-        let (lanes, is_sender) = (self.lanes_for(call.header.count as usize * call.unit()), call.position == 0);
+        let (lanes, is_sender) =
+            (self.lanes_for(call.header.count as usize * call.unit()), call.position == 0);
         let flow = |lane| {
             let part = if is_sender { call.input } else { call.output }.part(lane, lanes, 1);
             let peer = call.members[1 - call.position];
@@ -177,11 +182,16 @@ impl Host {
         for peer in flows.iter().flatten().flat_map(Flow::peers) {
             if !self.lanes[0].contains_key(&peer) {
                 let channels = self.transport.open(peer)?;
-                self.lanes.iter_mut().zip(channels).for_each(|(lane, channel)| _ = lane.insert(peer, channel));
+                self.lanes
+                    .iter_mut()
+                    .zip(channels)
+                    .for_each(|(lane, channel)| _ = lane.insert(peer, channel));
             }
         }
         let bytes: usize = (flows.iter().flatten())
-            .flat_map(|flow| flow.outgoing.iter().map(|out| out.data).chain(flow.incoming.iter().map(|into| into.into)))
+            .flat_map(|flow| {
+                flow.outgoing.iter().map(|out| out.data).chain(flow.incoming.iter().map(|into| into.into))
+            })
             .map(|span| span.len)
             .sum();
         let mut lanes: Vec<_> = self.lanes.iter_mut().zip(flows).collect();

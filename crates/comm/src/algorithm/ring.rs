@@ -89,7 +89,11 @@ fn circulate(call: &Call, direction: isize, index: usize, flows: usize, scratch:
                 (flow.incoming[before].into, before + 1, before + 1)
             };
             flow.outgoing.push(Outgoing { data, after: taken_in });
-            flow.incoming.push(Incoming { into, fold_with: (step < size - 1).then_some(own), after: passed_on });
+            flow.incoming.push(Incoming {
+                into,
+                fold_with: (step < size - 1).then_some(own),
+                after: passed_on,
+            });
         }
     }
     flow

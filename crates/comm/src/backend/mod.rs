@@ -53,7 +53,9 @@ impl FromStr for Backend {
 
     fn from_str(name: &str) -> Result<Self> {
         let known = NAMES.iter().find(|known| known.1 == name).map(|known| known.0);
-        known.ok_or_else(|| error!(Value, "[distributed] The backend is any, mpi, nccl, ring or jaccl, not {name:?}."))
+        known.ok_or_else(|| {
+            error!(Value, "[distributed] The backend is any, mpi, nccl, ring or jaccl, not {name:?}.")
+        })
     }
 }
 
@@ -117,7 +119,8 @@ pub fn init(
 ) -> Result<Option<&'static Group>> {
     type Outcomes = Vec<(Backend, Result<Option<&'static Group>>)>;
     // Reentrant, since a side channel or a signal handler may call this.
-    static OUTCOMES: ReentrantMutex<std::cell::RefCell<Outcomes>> = ReentrantMutex::new(std::cell::RefCell::new(Vec::new()));
+    static OUTCOMES: ReentrantMutex<std::cell::RefCell<Outcomes>> =
+        ReentrantMutex::new(std::cell::RefCell::new(Vec::new()));
     let outcomes = OUTCOMES.lock();
     let fits = |other: Backend| backend == Backend::Any || backend == other;
     if let Some((_, outcome)) = outcomes.borrow().iter().find(|known| fits(known.0)) {
@@ -141,7 +144,9 @@ pub fn init(
     unipool_runtime::ensure_not_forked()?;
     let host_stream = first_stream(false)?;
     let place = outcomes.borrow().len();
-    outcomes.borrow_mut().push((chosen, Err(error!(Runtime, "[distributed] An earlier init has not finished."))));
+    outcomes
+        .borrow_mut()
+        .push((chosen, Err(error!(Runtime, "[distributed] An earlier init has not finished."))));
     let connected = match chosen {
         #[cfg(feature = "cuda")]
         Backend::Nccl => nccl::connect(&|| first_stream(true)),

@@ -57,7 +57,9 @@ pub(super) fn connect(gpu_stream: &dyn Fn() -> Result<&'static Stream>) -> Resul
     if size == 1 {
         return Ok(None);
     }
-    let needs = |name| environment::required(name).map_err(|_| bad("MLX_WORLD_SIZE", format!("NCCL also needs {name}.")));
+    let needs = |name| {
+        environment::required(name).map_err(|_| bad("MLX_WORLD_SIZE", format!("NCCL also needs {name}.")))
+    };
     let coordinator = environment::address(&format!("{}:{}", needs("NCCL_HOST_IP")?, needs("NCCL_PORT")?));
     let coordinator = coordinator.map_err(|cause| bad("NCCL_HOST_IP", cause))?;
     let watch = Watch::new(environment::rank(size)?, size, environment::timeout()?);
@@ -72,10 +74,21 @@ pub(super) fn connect(gpu_stream: &dyn Fn() -> Result<&'static Stream>) -> Resul
     let stream = stream.map_err(|cause| watch.fail_here(&cause))?;
     let (communicators, in_call, in_flight, launched, tickets) = Default::default();
     let (first_aborted, position) = (AtomicU64::new(u64::MAX), watch.rank);
-    let nccl =
-        NCCL.get_or_init(|| Nccl { watch, stream, communicators, in_call, in_flight, launched, tickets, first_aborted });
+    let nccl = NCCL.get_or_init(|| Nccl {
+        watch,
+        stream,
+        communicators,
+        in_call,
+        in_flight,
+        launched,
+        tickets,
+        first_aborted,
+    });
     let (members, header) = (Vec::from_iter(0..size), Header::joining(1));
-    nccl.communicator(&mut host, &Call { header, members: &members, position, input: Span::EMPTY, output: Span::EMPTY })?;
+    nccl.communicator(
+        &mut host,
+        &Call { header, members: &members, position, input: Span::EMPTY, output: Span::EMPTY },
+    )?;
     let watchdog = std::thread::Builder::new().name("unipool-nccl".into()).spawn(|| nccl.guard());
     watchdog.map_err(|cause| nccl.watch.fail_here(&error!(Runtime, "no thread: {cause}")))?;
     // SAFETY: the handler is a plain function. It runs before CUDA's own, which were registered earlier.
@@ -87,7 +100,8 @@ pub(super) fn connect(gpu_stream: &dyn Fn() -> Result<&'static Stream>) -> Resul
 fn find_each_other(door: &Arc<Door>, coordinator: SocketAddr) -> Result<Vec<Vec<SocketAddr>>> {
     const RECORD: usize = 18;
     let mut meeting = Meeting::gather_at(door, coordinator)?;
-    let own = if door.watch.rank == 0 { coordinator } else { door.listen(SocketAddr::new(meeting.own_ip, 0))? };
+    let own =
+        if door.watch.rank == 0 { coordinator } else { door.listen(SocketAddr::new(meeting.own_ip, 0))? };
     let ip = match own.ip() {
         IpAddr::V4(ip) => ip.to_ipv6_mapped(),
         IpAddr::V6(ip) => ip,
@@ -115,32 +129,52 @@ extern "C" fn at_exit() {
 
 impl Nccl {
     /// Queues an operation that NCCL supports. A failure has stopped the job.
-    pub(crate) fn launch(&'static self, host: &mut Host, call: &Call, op: &CollectiveOp, transit: &Transit) -> Result<Verdict> {
+    pub(crate) fn launch(
+        &'static self,
+        host: &mut Host,
+        call: &Call,
+        op: &CollectiveOp,
+        transit: &Transit,
+    ) -> Result<Verdict> {
         host.agree(call)?;
         if call.header.count == 0 {
             return Ok(Box::new(|| Ok(())));
         }
         // Only two members take part in a transfer, so it cannot make a communicator for their group.
-        let (everyone, peer) = (Vec::from_iter(0..self.watch.size), call.others().next().expect("there are two").1);
+        let (everyone, peer) =
+            (Vec::from_iter(0..self.watch.size), call.others().next().expect("there are two").1);
         let (communicator, op) = match op {
             CollectiveOp::Send(_) => (Call { members: &everyone, ..*call }, CollectiveOp::Send(peer)),
-            CollectiveOp::Receive(..) => (Call { members: &everyone, ..*call }, CollectiveOp::Receive(peer, None)),
+            CollectiveOp::Receive(..) => {
+                (Call { members: &everyone, ..*call }, CollectiveOp::Receive(peer, None))
+            }
             _ => (*call, op.clone()),
         };
         let communicator = self.communicator(host, &communicator)?;
-        let count = call.header.count as usize / if call.header.action == Action::SumScatter { call.size() } else { 1 };
-        let (ticket, peers) = (self.tickets.fetch_add(1, SeqCst), call.others().map(|other| Awaited::rank(other.1)));
-        self.in_flight.lock().push_back(Launched { ticket, header: call.header, peers: peers.collect(), end: None });
+        let count = call.header.count as usize
+            / if call.header.action == Action::SumScatter { call.size() } else { 1 };
+        let (ticket, peers) =
+            (self.tickets.fetch_add(1, SeqCst), call.others().map(|other| Awaited::rank(other.1)));
+        self.in_flight.lock().push_back(Launched {
+            ticket,
+            header: call.header,
+            peers: peers.collect(),
+            end: None,
+        });
         self.launched.notify_one();
 
         let (mut queue, _in_call) = (transit.queue(), self.in_call.lock());
         self.watch.health()?;
         let stream = queue.cuda_stream().expect("the GPU runs on CUDA");
         // SAFETY: communicators are closed only after a failure, and the pool keeps the operands.
-        let queued = unsafe { communicator.launch(&op, call.header.dtype, count, [transit.input, transit.output], stream) };
+        let queued = unsafe {
+            communicator.launch(&op, call.header.dtype, count, [transit.input, transit.output], stream)
+        };
         let end = queued.and_then(|()| queue.fence()).map_err(|cause| self.watch.fail_here(&cause))?;
         self.in_flight.lock().back_mut().into_iter().for_each(|launched| launched.end = Some(end.clone()));
-        Ok(Box::new(move || if ticket < self.first_aborted.load(SeqCst) { Ok(()) } else { self.watch.health() }))
+        Ok(Box::new(
+            move || if ticket < self.first_aborted.load(SeqCst) { Ok(()) } else { self.watch.health() },
+        ))
     }
 
     /// The communicator of the call's members, which all of them make at their first operation.
@@ -151,8 +185,10 @@ impl Nccl {
         let (position, size, here) = (call.position, call.size(), |cause| self.watch.fail_here(&cause));
         let own = if position == 0 { UniqueId::new().map_err(here)? } else { UniqueId([0; 128]) };
         let id = UniqueId(Fields(&host.share_bytes(call, &own.0)?).take());
-        let (mut wait, peers) = (Wait::new(&self.watch), Vec::from_iter(call.others().map(|other| Awaited::rank(other.1))));
-        let joined = bounded(move || Communicator::join(id, position, size), || wait.check(&peers, &"to join NCCL"));
+        let (mut wait, peers) =
+            (Wait::new(&self.watch), Vec::from_iter(call.others().map(|other| Awaited::rank(other.1))));
+        let joined =
+            bounded(move || Communicator::join(id, position, size), || wait.check(&peers, &"to join NCCL"));
         let communicator = joined.inspect_err(|cause| _ = self.watch.fail_here(cause))?;
         self.communicators.lock().insert(call.members.to_vec(), communicator);
         Ok(communicator)
@@ -190,7 +226,9 @@ impl Nccl {
         drop(communicators);
         // NCCL's own report names no rank, so the watch gets the time to find one.
         wait.check(&oldest.peers, &format_args!("in {}", oldest.header))?;
-        health.or_else(|cause| if wait.elapsed() < CALL_LIMIT { Ok(()) } else { Err(self.watch.fail_here(&cause)) })
+        health.or_else(
+            |cause| if wait.elapsed() < CALL_LIMIT { Ok(()) } else { Err(self.watch.fail_here(&cause)) },
+        )
     }
 
     fn close(&self, gently: bool) {

@@ -40,7 +40,9 @@ impl Door {
             std::thread::Builder::new().name("unipool-door".into()).spawn(move || door.serve(&listener))?;
             io::Result::Ok(address)
         };
-        start().map_err(|cause| self.watch.fail(format!("On rank {}: cannot listen on {address}: {cause}.", self.watch.rank)))
+        start().map_err(|cause| {
+            self.watch.fail(format!("On rank {}: cannot listen on {address}: {cause}.", self.watch.rank))
+        })
     }
 
     fn serve(self: Arc<Self>, listener: &TcpListener) {
@@ -67,7 +69,8 @@ impl Door {
         let Watch { rank, size, .. } = *self.watch;
         let is_expected = |Hello { from, to, purpose }| {
             let mut arrivals = self.arrivals.lock();
-            let is_new = to == rank && from < size && from != rank && !arrivals.contains_key(&(from, purpose));
+            let is_new =
+                to == rank && from < size && from != rank && !arrivals.contains_key(&(from, purpose));
             is_new && arrivals.insert((from, purpose), None).is_none()
         };
         let Some(Hello { from, purpose, .. }) = examine(&mut &*stream, &self.key, is_expected)? else {
@@ -90,7 +93,10 @@ impl Door {
             let is_missing = |peer: &usize| !matches!(arrivals.get(&(*peer, purpose)), Some(Some(_)));
             let missing: Vec<_> = peers.iter().copied().filter(is_missing).map(Awaited::rank).collect();
             if missing.is_empty() {
-                return Ok(peers.iter().filter_map(|&peer| arrivals.get_mut(&(peer, purpose))?.take()).collect());
+                return Ok(peers
+                    .iter()
+                    .filter_map(|&peer| arrivals.get_mut(&(peer, purpose))?.take())
+                    .collect());
             }
             self.arrived.wait_for(&mut arrivals, TICK);
             drop(arrivals);
@@ -117,7 +123,9 @@ impl Door {
                         watch.rank
                     )));
                 }
-                Err(cause) => wait.check(&[Awaited::rank(peer)], &format_args!("to answer at {address} ({cause})"))?,
+                Err(cause) => {
+                    wait.check(&[Awaited::rank(peer)], &format_args!("to answer at {address} ({cause})"))?
+                }
             }
             std::thread::sleep((wait.elapsed() / 8).clamp(TICK / 4, 5 * TICK));
         }

@@ -10,7 +10,8 @@ use super::{Batched, Call, Derivatives, Rules, for_each_wanted, sum_of_terms};
 use crate::Array;
 use crate::distributed::{Group, all_gather, all_sum, recv_like, send};
 use crate::ops::{
-    add, astype, depends, divide, equal, expand_dims, maximum, multiply, narrow, reshape_to, select, swapaxes, zeros_like,
+    add, astype, depends, divide, equal, expand_dims, maximum, multiply, narrow, reshape_to, select,
+    swapaxes, zeros_like,
 };
 
 /// This member's share in a maximum or minimum: nothing, all, or a part where several tie.
@@ -25,7 +26,9 @@ impl Rules for Collective {
         let group = Group::of(self);
         sum_of_terms(tangents, |_, tangent| {
             match self.op {
-                CollectiveOp::Reduce(ReduceOp::Max | ReduceOp::Min) => all_sum(&multiply(tangent, share(call, group)?)?, group),
+                CollectiveOp::Reduce(ReduceOp::Max | ReduceOp::Min) => {
+                    all_sum(&multiply(tangent, share(call, group)?)?, group)
+                }
                 _ => group.apply(self.op.clone(), &[tangent]),
             }
             .map(Some)

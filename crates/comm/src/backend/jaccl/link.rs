@@ -10,7 +10,8 @@ use std::io;
 use unipool_ir::{Result, error};
 
 use super::verbs::{
-    Attributes, Completion, Context, Gid, Opaque, Port, QueuePair, QueuePairOptions, Route, Segment, Verbs, WorkRequest,
+    Attributes, Completion, Context, Gid, Opaque, Port, QueuePair, QueuePairOptions, Route, Segment, Verbs,
+    WorkRequest,
 };
 use crate::channel::{Channel, Span};
 use crate::environment;
@@ -55,11 +56,14 @@ impl Adapter {
         let context = unsafe {
             let list = made((verbs.ibv_get_device_list)(&mut count), "list its devices")?;
             let devices = std::slice::from_raw_parts(list, count as usize);
-            let name_of = |&device| CStr::from_ptr((verbs.ibv_get_device_name)(device)).to_string_lossy().into_owned();
+            let name_of =
+                |&device| CStr::from_ptr((verbs.ibv_get_device_name)(device)).to_string_lossy().into_owned();
             let names: Vec<String> = devices.iter().map(name_of).collect();
-            let context = names.iter().position(|known| known == name).map(|at| (verbs.ibv_open_device)(devices[at]));
+            let context =
+                names.iter().position(|known| known == name).map(|at| (verbs.ibv_open_device)(devices[at]));
             (verbs.ibv_free_device_list)(list);
-            let context = context.ok_or_else(|| error!(Runtime, "There is no RDMA device {name:?}, only {names:?}."))?;
+            let context = context
+                .ok_or_else(|| error!(Runtime, "There is no RDMA device {name:?}, only {names:?}."))?;
             made(context, &format!("open {name}"))?
         };
         const ACTIVE: c_int = 4;
@@ -70,7 +74,8 @@ impl Adapter {
         let query = |index: c_int| {
             let mut gid = Gid::default();
             // SAFETY: it writes one address.
-            (unsafe { (verbs.ibv_query_gid)(context, PORT, index, &mut gid) } == 0).then_some((index as u8, gid))
+            (unsafe { (verbs.ibv_query_gid)(context, PORT, index, &mut gid) } == 0)
+                .then_some((index as u8, gid))
         };
         let gid = choose_gid(&Vec::from_iter((0..port.gids.min(256)).filter_map(query)))?;
         // SAFETY: the context is open.
@@ -129,28 +134,63 @@ impl Link {
         const LOCAL_WRITE: c_int = 1;
         // SAFETY: the memory is never freed, and the adapter's objects are open.
         let (key, completions) = unsafe {
-            let region = made((verbs.ibv_reg_mr)(domain, memory.start, len, LOCAL_WRITE), "lock memory (see ulimit -l)")?;
-            ((*region).local_key, made((verbs.ibv_create_cq)(context, 2 * SLOTS as c_int, 0, 0, 0), "make a queue")?)
+            let region = made(
+                (verbs.ibv_reg_mr)(domain, memory.start, len, LOCAL_WRITE),
+                "lock memory (see ulimit -l)",
+            )?;
+            (
+                (*region).local_key,
+                made((verbs.ibv_create_cq)(context, 2 * SLOTS as c_int, 0, 0, 0), "make a queue")?,
+            )
         };
         let create = |kind| {
-            let (send_queue, receive_queue, capacity) = (completions, completions, [SLOTS as u32, SLOTS as u32, 1, 1, 0]);
-            let mut options =
-                QueuePairOptions { context: 0, send_queue, receive_queue, shared_queue: 0, capacity, kind, signal_all: 1 };
+            let (send_queue, receive_queue, capacity) =
+                (completions, completions, [SLOTS as u32, SLOTS as u32, 1, 1, 0]);
+            let mut options = QueuePairOptions {
+                context: 0,
+                send_queue,
+                receive_queue,
+                shared_queue: 0,
+                capacity,
+                kind,
+                signal_all: 1,
+            };
             // SAFETY: the options name open objects.
-            made(unsafe { (verbs.ibv_create_qp)(domain, &mut options) }, "make a queue pair").map(|pair| (pair, kind))
+            made(unsafe { (verbs.ibv_create_qp)(domain, &mut options) }, "make a queue pair")
+                .map(|pair| (pair, kind))
         };
-        let (pair, kind) = match environment::text("UNIPOOL_RDMA_UNRELIABLE").is_some_and(|value| value != "0") {
-            true => create(UNRELIABLE),
-            false => create(RELIABLE).or_else(|_| create(UNRELIABLE)),
-        }?;
+        let (pair, kind) =
+            match environment::text("UNIPOOL_RDMA_UNRELIABLE").is_some_and(|value| value != "0") {
+                true => create(UNRELIABLE),
+                false => create(RELIABLE).or_else(|_| create(UNRELIABLE)),
+            }?;
         let (posted, completed, data_posted, arrived, owed, unread, broken) = Default::default();
         let credits = CREDITS;
         let link = Self {
-            adapter, completions, pair, kind, memory, key, posted, completed, data_posted, arrived, credits, owed, unread, broken,
+            adapter,
+            completions,
+            pair,
+            kind,
+            memory,
+            key,
+            posted,
+            completed,
+            data_posted,
+            arrived,
+            credits,
+            owed,
+            unread,
+            broken,
         };
         const ACCESS_PARTITION_AND_PORT: c_int = 8 | 16 | 32;
-        link.advance(Attributes { state: 1, port: PORT, ..Attributes::default() }, ACCESS_PARTITION_AND_PORT, 0)?;
-        (SLOTS..2 * SLOTS).try_for_each(|slot| link.post(slot, link.slot(slot))).map_err(|_| failed("expect messages"))?;
+        link.advance(
+            Attributes { state: 1, port: PORT, ..Attributes::default() },
+            ACCESS_PARTITION_AND_PORT,
+            0,
+        )?;
+        (SLOTS..2 * SLOTS)
+            .try_for_each(|slot| link.post(slot, link.slot(slot)))
+            .map_err(|_| failed("expect messages"))?;
         Ok(link)
     }
 
@@ -159,28 +199,40 @@ impl Link {
         let Adapter { gid, lid, mtu, .. } = self.adapter;
         // SAFETY: the queue pair is open.
         let number = unsafe { (*self.pair).number };
-        record(&[&gid.1.0, &number.to_le_bytes(), &lid.to_le_bytes(), &[mtu as u8, self.kind as u8], &(self.memory.len as u32).to_le_bytes()])
+        record(&[
+            &gid.1.0,
+            &number.to_le_bytes(),
+            &lid.to_le_bytes(),
+            &[mtu as u8, self.kind as u8],
+            &(self.memory.len as u32).to_le_bytes(),
+        ])
     }
 
     /// Aims it at the other end. It may send once that has done the same.
     pub(super) fn connect(&self, address: &[u8]) -> Result<()> {
         let mut fields = Fields(address);
-        let (gid, peer_number, lid) = (Gid(fields.take()), fields.number(), u16::from_le_bytes(fields.take()));
+        let (gid, peer_number, lid) =
+            (Gid(fields.take()), fields.number(), u16::from_le_bytes(fields.take()));
         let ([mtu, kind], bytes) = (fields.take(), fields.number());
         if c_int::from(kind) != self.kind || bytes as usize != self.memory.len {
-            return Err(error!(Runtime, "The two ends of a link differ: compare their devices and UNIPOOL_RDMA_UNRELIABLE."));
+            return Err(error!(
+                Runtime,
+                "The two ends of a link differ: compare their devices and UNIPOOL_RDMA_UNRELIABLE."
+            ));
         }
         let (own_gid, is_global) = (self.adapter.gid.0, u8::from(gid != Gid::default()));
         let route = Route { gid, own_gid, hop_limit: 64, lid, is_global, port: PORT, ..Route::default() };
         let mtu = self.adapter.mtu.min(mtu.into());
         const ROUTE_MTU_SEQUENCE_AND_PEER: c_int = 128 | 256 | 4096 | 1 << 20;
         const NOT_READY_TIMER_AND_READS: c_int = 1 << 15 | 1 << 17;
-        let receiving = Attributes { state: 2, mtu, peer_number, route, not_ready_timer: 12, ..Attributes::default() };
+        let receiving =
+            Attributes { state: 2, mtu, peer_number, route, not_ready_timer: 12, ..Attributes::default() };
         self.advance(receiving, ROUTE_MTU_SEQUENCE_AND_PEER, NOT_READY_TIMER_AND_READS)?;
         const SEQUENCE: c_int = 1 << 16;
         const TIMEOUT_RETRIES_AND_READS: c_int = 512 | 1024 | 2048 | 8192;
         // Seven tries of a second each.
-        let sending = Attributes { state: 3, timeout: 18, retries: 7, not_ready_retries: 7, ..Attributes::default() };
+        let sending =
+            Attributes { state: 3, timeout: 18, retries: 7, not_ready_retries: 7, ..Attributes::default() };
         self.advance(sending, SEQUENCE, TIMEOUT_RETRIES_AND_READS)
     }
 
@@ -202,13 +254,23 @@ impl Link {
     /// Hands `bytes` of a slot to the adapter, to be sent or written.
     fn post(&self, slot: usize, bytes: Span) -> io::Result<()> {
         const SEND: c_int = 2;
-        let segment = Segment { address: bytes.start.expose_provenance() as u64, bytes: bytes.len as u32, local_key: self.key };
-        let (id, segments) = (if slot < SLOTS { SENT } else { slot as u64 }, (&raw const segment).expose_provenance());
-        let mut request = WorkRequest { id, segments, segment_count: 1, opcode: SEND, ..WorkRequest::default() };
+        let segment = Segment {
+            address: bytes.start.expose_provenance() as u64,
+            bytes: bytes.len as u32,
+            local_key: self.key,
+        };
+        let (id, segments) =
+            (if slot < SLOTS { SENT } else { slot as u64 }, (&raw const segment).expose_provenance());
+        let mut request =
+            WorkRequest { id, segments, segment_count: 1, opcode: SEND, ..WorkRequest::default() };
         // SAFETY: the bytes are registered, and are left alone until the request has completed.
         let status = unsafe {
             let context = &*self.adapter.context;
-            (if slot < SLOTS { context.post_send } else { context.post_recv })(self.pair, &mut request, &mut std::ptr::null_mut())
+            (if slot < SLOTS { context.post_send } else { context.post_recv })(
+                self.pair,
+                &mut request,
+                &mut std::ptr::null_mut(),
+            )
         };
         if status == 0 { Ok(()) } else { Err(io::Error::from_raw_os_error(status.abs())) }
     }
@@ -244,7 +306,9 @@ impl Link {
     fn poll(&mut self) {
         let mut completions = [Completion::default(); 2 * SLOTS];
         // SAFETY: it writes at most that many.
-        let count = unsafe { ((*self.adapter.context).poll_cq)(self.completions, 2 * SLOTS as c_int, completions.as_mut_ptr()) };
+        let count = unsafe {
+            ((*self.adapter.context).poll_cq)(self.completions, 2 * SLOTS as c_int, completions.as_mut_ptr())
+        };
         self.note(if count < 0 { Err(io::Error::other("RDMA cannot poll its queue")) } else { Ok(()) });
         for completion in &completions[..count.max(0) as usize] {
             let outcome = self.complete(completion);
@@ -272,7 +336,8 @@ impl Link {
         if fields.number() != self.arrived || (bytes as usize) < PREFIX {
             return Err(io::Error::other("the link dropped a message"));
         }
-        (self.arrived, self.credits) = (self.arrived.wrapping_add(1), self.credits.saturating_add(fields.number()));
+        (self.arrived, self.credits) =
+            (self.arrived.wrapping_add(1), self.credits.saturating_add(fields.number()));
         match self.slot(slot).slice(0, bytes as usize).after(PREFIX) {
             data if data.len > 0 => self.unread.push_back((slot, data)),
             _ => self.post(slot, self.slot(slot))?,

@@ -34,7 +34,8 @@ pub(super) fn is_available() -> bool {
 
 pub(super) fn connect(side_channel: Option<SideChannelFactory>) -> Result<Option<Connected>> {
     let is_ring = environment::text("MLX_JACCL_RING").is_some_and(|value| value != "0");
-    let devices = Devices::read(&environment::json(DEVICES)?, is_ring).map_err(|cause| bad(DEVICES, cause))?;
+    let devices =
+        Devices::read(&environment::json(DEVICES)?, is_ring).map_err(|cause| bad(DEVICES, cause))?;
     let (rank, size, lanes) = (environment::rank(devices.size())?, devices.size(), devices.lanes());
     if size == 1 {
         return Ok(None);
@@ -43,7 +44,8 @@ pub(super) fn connect(side_channel: Option<SideChannelFactory>) -> Result<Option
     let mut share: SideChannel = match side_channel {
         Some(factory) => factory(rank, size)?,
         None => {
-            let coordinator = environment::address(&environment::required(COORDINATOR)?).map_err(|cause| bad(COORDINATOR, cause))?;
+            let coordinator = environment::address(&environment::required(COORDINATOR)?)
+                .map_err(|cause| bad(COORDINATOR, cause))?;
             let key = environment::key(&format!("jaccl {size} {is_ring} {}", coordinator.port()));
             let mut meeting = Meeting::gather_at(&Door::new(watch.clone(), key), coordinator)?;
             Box::new(move |bytes| meeting.share(bytes))
@@ -51,18 +53,30 @@ pub(super) fn connect(side_channel: Option<SideChannelFactory>) -> Result<Option
     };
     let mut share = |bytes: &[u8]| match share(bytes)? {
         all if all.len() == bytes.len() * size => Ok(all),
-        all => Err(error!(Runtime, "[distributed] The side channel gave {} bytes for {size} times {}.", all.len(), bytes.len())),
+        all => Err(error!(
+            Runtime,
+            "[distributed] The side channel gave {} bytes for {size} times {}.",
+            all.len(),
+            bytes.len()
+        )),
     };
 
     let links = make_links(&devices, rank).map_err(|cause| watch.fail_here(&cause))?;
     let place = |peer: usize, lane: usize| (peer * lanes + lane) * Link::ADDRESS;
-    let each = || links.iter().flat_map(|(&peer, links)| links.iter().enumerate().map(move |(lane, link)| (peer, lane, link)));
+    let each = || {
+        links
+            .iter()
+            .flat_map(|(&peer, links)| links.iter().enumerate().map(move |(lane, link)| (peer, lane, link)))
+    };
     let mut own = vec![0; place(size, 0)];
-    each().for_each(|(peer, lane, link)| own[place(peer, lane)..][..Link::ADDRESS].copy_from_slice(&link.address()));
+    each().for_each(|(peer, lane, link)| {
+        own[place(peer, lane)..][..Link::ADDRESS].copy_from_slice(&link.address())
+    });
     let all = share(&own)?;
     for (peer, lane, link) in each() {
         let outcome = link.connect(&all[peer * own.len() + place(rank, lane)..]);
-        outcome.map_err(|cause| watch.fail(format!("On the link from rank {rank} to rank {peer}: {cause}")))?;
+        outcome
+            .map_err(|cause| watch.fail(format!("On the link from rank {rank} to rank {peer}: {cause}")))?;
     }
     // No rank sends before all can receive.
     share(&[0])?;
@@ -79,7 +93,10 @@ fn make_links(devices: &Devices, rank: usize) -> Result<HashMap<usize, Vec<Link>
         let name = devices.name(rank, peer, lane);
         Link::new(adapters.entry(name).or_insert_with(|| Adapter::open(name)).clone()?, bytes)
     };
-    devices.peers(rank).map(|peer| Ok((peer, (0..lanes).map(|lane| make(peer, lane)).collect::<Result<_>>()?))).collect()
+    devices
+        .peers(rank)
+        .map(|peer| Ok((peer, (0..lanes).map(|lane| make(peer, lane)).collect::<Result<_>>()?)))
+        .collect()
 }
 
 struct Fabric {
@@ -99,7 +116,14 @@ impl Transport for Fabric {
 
     fn open(&mut self, peer: usize) -> Result<Vec<Box<dyn Channel>>> {
         let rank = self.watch.rank;
-        let missing = || self.watch.fail(format!("This jaccl ring has no link between rank {rank} and rank {peer}."));
-        Ok(self.links.remove(&peer).ok_or_else(missing)?.into_iter().map(|link| Box::new(link) as _).collect())
+        let missing =
+            || self.watch.fail(format!("This jaccl ring has no link between rank {rank} and rank {peer}."));
+        Ok(self
+            .links
+            .remove(&peer)
+            .ok_or_else(missing)?
+            .into_iter()
+            .map(|link| Box::new(link) as _)
+            .collect())
     }
 }

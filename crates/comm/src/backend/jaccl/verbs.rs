@@ -160,7 +160,8 @@ impl Verbs {
     pub(super) fn get() -> Result<&'static Self> {
         const FILE: &str = if cfg!(target_os = "macos") { "librdma.dylib" } else { "libibverbs.so.1" };
         static VERBS: OnceLock<Result<Verbs>> = OnceLock::new();
-        let load = || Self::load(FILE).map_err(|cause| error!(Runtime, "{FILE} could not be loaded: {cause}."));
+        let load =
+            || Self::load(FILE).map_err(|cause| error!(Runtime, "{FILE} could not be loaded: {cause}."));
         VERBS.get_or_init(load).as_ref().map_err(Clone::clone)
     }
 }
@@ -168,9 +169,21 @@ impl Verbs {
 #[test]
 fn structures_lie_as_in_the_header() {
     use std::mem::offset_of;
-    assert_eq!([offset_of!(Context, poll_cq), offset_of!(Context, post_send), offset_of!(Context, post_recv)], [96, 208, 216]);
-    assert_eq!([offset_of!(Region, local_key), offset_of!(QueuePair, number), offset_of!(Port, lid)], [36, 52, 34]);
-    assert_eq!([size_of::<Completion>(), size_of::<WorkRequest>(), size_of::<QueuePairOptions>()], [48, 128, 64]);
+    assert_eq!(
+        [offset_of!(Context, poll_cq), offset_of!(Context, post_send), offset_of!(Context, post_recv)],
+        [96, 208, 216]
+    );
+    assert_eq!(
+        [offset_of!(Region, local_key), offset_of!(QueuePair, number), offset_of!(Port, lid)],
+        [36, 52, 34]
+    );
+    assert_eq!(
+        [size_of::<Completion>(), size_of::<WorkRequest>(), size_of::<QueuePairOptions>()],
+        [48, 128, 64]
+    );
     assert_eq!([offset_of!(Route, lid), offset_of!(Route, is_global), size_of::<Route>()], [24, 29, 32]);
-    assert_eq!([offset_of!(Attributes, route), offset_of!(Attributes, port), size_of::<Attributes>()], [56, 129, 144]);
+    assert_eq!(
+        [offset_of!(Attributes, route), offset_of!(Attributes, port), size_of::<Attributes>()],
+        [56, 129, 144]
+    );
 }

@@ -95,7 +95,8 @@ impl Mpi {
         };
         // pip, conda and Homebrew put it beside their mpirun, where the loader does not look.
         let path = std::env::var_os("PATH").unwrap_or_default();
-        let beside = std::env::split_paths(&path).filter(|bin| bin.is_absolute() && bin.join("mpirun").exists());
+        let beside =
+            std::env::split_paths(&path).filter(|bin| bin.is_absolute() && bin.join("mpirun").exists());
         let folders: Vec<PathBuf> = beside.map(|bin| bin.join("../lib")).collect();
         let mut causes = Vec::new();
         for name in &names {
@@ -107,7 +108,11 @@ impl Mpi {
                 }
             }
         }
-        Err(error!(Runtime, "[distributed] No MPI library could be loaded; MLX_MPI_LIBNAME names one. {}", causes.join(" ")))
+        Err(error!(
+            Runtime,
+            "[distributed] No MPI library could be loaded; MLX_MPI_LIBNAME names one. {}",
+            causes.join(" ")
+        ))
     }
 
     fn load(path: &std::path::Path) -> Result<Self, String> {
@@ -117,7 +122,8 @@ impl Mpi {
             None => format!("{file}: {cause}."),
         };
         // SAFETY: MPI libraries may be loaded at any time. Open MPI's plug-ins need its symbols to be global.
-        let library = unsafe { Library::open(Some(path.as_os_str()), RTLD_NOW | RTLD_GLOBAL) }.map_err(describe)?;
+        let library =
+            unsafe { Library::open(Some(path.as_os_str()), RTLD_NOW | RTLD_GLOBAL) }.map_err(describe)?;
         let library = std::mem::ManuallyDrop::new(library);
         // SAFETY: only the addresses of these symbols are used.
         let address = |name: &str| Some(unsafe { library.get::<*mut u8>(name) }.ok()?.addr());
@@ -125,7 +131,8 @@ impl Mpi {
             let (mut major, mut minor) = (0, 0);
             // SAFETY: it writes two integers, and may be called before MPI is initialised.
             unsafe {
-                let version = library.get::<unsafe extern "C" fn(*mut c_int, *mut c_int) -> c_int>("MPI_Abi_get_version");
+                let version = library
+                    .get::<unsafe extern "C" fn(*mut c_int, *mut c_int) -> c_int>("MPI_Abi_get_version");
                 version.is_ok_and(|version| version(&mut major, &mut minor) == 0) && major == 1
             }
         };
@@ -136,7 +143,17 @@ impl Mpi {
         };
         let [everyone, errors_return, sum, byte, floats @ ..] = constants;
         let functions = Functions::of(&library).map_err(describe)?;
-        Ok(Self { file, functions, everyone, errors_return, sum, byte, floats, serialized, usable: Mutex::new(true) })
+        Ok(Self {
+            file,
+            functions,
+            everyone,
+            errors_return,
+            sum,
+            byte,
+            floats,
+            serialized,
+            usable: Mutex::new(true),
+        })
     }
 
     /// MPI's type for summing `dtype`, and its size. Integers are left out: their overflow is undefined there.
@@ -151,7 +168,8 @@ impl Mpi {
     /// Makes one call, while no other thread does.
     pub(super) fn call(&self, call: impl FnOnce(&Functions) -> c_int) -> std::io::Result<()> {
         let usable = self.usable.lock();
-        let status = if *usable { call(&self.functions) } else { return Err(std::io::Error::other("MPI has ended")) };
+        let status =
+            if *usable { call(&self.functions) } else { return Err(std::io::Error::other("MPI has ended")) };
         if status == 0 {
             return Ok(());
         }

@@ -48,7 +48,8 @@ struct Session {
 pub(super) fn connect() -> Result<Option<Connected>> {
     let timeout = environment::timeout()?;
     let session = lifetime::begin(Mpi::get()?, timeout)?;
-    let launched = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE"].into_iter().find_map(|name| environment::number(name).ok());
+    let launched =
+        ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE"].into_iter().find_map(|name| environment::number(name).ok());
     if let Some(launched) = launched.filter(|&launched| launched != session.size) {
         return Err(error!(
             Runtime,
@@ -84,7 +85,9 @@ impl Session {
     unsafe fn receive(self, into: Span, from: c_int, tag: c_int) -> io::Result<Handle> {
         let (mut request, length) = (0, into.len as c_int);
         // SAFETY: the caller's promise.
-        self.mpi.call(|mpi| unsafe { (mpi.MPI_Irecv)(into.start, length, self.mpi.byte, from, tag, self.all, &mut request) })?;
+        self.mpi.call(|mpi| unsafe {
+            (mpi.MPI_Irecv)(into.start, length, self.mpi.byte, from, tag, self.all, &mut request)
+        })?;
         Ok(request)
     }
 }
@@ -97,7 +100,12 @@ struct Pair {
 }
 
 /// Starts a request for `bytes` unless there is one, and gives them back once it has ended.
-fn pursue(mpi: &Mpi, open: &mut Option<Handle>, bytes: usize, start: impl FnOnce() -> io::Result<Handle>) -> io::Result<usize> {
+fn pursue(
+    mpi: &Mpi,
+    open: &mut Option<Handle>,
+    bytes: usize,
+    start: impl FnOnce() -> io::Result<Handle>,
+) -> io::Result<usize> {
     let mut request = open.take().map_or_else(start, Ok)?;
     let ended = mpi.test(&mut request)?;
     *open = (!ended).then_some(request);
@@ -108,13 +116,17 @@ impl Channel for Pair {
     unsafe fn send(&mut self, head: Span, body: Span) -> io::Result<usize> {
         let data = if head.len > 0 { head } else { body.slice(0, body.len.min(MAX_MESSAGE)) };
         // SAFETY: the caller's promise.
-        pursue(self.session.mpi, &mut self.sending, data.len, || unsafe { self.session.send(data, self.peer, DATA) })
+        pursue(self.session.mpi, &mut self.sending, data.len, || unsafe {
+            self.session.send(data, self.peer, DATA)
+        })
     }
 
     unsafe fn receive(&mut self, into: Span) -> io::Result<usize> {
         let (into, from) = (into.slice(0, into.len.min(MAX_MESSAGE)), self.peer as c_int);
         // SAFETY: the caller's promise.
-        pursue(self.session.mpi, &mut self.receiving, into.len, || unsafe { self.session.receive(into, from, DATA) })
+        pursue(self.session.mpi, &mut self.receiving, into.len, || unsafe {
+            self.session.receive(into, from, DATA)
+        })
     }
 }
 
@@ -147,7 +159,8 @@ impl Mailbox {
 
 impl Post for &'static Mailbox {
     fn send(&self, notice: &Letter) {
-        let (Session { mpi, rank, size, .. }, letter, mut sent) = (self.session, Arc::new(*notice), self.sent.lock());
+        let (Session { mpi, rank, size, .. }, letter, mut sent) =
+            (self.session, Arc::new(*notice), self.sent.lock());
         sent.retain_mut(|(request, _)| !mpi.test(request).unwrap_or(false));
         for peer in (0..size).filter(|&peer| peer != rank) {
             // SAFETY: the letter is kept until its request has ended.
@@ -177,7 +190,8 @@ impl Library {
         if let Some(&known) = self.groups.get(members) {
             return Ok(known);
         }
-        let (Session { mpi, all, .. }, ranks) = (self.session, Vec::from_iter(members.iter().map(|&rank| rank as c_int)));
+        let (Session { mpi, all, .. }, ranks) =
+            (self.session, Vec::from_iter(members.iter().map(|&rank| rank as c_int)));
         let (mut everyone, mut group, mut made) = (0, 0, 0);
         // SAFETY: each call writes one handle, and one reads that many ranks.
         unsafe {
@@ -196,11 +210,28 @@ impl Library {
         // SAFETY: the caller of `run_native` vouches for the operands.
         mpi.call(|mpi| unsafe {
             match call.header.action {
-                Action::Sum => (mpi.MPI_Iallreduce)(input.start, output.start, count, kind, sum, group, &mut request),
-                Action::SumScatter => {
-                    (mpi.MPI_Ireduce_scatter_block)(input.start, output.start, count, kind, sum, group, &mut request)
+                Action::Sum => {
+                    (mpi.MPI_Iallreduce)(input.start, output.start, count, kind, sum, group, &mut request)
                 }
-                _ => (mpi.MPI_Iallgather)(input.start, bytes, byte, output.start, bytes, byte, group, &mut request),
+                Action::SumScatter => (mpi.MPI_Ireduce_scatter_block)(
+                    input.start,
+                    output.start,
+                    count,
+                    kind,
+                    sum,
+                    group,
+                    &mut request,
+                ),
+                _ => (mpi.MPI_Iallgather)(
+                    input.start,
+                    bytes,
+                    byte,
+                    output.start,
+                    bytes,
+                    byte,
+                    group,
+                    &mut request,
+                ),
             }
         })?;
         Ok(request)
@@ -233,7 +264,8 @@ impl Transport for Library {
         let failed = |cause| watch.fail_here(&error!(Runtime, "MPI failed in {}: {cause}", call.header));
         // SAFETY: the caller's promise.
         let mut request = unsafe { self.start(call) }.map_err(failed)?;
-        let (mut wait, peers) = (Wait::new(&watch), Vec::from_iter(call.others().map(|other| Awaited::rank(other.1))));
+        let (mut wait, peers) =
+            (Wait::new(&watch), Vec::from_iter(call.others().map(|other| Awaited::rank(other.1))));
         while !self.session.mpi.test(&mut request).map_err(failed)? {
             wait.check(&peers, &format_args!("in {}", call.header))?;
             // All members are in it, and it advances only while it is polled.
