@@ -12,7 +12,9 @@ import sys
 from support import TESTS, missing
 
 LAUNCH = [sys.executable, "-m", "unipool._command", "launch"]
-COLLECTIVES, FAULTS, LAYERS = (os.path.join(TESTS, "ranks", f"{name}.py") for name in ("collectives", "faults", "layers"))
+COLLECTIVES, FAULTS, LAYERS = (
+    os.path.join(TESTS, "ranks", f"{name}.py") for name in ("collectives", "faults", "layers")
+)
 TIMEOUT = "UNIPOOL_DISTRIBUTED_TIMEOUT"
 # What the others must say about rank 1, for each thing that it does wrong.
 COMPLAINTS = {
@@ -66,7 +68,9 @@ def start_rank(hostfile, rank, *arguments, **env):
         arguments = ["-c", "import unipool.core as mx; d = mx.distributed\n" + inspect.cleandoc(arguments[0])]
     env = environment(MLX_HOSTFILE=str(hostfile), MLX_RANK=str(rank), **env)
     pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
-    return subprocess.Popen([sys.executable, "-u", *arguments], env=env, stderr=subprocess.STDOUT, text=True, **pipes)
+    return subprocess.Popen(
+        [sys.executable, "-u", *arguments], env=env, stderr=subprocess.STDOUT, text=True, **pipes
+    )
 
 
 def finish(*processes):
@@ -82,7 +86,10 @@ def mpi_environment(kind):
     """The variables under which `mpirun` is Open MPI's or MPICH's, and keeps to this machine."""
     for folder in os.get_exec_path():
         mpirun = os.path.join(folder, "mpirun")
-        version = os.path.exists(mpirun) and subprocess.run([mpirun, "--version"], capture_output=True, text=True).stdout
+        version = (
+            os.path.exists(mpirun)
+            and subprocess.run([mpirun, "--version"], capture_output=True, text=True).stdout
+        )
         if version and {"Open MPI": "Open MPI", "MPICH": "HYDRA"}[kind] in version:
             return {
                 "PATH": folder + os.pathsep + os.environ["PATH"],

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import json
 import os
 import pathlib
 import pickle
@@ -53,7 +54,13 @@ def hosts(tmp_path):
 def test_a_program_that_is_started_alone_is_a_group_of_one():
     d, x = mx.distributed, mx.arange(4.0)
     world = d.init()
-    for group in (world, world.split(3, 1), d.Group(), copy.deepcopy(world), pickle.loads(pickle.dumps(world))):
+    for group in (
+        world,
+        world.split(3, 1),
+        d.Group(),
+        copy.deepcopy(world),
+        pickle.loads(pickle.dumps(world)),
+    ):
         assert (group.rank(), group.size()) == (0, 1)
     for op in (d.all_sum, d.all_max, d.all_min, d.all_gather, d.sum_scatter):
         same(op(x), x)
@@ -81,7 +88,10 @@ def test_a_program_that_is_started_alone_is_a_group_of_one():
         ({"MLX_WORLD_SIZE": "2"}, "NCCL also needs NCCL_HOST_IP"),
         ({"PMI_SIZE": "2", "MLX_MPI_LIBNAME": "/no/libmpi.so"}, "/no/libmpi.so"),
         (
-            {"MLX_JACCL_COORDINATOR": "127.0.0.1:1", "MLX_IBV_DEVICES": '[[null,"a","b"],["a",null,null],["a","b",null]]'},
+            {
+                "MLX_JACCL_COORDINATOR": "127.0.0.1:1",
+                "MLX_IBV_DEVICES": '[[null,"a","b"],["a",null,null],["a","b",null]]',
+            },
             "the link from rank 1 to rank 2 is missing",
         ),
     ],
@@ -105,17 +115,17 @@ def test_ring(size):
 
 
 def test_ring_with_several_links_to_each_neighbour(tmp_path):
-    (tmp_path / "hosts.json").write_text(
-        '[{"ssh": "localhost", "ips": ["127.0.0.1"]}, {"ssh": "localhost", "ips": ["127.0.0.1", "127.0.0.1"]},'
-        ' {"ssh": "localhost"}]'
-    )
+    hosts = [{"ssh": "localhost", "ips": ["127.0.0.1"] * count} for count in (1, 2, 0)]
+    (tmp_path / "hosts.json").write_text(json.dumps(hosts))
     done = launch("--hostfile", tmp_path / "hosts.json", "--connections-per-ip", 2, COLLECTIVES, "ring", 3)
     assert_all_passed(done.stdout, 3)
 
 
 @pytest.mark.slow
 def test_ring_with_a_gpu_as_the_default_device(gpu):
-    done = launch("-n", 2, COLLECTIVES, "ring", 2, UNIPOOL_GPU=os.environ.get("UNIPOOL_GPU", ""), LARGE="300007")
+    done = launch(
+        "-n", 2, COLLECTIVES, "ring", 2, UNIPOOL_GPU=os.environ.get("UNIPOOL_GPU", ""), LARGE="300007"
+    )
     assert_all_passed(done.stdout, 2)
 
 
@@ -157,7 +167,9 @@ def test_nccl(gpu):
 @pytest.mark.parametrize("size", [2, slow(5)])
 def test_every_rank_of_a_ring_names_the_culprit(size, fault, tmp_path):
     hosts = ring_hostfile(tmp_path / "hosts.json", free_ports(size))
-    outputs = finish(*[start_rank(hosts, rank, FAULTS, "ring", fault, **patience(fault)) for rank in range(size)])
+    outputs = finish(
+        *[start_rank(hosts, rank, FAULTS, "ring", fault, **patience(fault)) for rank in range(size)]
+    )
     assert_rank_1_is_blamed("\n".join(outputs), size, fault)
 
 
@@ -169,7 +181,9 @@ def test_every_rank_of_an_mpi_job_names_the_culprit(kind, fault):
     assert_rank_1_is_blamed(done.stdout, 3, fault)
 
 
-@pytest.mark.parametrize("fault", ["dies", "stalls", "never arrives", "dtype", "size", "operation", "bad input"])
+@pytest.mark.parametrize(
+    "fault", ["dies", "stalls", "never arrives", "dtype", "size", "operation", "bad input"]
+)
 def test_an_nccl_rank_names_the_culprit(fault, gpu):
     limit = {TIMEOUT: "12"} if patience(fault) else {}
     assert_rank_1_is_blamed(launch_nccl(FAULTS, "nccl", fault, **limit), 2, fault)
@@ -222,7 +236,9 @@ def test_an_interrupt_ends_a_wait_and_then_the_process(waiting_in, hosts):
         threading.Timer(0.3, _thread.interrupt_main).start()
         {waiting_in}
     """
-    idle = start_rank(hosts, 1, "input()" if waiting_in == "d.init()" else "d.init(); input()", **{TIMEOUT: "0"})
+    idle = start_rank(
+        hosts, 1, "input()" if waiting_in == "d.init()" else "d.init(); input()", **{TIMEOUT: "0"}
+    )
     waiting = start_rank(hosts, 0, code, **{TIMEOUT: "0"})
     assert finish(waiting)[0].endswith("KeyboardInterrupt") and waiting.returncode == -signal.SIGINT
     finish(idle)
@@ -239,7 +255,10 @@ def test_work_goes_on_while_a_collective_waits(hosts):
         print((mx.ones((64, 64)) @ mx.ones((64, 64))).sum().item())
         print(total.tolist())
     """
-    early, late = start_rank(hosts, 0, code), start_rank(hosts, 1, "d.init(); input(); mx.eval(d.all_sum(mx.ones(3)))")
+    early, late = (
+        start_rank(hosts, 0, code),
+        start_rank(hosts, 1, "d.init(); input(); mx.eval(d.all_sum(mx.ones(3)))"),
+    )
     assert early.stdout.readline() == "262144.0\n"
     late.stdin.write("\n")
     assert finish(late, early) == ["", "[2.0, 2.0, 2.0]"]
@@ -271,7 +290,10 @@ def connect(port):
 
 def test_strangers_and_ranks_of_other_jobs_are_turned_away(tmp_path):
     ports = free_ports(2)
-    hosts, code = ring_hostfile(tmp_path / "hosts.json", ports), "print(d.all_sum(d.init().rank() + 1).item())"
+    hosts, code = (
+        ring_hostfile(tmp_path / "hosts.json", ports),
+        "print(d.all_sum(d.init().rank() + 1).item())",
+    )
     ours, generator = {"UNIPOOL_JOB_SECRET": "ours"}, random.Random(0)
     second = start_rank(hosts, 1, code, **ours)
     with contextlib.ExitStack() as open_connections:
@@ -289,7 +311,10 @@ def test_jobs_without_secrets_do_not_mix(tmp_path):
     first, shared, other = free_ports(3)
     hosts, code = ring_hostfile(tmp_path / "hosts.json", [first, shared]), "print(d.all_sum(1).item())"
     second = start_rank(hosts, 1, code)
-    assert "turned rank 0 away" in finish(start_rank(ring_hostfile(tmp_path / "other.json", [other, shared]), 0, code))[0]
+    assert (
+        "turned rank 0 away"
+        in finish(start_rank(ring_hostfile(tmp_path / "other.json", [other, shared]), 0, code))[0]
+    )
     assert finish(start_rank(hosts, 0, code), second) == ["2", "2"]
 
 
@@ -310,5 +335,7 @@ def test_a_rust_program_runs_under_the_launcher():
     if not (release / "examples/distributed").exists():
         pytest.skip("needs the examples, which scripts/test builds")
     command = [release / "unipool", "launch", "-n", "3", release / "examples/distributed"]
-    output = subprocess.run(command, env=environment(), capture_output=True, text=True, timeout=100, check=True)
+    output = subprocess.run(
+        command, env=environment(), capture_output=True, text=True, timeout=100, check=True
+    )
     assert sorted(output.stdout.splitlines()) == [f"rank {rank} of 3: the slope is 3.00" for rank in range(3)]

@@ -20,10 +20,8 @@ NEXT, PREVIOUS = (RANK + 1) % SIZE, (RANK - 1) % SIZE
 ONLY_NEIGHBOURS = "MLX_JACCL_RING" in os.environ
 # Beyond every size at which an algorithm changes.
 LARGE = int(os.environ.get("LARGE", 1_500_007))
-DTYPES = [
-    getattr(mx, name)
-    for name in "bool_ uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 bfloat16 float32 float64".split()
-] + [mx.complex64]
+DTYPES = [getattr(mx, f"{kind}{bits}") for kind in ("uint", "int") for bits in (8, 16, 32, 64)]
+DTYPES += [mx.bool_, mx.float16, mx.bfloat16, mx.float32, mx.float64, mx.complex64]
 NAN = float("nan")
 
 

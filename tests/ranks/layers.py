@@ -38,7 +38,10 @@ def check_tensor_parallel_layers():
     for kind in (nn.Linear, nn.QuantizedLinear):
         up, down = kind(64, WIDE), kind(WIDE, 32)
         down.bias = mx.random.normal((32,))
-        whole, parts = network(up, down), network(shard_linear(up, "all-to-sharded"), shard_linear(down, "sharded-to-all"))
+        whole, parts = (
+            network(up, down),
+            network(shard_linear(up, "all-to-sharded"), shard_linear(down, "sharded-to-all")),
+        )
         close(parts(x), whole(x))
         close(copy.deepcopy(parts)(x), whole(x))
         close(mx.grad(lambda x, m=parts: m(x).sum())(x), mx.grad(lambda x, m=whole: m(x).sum())(x))
@@ -67,14 +70,24 @@ def check_new_layers_that_give_all_ranks_one_result():
 
 def check_average_gradients():
     x, model = mx.random.normal((4 * SIZE, 64)), network(nn.Linear(64, 16), nn.Linear(16, 8))
-    for options in ({}, {"all_reduce_size": 0}, {"all_reduce_size": 100, "communication_stream": mx.new_stream(mx.cpu)}):
+    for options in (
+        {},
+        {"all_reduce_size": 0},
+        {"all_reduce_size": 100, "communication_stream": mx.new_stream(mx.cpu)},
+    ):
         close(nn.average_gradients(gradients(model, mine(x)), **options), gradients(model, x))
     mixed = nn.average_gradients([mx.full(2, 2.0 * RANK, dtype) for dtype in (mx.float16, mx.float32)])
-    assert [(part.dtype, part.tolist()) for part in mixed] == [(mx.float16, [SIZE - 1] * 2), (mx.float32, [SIZE - 1] * 2)]
+    assert [(part.dtype, part.tolist()) for part in mixed] == [
+        (mx.float16, [SIZE - 1] * 2),
+        (mx.float32, [SIZE - 1] * 2),
+    ]
 
 
 def check_fully_shard():
-    x, whole = mx.random.normal((4 * SIZE, 64)), network(nn.Linear(64, 4 * SIZE), nn.Linear(4 * SIZE, 2 * SIZE))
+    x, whole = (
+        mx.random.normal((4 * SIZE, 64)),
+        network(nn.Linear(64, 4 * SIZE), nn.Linear(4 * SIZE, 2 * SIZE)),
+    )
     parts = copy.deepcopy(whole)
     parts.layers[0] = nn.fully_shard(parts.layers[0])
     parts = nn.fully_shard(parts)

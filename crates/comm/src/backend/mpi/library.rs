@@ -36,6 +36,7 @@ functions! {
     MPI_Init_thread(usize, usize, c_int, *mut c_int);
     MPI_Query_thread(*mut c_int);
     MPI_Finalize();
+    MPI_Abort(Handle, c_int);
     MPI_Error_string(c_int, *mut c_char, *mut c_int);
     MPI_Comm_dup(Handle, *mut Handle);
     MPI_Comm_rank(Handle, *mut c_int);

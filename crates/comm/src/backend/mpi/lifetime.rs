@@ -84,12 +84,23 @@ fn finish(mpi: &Mpi, is_ours: bool) {
     }
 }
 
+/// Ending MPI waits for all ranks. One that has failed has mpirun stop the rest instead, and return its status.
+fn abort(status: c_int) {
+    let (Some(mpi), mut is_over) = (Mpi::get().ok().filter(|_| !unipool_runtime::is_forked()), 0) else {
+        return;
+    };
+    // Its last words are still on their way.
+    std::thread::sleep(10 * TICK);
+    // SAFETY: the first call writes one flag, and the second is made only while MPI runs.
+    _ = mpi.call(|calls| unsafe {
+        (calls.MPI_Finalized)(&mut is_over);
+        if is_over == 0 { (calls.MPI_Abort)(mpi.everyone, status) } else { 0 }
+    });
+}
+
 fn end_at_exit() {
     extern "C" fn exiting_with(status: c_int, _: *mut c_void) {
-        // Ending MPI waits for all ranks. One that has failed must leave at once, so that mpirun stops the rest.
-        if status == 0 {
-            exiting();
-        }
+        if status == 0 { exiting() } else { abort(status) }
     }
     extern "C" fn exiting() {
         crate::leave();
