@@ -12,6 +12,7 @@ mod event;
 mod heap;
 mod library;
 mod memory;
+pub mod nccl;
 mod queue;
 mod report;
 mod routines;

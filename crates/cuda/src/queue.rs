@@ -188,4 +188,9 @@ impl Queue for StreamQueue {
         let _context = self.device.enter();
         Ok(Arc::new(self.sequence.get_mut().flushed()?.mark()?))
     }
+
+    fn cuda_stream(&mut self) -> Result<usize> {
+        let _context = self.device.enter();
+        Ok(self.sequence.get_mut().flushed()?.handle)
+    }
 }

@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::Duration;
 
-use unipool_ir::{Dtype, Kernel, Layout, Result};
+use unipool_ir::{Dtype, Kernel, Layout, Result, error};
 
 /// One allocation, freed when dropped. The runtime drops it only once no work on it is in flight.
 ///
@@ -156,6 +156,11 @@ pub trait Queue: Send {
 
     /// Starts all the work so far, and marks its end.
     fn fence(&mut self) -> Result<Arc<dyn Fence>>;
+
+    /// The CUDA stream that it is, for another library's work to follow the work so far.
+    fn cuda_stream(&mut self) -> Result<usize> {
+        Err(error!(Runtime, "[gpu] This needs a CUDA stream."))
+    }
 }
 
 /// Says whether a launch met bad data. It is called or dropped only after the launch has ended, and

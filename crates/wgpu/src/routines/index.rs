@@ -13,7 +13,7 @@ use crate::queue::Recorder;
 const FAN: usize = 256;
 
 /// The offset in `indexed` of the slice at each position of the indices.
-pub(super) fn resolve<'a>(
+fn resolve<'a>(
     recorder: &mut Recorder,
     indexed: &Layout,
     axes: AxisSet,
@@ -34,7 +34,7 @@ pub(super) fn resolve<'a>(
         };
         let call =
             Call::new(recorder, &[include_str!("../shaders/resolve.wgsl")], Dtype::U32).writes(&offsets);
-        (call.binds(&report.operand(), true))
+        (call.updates(&report.operand()))
             .reads(&Operand { memory: index.memory, dtype: Dtype::U32, layout })
             .walking(&index.layout)
             .with(&[("words", words), ("is_signed", signed.into()), ("continues", count)])
@@ -42,6 +42,27 @@ pub(super) fn resolve<'a>(
             .each(recorder, positions)?;
     }
     Ok(offsets)
+}
+
+/// The offsets of the chosen matrices in two stacks.
+pub(super) fn resolve_both<'a>(
+    recorder: &mut Recorder,
+    stacks: [&Layout; 2],
+    indices: [&Operand; 2],
+    report: &Report,
+    scratch: &'a dyn Scratch,
+) -> Result<[Operand<'a>; 2]> {
+    let mut side = |side: usize| {
+        resolve(
+            recorder,
+            stacks[side],
+            AxisSet::EMPTY.with(0),
+            std::slice::from_ref(indices[side]),
+            report,
+            scratch,
+        )
+    };
+    Ok([side(0)?, side(1)?])
 }
 
 fn slice(indexed: &Layout, axes: AxisSet) -> Layout {
