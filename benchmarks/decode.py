@@ -8,6 +8,7 @@ That runs it on MLX; `python -m unipool decode.py ...` runs it on unipool.
 
 import sys
 import time
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -20,32 +21,40 @@ SHAPES = {
 }
 
 
-def main(shape: str, device: str, bits: str | None = None) -> None:
-    mx.set_default_device(getattr(mx, device))
-    # mlx-lm makes its stream, on the default device, when it is imported.
-    from mlx_lm.generate import generate_step
+def configuration(shape: str) -> dict[str, Any]:
+    hidden, layers, inner, heads, kv_heads, vocab, tied = SHAPES[shape]
+    return {
+        "model_type": "llama",
+        "hidden_size": hidden,
+        "num_hidden_layers": layers,
+        "intermediate_size": inner,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "vocab_size": vocab,
+        "rms_norm_eps": 1e-5,
+        "tie_word_embeddings": tied,
+    }
+
+
+def build(shape: str, bits: str | None) -> nn.Module:
     from mlx_lm.models import llama
 
-    hidden, layers, inner, heads, kv_heads, vocab, tied = SHAPES[shape]
-    model = llama.Model(
-        llama.ModelArgs(
-            model_type="llama",
-            hidden_size=hidden,
-            num_hidden_layers=layers,
-            intermediate_size=inner,
-            num_attention_heads=heads,
-            num_key_value_heads=kv_heads,
-            vocab_size=vocab,
-            rms_norm_eps=1e-5,
-            tie_word_embeddings=tied,
-        )
-    )
+    model = llama.Model(llama.ModelArgs(**configuration(shape)))
     model.set_dtype(mx.bfloat16)
     if bits:
         nn.quantize(model, group_size=64, bits=int(bits))
     for layer in model.layers:
         mx.eval(layer.parameters())
     mx.eval(model.parameters())
+    return model
+
+
+def main(shape: str, device: str, bits: str | None = None) -> None:
+    mx.set_default_device(getattr(mx, device))
+    # mlx-lm makes its stream, on the default device, when it is imported.
+    from mlx_lm.generate import generate_step
+
+    model, vocab = build(shape, bits), configuration(shape)["vocab_size"]
     size = sum(weight.nbytes for _, weight in tree_flatten(model.parameters()))
     prompt_length, new = (2048, 128) if device == "gpu" else (32, 16)
     for _ in range(2):

@@ -33,7 +33,9 @@ def transformer(nn: Any, attend: Callable[..., Any], gelu: Callable[[Any], Any],
         def __call__(self, x: Any) -> Any:
             normal = self.before(x)
             layers = (self.query, self.key, self.value)
-            heads = (layer(normal).reshape(-1, LENGTH, HEADS, WIDTH // HEADS).swapaxes(1, 2) for layer in layers)
+            heads = (
+                layer(normal).reshape(-1, LENGTH, HEADS, WIDTH // HEADS).swapaxes(1, 2) for layer in layers
+            )
             x = x + self.out(attend(*heads).swapaxes(1, 2).reshape(x.shape))
             return x + self.down(gelu(self.up(self.between(x))))
 
@@ -50,7 +52,9 @@ def transformer(nn: Any, attend: Callable[..., Any], gelu: Callable[[Any], Any],
 
 
 def with_mlx_api(library: str, batch: int) -> Trainer:
-    mx, nn, optimizers = (importlib.import_module(f"{library}.{part}") for part in ("core", "nn", "optimizers"))
+    mx, nn, optimizers = (
+        importlib.import_module(f"{library}.{part}") for part in ("core", "nn", "optimizers")
+    )
     attend = partial(mx.fast.scaled_dot_product_attention, scale=(WIDTH // HEADS) ** -0.5, mask="causal")
     model, optimizer = transformer(nn, attend, nn.gelu_approx, mx.arange(LENGTH)), optimizers.AdamW(1e-4)
     model.set_dtype(mx.bfloat16)
@@ -76,11 +80,17 @@ def with_torch(batch: int) -> Trainer:
     import torch.nn.functional as F
 
     torch.set_default_device("cuda")
-    attend, gelu = partial(F.scaled_dot_product_attention, is_causal=True), partial(F.gelu, approximate="tanh")
+    attend, gelu = (
+        partial(F.scaled_dot_product_attention, is_causal=True),
+        partial(F.gelu, approximate="tanh"),
+    )
     model = transformer(torch.nn, attend, gelu, torch.arange(LENGTH)).to(torch.bfloat16)
     for embedding in (model.words, model.places):
         torch.nn.init.normal_(embedding.weight, std=WIDTH**-0.5)
-    optimizer, tokens = torch.optim.AdamW(model.parameters(), 1e-4), torch.randint(VOCABULARY, (batch, LENGTH + 1))
+    optimizer, tokens = (
+        torch.optim.AdamW(model.parameters(), 1e-4),
+        torch.randint(VOCABULARY, (batch, LENGTH + 1)),
+    )
 
     def step() -> float:
         loss = F.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())

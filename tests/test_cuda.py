@@ -233,3 +233,11 @@ def test_cleared_memory_is_there_for_pytorch(torch):
     del blocks
     mx.clear_cache()
     assert torch.cuda.mem_get_info()[0] > 0.92 * free
+
+
+@pytest.mark.parametrize("m, k, n", [(300, 512, 1003), (301, 517, 1000), (1001, 136, 1001)])
+def test_large_products_of_odd_sizes(cuda, m, k, n):
+    a, b = (np.random.default_rng(m).integers(-2, 3, shape).astype(np.float16) for shape in [(m, k), (k, n)])
+    for left in (mx.array(a), mx.array(a.T.copy()).T):
+        for right in (mx.array(b), mx.array(b.T.copy()).T):
+            same(left @ right, a.astype(np.float32) @ b.astype(np.float32))

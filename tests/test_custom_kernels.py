@@ -72,10 +72,23 @@ def test_strided_inputs_several_outputs_and_shared_memory(cuda):
 def test_a_precompiled_kernel(cuda):
     x = mx.arange(8.0)
     run = lambda **more: mx.fast.precompiled_cuda_kernel(
-        **like(x, **{"name": "add_scaled", "compiled_source": ADD_SCALED, "scalars": [2.5], "init_value": 1, **more})
+        **like(
+            x,
+            **{
+                "name": "add_scaled",
+                "compiled_source": ADD_SCALED,
+                "scalars": [2.5],
+                "init_value": 1,
+                **more,
+            },
+        )
     )[0]
     same(run(), x * 2.5 + 1)
-    for fault, message in [({"name": "other"}, "other"), ({"scalars": []}, "3 parameters"), ({"compiled_source": b"?"}, "load")]:
+    for fault, message in [
+        ({"name": "other"}, "other"),
+        ({"scalars": []}, "3 parameters"),
+        ({"compiled_source": b"?"}, "load"),
+    ]:
         with pytest.raises((RuntimeError, ValueError), match=message):
             mx.eval(run(**fault))
 

@@ -101,7 +101,11 @@ SHAPES = [
     (2, 1, 5, 9, 300, 16),
     (6, 2, 13, 450, 72, 40),
     (3, 1, 300, 530, 128, 128),
-    (2, 1, 66, 66, 256, 256),
+    (2, 1, 166, 266, 256, 256),
+    (4, 2, 1, 300, 256, 256),
+    (2, 1, 70, 100, 20, 35),
+    (2, 2, 40, 700, 192, 128),
+    (2, 2, 40, 60, 72, 200),
 ]
 
 
@@ -127,7 +131,9 @@ def test_attention_with_every_kind_of_mask(shape, dtype, device):
         same(got, attention(q, k, v, depth**-0.5, **options), atol=TOLERANCES[dtype])
 
 
-@pytest.mark.parametrize("shape", [(4, 2, 130, 130, 64, 64), (2, 1, 70, 333, 128, 32), (2, 2, 100, 30, 80, 80)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(4, 2, 130, 130, 64, 64), (2, 1, 70, 333, 128, 32), (2, 2, 100, 30, 80, 80)], ids=str
+)
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_narrow_gradients_of_attention_match_wide_ones(shape, dtype, device):
     heads, groups, queries, keys, depth, width = shape
@@ -138,7 +144,9 @@ def test_narrow_gradients_of_attention_match_wide_ones(shape, dtype, device):
         choices += [{"scale": -0.1}, {"window_size": 20}, {"mask": normal(2, 1, queries, keys) > -0.5}]
         choices += [{"mask": normal(queries, keys, dtype=dtype)}]
     for options in choices:
-        attend = lambda *x, options=options: mx.fast.scaled_dot_product_attention(*x, **{"scale": depth**-0.5, **options})
+        attend = lambda *x, options=options: mx.fast.scaled_dot_product_attention(
+            *x, **{"scale": depth**-0.5, **options}
+        )
         got = mx.vjp(attend, [q, k, v], [cotangent])[1]
         with mx.stream(mx.cpu):
             *wide, pulled = (x.astype(mx.float32) for x in (q, k, v, cotangent))
@@ -160,8 +168,10 @@ def test_the_gradient_of_attention_can_be_transformed_and_exported(device, tmp_p
 @pytest.mark.parametrize("dtype", TOLERANCES)
 def test_a_transform_changes_no_bit_of_a_norm_or_a_rotation(dtype, device):
     x, weight = normal(3, 1, 2, 16, dtype=dtype).swapaxes(1, 2), normal(16, dtype=dtype)
-    rope = lambda traditional, offset, base=None, freqs=None: lambda x: mx.fast.rope(
-        x, 16, traditional=traditional, base=base, scale=0.5, offset=offset, freqs=freqs
+    rope = lambda traditional, offset, base=None, freqs=None: (
+        lambda x: mx.fast.rope(
+            x, 16, traditional=traditional, base=base, scale=0.5, offset=offset, freqs=freqs
+        )
     )
     for function in [
         lambda x: mx.fast.rms_norm(x + 1, weight, 1e-5),

@@ -5,8 +5,8 @@ use std::ffi::CStr;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
-use unipool_codegen::{Divisor, WORKGROUP, schedule};
-use unipool_ir::{Fused, Kernel, Result, Scalar, Walk, ensure};
+use unipool_codegen::{Divisor, WORKGROUP, schedule, temporary};
+use unipool_ir::{Fused, Kernel, Layout, Result, Scalar, Walk, ensure};
 use unipool_runtime::{Fence, Launch, Memory, Operand, Queue, Scratch, Verdict};
 
 use crate::device::Device;
@@ -66,7 +66,7 @@ pub(crate) struct Launcher<'a> {
     sequence: &'a RefCell<Sequence>,
 }
 
-impl Launcher<'_> {
+impl<'a> Launcher<'a> {
     /// The stream, for another library's work to follow the kernels so far.
     pub(crate) fn stream(self) -> Result<Handle> {
         Ok(self.sequence.borrow_mut().flushed()?.handle)
@@ -102,6 +102,23 @@ impl Launcher<'_> {
     pub(crate) fn clear(self, array: &Operand) -> Result<()> {
         let fill = Fused::fill(&array.layout.shape, Scalar::from_i128(0, array.dtype));
         self.fused(&fill, &[], std::slice::from_ref(array))
+    }
+
+    /// A contiguous copy, with zeros added to make its last axis a multiple of `step`.
+    pub(crate) fn padded(self, operand: &Operand, step: usize) -> Result<Operand<'a>> {
+        let (mut shape, last) = (operand.layout.shape.clone(), operand.layout.shape.len() - 1);
+        let length = shape[last];
+        shape[last] = length.next_multiple_of(step);
+        let whole = temporary(self.scratch, operand.dtype, &shape)?;
+        let part = |offset, length| {
+            let mut layout = Layout { offset, ..whole.layout.clone() };
+            layout.shape[last] = length;
+            Operand { layout, ..whole }
+        };
+        if shape[last] > length {
+            self.clear(&part(length, shape[last] - length))?;
+        }
+        self.copy(operand, &part(0, length)).map(|()| whole)
     }
 
     /// Runs a hand-written kernel on `blocks` of `threads`.

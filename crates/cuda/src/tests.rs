@@ -121,6 +121,7 @@ fn attention_kernels_compile() {
     let mut modules = vec![
         module(File::AttentionRows, Dtype::BF16, [128, 256], Some(Dtype::Bool), 1.0).with("PACK", 4),
         module(File::AttentionRows, Dtype::F32, [7, 33], None, 1.0).with("PACK", 1),
+        module(File::AttentionHopper, Dtype::BF16, [200, 256], None, 1.0),
         module(File::AttentionTiles, Dtype::BF16, [256, 256], None, -1.0),
     ];
     for file in [File::AttentionGroups, File::AttentionTiles, File::AttentionHopper, File::AttentionGradient]

@@ -139,6 +139,8 @@ class FunctionExporter:
         self._traces: Any = None
         if callable(file):
             raise NotImplementedError("[export_function] takes a file: the graph has no form for a callback")
+        if not isinstance(file, (str, bytes, os.PathLike)) and not hasattr(file, "write"):
+            raise ValueError(f"[export_function] expected a path or a binary file, not {type(file).__name__}")
         self._file, self._fun = file, fun
         self._traces = core._Exporter(shapeless, metadata)
 

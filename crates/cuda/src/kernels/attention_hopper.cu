@@ -1,9 +1,10 @@
 // Attention on Hopper. Two groups of four warps take 64 queries each, and multiply straight from shared memory,
 // which the copy engine fills for a third. While one group weighs its scores, the other has the tensor cores.
 
-constexpr int TILE = 128, STAGES = 2;
+// With more than 128 features, registers and shared memory have room for only half as many keys.
+constexpr int QUERIES = 128, TILE = DEPTH > 128 || WIDTH > 128 ? 64 : 128, STAGES = 2;
 // A tile is stored as panels of 64 features, whose 128-byte lines are swizzled.
-constexpr int PANEL = TILE * 128, KEY_PANELS = (DEPTH + 63) / 64, VALUE_PANELS = (WIDTH + 63) / 64;
+constexpr int PANEL = TILE * 128, QUERY_PANEL = QUERIES * 128, KEY_PANELS = (DEPTH + 63) / 64, VALUE_PANELS = (WIDTH + 63) / 64;
 
 struct alignas(64) TensorMap { u64 words[16]; };
 struct WithMaps {
@@ -22,12 +23,12 @@ struct Barrier {
     }
 
     // Starts to copy a tile, whose arrival ends the round.
-    template <int PANELS> INLINE void fetch(u32 tile, const TensorMap& map, int batch, int head, int line) const {
-        asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address), "r"(PANELS * PANEL) : "memory");
+    template <int PANELS, int BYTES = PANEL> INLINE void fetch(u32 tile, const TensorMap& map, int batch, int head, int line) const {
+        asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address), "r"(PANELS * BYTES) : "memory");
 #pragma unroll
         for (int panel = 0; panel < PANELS; panel++) {
             asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5}], [%6];"
-                         ::"r"(tile + panel * PANEL), "l"(&map), "r"(64 * panel), "r"(line), "r"(head), "r"(batch), "r"(address) : "memory");
+                         ::"r"(tile + panel * BYTES), "l"(&map), "r"(64 * panel), "r"(line), "r"(head), "r"(batch), "r"(address) : "memory");
         }
     }
 };
@@ -55,10 +56,15 @@ INLINE void start_scores(f32 (&scores)[TILE / 8][4], u32 queries, u32 keys) {
     pin(scores);
     begin_products();
 #pragma unroll
-    for (int step = 0; step < DEPTH / 16; step++) {
-        const u32 offset = step / 4 * PANEL + step % 4 * 32;
+    for (int step = 0; step < (DEPTH + 15) / 16; step++) {
+        const u64 left = matrix(queries + step / 4 * QUERY_PANEL + step % 4 * 32), right = matrix(keys + step / 4 * PANEL + step % 4 * 32);
+#if DEPTH > 128 || WIDTH > 128
+        asm volatile("{\n.reg .pred adds;\nsetp.ne.b32 adds, %34, 0;\n" GROUP_PRODUCT("m64n64k16") " {" FIRST_32 "}, %32, %33, adds, 1, 1, 0, 0;\n}"
+                     : THIRTY_TWO(scores, 0) : "l"(left), "l"(right), "r"(step));
+#else
         asm volatile("{\n.reg .pred adds;\nsetp.ne.b32 adds, %66, 0;\n" GROUP_PRODUCT("m64n128k16") " {" FIRST_32 ", " NEXT_32 "}, %64, %65, adds, 1, 1, 0, 0;\n}"
-                     : THIRTY_TWO(scores, 0), THIRTY_TWO(scores, 8) : "l"(matrix(queries + offset)), "l"(matrix(keys + offset)), "r"(step));
+                     : THIRTY_TWO(scores, 0), THIRTY_TWO(scores, 8) : "l"(left), "l"(right), "r"(step));
+#endif
     }
     commit_products();
 }
@@ -81,8 +87,8 @@ extern "C" __global__ void __launch_bounds__(384, 1) attend_hopper(const __grid_
     __shared__ u64 barriers[4 * STAGES + 1];
     const Arguments& p = all.p;
     const u32 queries = (shared_address(memory) + 1023) & ~1023;
-    const auto keys = [&](int tile) { return queries + (1 + tile % STAGES) * KEY_PANELS * PANEL; };
-    const auto values = [&](int tile) { return queries + ((1 + STAGES) * KEY_PANELS + tile % STAGES * VALUE_PANELS) * PANEL; };
+    const auto keys = [&](int tile) { return queries + KEY_PANELS * (QUERY_PANEL + tile % STAGES * PANEL); };
+    const auto values = [&](int tile) { return keys(0) + (STAGES * KEY_PANELS + tile % STAGES * VALUE_PANELS) * PANEL; };
     enum Signal { KEYS_HERE, VALUES_HERE, KEYS_USED, VALUES_USED, QUERIES_HERE };
     const auto signal = [&](Signal kind, int tile) { return Barrier{shared_address(barriers + kind * STAGES + tile % STAGES)}; };
     if (threadIdx.x <= 4 * STAGES) {
@@ -90,14 +96,14 @@ extern "C" __global__ void __launch_bounds__(384, 1) attend_hopper(const __grid_
         asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     }
     __syncthreads();
-    const Band<TILE> band(p);
+    const Band<QUERIES> band(p);
     const int tiles = max(0, band.end - band.start + TILE - 1) / TILE, group = __shfl_sync(WHOLE_WARP, threadIdx.x / 128, 0);
     follow();
 
     if (group == 2) {
         asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
         if (threadIdx.x == 256 && tiles > 0) {
-            signal(QUERIES_HERE, 0).fetch<KEY_PANELS>(queries, all.q, band.batch, band.head, band.top);
+            signal(QUERIES_HERE, 0).fetch<KEY_PANELS, QUERY_PANEL>(queries, all.q, band.batch, band.head, band.top);
             // Keys run a tile ahead of values, as they are used.
             for (int tile = 0; tile <= tiles; tile++) {
                 if (tile < tiles) {
@@ -115,7 +121,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) attend_hopper(const __grid_
         const auto await_turn = [&] { asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory"); };
         const auto pass_turn = [&] { asm volatile("bar.arrive %0, 256;" ::"r"(2 - group) : "memory"); };
         const auto release = [&](Signal kind, int tile) { if (threadIdx.x % 128 == 0) signal(kind, tile).arrive(); };
-        const u32 own_queries = queries + group * PANEL / 2;
+        const u32 own_queries = queries + group * QUERY_PANEL / 2;
         Softmax softmax = band.softmax();
         f32 sums[8 * VALUE_PANELS][4] = {}, scores[TILE / 8][4] = {};
         u32 weights[TILE / 16][4];

@@ -27,15 +27,19 @@ const HOPPER_TILE: usize = 128;
 /// The most features for kernels that hold two or more rows of them in registers.
 const NARROW: usize = 128;
 
+fn has_tensor_cores(device: &Device, dtype: Dtype) -> bool {
+    device.capability >= 80 && dtype.is_half()
+}
+
 /// Whether tensor cores can take features in runs of `step`, up to `most`.
 fn fits(device: &Device, dtype: Dtype, features: [usize; 2], step: usize, most: usize) -> bool {
     let fit = features.iter().all(|&features| features.is_multiple_of(step) && features <= most);
-    device.capability >= 80 && dtype.is_half() && fit
+    has_tensor_cores(device, dtype) && fit
 }
 
 pub(super) fn supports(device: &Device, operands: &[(Dtype, &Layout)]) -> bool {
-    let ((dtype, q), (_, v)) = (operands[0], operands[2]);
-    q.shape[2] <= FEW_QUERIES || fits(device, dtype, [q.shape[3], v.shape[3]], 16, Attention::MAX_DEPTH)
+    let (dtype, q) = operands[0];
+    q.shape[2] <= FEW_QUERIES || has_tensor_cores(device, dtype)
 }
 
 pub(super) fn supports_gradient(device: &Device, operands: &[(Dtype, &Layout)]) -> bool {
@@ -177,28 +181,51 @@ impl<'a> Problem<'a> {
         self.split(kernel, self.batch * self.groups * rows.div_ceil(16), output)
     }
 
-    fn by_tiles(&self, output: &Operand) -> Result<()> {
-        let (on, [depth, width]) = (self.on, self.features);
-        let suits_hopper = on.device.capability == 90 && self.queries > TILE && self.fits(16, NARROW);
-        let maps =
-            suits_hopper.then(|| self.main.iter().try_fold(Arguments::default(), with_tensor_map)).flatten();
-        let (file, name, tile, threads, shared) = match maps {
-            // One tile of queries and two each of keys and values, in panels of 64 features, and room to align them.
-            Some(_) => {
-                let panels = 3 * depth.div_ceil(64) + 2 * width.div_ceil(64);
-                (File::AttentionHopper, c"attend_hopper", HOPPER_TILE, 384, panels * HOPPER_TILE * 128 + 1024)
-            }
-            None => (File::AttentionTiles, c"attend_tiles", TILE, 128, 2 * TILE * 2 * (depth.max(width) + 8)),
+    /// Whether it ran: the copy engine does not take every layout.
+    fn on_hopper(&self, output: &Operand) -> Result<bool> {
+        let (on, [depth, width]) = (self.on, self.features.map(|features| features.div_ceil(64)));
+        let keys = if self.fits(8, NARROW) { HOPPER_TILE } else { HOPPER_TILE / 2 };
+        let mut tiles = self.main.iter().zip([HOPPER_TILE, keys, keys]);
+        let suits = on.device.capability == 90 && self.queries > TILE && self.fits(8, Attention::MAX_DEPTH);
+        let Some(maps) = suits.then(|| tiles.try_fold(Arguments::default(), with_tensor_map)).flatten()
+        else {
+            return Ok(false);
         };
+        // One tile of queries and two each of keys and values, in panels of 64 features, and room to align them.
+        let shared = 128 * (HOPPER_TILE * depth + 2 * keys * (depth + width)) + 1024;
         // A structure with tensor maps is a multiple of their alignment long.
-        let arguments = self.arguments(maps.unwrap_or_default(), Some(output), None).words([0; 8]);
-        on.start(
-            on.device.hand_written(&self.module(file), name)?,
-            [self.bands(tile), 1],
-            threads,
-            shared,
-            &arguments,
-        )
+        let arguments = self.arguments(maps, Some(output), None).words([0; 8]);
+        let function = on.device.hand_written(&self.module(File::AttentionHopper), c"attend_hopper")?;
+        on.start(function, [self.bands(HOPPER_TILE), 1], 384, shared, &arguments).map(|()| true)
+    }
+
+    fn by_tiles(mut self, output: &Operand) -> Result<()> {
+        let on = self.on;
+        if self.on_hopper(output)? {
+            return Ok(());
+        }
+        if !self.fits(16, Attention::MAX_DEPTH) {
+            // Features that are zero change nothing.
+            self.features = self.features.map(|features| features.next_multiple_of(16));
+            self.main
+                .iter_mut()
+                .try_for_each(|operand| on.padded(operand, 16).map(|padded| *operand = padded))?;
+            let wide = temporary(
+                on.scratch,
+                output.dtype,
+                &[self.batch, self.queries, self.heads, self.features[1]],
+            )?;
+            self.by_tiles(&wide)?;
+            return on.copy(
+                &Operand { layout: Layout { shape: output.layout.shape.clone(), ..wide.layout }, ..wide },
+                output,
+            );
+        }
+        self.align()?;
+        let shared = 2 * TILE * 2 * (self.features[0].max(self.features[1]) + 8);
+        let function = on.device.hand_written(&self.module(File::AttentionTiles), c"attend_tiles")?;
+        let arguments = self.arguments(Arguments::default(), Some(output), None);
+        on.start(function, [self.bands(TILE), 1], 128, shared, &arguments)
     }
 }
 
@@ -211,8 +238,8 @@ struct SplitKernel {
     fewest_keys: usize,
 }
 
-/// Adds what Hopper's copy engine needs to fetch swizzled tiles of `operand`, if it can.
-fn with_tensor_map(arguments: Arguments, operand: &Operand) -> Option<Arguments> {
+/// Adds what Hopper's copy engine needs to fetch swizzled tiles of so many lines, if it can.
+fn with_tensor_map(arguments: Arguments, (operand, lines): (&Operand, usize)) -> Option<Arguments> {
     #[repr(align(64))]
     struct TensorMap([u64; 16]);
     let Layout { shape, strides, .. } = &operand.layout;
@@ -221,7 +248,7 @@ fn with_tensor_map(arguments: Arguments, operand: &Operand) -> Option<Arguments>
         _ => u64::try_from(2 * strides[axis]).ok().filter(|&bytes| bytes > 0),
     };
     let (lengths, steps) = ([3, 2, 1, 0].map(|axis| shape[axis] as u64), [step(2)?, step(1)?, step(0)?]);
-    let (api, tile, mut map) = (CopyEngine::get().ok()?, [64, HOPPER_TILE as u32, 1, 1], TensorMap([0; 16]));
+    let (api, tile, mut map) = (CopyEngine::get().ok()?, [64, lines as u32, 1, 1], TensorMap([0; 16]));
     // SAFETY: the lists are as long as four axes need. The numbers ask for 16-bit elements, no interleaving,
     // a swizzle and cache lines of 128 bytes, and zeros out of bounds.
     let status = unsafe {
@@ -245,12 +272,18 @@ fn with_tensor_map(arguments: Arguments, operand: &Operand) -> Option<Arguments>
 }
 
 pub(super) fn attend(on: Launcher, settings: &Attention, inputs: &[Operand], output: &Operand) -> Result<()> {
-    let mut problem = Problem::new(on, settings, inputs, &inputs[3..]);
-    let is_aligned = problem.main.iter().all(|operand| is_aligned(operand, 8));
-    match problem.queries {
-        ..=SOME_QUERIES if is_aligned && problem.fits(8, NARROW) => problem.by_groups(output),
-        ..=FEW_QUERIES => problem.by_rows(output),
-        _ => problem.align().and_then(|()| problem.by_tiles(output)),
+    let problem = Problem::new(on, settings, inputs, &inputs[3..]);
+    let in_packs =
+        problem.fits(8, Attention::MAX_DEPTH) && problem.main.iter().all(|operand| is_aligned(operand, 8));
+    // Only splitting the keys fills the GPU where there are few tiles of queries.
+    let is_sparse =
+        problem.keys >= 16 * problem.queries && problem.bands(TILE) < on.device.machine.resident / 4096;
+    if in_packs && (problem.queries <= SOME_QUERIES || is_sparse) {
+        problem.by_groups(output)
+    } else if problem.queries <= FEW_QUERIES {
+        problem.by_rows(output)
+    } else {
+        problem.by_tiles(output)
     }
 }
 

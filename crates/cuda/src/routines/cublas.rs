@@ -97,7 +97,8 @@ pub(super) fn is_available() -> bool {
     Lt::get().is_ok()
 }
 
-/// Runs the product, or returns false if cuBLASLt is missing or will not.
+/// Runs the product, or returns false if cuBLASLt is missing or will not. An output that is one matrix may have
+/// gaps between its rows.
 pub(super) fn multiply(
     on: Launcher,
     tf32: bool,
@@ -130,10 +131,11 @@ pub(super) fn multiply(
             alignment: 1 << steps.fold(address(operand) | 16, |bits, step| bits | step).trailing_zeros(),
         })
     };
+    let row_step = if let [step, _] = output.layout.strides[..] { step.max(n as isize) } else { n as isize };
     let (Some(a), Some(b), Some(c), ..=MOST_CALLS) = (
         matrix(0, [k, n], strides[1]),
         matrix(1, [m, k], strides[0]),
-        matrix(2, [m, n], [n as isize, 1]),
+        matrix(2, [m, n], [row_step, 1]),
         looped[0].size(),
     ) else {
         return Ok(false);

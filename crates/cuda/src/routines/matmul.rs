@@ -1,5 +1,7 @@
 //! Matrix products: plain, gathered and segmented.
 
+use std::ops::Range;
+
 use unipool_codegen::{Product, product_as_reduction, temporary};
 use unipool_ir::{AxisSet, Dtype, Layout, Result};
 use unipool_runtime::Operand;
@@ -22,7 +24,7 @@ const GATHERED_BYTES: usize = 256 << 20;
 
 pub(super) fn batched(on: Launcher, tf32: bool, sides: [&Operand; 2], output: &Operand) -> Result<()> {
     if is_thin(on, sides) {
-        let weights = [Operand { layout: sides[1].layout.pick([1, 0]), ..*sides[1] }];
+        let weights = [transposed(sides[1])];
         return thin::multiply(on, sides[0], &Weights { format: None, parts: &weights }, None, output);
     }
     let product = Product::new(&sides[0].layout, &sides[1].layout);
@@ -30,11 +32,59 @@ pub(super) fn batched(on: Launcher, tf32: bool, sides: [&Operand; 2], output: &O
         let (fused, operands) = product_as_reduction(sides[0], sides[1], output);
         return on.fused(&fused, &operands[..2], &operands[2..]);
     }
-    if cublas::multiply(on, tf32, &product, sides, output)? {
+    if realigned(on, tf32, sides, output)? || cublas::multiply(on, tf32, &product, sides, output)? {
         return Ok(());
     }
     let module = module(File::Matmul, sides, output).with("RANK", rank(&product.batch));
     tiled(on, &module, &product, output, arguments(&product, sides, output).walk(&product.batch))
+}
+
+/// Runs a large product whose lines do not all start at multiples of 16 bytes on copies whose lines do, which
+/// is up to four times as fast. False if it is not one of those.
+fn realigned(on: Launcher, tf32: bool, [left, right]: [&Operand; 2], output: &Operand) -> Result<bool> {
+    let (&[m, k], &[_, n]) = (&left.layout.shape[..], &right.layout.shape[..]) else { return Ok(false) };
+    let step = 16 / output.dtype.size();
+    let is_aligned = |side: &Operand| {
+        let whole = |(length, stride): (usize, isize)| {
+            if stride == 1 { length } else { stride as usize }.is_multiple_of(step)
+        };
+        k.is_multiple_of(step) && address(side).is_multiple_of(16) && side.layout.axes().all(whole)
+    };
+    let is_large = m.min(n).min(k) >= 16 && (m * n).saturating_mul(k) >= 1 << 27;
+    let is_fine = is_aligned(left) && is_aligned(right) && n.is_multiple_of(step);
+    if is_fine || !is_large || !suits_tensor_cores(on, tf32, output) {
+        return Ok(false);
+    }
+    let left = if is_aligned(left) { left.clone() } else { on.padded(left, step)? };
+    let right = match is_aligned(right) {
+        true => right.clone(),
+        false => transposed(&on.padded(&transposed(right), step)?),
+    };
+    let room = if n.is_multiple_of(step) {
+        None
+    } else {
+        Some(temporary(on.scratch, output.dtype, &[m, n.next_multiple_of(step)])?)
+    };
+    let result = room.as_ref().unwrap_or(output);
+    for part in [0..n / step * step, n / step * step..n].into_iter().filter(|part| !part.is_empty()) {
+        let [right, result] = [&right, result].map(|matrix| columns(matrix, part.clone()));
+        if !cublas::multiply(on, tf32, &Product::new(&left.layout, &right.layout), [&left, &right], &result)?
+        {
+            return Ok(false);
+        }
+    }
+    room.iter().try_for_each(|room| on.copy(&columns(room, 0..n), output)).map(|()| true)
+}
+
+pub(super) fn transposed<'a>(matrix: &Operand<'a>) -> Operand<'a> {
+    Operand { layout: matrix.layout.pick([1, 0]), ..*matrix }
+}
+
+fn columns<'a>(matrix: &Operand<'a>, range: Range<usize>) -> Operand<'a> {
+    let mut layout = matrix.layout.clone();
+    (layout.shape[1], layout.offset) =
+        (range.len(), layout.offset + range.start * layout.strides[1] as usize);
+    Operand { layout, ..*matrix }
 }
 
 /// Whether it is a few rows times the transpose of wide weights, as in a layer of a model that is decoding.

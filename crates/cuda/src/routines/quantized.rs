@@ -15,7 +15,7 @@ const WARPS: usize = 4;
 /// Without tensor cores the weights are read once for each row, of which there may be this many.
 const FEW_ROWS: usize = 8;
 /// With them, it pays to write out the weights' values for more rows than this.
-const MANY_ROWS: usize = 64;
+const MANY_ROWS: usize = 128;
 const MOST_GATHERED: usize = u16::MAX as usize;
 
 pub(super) fn supports(device: &Device, operands: &[(Dtype, &Layout)]) -> bool {
@@ -37,7 +37,7 @@ pub(super) fn multiply(on: Launcher, format: Format, inputs: &[Operand], output:
         return thin::multiply(on, x, &weights, None, output);
     }
     let values = weights.decode(on, x.dtype, [output.layout.shape[1], x.layout.shape[1]])?;
-    matmul::batched(on, false, [x, &Operand { layout: values.layout.pick([1, 0]), ..values }], output)
+    matmul::batched(on, false, [x, &matmul::transposed(&values)], output)
 }
 
 pub(super) fn gathered(

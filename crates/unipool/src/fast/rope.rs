@@ -1,16 +1,18 @@
 //! Rotary position embedding.
 
 use std::cell::RefCell;
+use std::sync::{Arc, Weak};
 
 use smallvec::SmallVec;
 use unipool_ir::{Dtype, Result, Tuple, ensure};
 
+use crate::graph::Node;
 use crate::ops::{
     add, astype, concatenate, cos, flip, index_dtype, iota, multiply, narrow, negative, reciprocal,
     reshape_to, sin, stack,
 };
 use crate::plan::{Rotation, Shortcut};
-use crate::{Arg, Array, Number, Operand};
+use crate::{Arg, Array, Number, Operand, Stream};
 
 /// How fast each pair of features turns.
 #[derive(Clone, Copy, Debug)]
@@ -74,6 +76,44 @@ impl Rope<'_> {
         Ok(rates)
     }
 
+    /// The cosine and sine of each feature's angle at each position.
+    fn table(&self, positions: Array) -> Result<[Array; 2]> {
+        let angles = multiply(positions, self.signed_rates()?)?;
+        Ok([cos(&angles)?, sin(&angles)?])
+    }
+
+    /// The table for `length` positions from `offset` on: that of the layer before, if a graph still holds it.
+    fn shared_table(
+        &self,
+        offset: i128,
+        length: usize,
+        positions: impl FnOnce() -> Result<Array>,
+    ) -> Result<[Array; 2]> {
+        type Key = (i128, [usize; 2], [u64; 2], bool, Stream);
+        thread_local! {
+            static LATEST: RefCell<Option<(Key, [Weak<Node>; 2])>> = const { RefCell::new(None) };
+        }
+        let Frequencies::Base(base) = self.frequencies else { return self.table(positions()?) };
+        let key = (
+            offset,
+            [length, self.dims],
+            [base, self.scale].map(f64::to_bits),
+            self.traditional,
+            Stream::current()?,
+        );
+        let known = LATEST.with_borrow(|latest| {
+            let (_, [cosines, sines]) = latest.as_ref().filter(|(known, _)| *known == key)?;
+            Some([cosines.upgrade()?, sines.upgrade()?].map(Array))
+        });
+        // One that has been scheduled may have failed.
+        if let Some(table) = known.filter(|table| !table[0].is_scheduled()) {
+            return Ok(table);
+        }
+        let table = self.table(positions()?)?;
+        LATEST.set(Some((key, table.each_ref().map(|part| Arc::downgrade(&part.0)))));
+        Ok(table)
+    }
+
     /// The rotation of all features of one position as one node, if that can be had.
     fn shortcut(&self, x: &Array, position: Option<f32>, positions: Option<&Array>) -> Result<Option<Array>> {
         if x.shape()[x.ndim() - 2..] != [1, self.dims] {
@@ -116,15 +156,17 @@ pub fn rope(x: &Array, settings: Rope, offset: impl Operand) -> Result<Array> {
         ensure!(periods.shape() == [pairs], "[rope] The frequencies must have shape ({pairs}), not {given}.");
     }
     let steps = || iota(length, 2, index_dtype(length));
-    let positions = match offset.arg() {
+    let [cosines, sines] = match offset.arg() {
         Arg::Number(Number::Int(offset)) if length == 1 => {
             let position = (offset as f64 * settings.scale) as f32;
             match settings.shortcut(x, Some(position), None)? {
                 Some(turned) => return Ok(turned),
-                None => Array::constant(position)?,
+                None => settings.shared_table(offset, length, || Array::constant(position))?,
             }
         }
-        Arg::Number(offset) => multiply(add(steps()?, offset)?, settings.scale)?,
+        Arg::Number(Number::Int(offset)) => settings
+            .shared_table(offset, length, || multiply(add(steps()?, Number::Int(offset))?, settings.scale))?,
+        Arg::Number(_) => unreachable!("the offset is an integer"),
         Arg::Array(offsets) => {
             let fits = offsets.ndim() <= 1 && [1, x.shape()[0]].contains(&offsets.size());
             ensure!(
@@ -134,14 +176,13 @@ pub fn rope(x: &Array, settings: Rope, offset: impl Operand) -> Result<Array> {
                 x.shape()[0]
             );
             let each = reshape_to(offsets, &[vec![offsets.size()], vec![1; rank]].concat())?;
-            multiply(add(astype(steps()?, Dtype::F32)?, each)?, settings.scale)?
+            let positions = multiply(add(astype(steps()?, Dtype::F32)?, each)?, settings.scale)?;
+            match settings.shortcut(x, None, Some(&positions))? {
+                Some(turned) => return Ok(turned),
+                None => settings.table(positions)?,
+            }
         }
     };
-    if let Some(turned) = settings.shortcut(x, None, Some(&positions))? {
-        return Ok(turned);
-    }
-    let angles = multiply(positions, settings.signed_rates()?)?;
-    let (cosines, sines) = (cos(&angles)?, sin(&angles)?);
     let turning = narrow(x, rank - 1, 0, dims)?;
     let pairs = reshape_to(&turning, &[&x.shape()[..rank - 1], &settings.pair_shape()].concat())?;
     let swapped = flip(&pairs, if settings.traditional { -1 } else { -2 })?;

@@ -213,12 +213,16 @@ impl Array {
 pub(crate) fn has_kernel(routine: Routine, inputs: &[&Array], results: &[Array]) -> Result<bool> {
     let (device, arrays) = (Stream::current()?.device(), || inputs.iter().copied().chain(results));
     let supports = |gpu: &dyn Backend| {
-        let mut layouts: SmallVec<[Layout; 6]> =
-            arrays().map(|array| Layout::contiguous(array.shape())).collect();
-        if let Routine::QuantizedMatmul(_) = routine {
-            [0, inputs.len()].into_iter().for_each(|rows| layouts[rows] = layouts[rows].as_matrix());
+        let (mut layouts, mut operands) = (SmallVec::<[Layout; 6]>::new(), SmallVec::<[_; 6]>::new());
+        for array in arrays() {
+            layouts.push(match (&routine, array.shape()) {
+                (Routine::QuantizedMatmul(_), [rows @ .., columns]) => {
+                    Layout::contiguous(&[rows.iter().product(), *columns])
+                }
+                (_, shape) => Layout::contiguous(shape),
+            });
         }
-        let operands: SmallVec<[_; 6]> = arrays().map(Array::dtype).zip(&layouts).collect();
+        arrays().zip(&layouts).for_each(|(array, layout)| operands.push((array.dtype(), layout)));
         gpu.supports(&Kernel::Routine(routine), &operands)
     };
     let gpu = unipool_runtime::gpu().filter(|_| device != Device::Cpu);

@@ -24,13 +24,27 @@ pub(crate) fn permute(a: &Array, order: impl IntoIterator<Item = usize>) -> Resu
     if order.iter().copied().eq(0..a.ndim()) {
         return Ok(a.clone());
     }
-    // Layers transpose their weights at every call, which need not cost the planner a step.
     let is_ordering =
         order.len() == a.ndim() && order.iter().copied().collect::<AxisSet>() == AxisSet::all(a.ndim());
-    match (is_ordering && !a.is_traced()).then(|| a.tensor()).flatten() {
-        Some(tensor) => Ok(Array::from_tensor(Tensor { layout: tensor.layout.pick(order), ..tensor })),
-        None => view_as(a, View::Transpose(order)),
+    if is_ordering && !a.is_traced() {
+        let state = a.0.state.lock();
+        // Layers transpose their weights at every call, which need not cost the planner a step.
+        if let Some(Tensor { buffer, dtype, layout }) = &state.tensor {
+            return Ok(Array::from_tensor(Tensor {
+                buffer: buffer.clone(),
+                dtype: *dtype,
+                layout: layout.pick(order),
+            }));
+        }
+        // Nor need undoing a transposition, as callers of attention do.
+        if let (Some(Primitive::View(View::Transpose(first))), [source]) =
+            (a.0.primitive(), &state.inputs[..])
+            && order.iter().map(|&axis| first[axis]).eq(0..a.ndim())
+        {
+            return Ok(source.clone());
+        }
     }
+    view_as(a, View::Transpose(order))
 }
 
 pub(crate) fn squeeze_set(a: &Array, axes: AxisSet) -> Result<Array> {
