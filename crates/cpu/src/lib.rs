@@ -4,10 +4,12 @@
 //!
 //! This crate is an implementation detail of `unipool` and makes no promise of stability.
 
+mod amx;
 mod attention;
 mod conv;
 mod convert;
 mod fft;
+mod floats;
 mod fused;
 mod gather_quantized;
 mod index;
@@ -17,7 +19,6 @@ mod math;
 mod matmul;
 mod memory;
 mod number;
-mod quantized;
 mod random;
 mod scan;
 mod simd;
@@ -26,6 +27,7 @@ mod strided;
 mod threads;
 mod transpose;
 mod vector;
+mod weights;
 
 use unipool_ir::{Kernel, Result, Routine, error};
 use unipool_runtime::{Launch, Scratch};
@@ -60,8 +62,8 @@ pub unsafe fn run(launch: Launch<'_>, scratch: &dyn Scratch) -> Result<()> {
             Routine::SearchSorted { right } => sort::search_sorted(right, launch),
             Routine::Conv(ref conv) => conv::convolve(conv, launch, scratch),
             Routine::Fft(ref fft) => fft::transform(fft, launch, scratch),
-            Routine::Attention(ref settings) => attention::attend(settings, launch),
-            Routine::QuantizedMatmul(format) => quantized::multiply(format, launch, scratch),
+            Routine::Attention(ref settings) => attention::attend(settings, launch, scratch),
+            Routine::QuantizedMatmul(format) => weights::multiply_quantized(format, launch, scratch),
             Routine::GatherQuantizedMatmul(format) => gather_quantized::multiply(format, launch, scratch),
             Routine::AttentionGradient(_) | Routine::Custom(_) => {
                 Err(error!(Runtime, "[eval] This kernel runs only on a GPU."))

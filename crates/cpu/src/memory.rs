@@ -6,6 +6,7 @@ use std::mem::MaybeUninit;
 use unipool_ir::{Result, error};
 use unipool_runtime::{Operand, Scratch};
 
+use crate::simd::prefetch;
 use crate::threads::share_ranges;
 
 /// A place in an operand. Threads may share it because each writes only its own elements.
@@ -66,6 +67,48 @@ impl Address {
     pub unsafe fn slice_mut<'a, T>(self, start: usize, length: usize) -> &'a mut [T] {
         // SAFETY: the caller's promise.
         unsafe { std::slice::from_raw_parts_mut(self.ptr::<T>().add(start), length) }
+    }
+}
+
+/// Lines of memory that a loop asks for, a little with each step, so that they arrive while it computes.
+#[derive(Clone, Copy)]
+pub(crate) struct Ahead {
+    pub start: Address,
+    /// The bytes from one line to the next.
+    pub pitch: isize,
+    pub lines: usize,
+    /// The bytes of each line for one step.
+    pub pace: usize,
+}
+
+impl Ahead {
+    pub const NONE: Self = Self { start: Address::NULL, pitch: 0, lines: 0, pace: 0 };
+
+    /// Deals the lines out to `count` loops, one for each call.
+    #[inline(always)]
+    pub fn shares(mut self, count: usize) -> impl FnMut() -> Self {
+        let each = self.lines.div_ceil(count);
+        move || {
+            let share = Self { lines: each.min(self.lines), ..self };
+            self.start = self.start.step(share.lines as isize * self.pitch, 1);
+            self.lines -= share.lines;
+            share
+        }
+    }
+
+    #[inline(always)]
+    pub fn fetch(self, step: usize) {
+        if self.lines == 0 || step * self.pace % 64 >= self.pace {
+            return;
+        }
+        let mut at = self.start.step(step as isize, self.pace);
+        for _ in 0..self.lines {
+            prefetch(at.ptr::<u8>());
+            if self.pace > 64 {
+                prefetch(at.step(64, 1).ptr::<u8>());
+            }
+            at = at.step(self.pitch, 1);
+        }
     }
 }
 

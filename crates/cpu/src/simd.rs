@@ -51,6 +51,8 @@ pub fn simd_name() -> &'static str {
         #[cfg(target_arch = "x86_64")]
         Level::Avx2 => "AVX2",
         #[cfg(target_arch = "x86_64")]
+        Level::Avx512 if crate::amx::is_available() => "AVX-512, AMX",
+        #[cfg(target_arch = "x86_64")]
         Level::Avx512 => "AVX-512",
     }
 }
@@ -134,6 +136,23 @@ pub(crate) fn prefetch<T>(address: *const T) {
     #[cfg(target_arch = "aarch64")]
     unsafe {
         std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+    let _ = address;
+}
+
+/// As [`prefetch`], all the way into the L1 cache.
+#[inline(always)]
+pub(crate) fn prefetch_near<T>(address: *const T) {
+    // SAFETY: a prefetch never faults.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    // SAFETY: a prefetch never faults.
+    #[cfg(target_arch = "aarch64")]
+    unsafe {
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
     }
     #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     let _ = address;

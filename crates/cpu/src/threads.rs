@@ -110,7 +110,9 @@ impl Iterator for Tasks<'_> {
     fn next(&mut self) -> Option<usize> {
         while self.left > 0 {
             let range = &self.ranges[self.current];
-            let index = range.next.fetch_add(1, Relaxed);
+            // Most other shares are used up, and only looking lets all cores keep their cache line.
+            let is_spent = self.left < self.ranges.len() && range.next.load(Relaxed) >= range.end;
+            let index = if is_spent { range.end } else { range.next.fetch_add(1, Relaxed) };
             if index < range.end {
                 return Some(index);
             }

@@ -26,6 +26,13 @@ pub(crate) trait Vector: Copy {
     unsafe fn mul_add(self, factor: Self, addend: Self) -> Self;
     unsafe fn sum(self) -> Self::Lane;
 
+    /// The sum of each, which takes fewer steps for four together.
+    #[inline(always)]
+    unsafe fn sum_each([a, b, c, d]: [Self; 4]) -> [Self::Lane; 4] {
+        // SAFETY: the caller has the level.
+        unsafe { [a.sum(), b.sum(), c.sum(), d.sum()] }
+    }
+
     /// Only vectors of `f32` have this.
     #[inline(always)]
     unsafe fn widen<const FORMAT: Format>(_from: *const u16) -> Self {
@@ -157,7 +164,7 @@ pub(crate) unsafe fn dispatch(dtype: Dtype, kernel: impl VectorKernel) {
 /// Lanes in an array, which the compiler keeps in whatever vector registers the target has.
 #[derive(Clone, Copy)]
 #[repr(C)]
-pub(crate) struct Lanes<T, const N: usize>([T; N]);
+pub(crate) struct Lanes<T, const N: usize>(pub [T; N]);
 
 macro_rules! lanes {
     ($($type:ty, $fused:expr $(, $widen:item)?;)*) => {$(
@@ -252,6 +259,12 @@ mod x86 {
 
     #[inline]
     #[target_feature(enable = "avx2")]
+    fn add_halves(x: __m256) -> [f32; 4] {
+        bytemuck::cast(_mm_add_ps(_mm256_castps256_ps128(x), _mm256_extractf128_ps::<1>(x)))
+    }
+
+    #[inline]
+    #[target_feature(enable = "avx2")]
     fn sum_f64(x: __m256d) -> f64 {
         let x = _mm_add_pd(_mm256_castpd256_pd128(x), _mm256_extractf128_pd::<1>(x));
         _mm_cvtsd_f64(_mm_add_sd(x, _mm_unpackhi_pd(x, x)))
@@ -275,6 +288,10 @@ mod x86 {
         _mm256_add_ps,
         _mm256_fmadd_ps,
         sum_f32,
+        unsafe fn sum_each([a, b, c, d]: [Self; 4]) -> [f32; 4] {
+            // SAFETY: the caller has the level.
+            unsafe { add_halves(_mm256_hadd_ps(_mm256_hadd_ps(a, b), _mm256_hadd_ps(c, d))) }
+        },
         unsafe fn widen<const FORMAT: Format>(from: *const u16) -> Self {
             // SAFETY: the caller's promise.
             unsafe {
@@ -293,6 +310,15 @@ mod x86 {
         _mm512_add_ps,
         _mm512_fmadd_ps,
         _mm512_reduce_add_ps,
+        unsafe fn sum_each([a, b, c, d]: [Self; 4]) -> [f32; 4] {
+            // SAFETY: the caller has the level.
+            unsafe {
+                let ac = _mm512_add_ps(_mm512_unpacklo_ps(a, c), _mm512_unpackhi_ps(a, c));
+                let bd = _mm512_add_ps(_mm512_unpacklo_ps(b, d), _mm512_unpackhi_ps(b, d));
+                let all = _mm512_add_ps(_mm512_unpacklo_ps(ac, bd), _mm512_unpackhi_ps(ac, bd));
+                add_halves(_mm256_add_ps(_mm512_castps512_ps256(all), _mm512_extractf32x8_ps::<1>(all)))
+            }
+        },
         unsafe fn widen<const FORMAT: Format>(from: *const u16) -> Self {
             // SAFETY: the caller's promise.
             unsafe { widen_16::<FORMAT>(_mm256_loadu_si256(from.cast())) }

@@ -38,6 +38,12 @@ pub(crate) fn binary_as_stored(op: BinaryOp, dtype: Dtype) -> Option<Loop> {
         (BinaryOp::Add, Dtype::BF16) => rounded!(f32::plus),
         (BinaryOp::Subtract, Dtype::BF16) => rounded!(f32::minus),
         (BinaryOp::Multiply, Dtype::BF16) => rounded!(f32::times),
+        #[cfg(target_arch = "x86_64")]
+        (BinaryOp::Add | BinaryOp::Subtract | BinaryOp::Multiply, Dtype::F16)
+            if crate::simd::level() >= crate::simd::Level::Avx2 =>
+        {
+            super::cast::f16c::arithmetic(op)
+        }
         (BinaryOp::And, Dtype::Bool) => pairwise!(|a: u8, b: u8| a.min(b).min(1)),
         (BinaryOp::Or, Dtype::Bool) => pairwise!(|a: u8, b: u8| (a | b).min(1)),
         _ => return None,

@@ -44,11 +44,37 @@ pub(crate) fn cast(from: Dtype, to: Dtype) -> Loop {
 }
 
 #[cfg(target_arch = "x86_64")]
-mod f16c {
+pub(super) mod f16c {
     use std::arch::x86_64::*;
 
-    use super::{Address, half};
-    use crate::loops::map;
+    use unipool_ir::BinaryOp;
+
+    use super::{Address, Loop, half};
+    use crate::loops::{map, zip};
+
+    /// The loop that adds, subtracts or multiplies `f16` as they are stored.
+    pub fn arithmetic(op: BinaryOp) -> Loop {
+        macro_rules! rounded {
+            ($vector:ident, $operator:tt) => {{
+                #[target_feature(enable = "avx2,f16c")]
+                unsafe fn apply(out: Address, a: Address, b: Address, _: Address, n: usize) {
+                    // SAFETY: the contract of a loop.
+                    let ((out, out_rest), (a, a_rest), (b, b_rest)) = unsafe {
+                        (out.slice_mut::<u16>(0, n).as_chunks_mut::<8>(), a.slice(0, n).as_chunks(), b.slice(0, n).as_chunks())
+                    };
+                    let wide = |x: [u16; 8]| _mm256_cvtph_ps(bytemuck::cast(x));
+                    zip(out, a, b, |a, b| bytemuck::cast(_mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>($vector(wide(a), wide(b)))));
+                    zip(out_rest, a_rest, b_rest, |a, b| half::to_f16(half::from_f16(a) $operator half::from_f16(b)));
+                }
+                apply
+            }};
+        }
+        match op {
+            BinaryOp::Add => rounded!(_mm256_add_ps, +),
+            BinaryOp::Subtract => rounded!(_mm256_sub_ps, -),
+            _ => rounded!(_mm256_mul_ps, *),
+        }
+    }
 
     #[target_feature(enable = "avx2,f16c")]
     pub unsafe fn widen(out: Address, a: Address, _: Address, _: Address, n: usize) {

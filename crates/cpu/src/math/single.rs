@@ -5,9 +5,11 @@ use std::f32::consts::{FRAC_PI_2, LN_2, LOG2_E, PI};
 use super::{double, polynomial};
 
 /// Adding it to a small number leaves the nearest integer in the low bits of the sum.
-const ROUNDER: f32 = 12_582_912.0;
+pub const ROUNDER: f32 = 12_582_912.0;
 /// `ln 2 - LN_2`.
-const LN_2_REST: f32 = -1.904_654_2e-9;
+pub const LN_2_REST: f32 = -1.904_654_2e-9;
+/// The coefficients of `(exp(r) - 1 - r) / r²`, for `|r|` up to `ln 2 / 2`.
+pub const EXP_TAIL: [f32; 5] = [0.499_999_97, 0.166_665_46, 0.041_667_435, 0.008_366_259, 0.001_387_064_6];
 
 #[inline(always)]
 fn power_of_two(exponent: i32) -> f32 {
@@ -26,7 +28,7 @@ fn split_exp(x: f32) -> (i32, f32) {
     let shifted = x.mul_add(LOG2_E, ROUNDER);
     let n = shifted - ROUNDER;
     let r = n.mul_add(-LN_2_REST, n.mul_add(-LN_2, x));
-    let tail = polynomial!(r; 0.499_999_97, 0.166_665_46, 0.041_667_435, 0.008_366_259, 0.001_387_064_6);
+    let tail = polynomial!(r; EXP_TAIL[0], EXP_TAIL[1], EXP_TAIL[2], EXP_TAIL[3], EXP_TAIL[4]);
     (shifted.to_bits().wrapping_sub(ROUNDER.to_bits()) as i32, (r * r).mul_add(tail, r))
 }
 

@@ -4,8 +4,9 @@ use unipool_ir::{Dtype, Result};
 use unipool_linalg::{MatMut, MatRef};
 
 use super::kernels::{Dots, HEIGHT, Kernels, Patch};
+use crate::amx::{self, Tiles};
 use crate::loops::{self, Loop};
-use crate::memory::{Address, Workspace};
+use crate::memory::{Address, Ahead, Workspace};
 use crate::strided::{Grid, copy_grid};
 
 /// The bytes of one row of `a` that a patch sums before adding to the result.
@@ -53,31 +54,39 @@ impl Converter {
     /// # Safety
     /// As for [`copy_grid`].
     pub unsafe fn copy(&self, from: Grid, to: Grid, lines: usize, columns: usize) {
-        const SIDE: usize = 64;
-        // SAFETY: the caller's promise; the buffers hold a square of elements of up to four bytes.
+        // SAFETY: the caller's promise.
         unsafe {
-            let Some(function) = self.function else { return copy_grid(from, to, lines, columns, self.to) };
-            let convert = |from: Address, to: Address, count| function(to, from, from, from, count);
-            if from.across == 1 && to.across == 1 && columns >= 16 {
-                let dense = from.down == columns as isize && to.down == from.down;
-                let (lines, columns) = if dense { (1, lines * columns) } else { (lines, columns) };
-                for line in 0..lines {
-                    convert(from.from(line, 0, self.from).start, to.from(line, 0, self.to).start, columns);
-                }
-                return;
+            let Some(convert) = self.function else { return copy_grid(from, to, lines, columns, self.to) };
+            if from.across != 1 || to.across != 1 || columns < 16 && lines > 1 {
+                return self.by_squares(convert, from, to, lines, columns);
             }
-            let mut buffers = std::mem::MaybeUninit::<[[u32; SIDE * SIDE]; 2]>::uninit();
-            let before = Address::new(buffers.as_mut_ptr());
-            let after = before.step(4, SIDE * SIDE);
-            for line in (0..lines).step_by(SIDE) {
-                for column in (0..columns).step_by(SIDE) {
-                    let (height, width) = (SIDE.min(lines - line), SIDE.min(columns - column));
-                    let (from, to) = (from.from(line, column, self.from), to.from(line, column, self.to));
+            let dense = from.down == columns as isize && to.down == from.down;
+            let (lines, columns) = if dense { (1, lines * columns) } else { (lines, columns) };
+            for line in 0..lines {
+                let from = from.from(line, 0, self.from).start;
+                convert(to.from(line, 0, self.to).start, from, from, from, columns);
+            }
+        }
+    }
+
+    /// Never inlined, since every call pays for probing a stack frame this large.
+    #[inline(never)]
+    unsafe fn by_squares(&self, function: Loop, from: Grid, to: Grid, lines: usize, columns: usize) {
+        const SIDE: usize = 64;
+        let mut buffers = std::mem::MaybeUninit::<[[u32; SIDE * SIDE]; 2]>::uninit();
+        let before = Address::new(buffers.as_mut_ptr());
+        let after = before.step(4, SIDE * SIDE);
+        for line in (0..lines).step_by(SIDE) {
+            for column in (0..columns).step_by(SIDE) {
+                let (height, width) = (SIDE.min(lines - line), SIDE.min(columns - column));
+                let (from, to) = (from.from(line, column, self.from), to.from(line, column, self.to));
+                // SAFETY: the caller's promise; the buffers hold a square of elements of up to four bytes.
+                unsafe {
                     copy_grid(from, Grid::rows(before, width), height, width, self.from);
                     if to.across == 1 && to.down == width as isize {
-                        convert(before, to.start, height * width);
+                        function(to.start, before, before, before, height * width);
                     } else {
-                        convert(before, after, height * width);
+                        function(after, before, before, before, height * width);
                         copy_grid(Grid::rows(after, width), to, height, width, self.to);
                     }
                 }
@@ -159,6 +168,10 @@ impl Multiplier {
     /// [`BLOCK_HEIGHT`] by [`BLOCK_WIDTH`], or [`FEW_ROWS`] by [`THIN_WIDTH`].
     pub unsafe fn run(&mut self, product: Product, all_rows: usize) {
         let Product { b, out, height, width, depth, .. } = product;
+        if self.dtype == Dtype::BF16 && all_rows > FEW_ROWS && depth >= 16 && amx::is_available() {
+            // SAFETY: the caller's promise.
+            return unsafe { self.by_tiles(product) };
+        }
         let staged = self.finish.is_needed() || (out.across != 1 && width > 1);
         let sums = if staged { Grid::rows(self.buffers[2], width.next_multiple_of(16)) } else { out };
         let product = Product { out: sums, ..product };
@@ -224,11 +237,11 @@ impl Multiplier {
             unsafe {
                 let a = self.rows_of(a.from(0, first, self.narrow), height, depth, false);
                 let part = Product { a, b, out, height, width: whole, depth };
-                self.sweep(kernels, part, kernels.width * self.narrow, first > 0);
+                sweep(kernels, part, kernels.width * self.narrow, self.wide, first > 0);
                 if rest > 0 {
                     let b = self.pack(b.from(0, whole, self.narrow), depth, rest);
                     let part = Product { b, out: out.from(0, whole, self.wide), width: rest, ..part };
-                    self.sweep(self.packed, part, 0, first > 0);
+                    sweep(self.packed, part, 0, self.wide, first > 0);
                 }
             }
         }
@@ -248,7 +261,44 @@ impl Multiplier {
                     let height = band.min(height - top);
                     let a = self.rows_of(a.from(top, first, self.narrow), height, depth, false);
                     let part = Product { a, b, out: out.from(top, 0, self.wide), height, width, depth };
-                    self.sweep(self.packed, part, depth * b.down as usize * self.wide, first > 0);
+                    sweep(self.packed, part, depth * b.down as usize * self.wide, self.wide, first > 0);
+                }
+            }
+        }
+    }
+
+    /// As [`Multiplier::by_panels`], on matrix tiles.
+    unsafe fn by_tiles(&self, product: Product) {
+        let (Product { a, b, out, height, width, .. }, [band, panels, sums]) = (product, self.buffers);
+        let (tiles, step) =
+            (Tiles::new(), product.depth.div_ceil(product.depth.div_ceil(640)).next_multiple_of(32));
+        // Odd numbers of cache lines, so that rows do not compete for the same cache sets.
+        let (band, sums) = (Grid::rows(band, step | 32), Grid::rows(sums, width.next_multiple_of(16) | 16));
+        for first in (0..product.depth).step_by(step) {
+            let depth = step.min(product.depth - first);
+            let (panel_bytes, accumulate) = (amx::packed_bytes(depth, 16), first > 0);
+            // SAFETY: these terms and rows are in bounds, and the buffers hold a block with its padding.
+            unsafe {
+                amx::pack(b.from(first, 0, 2), depth, width, panels);
+                for top in (0..height).step_by(amx::BAND) {
+                    let (rows, next) = (amx::BAND.min(height - top), a.from(top + amx::BAND, first, 2).start);
+                    let lines = if a.across == 1 { amx::BAND } else { 0 };
+                    let ahead = Ahead { start: next, pitch: 2 * a.down, lines, pace: 64 };
+                    let sums = if depth == product.depth { sums } else { sums.from(top, 0, 4) };
+                    let a = amx::band(a.from(top, first, 2), rows, depth, band);
+                    tiles.multiply(&amx::Sweep {
+                        a,
+                        b: panels,
+                        panel_bytes,
+                        out: sums,
+                        width,
+                        depth,
+                        accumulate,
+                        ahead,
+                    });
+                    if first + depth == product.depth {
+                        self.finish.copy(sums, out.from(top, 0, self.finish.to), rows, width);
+                    }
                 }
             }
         }
@@ -258,28 +308,38 @@ impl Multiplier {
         // SAFETY: the buffer holds the panels of a block.
         unsafe { pack_panels(self.packed, self.widen, b, self.buffers[1], depth, width) }
     }
+}
 
-    /// Runs the patches of a product whose panels of `b` are `panel_bytes` apart.
-    #[inline]
-    unsafe fn sweep(&self, kernels: Kernels, product: Product, panel_bytes: usize, accumulate: bool) {
-        let Product { a, b, out, height, width, depth } = product;
-        for top in (0..height).step_by(HEIGHT) {
-            let rows = std::array::from_fn(|row| a.from((top + row).min(height - 1), 0, self.wide).start);
-            for (panel, left) in (0..width).step_by(kernels.width).enumerate() {
-                let patch = Patch {
-                    a: rows,
-                    segments: &[0],
-                    a_step: a.across,
-                    depth,
-                    b: Grid { start: b.start.step(panel as isize, panel_bytes), ..b },
-                    out: out.from(top, left, self.wide),
-                    height: HEIGHT.min(height - top),
-                    width: kernels.width.min(width - left),
-                    accumulate,
-                };
-                // SAFETY: the caller's promise.
-                unsafe { (kernels.patch)(&patch) };
-            }
+/// Runs the patches of a product whose panels of `b` are `panel_bytes` apart. The elements of `a` and the
+/// result have `wide` bytes.
+///
+/// # Safety
+/// As for each [`Patch`].
+#[inline]
+pub(crate) unsafe fn sweep(
+    kernels: Kernels,
+    product: Product,
+    panel_bytes: usize,
+    wide: usize,
+    accumulate: bool,
+) {
+    let Product { a, b, out, height, width, depth } = product;
+    for top in (0..height).step_by(HEIGHT) {
+        let rows = std::array::from_fn(|row| a.from((top + row).min(height - 1), 0, wide).start);
+        for (panel, left) in (0..width).step_by(kernels.width).enumerate() {
+            let patch = Patch {
+                a: rows,
+                segments: &[0],
+                a_step: a.across,
+                depth,
+                b: Grid { start: b.start.step(panel as isize, panel_bytes), ..b },
+                out: out.from(top, left, wide),
+                height: HEIGHT.min(height - top),
+                width: kernels.width.min(width - left),
+                accumulate,
+            };
+            // SAFETY: the caller's promise.
+            unsafe { (kernels.patch)(&patch) };
         }
     }
 }

@@ -39,6 +39,7 @@ pub(crate) struct Patch<'a> {
 pub(crate) struct Dots {
     pub a: Grid,
     pub b: Grid,
+    /// Contiguous lines of the result.
     pub out: Grid,
     pub height: usize,
     pub width: usize,
@@ -53,7 +54,6 @@ pub(crate) struct Kernels {
     pub width: usize,
     /// The columns in a vector.
     pub lanes: usize,
-    /// Unless `b` is in the compute type, this takes only patches of the full width.
     pub patch: unsafe fn(&Patch<'_>),
     pub dots: unsafe fn(&Dots),
 }
@@ -117,11 +117,11 @@ unsafe fn any_patch<V: Vector, const FORMAT: Format, const VECTORS: usize>(p: &P
     let vectors = p.width.div_ceil(V::LANES);
     // SAFETY: the caller's promise.
     unsafe {
-        if const { FORMAT == NATIVE && VECTORS > 1 } && vectors == 1 {
+        if const { VECTORS > 1 } && vectors == 1 {
             by_height!(1)
-        } else if const { FORMAT == NATIVE && VECTORS > 2 } && vectors == 2 {
+        } else if const { VECTORS > 2 } && vectors == 2 {
             by_height!(2)
-        } else if const { FORMAT == NATIVE && VECTORS > 3 } && vectors == 3 {
+        } else if const { VECTORS > 3 } && vectors == 3 {
             by_height!(3)
         } else {
             by_height!(VECTORS)
@@ -234,10 +234,14 @@ unsafe fn dots<V: Vector, const FORMAT: Format, const ROWS: usize>(d: &Dots, top
             step!(load_part(whole, d.depth - whole));
         }
         for i in 0..ROWS {
-            for j in 0..STREAMS {
-                if top + i < d.height && left + j < d.width {
-                    let (sum, out) = (sums[i][j].sum(), d.out.at::<V::Lane>(top + i, left + j));
-                    *out = if d.accumulate { sum.plus(*out) } else { sum };
+            if top + i < d.height {
+                let (sums, out) = (V::sum_each(sums[i]), d.out.at::<V::Lane>(top + i, left));
+                if left + STREAMS <= d.width && !d.accumulate {
+                    *out.cast() = sums;
+                    continue;
+                }
+                for j in 0..STREAMS.min(d.width - left) {
+                    *out.add(j) = if d.accumulate { sums[j].plus(*out.add(j)) } else { sums[j] };
                 }
             }
         }

@@ -8,7 +8,7 @@ use unipool_ir::{Dtype, ReduceOp, Result, index_error};
 use unipool_runtime::{Launch, Operand, Scratch};
 
 use self::block::{BLOCK_HEIGHT, BLOCK_WIDTH, FEW_ROWS, THIN_WIDTH};
-pub(crate) use self::block::{Converter, Multiplier, Product, compute_type, pack_panels};
+pub(crate) use self::block::{Converter, Multiplier, Product, compute_type, pack_panels, sweep};
 pub(crate) use self::kernels::{HEIGHT, Kernels, Patch};
 use crate::index::Indices;
 use crate::loops;
@@ -16,6 +16,7 @@ use crate::memory::Address;
 use crate::strided::{Axes, Grid};
 use crate::threads::{share, share_ranges, team_size};
 use crate::vector::dispatch;
+use crate::{amx, weights};
 
 /// The first product of a launch, and the bytes of an element.
 fn first_product(launch: Launch<'_>) -> (Product, usize) {
@@ -136,6 +137,10 @@ pub(crate) unsafe fn multiply(
             Ok(())
         });
     }
+    if count == 1 && weights::suits(dtype, product(0)) {
+        // SAFETY: the caller's promise.
+        return unsafe { weights::multiply(dtype, product(0), scratch) };
+    }
     // A small result of long sums has too few blocks to share, so the sums are cut, by size alone.
     let parts = if count * area <= 1 << 14 { (depth / (2048.max((1 << 16) / area))).clamp(1, 64) } else { 1 };
     if parts == 1 {
@@ -215,7 +220,8 @@ unsafe fn in_blocks(
         } else {
             down
         };
-        (even(height, down, HEIGHT), even(width, across, 64))
+        let rows = if dtype == Dtype::BF16 && amx::is_available() { amx::BAND } else { HEIGHT };
+        (even(height, down, rows), even(width, across, 64))
     };
     let (down, across) = (height.div_ceil(block_height), width.div_ceil(block_width));
     let blocks = count * down * across;

@@ -1,5 +1,6 @@
 //! The CPU kernels against plain loops. `UNIPOOL_SIMD` and `UNIPOOL_THREADS` pick what is tested.
 
+mod attention;
 mod conv;
 mod functions;
 mod fused;
@@ -7,4 +8,5 @@ mod harness;
 mod index;
 mod matmul;
 mod ordering;
+mod quantized;
 mod threads;

@@ -10,9 +10,9 @@ use crate::ops::{
     self, astype, flatten, gather_mm, matmul, matrix_transpose, reshape_to, stacks_and_indices, take,
 };
 use crate::transforms::{CustomRules, Tree, checkpoint, custom_function};
-use crate::{Arg, Array, Device, Stream};
+use crate::{Arg, Array};
 
-/// Beyond this many rows it pays the CPU to decode the weights once, and multiply as usual.
+/// Beyond this many rows for each matrix it pays to decode the weights once, and multiply as usual.
 const FEW_ROWS: usize = 8;
 
 impl Tree for Quantized {
@@ -72,9 +72,7 @@ impl Quantized {
 /// `x @ wᵀ`, or without `transpose` `x @ w`. Gradients reach `x`, and affine scales and biases.
 pub fn quantized_matmul(x: &Array, w: &Quantized, transpose: bool) -> Result<Array> {
     let dtype = product_dtype("quantized_matmul", x, w)?;
-    let rows: usize = x.shape().iter().rev().skip(1).product();
-    let on_gpu = Stream::current()?.device() == Device::Gpu;
-    if transpose && (on_gpu || rows <= FEW_ROWS) && w.global_scale.is_none() && w.packed.ndim() == 2 {
+    if transpose && w.global_scale.is_none() && w.packed.ndim() == 2 {
         let (x, weights) = (Arg::Array(x).cast(dtype)?, w.operands(dtype)?);
         let inputs: SmallVec<[&Array; 4]> = [&x].into_iter().chain(&weights).map(|input| &**input).collect();
         if let Some(product) = Array::try_kernel(Routine::QuantizedMatmul(w.format), &inputs)? {
