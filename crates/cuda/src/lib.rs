@@ -9,12 +9,14 @@ mod compile;
 mod device;
 mod driver;
 mod event;
+mod heap;
 mod library;
 mod memory;
 pub mod nccl;
 mod queue;
 mod report;
 mod routines;
+mod sequence;
 mod source;
 #[cfg(test)]
 mod tests;

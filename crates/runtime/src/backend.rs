@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::Duration;
 
-use unipool_ir::{Dtype, Kernel, Layout, Result};
+use unipool_ir::{Dtype, Kernel, Layout, Result, error};
 
 /// One allocation, freed when dropped. The runtime drops it only once no work on it is in flight.
 ///
@@ -151,12 +151,15 @@ pub trait Queue: Send {
     /// must live until a later fence has passed.
     unsafe fn launch(&mut self, launch: Launch<'_>, scratch: &dyn Scratch) -> Result<Option<Verdict>>;
 
+    /// Notes that the work so far ends a batch. In a loop the next one is much the same.
+    fn end_batch(&mut self) {}
+
     /// Starts all the work so far, and marks its end.
     fn fence(&mut self) -> Result<Arc<dyn Fence>>;
 
-    /// The CUDA stream that it is, for libraries that queue work of their own.
-    fn cuda_stream(&self) -> Option<usize> {
-        None
+    /// The CUDA stream that it is, for another library's work to follow the work so far.
+    fn cuda_stream(&mut self) -> Result<usize> {
+        Err(error!(Runtime, "[gpu] This needs a CUDA stream."))
     }
 }
 

@@ -165,7 +165,7 @@ impl Nccl {
 
         let (mut queue, _in_call) = (transit.queue(), self.in_call.lock());
         self.watch.health()?;
-        let stream = queue.cuda_stream().expect("the GPU runs on CUDA");
+        let stream = queue.cuda_stream()?;
         // SAFETY: communicators are closed only after a failure, and the pool keeps the operands.
         let queued = unsafe {
             communicator.launch(&op, call.header.dtype, count, [transit.input, transit.output], stream)
