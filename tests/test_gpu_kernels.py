@@ -258,7 +258,7 @@ def test_long_sums_in_products(gpu, dtype):
 
 
 @pytest.mark.parametrize("rows", [1, 3, 9, 70])
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "complex64"])
 def test_gathered_and_segmented_products(gpu, rows, dtype):
     a, b, turned = sample((4, rows, 136), dtype), sample((5, 136, 75), dtype), sample((5, 75, 136), dtype)
     left, right = indices((2, 3), 4, "uint32"), indices((2, 3), 5, "uint32")

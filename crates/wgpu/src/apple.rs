@@ -21,7 +21,7 @@ const THREADGROUP_BYTES: u32 = 32 << 10;
 /// Translates the shader to Metal's language, unless it computes in `float64`, which no Mac is asked to.
 pub(crate) fn check(source: &Source) -> Result<()> {
     let steps =
-        if let Source::Generated(variant, _) = source { &variant.program.instructions[..] } else { &[] };
+        if let Source::Generated(variant, ..) = source { &variant.program.instructions[..] } else { &[] };
     let bound = source.bindings().iter().map(|binding| binding.dtype);
     if steps.iter().map(|step| step.dtype).chain(bound).any(|dtype| dtype == Dtype::F64) {
         return Ok(());

@@ -100,7 +100,7 @@ impl Commands {
         })
     }
 
-    /// Starts on commands that follow all earlier submissions.
+    /// Starts recording.
     ///
     /// # Safety
     /// It must be new, or its submission must have ended. The other methods may be called only between
@@ -111,10 +111,8 @@ impl Commands {
         // SAFETY: nothing of the encoder is in use.
         unsafe {
             self.encoder.reset_all(self.submitted.take().into_iter());
-            self.encoder.begin_encoding(None).map_err(|cause| self.device.failure(cause, "record work"))?;
+            self.encoder.begin_encoding(None).map_err(|cause| self.device.failure(cause, "record work"))
         }
-        self.barrier(Readers::Device);
-        Ok(())
     }
 
     /// Makes `readers` wait for the commands so far, and see what those wrote.

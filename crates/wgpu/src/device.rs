@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use unipool_codegen::{Machine, WORKGROUP};
 use unipool_ir::{Dtype, Error, Result, error};
 use unipool_runtime::{GpuInfo, Limits};
-use wgpu_hal::{self as hal, Device as _, DeviceError, ExposedAdapter, Instance as _, Queue as _};
+use wgpu_hal::{self as hal, Device as _, DeviceError, ExposedAdapter, Instance as _};
 use wgpu_types::{DeviceType, Features, InstanceFlags};
 
 use crate::memory::Allocation;
@@ -30,6 +30,8 @@ pub(crate) struct Device {
     pub limits: wgpu_types::Limits,
     pub profile: Profile,
     pub machine: Machine,
+    /// The threads of its widest workgroup, a power of two.
+    pub most_threads: usize,
     pub pipelines: Pipelines,
     /// Shared memory for the reports of index checks, not in use.
     pub reports: Mutex<Vec<Allocation>>,
@@ -84,6 +86,7 @@ impl Device {
             // Split reductions bind their totals too.
             limits: Limits { operands: bindings(&limits) / 2, instructions: 96 },
         };
+        let most_threads = 1 << threads(&limits).min(native::MAX_THREADS).ilog2();
         let (pipelines, reports, finished, submitted, watches, lost) = Default::default();
         Ok(Box::leak(Box::new(Self {
             raw,
@@ -92,6 +95,7 @@ impl Device {
             limits,
             profile,
             machine,
+            most_threads,
             pipelines,
             reports,
             features,
@@ -143,7 +147,7 @@ impl Device {
         self.lost.get().map_or(Ok(()), |lost| Err(lost.clone()))
     }
 
-    /// Starts the commands after all that were submitted before, and numbers the submission.
+    /// Starts the commands, and numbers the submission.
     ///
     /// # Safety
     /// The commands and all that they use must live until the submission has ended.
@@ -151,18 +155,23 @@ impl Device {
         self.ensure_not_lost()?;
         let mut submitted = self.submitted.lock();
         let number = *submitted + 1;
-        self.watches.lock().push_back((number, watch));
         // SAFETY: the lock keeps other submissions out and the numbers rising; the rest is the caller's.
-        let outcome = unsafe { self.queue.submit(&[commands], &[], (&self.fence, number)) };
+        let outcome = unsafe { native::submit(&self.queue, commands, &watch, (&self.fence, number)) };
         // Later work would read results that were never written.
         outcome.map_err(|cause| self.lose(format_args!("it refused work ({cause})")))?;
         *submitted = number;
+        self.watches.lock().push_back((number, watch));
         Ok(number)
+    }
+
+    /// Whether a submission is known to have ended.
+    pub(crate) fn has_ended(&self, submission: u64) -> bool {
+        self.finished.load(Acquire) >= submission
     }
 
     /// Whether a submission has ended, waiting up to `timeout` for that.
     pub(crate) fn wait(&self, submission: u64, timeout: Option<Duration>) -> Result<bool> {
-        if self.finished.load(Acquire) >= submission {
+        if self.has_ended(submission) {
             return Ok(true);
         }
         self.ensure_not_lost()?;
@@ -180,7 +189,9 @@ impl Device {
         }
         let mut watches = self.watches.lock();
         while let Some((_, watch)) = watches.pop_front_if(|(number, _)| *number <= submission) {
-            watch.failure().map(|cause| self.lose(cause));
+            if let Some(cause) = watch.failure() {
+                self.lose(cause);
+            }
         }
         self.ensure_not_lost()?;
         self.finished.fetch_max(submission, Release);
@@ -190,6 +201,10 @@ impl Device {
 
 fn bindings(limits: &wgpu_types::Limits) -> usize {
     MAX_BINDINGS.min(limits.max_storage_buffers_per_shader_stage as usize)
+}
+
+fn threads(limits: &wgpu_types::Limits) -> usize {
+    limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x) as usize
 }
 
 fn choose_adapter(allow_software: bool) -> Result<ExposedAdapter<Api>> {
@@ -219,8 +234,7 @@ fn choose_adapter(allow_software: bool) -> Result<ExposedAdapter<Api>> {
             "[wgpu] Found no Metal or Vulkan hardware, only the software device {name}; UNIPOOL_GPU=wgpu admits it."
         ));
     }
-    let threads = limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x);
-    if (threads as usize) < WORKGROUP || limits.max_compute_workgroup_storage_size < 32 << 10 {
+    if threads(limits) < WORKGROUP || limits.max_compute_workgroup_storage_size < 32 << 10 {
         return Err(error!(Runtime, "[wgpu] {name} lacks workgroups of {WORKGROUP} threads and 32 KiB."));
     }
     Ok(best)

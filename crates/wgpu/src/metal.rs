@@ -16,6 +16,9 @@ use crate::commands::Readers;
 pub(crate) type Api = raw::Api;
 pub(crate) const API: &str = "metal";
 
+/// A pipeline that takes many registers may be refused a wider workgroup.
+pub(crate) const MAX_THREADS: usize = unipool_codegen::WORKGROUP;
+
 pub(crate) fn instance(descriptor: &InstanceDescriptor) -> Result<raw::Instance, InstanceError> {
     // SAFETY: the descriptor names no display.
     unsafe { raw::Instance::init(descriptor) }
@@ -50,6 +53,18 @@ pub(crate) fn memory(device: &raw::Device) -> Option<usize> {
 /// # Safety
 /// Nothing is required here.
 pub(crate) unsafe fn barrier(_: &raw::Device, _: &raw::CommandEncoder, _: Readers) {}
+
+/// # Safety
+/// As for [`wgpu_hal::Queue::submit`].
+pub(crate) unsafe fn submit(
+    queue: &raw::Queue,
+    commands: &raw::CommandBuffer,
+    _: &Watch,
+    signal: (&raw::Fence, u64),
+) -> Result<(), DeviceError> {
+    // SAFETY: the caller's.
+    unsafe { wgpu_hal::Queue::submit(queue, &[commands], &[], signal) }
+}
 
 /// A command buffer, to be asked how it ended: its fence passes even if it failed.
 pub(crate) struct Watch(Option<Retained<ProtocolObject<dyn MTLCommandBuffer>>>);

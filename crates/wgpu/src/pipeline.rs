@@ -23,21 +23,24 @@ pub(crate) const ARGUMENT_BYTES: usize = 1 << 14;
 /// All that the text of a shader depends on, besides the device.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(crate) enum Source {
-    Generated(Variant, SmallVec<[Binding; 8]>),
+    /// With the threads of a workgroup.
+    Generated(Variant, SmallVec<[Binding; 8]>, usize),
     Written(Shader),
 }
 
 impl Source {
     pub(crate) fn bindings(&self) -> &[Binding] {
         match self {
-            Self::Generated(_, bindings) => bindings,
+            Self::Generated(_, bindings, _) => bindings,
             Self::Written(shader) => shader.bindings(),
         }
     }
 
     pub(crate) fn text(&self, profile: &Profile) -> String {
         match self {
-            Self::Generated(variant, bindings) => crate::wgsl::generated(variant, bindings, profile),
+            Self::Generated(variant, bindings, threads) => {
+                crate::wgsl::generated(variant, bindings, *threads, profile)
+            }
             Self::Written(shader) => shader.text(profile),
         }
     }

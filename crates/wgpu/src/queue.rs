@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
-use unipool_codegen::{Argument, Dispatch, Machine, Window, schedule};
-use unipool_ir::{Fused, Kernel, Result, ensure};
+use unipool_codegen::{Argument, Dispatch, Machine, WORKGROUP, Window, schedule};
+use unipool_ir::{Expr, Fused, Instruction, Kernel, Result, ensure};
 use unipool_runtime::{Fence, Launch, Memory, Operand, Queue, Scratch, Verdict};
 
 use crate::commands::{Commands, Group, Readers};
@@ -23,6 +23,8 @@ use crate::{routines, wgsl};
 const MAX_GROUPS: usize = 1 << 13;
 /// The most dispatches that run side by side, which bounds the search for a conflict.
 const MAX_UNORDERED: usize = 16;
+/// The longest row that an ordinary workgroup keeps in registers.
+const HELD_ROW: usize = 16 * WORKGROUP;
 /// Waking from a sleep takes longer than many kernels, so a wait spins until its submission is this old.
 const SPIN: Duration = Duration::from_millis(3);
 
@@ -58,8 +60,18 @@ impl Recorder {
         // A row that is read twice cannot be cut, so a long one takes several bindings.
         let spans = inputs.iter().chain(outputs).map(|operand| (operand.dtype, &operand.layout));
         let window = Some(crate::backend::window(self.device, fused, spans));
-        let machine = Machine { window, ..self.device.machine };
+        let machine = Machine { window, threads: self.most_threads(fused), ..self.device.machine };
         schedule(fused, inputs, outputs, &machine, scratch, &mut |dispatch| self.generated(dispatch))
+    }
+
+    /// Wider workgroups keep longer rows in registers. Only the folds of subgroups serve them.
+    fn most_threads(&self, fused: &Fused) -> usize {
+        let (device, program) = (self.device, &fused.program);
+        let exchanged =
+            |step: &Instruction| !matches!(step.expr, Expr::Reduce(..)) || wgsl::is_exchanged(step.dtype);
+        let is_long = || fused.reduced.iter().map(|axis| fused.shape[axis]).product::<usize>() > HELD_ROW;
+        let widens = program.revisits_rows() && is_long() && program.instructions.iter().all(exchanged);
+        if widens && device.profile.subgroups { device.most_threads } else { WORKGROUP }
     }
 
     fn generated<'a>(&mut self, dispatch: Dispatch<'a>) -> Result<()> {
@@ -71,21 +83,23 @@ impl Recorder {
             dispatch.windows.iter().enumerate().map(bind).unzip();
         Binding::note_aliases(&mut bindings, &bound);
 
-        let mut words = Words::from_slice(&[0]);
+        // Folds take a power of two of lanes, and more lanes than a held row needs do no harm.
+        let (mut words, threads) = (Words::from_slice(&[0]), dispatch.threads().next_power_of_two());
         wgsl::arguments(variant, |argument| {
-            let before = match argument {
+            let more = match argument {
+                Argument::Lanes => threads - dispatch.threads(),
                 Argument::Offset(track) if track < bound.len() => {
                     (dispatch.windows[track].bytes.start - bound[track].start) / bindings[track].dtype.size()
                 }
                 _ => 0,
             };
-            words.push((dispatch.argument(argument) + before as i64) as u32);
+            words.push((dispatch.argument(argument) + more as i64) as u32);
         });
         words.extend(
             dispatch.constants().iter().flat_map(|value| [value.bits() as u32, (value.bits() >> 32) as u32]),
         );
         let (groups, parts) = (dispatch.groups, dispatch.parts);
-        self.record(&Source::Generated(dispatch.variant, bindings), &bound, &words, [groups, parts])
+        self.record(&Source::Generated(dispatch.variant, bindings, threads), &bound, &words, [groups, parts])
     }
 
     /// Adds a dispatch of `groups` by `parts` workgroups. A few more groups than that may run.
@@ -153,6 +167,10 @@ impl Recorder {
         let mut commands = spare.map_or_else(|| Commands::new(device), Ok)?;
         // SAFETY: it is new or has ended, and is in `self.open` for just as long as it is recording.
         unsafe { commands.begin() }?;
+        // The runtime has waited for whatever these commands need of other queues.
+        if !device.has_ended(self.last) {
+            commands.barrier(Readers::Device);
+        }
         Ok(open.insert(commands))
     }
 

@@ -53,7 +53,7 @@ fn generated_shaders_are_valid() {
     let on_metal = samples::variants(&machine, |_, dtypes| !dtypes.contains(&Dtype::F64)).unwrap();
     for variant in all.iter().chain(on_metal.iter().filter(|variant| !all.contains(variant))) {
         let bindings = (0..variant.operands().len()).map(|track| Binding::of_track(variant, track));
-        check(&Source::Generated(variant.clone(), bindings.collect()));
+        check(&Source::Generated(variant.clone(), bindings.collect(), WORKGROUP));
     }
 }
 

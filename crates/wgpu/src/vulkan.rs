@@ -12,6 +12,7 @@ use crate::commands::Readers;
 
 pub(crate) type Api = raw::Api;
 pub(crate) const API: &str = "vulkan";
+pub(crate) const MAX_THREADS: usize = 1024;
 
 /// An instance that knows of no windows. With them, Mesa looks for a display and complains if there is none.
 pub(crate) fn instance(descriptor: &InstanceDescriptor) -> Result<raw::Instance, InstanceError> {
@@ -31,12 +32,22 @@ pub(crate) fn open(
     limits: &Limits,
 ) -> Result<OpenDevice<Api>, DeviceError> {
     let imports = adapter.physical_device_capabilities().supports_extension(external_memory_host::NAME);
+    let instance = adapter.shared_instance().raw_instance();
+    // SAFETY: this only reads the properties of a live device.
+    let families =
+        unsafe { instance.get_physical_device_queue_family_properties(adapter.raw_physical_device()) };
+    // Such a queue starts work sooner, and does not hold up the display.
+    let only_computes = |family: &vk::QueueFamilyProperties| {
+        family.queue_flags & (vk::QueueFlags::COMPUTE | vk::QueueFlags::GRAPHICS) == vk::QueueFlags::COMPUTE
+    };
+    let family = families.iter().position(only_computes).unwrap_or(0) as u32;
     let extend: Box<raw::CreateDeviceCallback> = Box::new(move |wanted| {
         wanted.extensions.retain(|name| !name.to_string_lossy().contains("swapchain"));
+        wanted.queue_create_infos[0].queue_family_index = family;
         wanted.extensions.extend(imports.then_some(external_memory_host::NAME));
     });
-    // SAFETY: the features and limits are the adapter's own, the extension that is added is supported, and
-    // no swap chain is ever made.
+    // SAFETY: the features and limits are the adapter's own, the added extension and the queue family exist,
+    // and nothing is ever drawn or presented.
     unsafe { adapter.open_with_callback(features, limits, &MemoryHints::MemoryUsage, Some(extend)) }
 }
 
@@ -99,12 +110,43 @@ pub(crate) unsafe fn barrier(device: &raw::Device, encoder: &raw::CommandEncoder
     }
 }
 
-/// Vulkan reports a failed submission through its fence, so there is nothing to watch.
-pub(crate) struct Watch;
+/// Submits commands, which order themselves with barriers. wgpu would also chain them to the last with a semaphore.
+///
+/// # Safety
+/// As for [`wgpu_hal::Queue::submit`], and `watch` must be that of the commands.
+pub(crate) unsafe fn submit(
+    queue: &raw::Queue,
+    commands: &raw::CommandBuffer,
+    watch: &Watch,
+    signal: (&raw::Fence, u64),
+) -> Result<(), DeviceError> {
+    let &raw::Fence::TimelineSemaphore(semaphore) = signal.0 else {
+        // SAFETY: the caller's.
+        return unsafe { wgpu_hal::Queue::submit(queue, &[commands], &[], signal) };
+    };
+    let (buffers, semaphores, values) = ([watch.0], [semaphore], [signal.1]);
+    let mut timeline = vk::TimelineSemaphoreSubmitInfo::default().signal_semaphore_values(&values);
+    let work = vk::SubmitInfo::default().command_buffers(&buffers).signal_semaphores(&semaphores);
+    // SAFETY: the caller's.
+    let outcome = unsafe {
+        queue.raw_device().queue_submit(queue.as_raw(), &[work.push_next(&mut timeline)], vk::Fence::null())
+    };
+    outcome.map_err(|status| match status {
+        vk::Result::ERROR_DEVICE_LOST => DeviceError::Lost,
+        vk::Result::ERROR_OUT_OF_HOST_MEMORY | vk::Result::ERROR_OUT_OF_DEVICE_MEMORY => {
+            DeviceError::OutOfMemory
+        }
+        _ => DeviceError::Unexpected,
+    })
+}
+
+/// A command buffer. It need not be asked how it ended, as its fence reports a failure.
+pub(crate) struct Watch(vk::CommandBuffer);
 
 impl Watch {
-    pub(crate) fn new(_: &raw::CommandEncoder) -> Self {
-        Self
+    pub(crate) fn new(encoder: &raw::CommandEncoder) -> Self {
+        // SAFETY: the handle is never destroyed through this.
+        Self(unsafe { encoder.raw_handle() })
     }
 
     pub(crate) fn failure(self) -> Option<String> {

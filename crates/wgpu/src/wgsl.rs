@@ -22,8 +22,13 @@ pub(crate) fn arguments(variant: &Variant, mut visit: impl FnMut(Argument)) {
 }
 
 /// The shader of a generated kernel. Its arguments are a zero, the variant's, and two words a constant.
-pub(crate) fn generated(variant: &Variant, bindings: &[Binding], profile: &Profile) -> String {
-    let dialect = Wgsl::new(bindings, profile);
+pub(crate) fn generated(
+    variant: &Variant,
+    bindings: &[Binding],
+    threads: usize,
+    profile: &Profile,
+) -> String {
+    let dialect = Wgsl { threads, ..Wgsl::new(bindings, profile) };
     let body = emit(variant, &dialect);
     let (mut fields, mut code) = (Vec::new(), String::new());
     arguments(variant, |argument| fields.push(format!("{argument}: i32")));
@@ -41,22 +46,24 @@ pub(crate) fn generated(variant: &Variant, bindings: &[Binding], profile: &Profi
 pub(crate) struct Wgsl<'a> {
     bindings: &'a [Binding],
     profile: &'a Profile,
+    /// Those of a workgroup.
+    threads: usize,
     /// The definitions that folds over lanes have asked for.
     folds: RefCell<BTreeSet<String>>,
 }
 
 impl<'a> Wgsl<'a> {
     pub(crate) fn new(bindings: &'a [Binding], profile: &'a Profile) -> Self {
-        Self { bindings, profile, folds: RefCell::default() }
+        Self { bindings, profile, threads: WORKGROUP, folds: RefCell::default() }
     }
 
     /// Defines `name(value, thread, lanes)`, the fold of a `holder` over so many neighbouring threads by
     /// the expression `joined` of `a` and `b`. All threads of a workgroup must call it together.
     pub(crate) fn define_fold(&self, name: &str, holder: &str, joined: &str) {
         let (code, parts) = if self.profile.subgroups {
-            (include_str!("shaders/fold_subgroups.wgsl"), WORKGROUP / 4)
+            (include_str!("shaders/fold_subgroups.wgsl"), self.threads / 4)
         } else {
-            (include_str!("shaders/fold_plain.wgsl"), WORKGROUP)
+            (include_str!("shaders/fold_plain.wgsl"), self.threads)
         };
         let code = unroll(code, &[]).replace("FOLD", name).replace("VALUE", holder);
         self.folds.borrow_mut().extend([
@@ -69,6 +76,7 @@ impl<'a> Wgsl<'a> {
     pub(crate) fn frame(self, fields: &[String], bytes: usize, code: &str) -> String {
         let Profile { software, halves, immediate_bytes, .. } = *self.profile;
         let mut text = format!("const SOFTWARE = {software};\nconst HALVES = {halves};\n");
+        _ = writeln!(text, "const THREADS = {};", self.threads);
         _ = writeln!(text, "struct Arguments {{ zero: u32, {} }}", fields.join(", "));
         text +=
             if bytes <= immediate_bytes { "var<immediate>" } else { "@group(1) @binding(0) var<uniform>" };
@@ -89,6 +97,11 @@ impl<'a> Wgsl<'a> {
         let used = extensions.into_iter().filter(|(sign, _)| linked.contains(sign));
         used.map(|(_, name)| format!("enable {name};\n")).collect::<String>() + &linked
     }
+}
+
+/// Whether the subgroups of every device can exchange a value of `dtype`.
+pub(crate) fn is_exchanged(dtype: Dtype) -> bool {
+    dtype != Dtype::Bool && dtype.size() <= 4
 }
 
 fn call(name: &str, dtype: Dtype, arguments: &str) -> String {
@@ -165,8 +178,7 @@ impl Dialect for Wgsl<'_> {
     }
 
     fn fold_lanes(&self, op: BinaryOp, dtype: Dtype, value: &str) -> Option<String> {
-        // Subgroups exchange only numbers of 32 bits on every device.
-        (self.profile.subgroups && dtype != Dtype::Bool && dtype.size() <= 4).then(|| {
+        (self.profile.subgroups && is_exchanged(dtype)).then(|| {
             let name = format!("fold_{}_of_{}s", function_name(op), suffix(dtype));
             self.define_fold(&name, type_name(dtype), &self.binary(op, dtype, "a", "b"));
             format!("{name}({value}, thread, p.lanes)")

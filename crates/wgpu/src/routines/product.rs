@@ -15,6 +15,8 @@ use crate::queue::Recorder;
 const MATMUL: &str = include_str!("../shaders/matmul.wgsl");
 const BATCHED: &str = include_str!("../shaders/batched.wgsl");
 const GATHERED: &str = include_str!("../shaders/gathered.wgsl");
+const SEGMENTED: &str = include_str!("../shaders/segmented.wgsl");
+const COMPLEX: &str = include_str!("../shaders/complex_product.wgsl");
 
 /// The two sides of a product, each with the axis of its terms.
 fn with_terms<'a, 'b>([left, right]: [&'b Operand<'a>; 2]) -> [(&'b Operand<'a>, usize); 2] {
@@ -38,7 +40,7 @@ pub(super) fn matmul<'a>(
         return matmul(recorder, &transposed(right), &transposed(left), &transposed(output), scratch);
     }
     let operands = [left, right, output].map(|operand| (operand.dtype, &operand.layout));
-    let bindable = can_multiply(recorder.device, &operands, product.k, 0);
+    let bindable = output.dtype != Dtype::C64 && can_multiply(recorder.device, &operands, product.k, 0);
     let batches = |call: Call<'a>| call.walking(&product.batch_of(0)).walking(&product.batch_of(1));
     if bindable && few_rows::suits(&product, output.dtype) {
         let call = Call::new(recorder, &[FEW_ROWS, MATVEC, BATCHED], output.dtype);
@@ -69,9 +71,11 @@ pub(super) fn gathered<'a>(
         let call = few_rows::bind(call, with_terms(sides), output).reads(&left).reads(&right);
         return few_rows::floats(recorder, call, &product, output);
     }
-    multiply(recorder, &[TILES, MATMUL, GATHERED], dense(&product, output), output, scratch, |call| {
-        strided(call, sides, &product, true).reads(&left).reads(&right)
-    })
+    let inputs = |call| strided(call, sides, &product, true).reads(&left).reads(&right);
+    if output.dtype == Dtype::C64 {
+        return complex(recorder, &[COMPLEX, MATMUL, GATHERED], &product, output, inputs);
+    }
+    multiply(recorder, &[TILES, MATMUL, GATHERED], dense(&product, output), output, scratch, inputs)
 }
 
 pub(super) fn segmented<'a>(
@@ -82,13 +86,23 @@ pub(super) fn segmented<'a>(
     report: &'a Report,
     scratch: &'a dyn Scratch,
 ) -> Result<()> {
-    let (code, product) = (
-        &[TILES, MATMUL, include_str!("../shaders/segmented.wgsl")],
-        Product::new(&sides[0].layout, &sides[1].layout),
-    );
-    multiply(recorder, code, dense(&product, output), output, scratch, |call| {
-        strided(call, sides, &product, false).reads(segments).updates(&report.operand())
-    })
+    let product = Product::new(&sides[0].layout, &sides[1].layout);
+    let inputs = |call| strided(call, sides, &product, false).reads(segments).updates(&report.operand());
+    if output.dtype == Dtype::C64 {
+        return complex(recorder, &[COMPLEX, MATMUL, SEGMENTED], &product, output, inputs);
+    }
+    multiply(recorder, &[TILES, MATMUL, SEGMENTED], dense(&product, output), output, scratch, inputs)
+}
+
+fn complex<'a>(
+    recorder: &mut Recorder,
+    code: &'static [&'static str],
+    &Product { m, n, k, .. }: &Product,
+    output: &Operand<'a>,
+    inputs: impl FnOnce(Call<'a>) -> Call<'a>,
+) -> Result<()> {
+    let call = inputs(Call::new(recorder, code, Dtype::C64).writes(output));
+    call.with(&[("m", m), ("n", n), ("k", k)]).each(recorder, output.layout.size())
 }
 
 fn dense(&Product { m, n, k, .. }: &Product, output: &Operand) -> Products {
@@ -104,7 +118,11 @@ fn strided<'a>(call: Call<'a>, sides: [&Operand<'a>; 2], product: &Product, all_
         let axis = sides[side].layout.shape.len() - 2 + usize::from(is_last);
         Along { axis, length: 4, regular: all_terms || !along_terms[side] }
     };
-    (call.reads_runs(sides[0], along(0)).reads_runs(sides[1], along(1)))
+    let bind = |call: Call<'a>, side: usize| match sides[side].dtype {
+        Dtype::C64 => call.reads(sides[side]),
+        _ => call.reads_runs(sides[side], along(side)),
+    };
+    bind(bind(call, 0), 1)
         .with(&[("left_row", on_left[0] as usize), ("left_column", on_left[1] as usize)])
         .with(&[("right_row", on_right[0] as usize), ("right_column", on_right[1] as usize)])
         .with(&[("left_along_terms", along_terms[0].into()), ("right_along_terms", along_terms[1].into())])

@@ -1,6 +1,6 @@
 //! Scans and streams of random bits.
 
-use unipool_codegen::temporary;
+use unipool_codegen::{WORKGROUP, temporary};
 use unipool_ir::{BinaryOp, Dtype, Layout, Result};
 use unipool_runtime::{Operand, Scratch};
 
@@ -9,6 +9,8 @@ use crate::queue::Recorder;
 
 /// The steps of a scan that one thread takes.
 const CHUNK: usize = 256;
+/// Those that a workgroup takes at once, where they are neighbours.
+const TILE: usize = 4 * WORKGROUP;
 
 #[derive(Clone, Copy)]
 pub(super) struct Scan {
@@ -28,14 +30,31 @@ pub(super) fn scan(
     let shape = &input.layout.shape;
     let (outer, size, inner) =
         (shape[..axis].iter().product(), shape[axis], shape[axis + 1..].iter().product());
-    let chunks = size.div_ceil(CHUNK);
+    // NVIDIA's driver loses the values of `bool` arrays in workgroup memory.
+    let by_groups = inner == 1 && size >= TILE / 8 && input.dtype != Dtype::Bool;
+    let fills_device = outer * WORKGROUP >= recorder.device.machine.resident / 4;
+    let chunk = if by_groups { TILE * if fills_device { 64 } else { 4 } } else { CHUNK };
+    let chunks = size.div_ceil(chunk);
     let pass = |recorder: &mut Recorder, result: &Operand, before: &Operand, totals: bool| {
-        let call =
-            Call::new(recorder, &[include_str!("../shaders/scan.wgsl")], input.dtype).folding(Some(how.op));
-        (call.writes(result).reads(input).reads(before))
+        let code: &[_] = if by_groups {
+            &[include_str!("../shaders/scan_lines.wgsl")]
+        } else {
+            &[include_str!("../shaders/scan.wgsl")]
+        };
+        let call = (Call::new(recorder, code, input.dtype).folding(Some(how.op)))
+            .writes(result)
+            .reads(input)
+            .reads(before)
             .with(&[("size", size), ("inner", inner), ("chunks", chunks), ("totals", totals.into())])
-            .with(&[("reverse", how.reverse.into()), ("inclusive", how.inclusive.into())])
-            .each(recorder, outer * chunks * inner)
+            .with(&[("reverse", how.reverse.into()), ("inclusive", how.inclusive.into())]);
+        if by_groups {
+            return call.with(&[("chunk", chunk), ("all_chunks", outer * chunks)]).run(
+                recorder,
+                outer * chunks,
+                1,
+            );
+        }
+        call.each(recorder, outer * chunks * inner)
     };
     let for_chunks = if chunks > 1 { [outer, chunks, inner] } else { [1; 3] };
     let before = temporary(scratch, input.dtype.widened(), &for_chunks)?;

@@ -36,7 +36,7 @@ pub(super) fn can_multiply(device: &Device, operands: &[(Dtype, &Layout)], k: us
         (output.size().saturating_mul(parts), if parts > 1 { dtype.widened() } else { dtype }.size());
     let spans = inputs.iter().map(|(dtype, layout)| (layout.span().len(), dtype.size()));
     device.has(dtype)
-        && dtype != Dtype::C64
+        && (dtype != Dtype::C64 || parts == 1 || !device.profile.software)
         && k <= 1 << 30
         && can_bind(device, spans.chain([results]).chain(vec![(1, 4); more]))
 }

@@ -34,7 +34,7 @@ fn exact_product(a: f64, b: f64) -> vec2<f64> {
 fn doublings(n: f64) -> vec2<f64> { return vec2(fit_f64(n * 0.6931471803691238), fit_f64(n * 1.9082149292705877e-10)); }
 
 // `n` and `r` where `exp(x + rest) = 2^n * (1 + r)`, by Taylor's series.
-fn exp_parts(x: f64, rest: f64) -> vec2<f64> {
+fn exp_parts_f64(x: f64, rest: f64) -> vec2<f64> {
     let n = round(x * 1.4426950408889634);
     let r = fit_f64(fit_f64(x - doublings(n).x) + fit_f64(rest - doublings(n).y));
     let far = 1.0 / 362880 + r * (1.0 / 3628800 + r * (1.0 / 39916800 + r * (1.0 / 479001600 + r * (1.0 / 6227020800))));
@@ -43,14 +43,14 @@ fn exp_parts(x: f64, rest: f64) -> vec2<f64> {
 }
 
 fn exp_times_two_to(x: f64, n: i32) -> f64 {
-    let parts = exp_parts(clamp(x, -750.0lf, 715.0lf), 0.0lf);
+    let parts = exp_parts_f64(clamp(x, -750.0lf, 715.0lf), 0.0lf);
     return unless_nan_f64(x, scaled_f64(fit_f64(1.0 + parts.y), i32(parts.x) + n));
 }
 
 fn exp_f64(x: f64) -> f64 { return exp_times_two_to(x, 0); }
 
 fn expm1_f64(x: f64) -> f64 {
-    let parts = exp_parts(clamp(x, -40.0lf, 710.0lf), 0.0lf);
+    let parts = exp_parts_f64(clamp(x, -40.0lf, 710.0lf), 0.0lf);
     let half = scaled_f64(0.5lf, i32(parts.x));
     let size = 2.0 * fit_f64(half * parts.y + fit_f64(half - 0.5));
     return unless_nan_f64(x, with_sign_f64(select(size, x, abs(x) < 1e-17), x));
@@ -133,7 +133,7 @@ fn power_f64(x: f64, y: f64) -> f64 {
     } else {
         let natural = long_log(x);
         let exponent = exact_product(natural.x, y);
-        let parts = exp_parts(clamp(exponent.x, -750.0lf, 715.0lf), clamp(exponent.y + natural.y * y, -1e-9lf, 1e-9lf));
+        let parts = exp_parts_f64(clamp(exponent.x, -750.0lf, 715.0lf), clamp(exponent.y + natural.y * y, -1e-9lf, 1e-9lf));
         size = scaled_f64(fit_f64(1.0 + parts.y), i32(parts.x));
     }
     if has_sign_f64(x) & !whole & is_nonzero_f64(x) & is_finite_f64(x) { return not_a_number_f64(); }

@@ -55,12 +55,12 @@ fn fit_INTEGER(x: T) -> T { return (x << (WIDTH - BITS)) >> (WIDTH - BITS); }
 
 // Shaders need not honour NaN in comparisons, so these look at the bits.
 fn size_f32(x: f32) -> u32 { return bitcast<u32>(x) & 0x7fffffffu; }
-fn is_nan_f32(x: f32) -> bool { return size_f32(x) > 0x7f800000u; }
+fn is_nan_f32(x: f32) -> bool { return (bitcast<u32>(x) << 1u) > 0xff000000u; }
 fn is_nan_f64(x: f64) -> bool { return (bitcast<u64>(x) << 1u) > 0xffe0000000000000lu; }
 fn is_nan_c64(x: vec2f) -> bool { return is_nan_f32(x.x) | is_nan_f32(x.y); }
 fn is_nan_ANY(x: T) -> bool { return false; }
 fn is_infinite(x: f32) -> bool { return size_f32(x) == 0x7f800000u; }
-fn is_finite(x: f32) -> bool { return size_f32(x) < 0x7f800000u; }
+fn is_finite(x: f32) -> bool { return (bitcast<u32>(x) << 1u) < 0xff000000u; }
 fn has_sign(x: f32) -> bool { return bitcast<i32>(x) < 0; }
 fn with_sign(x: f32, of_sign: f32) -> f32 { return bitcast<f32>(size_f32(x) | (bitcast<u32>(of_sign) & 0x80000000u)); }
 fn infinity() -> f32 { return bitcast<f32>(0x7f800000u ^ p.zero); }

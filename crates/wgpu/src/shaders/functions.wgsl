@@ -9,11 +9,19 @@ fn expm1_near_zero(r: f32) -> f32 {
     return r + r * r * (0.5 + r * (1.0 / 6 + r * (1.0 / 24 + r * tail)));
 }
 
+// `n`, in the low bits of a float, and `r` where `exp(x) = 2^n * (1 + r)`.
+fn exp_parts_f32(x: f32) -> vec2f {
+    let rounded = fit_f32(x * 1.44269504 + 0x1.8p23f);
+    let n = fit_f32(rounded - 0x1.8p23f);
+    return vec2f(rounded, expm1_near_zero(fit_f32(fit_f32(x - n * 0.693359375) + n * 2.12194440e-4)));
+}
+
 fn exp_f32(x: f32) -> f32 {
-    let bounded = clamp(x, -105.0, 89.0);
-    let n = round(bounded * 1.44269504);
-    let r = fit_f32(fit_f32(bounded - n * 0.693359375) + n * 2.12194440e-4);
-    return unless_nan(x, scaled(1.0 + fit_f32(expm1_near_zero(r)), i32(n)));
+    let parts = exp_parts_f32(clamp(x, -105.0, 89.0));
+    let near_one = 1.0 + fit_f32(parts.y);
+    // A normal result needs only its exponent changed.
+    if size_f32(x) < size_f32(87.0) { return bitcast<f32>(bitcast<u32>(near_one) + (bitcast<u32>(parts.x) << 23u)); }
+    return unless_nan(x, scaled(near_one, bitcast<i32>(parts.x) - 0x4b400000));
 }
 
 fn expm1_f32(x: f32) -> f32 {
@@ -177,7 +185,9 @@ fn cosh_f32(x: f32) -> f32 {
 }
 
 fn tanh_f32(x: f32) -> f32 {
-    let t = expm1_f32(2.0 * min(abs_f32(x), 10.0));
+    let parts = exp_parts_f32(2.0 * min(abs_f32(x), 10.0));
+    let scale = bitcast<f32>((bitcast<u32>(parts.x) + 127u) << 23u);
+    let t = fit_f32(scale * fit_f32(parts.y) + fit_f32(scale - 1.0));
     return unless_nan(x, with_sign(divide_f32(t, t + 2.0), x));
 }
 

@@ -1,6 +1,6 @@
 // The entry point. The grid's third axis continues its first.
 
-@compute @workgroup_size(256)
+@compute @workgroup_size(THREADS)
 fn main(
     @builtin(local_invocation_index) thread: u32,
     @builtin(workgroup_id) at: vec3u,

@@ -2,7 +2,7 @@
 
 var<private> subgroup_width: i32;
 
-@compute @workgroup_size(256)
+@compute @workgroup_size(THREADS)
 fn main(
     @builtin(subgroup_id) which: u32,
     @builtin(subgroup_size) width: u32,
@@ -11,5 +11,5 @@ fn main(
     @builtin(num_workgroups) grid: vec3u,
 ) {
     subgroup_width = i32(width);
-    run(i32((which * width + lane) & 255u), i32(at.x + at.z * grid.x), i32(at.y));
+    run(i32((which * width + lane) & (THREADS - 1)), i32(at.x + at.z * grid.x), i32(at.y));
 }

@@ -1,0 +1,14 @@
+// What tiles.wgsl does, for complex numbers, with a thread to each result.
+
+fn each(place: i32) {
+    let terms = select_batch(place / (p.m * p.n));
+    var total = vec2f();
+    for (var start = terms.x; start < terms.y; start += 256) {
+        var sum = vec2f();
+        for (var term = start; term < min(start + 256, terms.y); term++) {
+            sum += multiply_c64(load1(left(place / p.n % p.m, term)), load2(right(term, place % p.n)));
+        }
+        total = fit_c64(total + sum);
+    }
+    store0(place, total);
+}
