@@ -8,6 +8,7 @@
 #![forbid(unsafe_code)]
 
 mod attention;
+mod collective;
 mod conv;
 mod custom;
 mod dtype;
@@ -25,6 +26,7 @@ mod space;
 mod view;
 
 pub use attention::Attention;
+pub use collective::{Collective, CollectiveOp};
 pub use conv::{Conv, ConvAxis, ConvRole};
 pub use custom::{CustomCode, CustomKernel, Parameter};
 pub use dtype::{Category, Dtype, Element};

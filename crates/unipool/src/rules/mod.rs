@@ -5,6 +5,7 @@
 //! vjp is the adjoint of the jvp, so it conjugates its factors.
 
 mod attention;
+mod collective;
 mod composite;
 mod elementwise;
 mod indexing;
@@ -63,6 +64,7 @@ pub(crate) fn with_rules<T>(primitive: &Primitive, work: impl FnOnce(&dyn Rules)
             work(&reduce::Reduce { reduction, axes, keepdims })
         }
         Primitive::View(view) => work(view),
+        Primitive::Collective(collective) => work(collective),
         Primitive::Contiguous { .. } | Primitive::Stored(_) | Primitive::Depends => {
             work(&structure::Identity(primitive))
         }
