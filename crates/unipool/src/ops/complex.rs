@@ -4,7 +4,7 @@ use std::f64::consts::{LN_2, LN_10};
 
 use unipool_ir::{BinaryOp, Complex32, Dtype, Result, UnaryOp, bail};
 
-use super::{self as ops, add, astype, binary, equal, multiply, negative, select, square, subtract, unary};
+use crate::ops::{self, add, astype, binary, equal, multiply, negative, select, square, subtract, unary};
 use crate::{Arg, Array, Operand};
 
 const I: Complex32 = Complex32::I;
