@@ -12,7 +12,7 @@ const APPLE: Profile = Profile {
     subgroups: true,
     halves: true,
     matrices: Some(Matrices { side: 8, dtype: Dtype::F32, subgroups: 8 }),
-    immediate_bytes: 4096,
+    immediate_bytes: 1024,
     page: 1 << 30,
 };
 

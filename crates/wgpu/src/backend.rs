@@ -101,8 +101,11 @@ impl Backend for Gpu {
         let place = |placement| Allocation::new(self.device, bytes, placement);
         Ok(Box::new(match visibility {
             Visibility::Shared => place(Placement::Shared),
+            // An integrated GPU may call only a small part of the memory its own.
+            Visibility::Private if self.device.info.unified => {
+                place(Placement::Private).or_else(|_| place(Placement::Shared))
+            }
             Visibility::Private if bytes > GLANCE => place(Placement::Private),
-            Visibility::Private if self.device.info.unified => place(Placement::Shared),
             // The aperture is small on most cards.
             Visibility::Private => place(Placement::Aperture).or_else(|_| place(Placement::Private)),
         }?))

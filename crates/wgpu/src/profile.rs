@@ -10,6 +10,9 @@ use crate::native::{self, Api};
 /// Set to `1`, it keeps shaders to what every device has.
 const PLAIN: &str = "UNIPOOL_WGPU_PLAIN";
 
+/// wgpu hands Metal four times the bytes of immediate data, and Metal takes up to 4 KiB.
+const MAX_IMMEDIATE: usize = 1024;
+
 /// Square matrices that a subgroup multiplies together, with sums in `float32`.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Matrices {
@@ -51,18 +54,21 @@ impl Profile {
         let kinds =
             [(8, Dtype::F32, CooperativeScalarType::F32), (16, Dtype::F16, CooperativeScalarType::F16)];
         let usable = subgroups && widest <= 64 && has(Features::EXPERIMENTAL_COOPERATIVE_MATRIX);
-        let full = Self {
-            software: adapter.info.device_type == DeviceType::Cpu,
-            subgroups,
-            halves: has(Features::SHADER_F16),
-            matrices: kinds.into_iter().find(offered).filter(|_| usable).map(|(side, dtype, _)| Matrices {
-                side: side as usize,
-                dtype,
-                subgroups: WORKGROUP / widest.max(32) as usize,
-            }),
-            immediate_bytes: if has(Features::IMMEDIATES) { limits.max_immediate_size as usize } else { 0 },
-            page: 1 << limits.max_storage_buffer_binding_size.min(1 << 30).ilog2(),
-        };
+        let full =
+            Self {
+                software: adapter.info.device_type == DeviceType::Cpu,
+                subgroups,
+                halves: has(Features::SHADER_F16),
+                matrices: kinds.into_iter().find(offered).filter(|_| usable).map(|(side, dtype, _)| {
+                    Matrices { side: side as usize, dtype, subgroups: WORKGROUP / widest.max(32) as usize }
+                }),
+                immediate_bytes: if has(Features::IMMEDIATES) {
+                    MAX_IMMEDIATE.min(limits.max_immediate_size as usize)
+                } else {
+                    0
+                },
+                page: 1 << limits.max_storage_buffer_binding_size.min(1 << 30).ilog2(),
+            };
         if std::env::var_os(PLAIN).is_some_and(|value| value == "1") { full.plain() } else { full }
     }
 

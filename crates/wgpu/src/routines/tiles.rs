@@ -60,8 +60,7 @@ pub(super) fn multiply<'a>(
         None => 1,
     };
     let parts = (enough / tiles(span)).min(k / MIN_TERMS).max(k.div_ceil(MAX_TERMS));
-    let shape = [&[parts], &output.layout.shape[..]].concat();
-    let partial = (parts > 1).then(|| temporary(scratch, dtype.widened(), &shape)).transpose()?;
+    let partial = (parts > 1).then(|| temporary(scratch, dtype.widened(), &[parts, size])).transpose()?;
     let result = partial.as_ref().unwrap_or(output);
     let along = Along { regular: (n | batch_step | row_step).is_multiple_of(4), ..Along::last(result, 4) };
     inputs(Call::new(recorder, code, dtype).tiled(span).writes_runs(result, along))
@@ -88,6 +87,7 @@ fn add_parts(
     let result = builder.cast(total, output.dtype);
     builder.store(result, true);
     let sum = builder.finish(&partial.layout.shape, AxisSet::EMPTY.with(0));
-    let output = Operand { layout: output.layout.broadcast(&partial.layout.shape), ..*output };
+    let flat = Layout { offset: output.layout.offset, ..Layout::contiguous(&partial.layout.shape[1..]) };
+    let output = Operand { layout: flat.broadcast(&partial.layout.shape), ..*output };
     recorder.fused(&sum, &[partial], &[output], scratch)
 }
