@@ -61,7 +61,6 @@ def run_in_guest(script, env, folder, seconds):
     command += ["-kernel", kernels[-1], "-initrd", folder / "initrd"]
     command += ["-append", "console=ttyS0 quiet panic=-1 mitigations=off"]
     command += ["-virtfs", "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap"]
-    console = subprocess.run(
-        command, stdin=subprocess.DEVNULL, capture_output=True, timeout=seconds, check=True
-    )
-    return console.stdout.decode(errors="replace").replace("\r", "")
+    with open(folder / "console", "wb") as console:
+        subprocess.run(command, stdin=subprocess.DEVNULL, stdout=console, timeout=seconds, check=True)
+    return (folder / "console").read_text(errors="replace")

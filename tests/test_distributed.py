@@ -148,16 +148,23 @@ def test_sharded_layers_agree_with_whole_ones(size):
     assert_all_passed(launch("-n", size, LAYERS).stdout, size)
 
 
-def launch_nccl(*arguments, **env):
+def launch_nccl(*arguments, size=2, **env):
     if not (mx.cuda.is_available() and mx.distributed.is_available("nccl")):
         pytest.skip("needs CUDA and NCCL")
     gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     env.update(UNIPOOL_GPU="cuda", CUDA_VISIBLE_DEVICES=gpu, NCCL_IB_DISABLE="1")
-    return launch("--backend", "nccl", "-n", 2, *arguments, **env).stdout
+    # Ranks can share one GPU if they pass for different machines.
+    command = ["sh", "-c", 'NCCL_HOSTID=rank-$MLX_RANK exec "$@"', "sh", sys.executable]
+    return launch("--backend", "nccl", "-n", size, *command, *arguments, **env).stdout
 
 
-def test_nccl(gpu):
-    assert_all_passed(launch_nccl(COLLECTIVES, "nccl", 2), 2)
+@pytest.mark.parametrize("size", [2, slow(3)])
+def test_nccl(size, gpu):
+    assert_all_passed(launch_nccl(COLLECTIVES, "nccl", size, size=size), size)
+
+
+def test_sharded_layers_on_nccl(gpu):
+    assert_all_passed(launch_nccl(LAYERS), 2)
 
 
 # Ranks that misbehave
@@ -191,8 +198,7 @@ def test_an_nccl_rank_names_the_culprit(fault, gpu):
 
 def test_an_nccl_kernel_whose_peer_dies_is_ended(gpu):
     code = """if True:
-        import os, unipool.core as mx
-        os.environ["NCCL_HOSTID"] = "rank-" + os.environ["MLX_RANK"]
+        import os, time, unipool.core as mx
         d, x = mx.distributed, mx.ones(1 << 28)
         mx.eval(x, d.all_sum(x[:10]))
         total = d.all_sum(x)
@@ -201,14 +207,14 @@ def test_an_nccl_kernel_whose_peer_dies_is_ended(gpu):
             # It runs once the kernel has been queued, long before a gigabyte has passed through a socket.
             while mx.get_active_memory() < 2 * x.nbytes:
                 pass
-            __import__("time").sleep(0.02)
+            time.sleep(0.02)
             os._exit(0)
         try:
             print("returned", total.sum().item())
         except RuntimeError as error:
             print(error, mx.ones(3).sum().item())
     """
-    output = launch_nccl("--", "-c", code)
+    output = launch_nccl("-c", code)
     assert "Lost rank 1" in output and output.endswith("3.0\n"), output
 
 

@@ -14,16 +14,15 @@ from test_mlx_lm import TINY
 pytestmark = pytest.mark.slow
 
 MAKE = """
-import json, sys, mlx.core as mx, mlx.nn as nn
+import json, sys, mlx.core as mx
 from mlx_lm.models import qwen2
 from mlx_lm.utils import save_model
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, models
 
 folder, config = sys.argv[1], json.loads(sys.argv[2])
-words = Tokenizer(models.WordLevel({f"w{n}": n for n in range(100)}, unk_token="w0"))
-words.pre_tokenizer = pre_tokenizers.Whitespace()
-words.save(folder + "/tokenizer.json")
-settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "w99"}
+letters = Tokenizer(models.BPE({chr(33 + n): n for n in range(94)}, []))
+letters.save(folder + "/tokenizer.json")
+settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "~"}
 json.dump(settings, open(folder + "/tokenizer_config.json", "w"))
 json.dump(config, open(folder + "/config.json", "w"))
 mx.random.seed(0)
@@ -76,7 +75,7 @@ def test_generation_on_two_ranks_gives_the_tokens_of_one(model):
 def test_lora_on_two_ranks_learns_what_it_does_on_one(model, tmp_path):
     # With texts of one length, the mean of two ranks' means is the mean of the batch.
     lines = [
-        json.dumps({"text": " ".join(f"w{(n * 7 + at * 3) % 90 + 1}" for at in range(9))}) for n in range(16)
+        json.dumps({"text": "".join(chr(97 + (n * 7 + at * 3) % 26) for at in range(9))}) for n in range(16)
     ]
     for name in ("train", "valid"):
         (tmp_path / f"{name}.jsonl").write_text("\n".join(lines))

@@ -9,10 +9,6 @@ import sys
 
 import unipool.core as mx
 
-if sys.argv[1] == "nccl":
-    # Lets ranks share one GPU, by passing for different machines.
-    os.environ["NCCL_HOSTID"] = f"rank-{os.environ['MLX_RANK']}"
-
 d = mx.distributed
 world = d.init(strict=True, backend=sys.argv[1])
 RANK, SIZE = world.rank(), world.size()

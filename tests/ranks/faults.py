@@ -12,7 +12,6 @@ d = mx.distributed
 rank = int(
     next(os.environ[name] for name in ("MLX_RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK") if name in os.environ)
 )
-os.environ["NCCL_HOSTID"] = f"rank-{rank}"
 is_culprit = rank == 1
 
 
