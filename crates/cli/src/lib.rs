@@ -14,8 +14,12 @@ pub use launch::{Python, check_hostfile};
 #[derive(Parser)]
 #[command(name = "unipool", bin_name = "unipool", version)]
 enum Command {
-    /// List the processors, whether their memory is unified, and their measured bandwidth.
-    Info,
+    /// List the processors, and their measured bandwidth beside published figures.
+    Info {
+        /// Also give the decode rates for weights of this size, such as 4.5GB or 700MB.
+        #[arg(long, value_name = "SIZE", value_parser = info::parse_size)]
+        model_size: Option<f64>,
+    },
     /// Start a program on several processes or machines, which `distributed::init` then connects.
     Launch(Box<launch::Options>),
     /// Look after one rank for `launch`.
@@ -37,7 +41,7 @@ pub fn run_in(
     arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>,
 ) -> i32 {
     let report = match Command::try_parse_from(arguments) {
-        Ok(Command::Info) => info::report(),
+        Ok(Command::Info { model_size }) => info::report(model_size),
         Ok(Command::Launch(options)) => return launch::report(launch::launch(*options, python)),
         Ok(Command::Keep) => return launch::report(launch::keep(python)),
         Ok(Command::Rank) => return launch::report(launch::run_rank(python)),
