@@ -74,6 +74,7 @@ def test_a_program_that_is_started_alone_is_a_group_of_one():
     with pytest.raises(ValueError, match="gloo"):
         d.init(backend="gloo")
     assert d.is_available() and d.is_available("ring")
+    assert python("print(mx.distributed.init().size())", PMI_SIZE="1", MLX_MPI_LIBNAME="/no/libmpi.so") == "1"
 
 
 @pytest.mark.parametrize(

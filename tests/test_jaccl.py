@@ -4,11 +4,13 @@ import json
 import os
 import re
 import shlex
+import sys
 
 import pytest
 
+import unipool
 from guest import ADDRESS, run_in_guest
-from jobs import COLLECTIVES, FAULTS, LAUNCH, TIMEOUT, assert_all_passed, assert_rank_1_is_blamed
+from jobs import COLLECTIVES, FAULTS, TIMEOUT, assert_all_passed, assert_rank_1_is_blamed
 
 pytestmark = pytest.mark.slow
 
@@ -30,35 +32,35 @@ def factory(rank, size):
 
     return gather
 
-os.environ["MLX_JACCL_COORDINATOR"] = "unused"
 world = mx.distributed.init(True, "jaccl", all_gather_factory=factory)
 assert mx.distributed.all_sum(world.rank() + 1).item() == 3
 print("passed", world.rank())
 """
 
 
-def job(size, *program, ring=False, device="rxe0", env=()):
+def job(size, *program, ring=False, device="rxe0", **env):
+    """Starts the ranks by hand and without `site`, since each start of Python takes seconds there."""
     linked = lambda a, b: a != b and (not ring or (a - b) % size in (1, size - 1))
     rows = [[device if linked(a, b) else None for b in range(size)] for a in range(size)]
-    hosts = [{"ssh": "localhost", "ips": [ADDRESS], "rdma": row} for row in rows]
-    hostfile = json.dumps({"backend": "jaccl-ring" if ring else "jaccl", "envs": list(env), "hosts": hosts})
-    command = [*LAUNCH, "--hostfile", "/dev/shm/hosts.json", "--", *map(str, program)]
-    return f"echo {shlex.quote(hostfile)} > /dev/shm/hosts.json; {shlex.join(command)} < /dev/null"
+    env = {"MLX_JACCL_COORDINATOR": f"{ADDRESS}:5000", "MLX_IBV_DEVICES": json.dumps(rows), **env}
+    settings = [f"{name}={value}" for name, value in env.items()] + ["MLX_JACCL_RING=1"] * ring
+    rank = lambda rank: ["env", f"MLX_RANK={rank}", *settings, sys.executable, "-S", *map(str, program)]
+    return "".join(f"{shlex.join(rank(number))} & " for number in range(size)) + "wait"
 
 
 def test_jaccl_on_soft_roce(tmp_path):
     suites = {
-        "mesh of 2, unreliable": (2, job(2, COLLECTIVES, "jaccl", 2, env=["UNIPOOL_RDMA_UNRELIABLE=1"])),
+        "mesh of 2, unreliable": (2, job(2, COLLECTIVES, "jaccl", 2, UNIPOOL_RDMA_UNRELIABLE=1)),
         "mesh of 3": (3, job(3, COLLECTIVES, "jaccl", 3)),
         "mesh of 4": (4, job(4, COLLECTIVES, "jaccl", 4)),
         "ring of 4, two links": (4, job(4, COLLECTIVES, "jaccl", 4, ring=True, device=["rxe0", "rxe0"])),
-        "own side channel": (2, job(2, "-c", OWN_SIDE_CHANNEL)),
+        "own side channel": (2, job(2, "-c", OWN_SIDE_CHANNEL, MLX_JACCL_COORDINATOR="")),
     }
     faults = {fault: job(3, FAULTS, "jaccl", fault) for fault in ("dies", "dtype")}
     commands = {name: command for name, (_, command) in suites.items()} | faults
     commands["no device"] = job(2, FAULTS, "jaccl", "none", device="rxe7")
-    script = "".join(f"echo '== {name}'; {command}\n" for name, command in commands.items())
-    env = {name: os.environ[name] for name in ("PATH", "PYTHONPATH") if name in os.environ}
+    script = "".join(f"echo '== {name}'; cat /proc/uptime; {command}\n" for name, command in commands.items())
+    env = {"PATH": os.environ["PATH"], "PYTHONPATH": os.path.dirname(unipool.__path__[0])}
     env |= {"UNIPOOL_GPU": "none", "LARGE": "270007", TIMEOUT: "200"}
     console = run_in_guest(script, env, tmp_path, seconds=1200)
 

@@ -266,6 +266,10 @@ LOCAL = {"ssh": "localhost"}
         ([LOCAL, {**LOCAL, "ips": ["127.0.0"]}], 'host 1 (localhost): "127.0.0" in "ips"'),
         ([LOCAL, {"ssh": "-V"}], 'host 1 (-V): "-V" is not the name of a host'),
         ([LOCAL, {"ssh": "nameless.invalid"}], "host 1 (nameless.invalid) needs an IP address"),
+        (
+            [LOCAL, {"ssh": "far.invalid", "ips": ["192.0.2.1"]}],
+            "host 0 (localhost) would listen on loopback",
+        ),
         ({"hosts": [LOCAL], "backend": "gloo"}, '"backend" is "gloo"'),
         ({"hosts": [LOCAL], "envs": [{"A": 1}]}, '{"A":1} in "envs"'),
         ({"hosts": [LOCAL, LOCAL], "backend": "jaccl"}, "devices of rank 0 must be a list of 2"),

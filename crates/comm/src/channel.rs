@@ -2,8 +2,10 @@
 
 use std::io;
 use std::os::fd::RawFd;
+use std::time::Duration;
 
 use unipool_ir::Result;
+use unipool_runtime::give_way;
 
 use crate::algorithm::Call;
 
@@ -118,11 +120,8 @@ pub(crate) trait Transport: Send {
 }
 
 /// Lets others run while a library that can only be polled has been quiet for `idle`.
-pub(crate) fn pause(idle: std::time::Duration) {
-    use std::time::Duration;
-    if idle < Duration::from_millis(5) {
-        std::thread::yield_now();
-    } else {
-        std::thread::sleep((idle / 128).min(Duration::from_millis(1)));
+pub(crate) fn pause(idle: Duration) {
+    if idle > Duration::from_millis(5) || !give_way() {
+        std::thread::sleep((idle / 32).clamp(Duration::from_micros(20), Duration::from_millis(1)));
     }
 }

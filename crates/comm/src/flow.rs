@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use unipool_ir::Result;
+use unipool_runtime::give_way;
 
 use crate::channel::{Channel, Span, pause};
 use crate::fold::fold;
@@ -188,9 +189,9 @@ unsafe fn advance(watch: &Watch, header: Header, lanes: &mut [(&mut Lane, Vec<Fl
         }
         let wait = wait.get_or_insert_with(|| Wait::new(watch));
         wait.check(&awaited, &format_args!("in {header}"))?;
-        if sockets.len() < awaited.len() || wait.elapsed() < SPIN {
+        if sockets.len() < awaited.len() {
             pause(wait.elapsed());
-        } else {
+        } else if wait.elapsed() > SPIN || !give_way() {
             // SAFETY: it is given that many entries. If it fails, the loop merely comes round early.
             unsafe { libc::poll(sockets.as_mut_ptr(), sockets.len() as _, TICK.as_millis() as i32) };
         }

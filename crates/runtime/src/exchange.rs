@@ -1,7 +1,10 @@
 //! Jobs that trade bytes with other processes, straight from and into the pool.
 
 use std::ptr::NonNull;
-use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
 use unipool_ir::Result;
@@ -34,10 +37,56 @@ impl Transit {
     }
 }
 
+/// A state that lasts for a while after each sign of it.
+struct Spell(AtomicU64);
+
+impl Spell {
+    fn clock(ahead: Duration) -> u64 {
+        static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+        (START.elapsed() + ahead).as_micros() as u64
+    }
+
+    fn extend(&self, time: Duration) {
+        self.0.store(Self::clock(time), Relaxed);
+    }
+
+    fn lasts(&self) -> bool {
+        let end = self.0.load(Relaxed);
+        end > 0 && Self::clock(Duration::ZERO) < end
+    }
+}
+
+/// An exchange has just been queued or run, so another is likely to follow.
+static TRADING: Spell = Spell(AtomicU64::new(0));
+/// More threads want to run than there are cores.
+static CROWDED: Spell = Spell(AtomicU64::new(0));
+const RECENT: Duration = Duration::from_micros(300);
+
+/// Lets other threads run without going to sleep, and says whether it did. On a crowded machine it does not:
+/// there a thread that yields waits for a whole time slice, and one that sleeps is back sooner.
+pub fn give_way() -> bool {
+    if CROWDED.lasts() {
+        return false;
+    }
+    let began = Instant::now();
+    std::thread::yield_now();
+    if began.elapsed() > Duration::from_millis(1) {
+        CROWDED.extend(Duration::from_millis(50));
+    }
+    true
+}
+
+/// Keeps a thread that is about to sleep awake until `is_ready`, for a moment after an exchange. Waking the
+/// stream's thread and then the caller's takes several times as long as a small exchange itself.
+pub(crate) fn linger(is_ready: impl Fn() -> bool) {
+    while TRADING.lasts() && !is_ready() && give_way() {}
+}
+
 /// Makes `event` the latest exchange, and returns the one that it must wait for. All processes then see
 /// exchanges in the order of their queueing, whatever the streams.
 pub(crate) fn take_turn(event: Event) -> Option<Event> {
     static LATEST: Mutex<Option<Event>> = Mutex::new(None);
+    TRADING.extend(RECENT);
     LATEST.lock().replace(event).filter(|earlier| earlier.stream != event.stream && !earlier.is_done())
 }
 
@@ -50,7 +99,9 @@ pub(crate) fn run(
 ) -> Result<()> {
     let transit = gather(job, input, output);
     let span = profile::span(Activity::Kernel, output.storage.bytes, || name.to_owned());
-    if let Some(verdict) = exchange(transit)? {
+    let verdict = exchange(transit)?;
+    TRADING.extend(RECENT);
+    if let Some(verdict) = verdict {
         if span.is_some() {
             job.block_on_queued()?;
         }

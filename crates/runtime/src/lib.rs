@@ -31,7 +31,7 @@ pub use backend::{
 pub use batch::Batch;
 pub use buffer::{Buffer, Residence, Tensor};
 pub use counters::{CopyCause, Stats, count_compilation, count_copy, reset_stats, stats};
-pub use exchange::{Exchange, Transit};
+pub use exchange::{Exchange, Transit, give_way};
 pub use fork::{ensure_not_forked, is_forked};
 pub use gpu::{default_storage_mode, gpu, install_gpu, set_default_storage_mode};
 pub use host::{host_memory_size, map_file};

@@ -176,6 +176,11 @@ impl Stream {
         let mut inbox = self.inbox.lock();
         loop {
             self.drain(&mut inbox, |_| true);
+            let has_work = |inbox: &Inbox| !inbox.claimed && !inbox.jobs.is_empty();
+            MutexGuard::unlocked(&mut inbox, || crate::exchange::linger(|| has_work(&self.inbox.lock())));
+            if has_work(&inbox) {
+                continue;
+            }
             if self.work_arrived.wait_for(&mut inbox, IDLE_LIFETIME).timed_out() && inbox.jobs.is_empty() {
                 inbox.has_worker = false;
                 return;

@@ -184,6 +184,7 @@ impl Timeline {
 
     /// Waits a short while for `job` to come closer to done. False if the time ran out.
     fn advance_to(&self, job: u64) -> Result<bool> {
+        crate::exchange::linger(|| self.issued() >= job);
         if self.issued() < job {
             let mut bed = self.bed.lock();
             if !(1..job).contains(&self.awaited.load(SeqCst)) {

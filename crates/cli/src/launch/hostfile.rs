@@ -38,13 +38,17 @@ pub(super) fn in_file(path: Option<&Path>, cause: &str) -> String {
 
 impl Host {
     pub(super) fn is_local(&self) -> bool {
-        matches!(self.ssh.as_str(), "127.0.0.1" | "localhost" | "::1")
+        matches!(self.ssh.to_ascii_lowercase().as_str(), "127.0.0.1" | "localhost" | "::1")
     }
 
     /// Where its rank may listen: at its `ips`, or else at its name, if that is an address.
     pub(super) fn addresses(&self, rank: usize) -> Outcome<Vec<IpAddr>> {
         let name = self.ssh.rsplit('@').next().unwrap_or_default();
-        match name.parse().ok().or((name == "localhost").then_some(Ipv4Addr::LOCALHOST.into())) {
+        match name
+            .parse()
+            .ok()
+            .or(name.eq_ignore_ascii_case("localhost").then_some(Ipv4Addr::LOCALHOST.into()))
+        {
             _ if !self.ips.is_empty() => Ok(self.ips.clone()),
             Some(ip) => Ok(vec![ip]),
             None => Err(format!(
@@ -56,7 +60,10 @@ impl Host {
 
     fn named(ssh: &str) -> Outcome<Self> {
         // What starts with a dash would be an option to ssh or mpirun, and a comma separates hosts there.
-        let is_plain = |letter: char| letter.is_alphanumeric() || "._-@:%/[]+".contains(letter);
+        let is_plain = |letter: char| match letter.is_ascii() {
+            true => letter.is_alphanumeric() || "._-@:%/[]+".contains(letter),
+            false => !letter.is_whitespace() && !letter.is_control(),
+        };
         if ssh.is_empty() || ssh.starts_with('-') || !ssh.chars().all(is_plain) {
             return Err(format!("{ssh:?} is not the name of a host."));
         }

@@ -59,6 +59,8 @@ pub(crate) fn keep(python: Option<Python>) -> Outcome<i32> {
         Ok(rank) => rank,
         Err(cause) => return Ok(cannot_start(&command, &cause)),
     };
+    #[cfg(target_os = "linux")]
+    orphans::reap_all_but(Pid::from_child(&rank));
     let (mut input, hung_up) = (rank.stdin.take(), stop.clone());
     std::thread::spawn(move || {
         while let Ok(bytes) = read_frame(&mut io::stdin()) {
@@ -93,12 +95,29 @@ fn is_running(rank: &Child) -> bool {
 mod orphans {
     use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, set_child_subreaper, waitpid};
 
+    /// A child's number is its own only until it is reaped.
+    static REAPING: std::sync::Mutex<()> = std::sync::Mutex::new(());
+
     /// Makes them children of this process when their parents end.
     pub(super) fn adopt() {
         _ = set_child_subreaper(Some(getpid()));
     }
 
+    /// From now on, lets none that has ended stay in the system's table of processes for long.
+    pub(super) fn reap_all_but(rank: Pid) {
+        std::thread::spawn(move || {
+            loop {
+                std::thread::sleep(std::time::Duration::from_secs(10));
+                let _reaping = REAPING.lock();
+                children()
+                    .filter(|&child| child != rank)
+                    .for_each(|child| _ = waitpid(Some(child), WaitOptions::NOHANG));
+            }
+        });
+    }
+
     pub(super) fn end() {
+        let _reaping = REAPING.lock();
         let end = |&child: &Pid| {
             kill_process(child, Signal::KILL)
                 .and_then(|()| waitpid(Some(child), WaitOptions::empty()))

@@ -56,6 +56,7 @@ pub(super) fn tasks(
     shared: &Task,
 ) -> Outcome<Vec<Task>> {
     let (hosts, mut shared) = (&hostfile.hosts, shared.clone());
+    check_reach(if backend == Backend::Ring { hosts } else { &hosts[..1] }, hosts)?;
     let first = options.nccl_port.filter(|_| backend == Backend::Nccl).or(options.starting_port);
     let mut ports = Ports {
         next: first.or((!hostfile.is_local()).then_some(FIRST_PORT)).map(u32::from),
@@ -99,6 +100,19 @@ pub(super) fn tasks(
         task
     };
     Ok((0..hosts.len()).map(task).collect())
+}
+
+/// Refuses a listener on loopback that a rank on another machine would have to reach.
+fn check_reach(listeners: &[Host], hosts: &[Host]) -> Outcome<()> {
+    let is_loopback = |host: &Host| host.addresses(0).ok().map(|ips| ips.iter().any(IpAddr::is_loopback));
+    let far = hosts.iter().find(|host| !host.is_local() && is_loopback(host) == Some(false));
+    match listeners.iter().position(|host| is_loopback(host) == Some(true)).zip(far) {
+        Some((rank, far)) => Err(format!(
+            "host {rank} ({}) would listen on loopback, where {} cannot reach it. Give it another address.",
+            listeners[rank].ssh, far.ssh
+        )),
+        None => Ok(()),
+    }
 }
 
 /// The ranks of a host take its GPUs in turn: here, those that the launcher may see.

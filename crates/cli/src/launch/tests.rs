@@ -32,6 +32,13 @@ fn a_hostfile_reads_back_as_it_was_written() {
 }
 
 #[test]
+fn names_are_taken_as_people_type_them() {
+    let hostfile = Hostfile::of_names("LocalHost, cafe\u{301}.local", 1).unwrap();
+    assert_eq!(hostfile.hosts[0].addresses(0).unwrap(), [std::net::Ipv4Addr::LOCALHOST]);
+    assert!(hostfile.hosts[0].is_local() && hostfile.hosts[1].ssh == "cafe\u{301}.local");
+}
+
+#[test]
 fn a_bad_entry_is_named() {
     let rng = &mut Rng::with_seed(2);
     let faults = [

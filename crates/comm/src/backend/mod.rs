@@ -82,6 +82,7 @@ impl Backend {
             (Self::Mpi, "PMI_SIZE"),
             (Self::Mpi, "PMIX_RANK"),
             (Self::Jaccl, "MLX_JACCL_COORDINATOR"),
+            (Self::Jaccl, "MLX_IBV_DEVICES"),
             (Self::Nccl, "MLX_WORLD_SIZE"),
         ];
         signs.into_iter().filter(|&(backend, name)| match (backend, name) {
@@ -135,7 +136,7 @@ pub fn init(
             )),
             None if strict => Err(error!(
                 Runtime,
-                "[distributed] strict=True, but no launcher has prepared {backend} backend for this process. Start it \
+                "[distributed] strict=True, but no launcher has prepared this process (backend: {backend}). Start it \
                  with `unipool launch`."
             )),
             None => Ok(None),

@@ -46,10 +46,14 @@ struct Session {
 }
 
 pub(super) fn connect() -> Result<Option<Connected>> {
+    let sizes = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"];
+    let launched = sizes.into_iter().find_map(|name| environment::number(name).ok());
+    // Schedulers set these for a lone process too, which needs no library.
+    if launched == Some(1) {
+        return Ok(None);
+    }
     let timeout = environment::timeout()?;
     let session = lifetime::begin(Mpi::get()?, timeout)?;
-    let launched =
-        ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE"].into_iter().find_map(|name| environment::number(name).ok());
     if let Some(launched) = launched.filter(|&launched| launched != session.size) {
         return Err(error!(
             Runtime,
