@@ -16,7 +16,8 @@ fn random_hostfile(rng: &mut Rng) -> Value {
     };
     let hosts = Vec::from_iter((0..size).map(host));
     let backend = rng.choice(["", "ring", "mpi", "nccl", "jaccl", "jaccl-ring"]);
-    json!({ "backend": backend, "envs": ["A=b c", "D=é=1"][..rng.usize(..=2)], "hosts": hosts })
+    let envs = &["A=b c", "D=é=1"][..rng.usize(..=2)];
+    json!({ "backend": backend, "envs": envs, "hosts": hosts })
 }
 
 #[test]
