@@ -16,7 +16,8 @@ fn random_hostfile(rng: &mut Rng) -> Value {
     };
     let hosts = Vec::from_iter((0..size).map(host));
     let backend = rng.choice(["", "ring", "mpi", "nccl", "jaccl", "jaccl-ring"]);
-    json!({ "backend": backend, "envs": ["A=b c", "D=é=1"][..rng.usize(..=2)], "hosts": hosts })
+    let envs = &["A=b c", "D=é=1"][..rng.usize(..=2)];
+    json!({ "backend": backend, "envs": envs, "hosts": hosts })
 }
 
 #[test]
@@ -29,6 +30,13 @@ fn a_hostfile_reads_back_as_it_was_written() {
         }
         assert_eq!(Hostfile::parse(&file["hosts"].to_string()).unwrap().to_json()["hosts"], file["hosts"]);
     }
+}
+
+#[test]
+fn names_are_taken_as_people_type_them() {
+    let hostfile = Hostfile::of_names("LocalHost, cafe\u{301}.local", 1).unwrap();
+    assert_eq!(hostfile.hosts[0].addresses(0).unwrap(), [std::net::Ipv4Addr::LOCALHOST]);
+    assert!(hostfile.hosts[0].is_local() && hostfile.hosts[1].ssh == "cafe\u{301}.local");
 }
 
 #[test]
