@@ -2,6 +2,7 @@
 
 import functools
 import pickle
+import signal
 
 import numpy as np
 import pytest
@@ -41,6 +42,29 @@ def test_deep_graph_under_transforms():
     chain = lambda x: functools.reduce(lambda y, _: -y, range(50_000), x)
     assert mx.grad(chain)(mx.array(3.0)).item() == 1
     same(mx.vmap(chain)(mx.ones(2)), [1, 1])
+
+
+@isolated
+def test_sequences_longer_than_memory():
+    for call in [
+        lambda long: mx.fast.metal_kernel("name", long, [], ""),
+        lambda long: mx.zeros(long),
+        lambda long: mx.concatenate(long),
+    ]:
+        for long in (range(2**40), mx.zeros((2**40, 0))):
+            with pytest.raises(ValueError, match="more than"):
+                call(long)
+
+
+@isolated
+def test_a_tree_of_shared_lists_does_not_hang():
+    tree = functools.reduce(lambda half, _: [half, half], range(50), 1)
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    with pytest.raises(ValueError, match="more than"):
+        mx.eval(tree)
+    signal.setitimer(signal.ITIMER_REAL, 0.05)
+    with pytest.raises(KeyboardInterrupt):
+        mx.array(tree)
 
 
 @isolated

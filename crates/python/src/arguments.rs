@@ -12,6 +12,9 @@ use crate::dtype::PyDtype;
 use crate::error::{Failure, Outcome, raise, type_name};
 use crate::exchange;
 
+/// The most items of a sequence, or nodes of a tree, in one argument.
+pub const MAX_ITEMS: usize = 1 << 24;
+
 /// Makes a type an argument type, from the body of a function of one object.
 macro_rules! argument {
     ($type:ty, |$object:ident| $body:expr) => {
@@ -86,9 +89,9 @@ impl Arrays {
 }
 
 /// Converts each item of a sequence.
-pub fn items<T, C: FromIterator<T>>(
-    object: &Bound<'_, PyAny>,
-    convert: impl Fn(&Bound<'_, PyAny>) -> Outcome<T>,
+pub fn items<'py, T, C: FromIterator<T>>(
+    object: &Bound<'py, PyAny>,
+    convert: impl Fn(&Bound<'py, PyAny>) -> Outcome<T>,
 ) -> Outcome<C> {
     if let Ok(tuple) = object.cast::<PyTuple>() {
         return tuple.iter_borrowed().map(|item| convert(&item)).collect();
@@ -98,7 +101,26 @@ pub fn items<T, C: FromIterator<T>>(
     if !is_sequence || object.is_instance_of::<PyString>() {
         raise!(PyTypeError, "expected a sequence, not {}", type_name(object));
     }
-    object.try_iter()?.map(|item| convert(&item?)).collect()
+    // A range or an empty array can be longer than any memory.
+    if object.len().unwrap_or(0) > MAX_ITEMS {
+        raise!(PyValueError, "a sequence has more than {MAX_ITEMS} items");
+    }
+    let checked = |(count, item): (usize, PyResult<_>)| match count {
+        MAX_ITEMS.. => raise!(PyValueError, "a sequence has more than {MAX_ITEMS} items"),
+        _ => convert(&item?),
+    };
+    object.try_iter()?.enumerate().map(checked).collect()
+}
+
+/// A sequence. PyO3's own `Vec` would ask for as much memory as the object's length claims.
+pub struct Many<T>(pub Vec<T>);
+
+impl<'py, T: FromPyObjectOwned<'py>> FromPyObject<'_, 'py> for Many<T> {
+    type Error = Failure;
+
+    fn extract(object: Borrowed<'_, 'py, PyAny>) -> Outcome<Self> {
+        items(&object, |item| item.extract::<T>().map_err(|error| Failure::Python(error.into()))).map(Self)
+    }
 }
 
 /// The number that a Python `bool`, `int`, `float` or `complex` is.

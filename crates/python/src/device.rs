@@ -24,11 +24,13 @@ enum DeviceType {
 
 #[pymethods]
 impl DeviceType {
+    /// What `unipool.core` calls it.
     #[getter]
     fn name(&self) -> &'static str {
         ["cpu", "gpu", "auto"][*self as usize]
     }
 
+    /// Its number.
     #[getter]
     fn value(&self) -> usize {
         *self as usize

@@ -75,11 +75,13 @@ const CATEGORIES: [(&str, Category); 8] = [
 
 #[pymethods]
 impl DtypeCategory {
+    /// What `unipool.core` calls it.
     #[getter]
     fn name(&self) -> &'static str {
         CATEGORIES[*self as usize].0
     }
 
+    /// Its number.
     #[getter]
     fn value(&self) -> usize {
         *self as usize

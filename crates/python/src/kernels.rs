@@ -5,7 +5,7 @@ use pyo3::types::{PyBool, PyDict, PyTuple};
 use unipool::fast::{self, CudaLaunch, TemplateValue};
 use unipool::{Array, Number, Scalar};
 
-use crate::arguments::{Count, Dims, Out, Type, Value, argument, as_number};
+use crate::arguments::{Count, Dims, Many, Out, Type, Value, argument, as_number};
 use crate::declare::operations;
 use crate::device::StreamArgument;
 use crate::error::{Outcome, guard, raise, type_name};
@@ -35,8 +35,8 @@ impl MetalKernel {
 #[allow(unused_variables, clippy::too_many_arguments, reason = "it takes what MLX's does")]
 fn metal_kernel(
     name: String,
-    input_names: Vec<String>,
-    output_names: Vec<String>,
+    input_names: Many<String>,
+    output_names: Many<String>,
     source: &str,
     header: &str,
     ensure_row_contiguous: bool,
@@ -68,7 +68,12 @@ fn arrays(values: &[Value]) -> unipool::Result<Vec<Array>> {
     values.iter().map(Value::array).collect()
 }
 
-fn launch(shapes: Vec<Dims>, dtypes: Vec<Type>, grid: [Count; 3], block: [Count; 3]) -> Outcome<CudaLaunch> {
+fn launch(
+    Many(shapes): Many<Dims>,
+    Many(dtypes): Many<Type>,
+    grid: [Count; 3],
+    block: [Count; 3],
+) -> Outcome<CudaLaunch> {
     if shapes.len() != dtypes.len() {
         raise!(
             PyValueError,
@@ -100,21 +105,21 @@ impl CudaKernel {
     fn __call__(
         &self,
         py: Python<'_>,
-        inputs: Vec<Value>,
-        output_shapes: Vec<Dims>,
-        output_dtypes: Vec<Type>,
+        inputs: Many<Value>,
+        output_shapes: Many<Dims>,
+        output_dtypes: Many<Type>,
         grid: [Count; 3],
         threadgroup: [Count; 3],
-        template: Option<Vec<(String, Template)>>,
+        template: Option<Many<(String, Template)>>,
         init_value: Option<f64>,
         verbose: bool,
         stream: Option<StreamArgument>,
     ) -> Outcome<Out<Vec<Array>>> {
         guard(|| {
             let _scope = stream.map(|stream| stream.0.enter());
-            let (inputs, Self { kernel, strided, shared_memory }) = (arrays(&inputs)?, self);
+            let (inputs, Self { kernel, strided, shared_memory }) = (arrays(&inputs.0)?, self);
             let template: Vec<_> =
-                template.into_iter().flatten().map(|(name, value)| (name, value.0)).collect();
+                template.into_iter().flat_map(|pairs| pairs.0).map(|(name, value)| (name, value.0)).collect();
             let launch = CudaLaunch {
                 shared_memory: *shared_memory,
                 initial: init_value,
@@ -140,15 +145,20 @@ impl CudaKernel {
 #[pyo3(signature = (name, input_names, output_names, source, header = "", ensure_row_contiguous = true, shared_memory = 0))]
 fn cuda_kernel(
     name: String,
-    input_names: Vec<String>,
-    output_names: Vec<String>,
+    input_names: Many<String>,
+    output_names: Many<String>,
     source: String,
     header: &str,
     ensure_row_contiguous: bool,
     shared_memory: usize,
 ) -> Outcome<CudaKernel> {
-    let kernel =
-        fast::CudaKernel { name, inputs: input_names, outputs: output_names, source, header: header.into() };
+    let kernel = fast::CudaKernel {
+        name,
+        inputs: input_names.0,
+        outputs: output_names.0,
+        source,
+        header: header.into(),
+    };
     kernel.validate()?;
     Ok(CudaKernel { kernel, strided: !ensure_row_contiguous, shared_memory })
 }
@@ -164,13 +174,13 @@ operations! {
     /// It is passed a pointer for each input and output, and then the `scalars` as bool, int or float. Nothing
     /// checks what it reads and writes.
     fn precompiled_cuda_kernel(
-        *, name: String, compiled_source: &[u8], inputs: Vec<Value>, output_shapes: Vec<Dims>, output_dtypes: Vec<Type>,
-        scalars: Vec<KernelScalar>, grid: [Count; 3], threadgroup: [Count; 3], shared_memory: usize = 0,
+        *, name: String, compiled_source: &[u8], inputs: Many<Value>, output_shapes: Many<Dims>, output_dtypes: Many<Type>,
+        scalars: Many<KernelScalar>, grid: [Count; 3], threadgroup: [Count; 3], shared_memory: usize = 0,
         init_value: Option<f64> = None, ensure_row_contiguous: bool = false
     ) -> Vec<Array> => {
         let launch = launch(output_shapes, output_dtypes, grid, threadgroup)?;
         let launch = CudaLaunch { shared_memory, initial: init_value, strided: !ensure_row_contiguous, ..launch };
-        let scalars: Vec<Scalar> = scalars.iter().map(|scalar| scalar.0).collect();
-        fast::precompiled_cuda_kernel(&name, compiled_source, &arrays(&inputs)?, &scalars, &launch)
+        let scalars: Vec<Scalar> = scalars.0.iter().map(|scalar| scalar.0).collect();
+        fast::precompiled_cuda_kernel(&name, compiled_source, &arrays(&inputs.0)?, &scalars, &launch)
     };
 }

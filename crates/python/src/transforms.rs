@@ -11,7 +11,7 @@ use unipool::Array;
 use unipool::bridge::TraceCache;
 use unipool::transforms::{self, CustomRules};
 
-use crate::arguments::{Arr, Arrays, Out, as_array};
+use crate::arguments::{Arr, Arrays, Many, Out, as_array};
 use crate::error::{Failure, Outcome, guard, raise, type_name};
 use crate::tree::{self, Structure};
 
@@ -111,7 +111,7 @@ fn jvp(fun: &Object<'_>, primals: Arrays, tangents: Arrays) -> Outcome<(List, Li
 
 /// Maps `function`, which takes a list of arrays and returns one with the axis of the batch in each.
 #[pyfunction]
-fn _vmap(function: &Object<'_>, arrays: Arrays, in_axes: Vec<Option<isize>>) -> Outcome<List> {
+fn _vmap(function: &Object<'_>, arrays: Arrays, in_axes: Many<Option<isize>>) -> Outcome<List> {
     let out_axes = RefCell::new(Vec::new());
     let one = |members: &Vec<Array>| {
         callback(|| {
@@ -121,7 +121,7 @@ fn _vmap(function: &Object<'_>, arrays: Arrays, in_axes: Vec<Option<isize>>) -> 
             Ok(outputs.0)
         })
     };
-    guard(|| Ok(Out(transforms::vmap_axes(one, &arrays.0, &in_axes, |output| out_axes.borrow()[output])?)))
+    guard(|| Ok(Out(transforms::vmap_axes(one, &arrays.0, &in_axes.0, |output| out_axes.borrow()[output])?)))
 }
 
 /// `function(*arrays)`, whose intermediates are computed again for a gradient.
@@ -164,7 +164,7 @@ fn _with_rules(
     if let Some(rule) = vmap {
         rules = rules.vmap(move |inputs| {
             let (arrays, axes): (Vec<Array>, Vec<Option<isize>>) = inputs.iter().cloned().unzip();
-            let outputs: Vec<(Arr, Option<isize>)> = call_rule(&rule, (Out(arrays), axes))?;
+            let Many::<(Arr, Option<isize>)>(outputs) = call_rule(&rule, (Out(arrays), axes))?;
             Ok(outputs.into_iter().map(|(array, axis)| (array.0, axis)).collect())
         });
     }

@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
 use unipool::{Array, random};
 
-use crate::arguments::{Arrays, Out, Returned, as_array};
+use crate::arguments::{Arrays, MAX_ITEMS, Out, Returned, as_array};
 use crate::dtype::PyDtype;
 use crate::error::{Outcome, raise};
 use crate::random::State;
@@ -17,8 +17,12 @@ type Object<'py> = Bound<'py, PyAny>;
 /// Deeper than any real tree, and shallow enough for a small thread's stack.
 const MAX_DEPTH: usize = 200;
 
-/// The depth inside a container at `depth`.
-fn deeper(depth: usize) -> PyResult<usize> {
+/// The depth inside a container at `depth`, of a tree in which `visited` nodes came before.
+fn deeper(depth: usize, visited: usize) -> PyResult<usize> {
+    // Containers that are shared can make a small tree endless.
+    if visited >= MAX_ITEMS {
+        raise!(PyValueError, "a tree has more than {MAX_ITEMS} nodes");
+    }
     if depth >= MAX_DEPTH {
         raise!(PyRecursionError, "a tree is nested more than {MAX_DEPTH} deep, or has a cycle");
     }
@@ -41,33 +45,35 @@ type Replacer<'a, 'py> = dyn FnMut(&Object<'py>, Array) -> Outcome<Option<Object
 /// Replaces arrays in place, so that containers such as modules keep their type and identity. Only
 /// tuples are made anew.
 pub fn replace<'py>(tree: &Object<'py>, replacer: &mut Replacer<'_, 'py>) -> Outcome<()> {
-    replace_below(tree, 0, replacer).map(drop)
+    replace_below(tree, 0, &mut 0, replacer).map(drop)
 }
 
 fn replace_below<'py>(
     node: &Object<'py>,
     depth: usize,
+    visited: &mut usize,
     replacer: &mut Replacer<'_, 'py>,
 ) -> Outcome<Option<Object<'py>>> {
+    *visited += 1;
     if let Some(array) = as_array(node) {
         return replacer(node, array);
     }
     if let Ok(dict) = node.cast::<PyDict>() {
         for (key, child) in dict {
-            replace_below(&child, deeper(depth)?, replacer)?
+            replace_below(&child, deeper(depth, *visited)?, visited, replacer)?
                 .map(|new| dict.set_item(key, new))
                 .transpose()?;
         }
     } else if let Ok(list) = node.cast::<PyList>() {
         for (index, child) in list.iter().enumerate() {
-            replace_below(&child, deeper(depth)?, replacer)?
+            replace_below(&child, deeper(depth, *visited)?, visited, replacer)?
                 .map(|new| list.set_item(index, new))
                 .transpose()?;
         }
     } else if let Ok(tuple) = node.cast::<PyTuple>() {
         let mut changed: Option<Vec<Object<'py>>> = None;
         for (index, child) in tuple.iter().enumerate() {
-            if let Some(new) = replace_below(&child, deeper(depth)?, replacer)? {
+            if let Some(new) = replace_below(&child, deeper(depth, *visited)?, visited, replacer)? {
                 changed.get_or_insert_with(|| tuple.iter().collect())[index] = new;
             }
         }
@@ -142,7 +148,7 @@ impl Structure {
             (Node::Constant(node.clone().unbind()), Vec::new())
         };
         self.0.push(recorded);
-        children.iter().try_for_each(|child| self.record(child, deeper(depth)?, arrays))
+        children.iter().try_for_each(|child| self.record(child, deeper(depth, self.0.len())?, arrays))
     }
 
     /// The tree with `arrays`, of which there must be enough, for its own. Dicts become plain ones.

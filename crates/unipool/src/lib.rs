@@ -61,3 +61,7 @@ pub mod bridge {
     pub use crate::plan::{Pending, schedule};
     pub use crate::transforms::compile::TraceCache;
 }
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../README.md")]
+struct Readme;

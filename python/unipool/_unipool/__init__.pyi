@@ -37,9 +37,9 @@ class DeviceType:
     cpu: ClassVar[DeviceType]
     gpu: ClassVar[DeviceType]
     @property
-    def name(self) -> str: ...
+    def name(self) -> str: 'What `unipool.core` calls it.'
     @property
-    def value(self) -> int: ...
+    def value(self) -> int: 'Its number.'
 class Dtype:
     "The type of an array's elements."
     @property
@@ -53,12 +53,12 @@ class DtypeCategory:
     inexact: ClassVar[DtypeCategory]
     integer: ClassVar[DtypeCategory]
     @property
-    def name(self) -> str: ...
+    def name(self) -> str: 'What `unipool.core` calls it.'
     number: ClassVar[DtypeCategory]
     signedinteger: ClassVar[DtypeCategory]
     unsignedinteger: ClassVar[DtypeCategory]
     @property
-    def value(self) -> int: ...
+    def value(self) -> int: 'Its number.'
 class Stream:
     'A sequence of operations on one device. Work on different streams overlaps; any thread can use any.'
     @property
@@ -108,7 +108,7 @@ def _set_print_precision(decimals: int | None) -> None: ...
 def _to_dot(outputs: Any, names: Any) -> str: ...
 def _value_and_grad(function: Any, inputs: Any) -> tuple[Any, Any]: 'What `function()` returns, and the gradients of its loss by the trees in `inputs`, which it reads.'
 _version: str
-def _vmap(function: Any, arrays: Sequence[array], in_axes: Any) -> list[array]: 'Maps `function`, which takes a list of arrays and returns one with the axis of the batch in each.'
+def _vmap(function: Any, arrays: Sequence[array], in_axes: Sequence[int | None]) -> list[array]: 'Maps `function`, which takes a list of arrays and returns one with the axis of the batch in each.'
 def _with_rules(primals: Sequence[array], outputs: Sequence[array], vjp: Any, jvp: Any, vmap: Any) -> list[array]: 'The `outputs`, marked as following from `primals` by rules on lists of arrays.'
 def abs(a: _Value, /, *, stream: _Stream | None = None) -> array: 'The magnitude, which is float32 for a complex number.'
 def acos(a: _Value, /, *, stream: _Stream | None = None) -> array: 'The inverse cosine.'

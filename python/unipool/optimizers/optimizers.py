@@ -38,6 +38,7 @@ class Optimizer:
 
     @property
     def learning_rate(self) -> mx.array:
+        """The present rate, which can also be set."""
         return self.state["learning_rate"]
 
     @learning_rate.setter
@@ -156,6 +157,7 @@ class MultiOptimizer(Optimizer):
 
     @property
     def learning_rate(self) -> mx.array:
+        """The present rate, which can also be set."""
         """That of the first optimizer. Setting it sets all."""
         return self.optimizers[0].learning_rate
 

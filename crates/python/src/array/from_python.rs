@@ -85,6 +85,7 @@ impl<'py> Items<'py> {
                 if shape.len() == 1 {
                     return ragged();
                 }
+                item.py().check_signals()?;
                 if !inner.visit(&shape[1..], each)? {
                     return Ok(false);
                 }

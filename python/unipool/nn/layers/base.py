@@ -73,18 +73,22 @@ class Module(dict):
 
     @staticmethod
     def is_module(value: Any) -> bool:
+        """Whether `value` is a module."""
         return isinstance(value, Module)
 
     @staticmethod
     def valid_child_filter(module: "Module", key: str, value: Any) -> bool:
+        """The filter for `filter_and_map` that accepts what may hold modules."""
         return isinstance(value, (dict, list))
 
     @staticmethod
     def valid_parameter_filter(module: "Module", key: str, value: Any) -> bool:
+        """The filter for `filter_and_map` that accepts what may hold parameters."""
         return isinstance(value, (dict, list, mx.array)) and not key.startswith("_")
 
     @staticmethod
     def trainable_parameter_filter(module: "Module", key: str, value: Any) -> bool:
+        """The filter for `filter_and_map` that accepts what may hold parameters that are not frozen."""
         return Module.valid_parameter_filter(module, key, value) and key not in module._no_grad
 
     def filter_and_map(
