@@ -14,6 +14,8 @@ use crate::strided::{Grid, copy_grid};
 
 /// The rows in a band.
 pub(crate) const BAND: usize = 32;
+/// The most terms in a band, which then fits the L1 cache.
+pub(crate) const DEPTH: usize = 640;
 /// The terms that one instruction sums.
 const TERMS: usize = 32;
 const PANEL: usize = 16;
@@ -87,11 +89,17 @@ pub(crate) unsafe fn pack(b: Grid, depth: usize, width: usize, to: Address) {
     }
 }
 
-/// `height` rows of `a` as a band: copied to `buffer`, and padded with zeros.
+/// `height` rows of `a` as a band for `width` columns: in place, or copied to `buffer` and padded with zeros.
 ///
 /// # Safety
 /// They must be in bounds, and `buffer` hold a band with a multiple of 32 terms.
-pub(crate) unsafe fn band(a: Grid, height: usize, depth: usize, buffer: Grid) -> Grid {
+pub(crate) unsafe fn band(a: Grid, height: usize, depth: usize, width: usize, buffer: Grid) -> Grid {
+    // A band that is used many times must not straddle cache lines, nor have its rows compete for cache sets.
+    let stays_cached =
+        a.down % 32 == 0 && a.down % 1024 != 0 && a.start.ptr::<u8>().addr().is_multiple_of(64);
+    if a.across == 1 && height == BAND && depth.is_multiple_of(TERMS) && (width <= 64 || stays_cached) {
+        return a;
+    }
     // SAFETY: the caller's promise.
     unsafe {
         if height < BAND || !depth.is_multiple_of(TERMS) {

@@ -7,7 +7,7 @@
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
 use std::sync::{LazyLock, OnceLock};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
@@ -51,19 +51,19 @@ pub fn parallel_each<T: Send>(
 /// indices from its iterator, so it can set up its buffers once for all of them.
 pub(crate) fn share(count: usize, cycles: usize, work: &Work<'_>) -> Result<()> {
     let team = team_size(cycles).min(count).max(1);
-    let bound = |member: usize| (count as u128 * member as u128 / team as u128) as usize;
+    let bound = |member: usize| count / team * member + count % team * member / team;
     let ranges = (0..team).map(|member| Range { next: bound(member).into(), end: bound(member + 1) });
     let job = Job { work, ranges: ranges.collect(), error: OnceLock::new(), panic: Default::default() };
     if team == 1 {
         return work(&mut Tasks { ranges: &job.ranges, current: 0, left: 1 });
     }
-    let posted = BOARD.iter().find(|slot| slot.post(&job));
+    let posted = (0..BOARD.len()).find_map(|slot| Notice::post(slot, &job));
     if posted.is_some() {
-        wake(team - 1);
+        wake_children(0, team);
     }
     job.join(0);
-    if let Some(slot) = posted {
-        slot.withdraw();
+    if let Some(notice) = posted {
+        notice.withdraw();
     }
     if let Ok(Some(panic)) = job.panic.into_inner() {
         resume_unwind(panic);
@@ -81,6 +81,12 @@ pub(crate) fn share_ranges(
     share(count.div_ceil(piece), count.saturating_mul(cycles), &|tasks| {
         tasks.try_for_each(|task| work(task * piece..count.min((task + 1) * piece)))
     })
+}
+
+/// What to claim for `cycles` of waiting for memory. Threads repay those sooner, since each core brings its own
+/// bandwidth and has nothing in its cache to lose.
+pub(crate) fn memory_bound(cycles: usize) -> usize {
+    cycles.saturating_mul(4)
 }
 
 /// How many threads that much work deserves.
@@ -125,19 +131,15 @@ impl Iterator for Tasks<'_> {
 
 struct Job<'a> {
     work: &'a Work<'a>,
-    ranges: SmallVec<[Range; 4]>,
+    ranges: SmallVec<[Range; 16]>,
     error: OnceLock<unipool_ir::Error>,
     panic: std::sync::Mutex<Option<Box<dyn Any + Send>>>,
 }
 
 impl Job<'_> {
-    fn has_work(&self) -> bool {
-        self.ranges.iter().any(|range| range.next.load(Relaxed) < range.end)
-    }
-
     fn join(&self, member: usize) {
         let left = self.ranges.len();
-        let mut tasks = Tasks { ranges: &self.ranges, current: member % left, left };
+        let mut tasks = Tasks { ranges: &self.ranges, current: member, left };
         match catch_unwind(AssertUnwindSafe(|| (self.work)(&mut tasks))) {
             Ok(Ok(())) => return,
             Ok(Err(error)) => drop(self.error.set(error)),
@@ -147,60 +149,66 @@ impl Job<'_> {
     }
 }
 
-/// A place for one job. Its state is two flags and, above them, the number of workers inside.
+/// A place for one job. Only the job's owner writes to it, so workers never contend for its cache line.
 #[repr(align(128))]
 struct Slot {
-    state: AtomicUsize,
+    notice: AtomicU64,
     job: AtomicPtr<()>,
 }
 
-const OWNED: usize = 1;
-const OPEN: usize = 2;
-const VISITOR: usize = 4;
+const SLOTS: usize = 8;
 
-static BOARD: [Slot; 8] =
-    [const { Slot { state: AtomicUsize::new(0), job: AtomicPtr::new(std::ptr::null_mut()) } }; 8];
+static BOARD: [Slot; SLOTS] =
+    [const { Slot { notice: AtomicU64::new(0), job: AtomicPtr::new(std::ptr::null_mut()) } }; SLOTS];
 
-impl Slot {
-    fn post(&self, job: &Job<'_>) -> bool {
-        let free = self.state.compare_exchange(0, OWNED, Acquire, Relaxed).is_ok();
-        if free {
-            self.job.store(std::ptr::from_ref(job).cast_mut().cast(), Relaxed);
-            self.state.store(OWNED | OPEN, SeqCst);
-        }
-        free
+/// What a slot says. From the low bits up: two flags, the slot's index, the size of the team, and a count of
+/// the slot's jobs, so that no two jobs have the same.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Notice(u64);
+
+impl Notice {
+    const OWNED: u64 = 1;
+    const OPEN: u64 = 2;
+
+    fn post(index: usize, job: &Job<'_>) -> Option<Self> {
+        let (slot, claim) = (&BOARD[index], |last| (last & Self::OWNED == 0).then_some(last | Self::OWNED));
+        let count = (slot.notice.fetch_update(Acquire, Relaxed, claim).ok()? >> 16) + 1;
+        let notice =
+            count << 16 | (job.ranges.len() as u64) << 5 | (index as u64) << 2 | Self::OPEN | Self::OWNED;
+        slot.job.store(std::ptr::from_ref(job).cast_mut().cast(), Relaxed);
+        slot.notice.store(notice, SeqCst);
+        Some(Self(notice))
+    }
+
+    fn index(self) -> usize {
+        (self.0 >> 2) as usize % SLOTS
+    }
+
+    fn team(self) -> usize {
+        usize::from(self.0 as u16 >> 5)
     }
 
     /// Frees the slot once the last worker has left it.
-    fn withdraw(&self) {
-        self.state.fetch_and(!OPEN, Relaxed);
-        let mut patience = Patience::default();
-        while self.state.load(Acquire) != OWNED {
+    fn withdraw(self) {
+        let (slot, mut patience) = (&BOARD[self.index()], Patience::default());
+        slot.notice.store(self.0 & !Self::OPEN, SeqCst);
+        while WORKERS[..self.team() - 1].iter().any(|worker| worker.inside.0.load(SeqCst) == self.0) {
             if !patience.pause(5 * LINGER) {
                 thread::sleep(LINGER / 4);
             }
         }
-        self.state.store(0, Release);
+        slot.notice.store(self.0 & !(Self::OPEN | Self::OWNED), Release);
     }
 
-    fn is_open(&self) -> bool {
-        self.state.load(SeqCst) & OPEN != 0
-    }
-
-    fn visit(&self, member: usize) -> bool {
-        let enter = |state| (state & OPEN != 0).then_some(state + VISITOR);
-        if self.state.fetch_update(Acquire, Relaxed, enter).is_err() {
-            return false;
+    fn visit(self, member: usize) {
+        let (slot, inside) = (&BOARD[self.index()], &WORKERS[member - 1].inside.0);
+        inside.store(self.0, SeqCst);
+        if slot.notice.load(SeqCst) == self.0 {
+            // SAFETY: the owner set the pointer before opening. It closes before it looks who is inside, and
+            // this worker said so before it saw the slot open, so the job stays until the worker has left.
+            unsafe { &*slot.job.load(Relaxed).cast::<Job<'_>>() }.join(member);
         }
-        // SAFETY: the owner set the pointer before opening, and keeps the job until visitors have left.
-        let job = unsafe { &*self.job.load(Relaxed).cast::<Job<'_>>() };
-        if job.has_work() {
-            job.join(member);
-        }
-        // Every task is taken, so nobody else need look in.
-        self.state.fetch_and(!OPEN, Relaxed);
-        self.state.fetch_sub(VISITOR, Release);
-        true
+        inside.store(0, Release);
     }
 }
 
@@ -224,8 +232,14 @@ impl Patience {
     }
 }
 
+/// The notice of the job that a worker is in, on a cache line of its own.
+#[derive(Default)]
+#[repr(align(128))]
+struct Inside(AtomicU64);
+
 #[derive(Default)]
 struct Worker {
+    inside: Inside,
     started: AtomicBool,
     asleep: AtomicBool,
     thread: OnceLock<Thread>,
@@ -233,16 +247,9 @@ struct Worker {
 
 static WORKERS: LazyLock<Vec<Worker>> = LazyLock::new(|| (1..threads()).map(|_| Worker::default()).collect());
 
-/// Rouses the first `count` workers. Each wakes two more, so the caller pays for two at most.
-fn wake(count: usize) {
-    WANTED.store(count, SeqCst);
-    wake_children(0);
-}
-
-static WANTED: AtomicUsize = AtomicUsize::new(0);
-
-fn wake_children(parent: usize) {
-    for member in (2 * parent + 1..=2 * parent + 2).filter(|&member| member <= WANTED.load(SeqCst)) {
+/// Rouses a team. Each member wakes two more, so the caller pays for two at most.
+fn wake_children(parent: usize, team: usize) {
+    for member in 2 * parent + 1..team.min(2 * parent + 3) {
         let worker = &WORKERS[member - 1];
         if !worker.started.load(Relaxed) && !worker.started.swap(true, Relaxed) {
             // Without the thread, loops only run slower.
@@ -256,18 +263,22 @@ fn wake_children(parent: usize) {
 fn serve(member: usize) {
     let worker = &WORKERS[member - 1];
     worker.thread.get_or_init(thread::current);
-    let mut patience = Patience::default();
+    let (mut patience, mut visited) = (Patience::default(), [Notice(0); SLOTS]);
+    // Workers start at different slots, which spreads them over the streams that are busy.
+    let wanted = |visited: &[Notice; SLOTS]| {
+        let notices = (0..SLOTS).map(|turn| Notice(BOARD[(member + turn) % SLOTS].notice.load(SeqCst)));
+        notices
+            .filter(|notice| notice.0 & Notice::OPEN != 0 && member < notice.team())
+            .find(|notice| *notice != visited[notice.index()])
+    };
     loop {
-        // Workers start at different slots, which spreads them over the streams that are busy.
-        let open = (0..BOARD.len()).map(|turn| &BOARD[(member + turn) % BOARD.len()]).find(|s| s.is_open());
-        if let Some(slot) = open {
-            wake_children(member);
-            if slot.visit(member) {
-                patience = Patience::default();
-            }
+        if let Some(notice) = wanted(&visited) {
+            wake_children(member, notice.team());
+            notice.visit(member);
+            (visited[notice.index()], patience) = (notice, Patience::default());
         } else if !patience.pause(LINGER) {
             worker.asleep.store(true, SeqCst);
-            if !BOARD.iter().any(Slot::is_open) {
+            if wanted(&visited).is_none() {
                 thread::park();
             }
             worker.asleep.store(false, SeqCst);

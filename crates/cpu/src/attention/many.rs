@@ -172,7 +172,7 @@ impl<'a> Worker<'a> {
             // SAFETY: the caller's promise.
             unsafe {
                 let (a, out) = (
-                    amx::band(a.from(top, 0, 2), amx::BAND.min(height - top), depth, buffer),
+                    amx::band(a.from(top, 0, 2), amx::BAND.min(height - top), depth, width, buffer),
                     out.from(top, 0, 4),
                 );
                 tiles.multiply(&amx::Sweep {

@@ -16,7 +16,7 @@ use crate::matmul::Converter;
 use crate::memory::{Address, Workspace};
 use crate::simd::vectorized;
 use crate::strided::Grid;
-use crate::threads::{share, share_ranges};
+use crate::threads::{memory_bound, share, share_ranges};
 
 /// The most rows in a block.
 const ROWS: usize = 64;
@@ -95,7 +95,7 @@ pub(crate) unsafe fn attend(settings: &Attention, launch: Launch<'_>, scratch: &
     let bytes = Partial::bytes(rows, width);
     let stored = if spans > 1 { Address::lent(scratch, blocks * spans, bytes)? } else { Address::NULL };
     let partial = |task: usize| Partial::at(stored.step(task as isize, bytes), width);
-    let cycles = blocks.saturating_mul(keys * (depth + width) * (rows + 16)) / 32;
+    let cycles = blocks.saturating_mul(keys * (depth + width) * (rows + memory_bound(16))) / 32;
     share(blocks * spans, cycles, &|tasks| {
         let mut own = Workspace::new(bytes)?;
         let mut few = is_few.then(|| few::Worker::new(&problem)).transpose()?;

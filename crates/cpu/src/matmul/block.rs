@@ -271,7 +271,7 @@ impl Multiplier {
     unsafe fn by_tiles(&self, product: Product) {
         let (Product { a, b, out, height, width, .. }, [band, panels, sums]) = (product, self.buffers);
         let (tiles, step) =
-            (Tiles::new(), product.depth.div_ceil(product.depth.div_ceil(640)).next_multiple_of(32));
+            (Tiles::new(), product.depth.div_ceil(product.depth.div_ceil(amx::DEPTH)).next_multiple_of(32));
         // Odd numbers of cache lines, so that rows do not compete for the same cache sets.
         let (band, sums) = (Grid::rows(band, step | 32), Grid::rows(sums, width.next_multiple_of(16) | 16));
         for first in (0..product.depth).step_by(step) {
@@ -285,7 +285,7 @@ impl Multiplier {
                     let lines = if a.across == 1 { amx::BAND } else { 0 };
                     let ahead = Ahead { start: next, pitch: 2 * a.down, lines, pace: 64 };
                     let sums = if depth == product.depth { sums } else { sums.from(top, 0, 4) };
-                    let a = amx::band(a.from(top, first, 2), rows, depth, band);
+                    let a = amx::band(a.from(top, first, 2), rows, depth, width, band);
                     tiles.multiply(&amx::Sweep {
                         a,
                         b: panels,

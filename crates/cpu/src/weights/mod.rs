@@ -21,10 +21,7 @@ use crate::matmul::{Converter, Product};
 use crate::memory::{Address, Ahead, Workspace};
 use crate::simd::prefetch;
 use crate::strided::Grid;
-use crate::threads::{share, share_ranges, team_size};
-
-/// The fewest rows that repay matrix tiles.
-const TILED_FROM: usize = 5;
+use crate::threads::{memory_bound, share, share_ranges, team_size};
 
 /// The scales and biases of quantized weights, with a line for each column of the result.
 #[derive(Clone, Copy)]
@@ -91,7 +88,9 @@ pub(crate) unsafe fn multiply_quantized(
 
 impl Job {
     fn new(product: Product, dtype: Dtype, kind: Kind, groups: Option<Groups>) -> Self {
-        let tiled = dtype == Dtype::BF16 && product.height >= TILED_FROM && amx::is_available();
+        // Quantized weights must first be stored as `bfloat16`, which takes more rows to repay.
+        let fewest_rows = if groups.is_some() { 5 } else { 3 };
+        let tiled = dtype == Dtype::BF16 && product.height >= fewest_rows && amx::is_available();
         let kernels = Kernels::new(kind, groups.map_or(UNIT, |groups| groups.format.group_size()));
         Self { product, dtype, kind, groups, kernels, tiled }
     }
@@ -115,16 +114,21 @@ impl Job {
         unsafe { if self.tiled { self.pack_rows(rows.start) } else { self.arrange_rows(rows) }? };
 
         // A core reads about four bytes a cycle.
-        let arithmetic = if self.tiled { height / 8 } else { height };
-        let cycles = (width * depth).saturating_mul(decode::bits(self.kind) + arithmetic) / 32;
-        let (most_rows, row_unit, column_unit) =
-            if self.tiled { (256, 32, amx::BAND) } else { (132, ROWS, BAND) };
+        let (size, arithmetic) = (width * depth, if self.tiled { height / 8 + 4 } else { height });
+        let cycles = memory_bound(size * (decode::bits(self.kind) + 1) / 32)
+            .saturating_add(size.saturating_mul(arithmetic) / 32);
+        // The rows of a block stay in the L2 cache.
+        let (most_rows, row_unit, column_unit) = if self.tiled {
+            (((1 << 19) / depth).clamp(96, 256), 32, amx::BAND)
+        } else {
+            (((160 << 10) / depth).clamp(36, 132), ROWS, BAND)
+        };
         let block_height = height.div_ceil(height.div_ceil(most_rows)).next_multiple_of(row_unit).min(height);
         let down = height.div_ceil(block_height);
         // Blocks are wide enough to repay bringing the rows into the cache, and narrow enough to share evenly.
         let widest = if height == 1 { (1 << 16) / depth } else { 128 };
         let block_width =
-            (width * down / (6 * team_size(cycles))).min(widest).max(1).next_multiple_of(column_unit);
+            (width * down / (4 * team_size(cycles))).min(widest).max(1).next_multiple_of(column_unit);
         let across = width.div_ceil(block_width);
         let sums_bytes = block_height.next_multiple_of(32) * block_width * 4;
         let scales_bytes = block_width * self.groups_per_line() * 4;
@@ -134,9 +138,14 @@ impl Job {
             let (band, tiles) = (memory.address(), self.tiled.then(Tiles::new));
             let (sums, scales) = (band.step(1, BAND_BYTES), band.step(1, BAND_BYTES + sums_bytes));
             let narrow = Converter::new(Dtype::F32, self.dtype);
-            for task in tasks {
+            for (turn, task) in tasks.enumerate() {
                 let (top, left) = (task / across * block_height, task % across * block_width);
                 let (height, width) = (block_height.min(height - top), block_width.min(width - left));
+                if turn == 0 {
+                    // Later blocks are asked for by the ones before them.
+                    let start = self.product.b.from(0, left, 1).start.ptr::<u8>();
+                    (0..2048).step_by(64).for_each(|byte| prefetch(start.wrapping_add(byte)));
+                }
                 // SAFETY: the block lies within the product and the buffers, and no other task writes there.
                 unsafe {
                     let lines = self.lines(left..left + width, [scales, scales.step(1, scales_bytes)]);
@@ -316,16 +325,12 @@ impl Job {
         let (wide, panel_bytes) =
             (band.step(amx::BAND as isize, 2 * PITCH), amx::packed_bytes(lines.depth, 16));
         // SAFETY: the caller's promise; the buffer holds a narrow band and, after it, four wide lines.
-        self.each_band(lines, amx::BAND, 640, |lines, left, term, ahead| unsafe {
+        self.each_band(lines, amx::BAND, amx::DEPTH, |lines, left, term, ahead| unsafe {
             let padded = lines.depth.next_multiple_of(UNIT);
             let narrow = Grid::rows(band, padded | 32);
             let a = if self.groups.is_none() {
-                amx::band(
-                    Grid { start: lines.start, down: lines.pitch / 2, across: 1 },
-                    lines.count,
-                    lines.depth,
-                    narrow,
-                )
+                let stored = Grid { start: lines.start, down: lines.pitch / 2, across: 1 };
+                amx::band(stored, lines.count, lines.depth, height, narrow)
             } else {
                 narrow
                     .at::<u16>(lines.count, 0)

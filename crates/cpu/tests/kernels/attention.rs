@@ -2,7 +2,7 @@
 
 use unipool_ir::{Attention, Dtype, Kernel, Layout, Routine, Scalar};
 
-use crate::harness::{Host, Random, launch};
+use crate::harness::{Host, Random, launch, seeds};
 
 /// Values between -2 and 2 in `[batch, heads, positions, features]`, perhaps stored by position or with gaps.
 fn operand(random: &mut Random, shape: [usize; 4], dtype: Dtype) -> Host {
@@ -17,7 +17,7 @@ fn operand(random: &mut Random, shape: [usize; 4], dtype: Dtype) -> Host {
 
 #[test]
 fn random_launches_match_the_definition() {
-    for seed in 0..200 {
+    for seed in seeds(200) {
         let random = &mut Random(seed);
         let (dtype, tolerance) = random.pick(&[(Dtype::F32, 1e-5), (Dtype::F16, 1e-3), (Dtype::BF16, 1e-2)]);
         let features = [1, 7, 16, 40, 64, 80, 100, 256];

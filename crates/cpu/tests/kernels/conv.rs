@@ -2,11 +2,11 @@
 
 use unipool_ir::{Conv, ConvAxis, ConvRole, Dtype, Kernel, Layout, Routine, Scalar};
 
-use crate::harness::{Host, Random, launch};
+use crate::harness::{Host, Random, launch, seeds};
 
 #[test]
 fn every_role_matches_the_defining_sum() {
-    for seed in 0..150 {
+    for seed in seeds(150) {
         let random = &mut Random(seed);
         let rank = 1 + random.below(3);
         let mut axis = || {

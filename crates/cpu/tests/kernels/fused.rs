@@ -5,7 +5,7 @@ use unipool_ir::{
     Shape, UnaryOp,
 };
 
-use crate::harness::{Host, Random, launch};
+use crate::harness::{Host, Random, launch, seeds};
 
 fn apply(op: BinaryOp, a: Scalar, b: Scalar) -> Scalar {
     let (x, y) = (a.to_f64(), b.to_f64());
@@ -70,7 +70,7 @@ fn random_shape(random: &mut Random) -> Shape {
 #[test]
 fn random_programs_match_a_plain_loop() {
     use Dtype::*;
-    for seed in 0..400 {
+    for seed in seeds(400) {
         let random = &mut Random(seed);
         let shape = random_shape(random);
         let (rank, stages) = (shape.len(), if shape.is_empty() { 0 } else { random.below(3) });

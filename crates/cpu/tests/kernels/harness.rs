@@ -6,6 +6,11 @@ use std::sync::Mutex;
 use unipool_ir::{Dtype, Kernel, Layout, Result, Scalar};
 use unipool_runtime::{Launch, Memory, Operand, Scratch};
 
+/// The seeds of `count` random cases, or of a fifth as many on an emulated processor.
+pub fn seeds(count: u64) -> std::ops::Range<u64> {
+    0..if std::env::var_os("UNIPOOL_TEST_EMULATED").is_some() { count / 5 } else { count }
+}
+
 pub struct Random(pub u64);
 
 impl Random {

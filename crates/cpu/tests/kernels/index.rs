@@ -2,11 +2,11 @@
 
 use unipool_ir::{AxisSet, Dtype, ErrorKind, Kernel, Layout, ReduceOp, Routine, Scalar, Shape};
 
-use crate::harness::{Host, Random, launch};
+use crate::harness::{Host, Random, launch, seeds};
 
 #[test]
 fn gathers_and_scatters_match_a_plain_loop() {
-    for seed in 0..300 {
+    for seed in seeds(300) {
         let random = &mut Random(seed);
         let shape: Shape = (0..3).map(|axis| random.pick(&[1, 2, 9, [40, 700, 3][axis]])).collect();
         let axes = (0..3).filter(|_| random.below(3) == 0).collect::<AxisSet>().with(random.below(3));

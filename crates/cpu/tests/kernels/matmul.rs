@@ -2,7 +2,7 @@
 
 use unipool_ir::{Dtype, Kernel, Layout, Routine, Scalar};
 
-use crate::harness::{Host, Random, launch};
+use crate::harness::{Host, Random, launch, seeds};
 
 fn matrices(random: &mut Random, batch: usize, [rows, columns]: [usize; 2], dtype: Dtype) -> Host {
     let (count, padding) = (random.pick(&[1, batch]), random.pick(&[0, 0, 3]));
@@ -17,7 +17,7 @@ fn matrices(random: &mut Random, batch: usize, [rows, columns]: [usize; 2], dtyp
 #[test]
 fn random_products_match_a_plain_loop() {
     use Dtype::*;
-    for seed in 0..400 {
+    for seed in seeds(400) {
         let random = &mut Random(seed);
         let sizes = [1, 1, 2, 3, 5, 7, 12, 13, 16, 33, 50, 64, 100, 270, 600, 1200, 2100, 9000, 70_000];
         let (batch, [m, n, k]) = loop {

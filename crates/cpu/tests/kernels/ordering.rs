@@ -4,7 +4,7 @@ use std::cmp::Ordering;
 
 use unipool_ir::{BinaryOp, Complex32, Dtype, Kernel, Layout, Routine, Scalar};
 
-use crate::harness::{Host, Random, launch};
+use crate::harness::{Host, Random, launch, seeds};
 
 fn run(routine: Routine, inputs: &[Host], dtype: Dtype) -> Vec<Scalar> {
     let mut outputs = [Host::new(inputs[inputs.len() - 1].layout.clone(), dtype)];
@@ -22,7 +22,7 @@ fn compare(a: &Scalar, b: &Scalar) -> Ordering {
 
 #[test]
 fn sorts_are_stable_and_partitions_and_searches_agree() {
-    for seed in 0..200 {
+    for seed in seeds(200) {
         let random = &mut Random(seed);
         let (dtype, style) = (random.pick(&Dtype::ALL), random.below(5));
         let limit = random.pick(&[4, 20, 140, 140, 3000, 3000, 90_000]);
@@ -67,7 +67,7 @@ fn sorts_are_stable_and_partitions_and_searches_agree() {
 fn scans_match_a_running_total() {
     let shapes =
         [[1, 1, 1], [3, 7, 1], [2, 9, 5], [2, 5, 1500], [3, 700, 1], [1, 270_001, 1], [1, 90_000, 3]];
-    for seed in 0..80 {
+    for seed in seeds(80) {
         let random = &mut Random(seed);
         let (shape, reverse, inclusive) = (random.pick(&shapes), seed & 1 == 1, seed & 2 == 2);
         let dtype = random.pick(&[Dtype::F32, Dtype::BF16, Dtype::F64, Dtype::I32]);

@@ -2,7 +2,7 @@
 
 use unipool_ir::{Dtype, Format, Kernel, Layout, Mode, Routine, Scalar};
 
-use crate::harness::{Host, Random, launch};
+use crate::harness::{Host, Random, launch, seeds};
 
 /// The value of an E2M1 or E4M3 code.
 fn minifloat(code: usize, bits: usize) -> f64 {
@@ -21,7 +21,7 @@ fn minifloat(code: usize, bits: usize) -> f64 {
 
 #[test]
 fn random_products_match_a_plain_loop() {
-    for seed in 0..300 {
+    for seed in seeds(300) {
         let random = &mut Random(seed);
         let format = match random.pick(&[
             Mode::Affine,

@@ -19,6 +19,11 @@ use crate::config::Config;
 use crate::llama::Llama;
 use crate::text::Tokenizer;
 
+/// A token is thousands of small allocations that another thread frees, which glibc is slow at.
+#[cfg(target_os = "linux")]
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 /// The most tokens of a prompt that are computed together, which bounds the memory for activations.
