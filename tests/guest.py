@@ -59,7 +59,13 @@ def run_in_guest(script, env, folder, seconds):
 
     command = [tools["qemu-system-x86_64"], *"-nographic -no-reboot -nic none -m 1500 -smp 1".split()]
     command += ["-kernel", kernels[-1], "-initrd", folder / "initrd"]
-    command += ["-append", "console=ttyS0 quiet panic=-1 mitigations=off"]
+    # Its clock counts instructions. With a real one, a busy host would leave it no time but for its timers.
+    command += ["-icount", "shift=0"]
+    # At fixed addresses, processes share the code that the emulator has translated.
+    command += [
+        "-append",
+        "console=ttyS0 quiet panic=-1 no_timer_check mitigations=off norandmaps tsc=reliable",
+    ]
     command += ["-virtfs", "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap"]
     with open(folder / "console", "wb") as console:
         subprocess.run(command, stdin=subprocess.DEVNULL, stdout=console, timeout=seconds, check=True)

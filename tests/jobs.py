@@ -45,7 +45,8 @@ def launch(*arguments, status=0, input="", command=LAUNCH, cwd=None, seconds=200
         text=True,
         timeout=seconds,
     )
-    assert done.returncode == status, done.stdout[-2000:] + done.stderr[-4000:]
+    allowed = status if isinstance(status, range) else [status]
+    assert done.returncode in allowed, done.stdout[-2000:] + done.stderr[-4000:]
     return done
 
 

@@ -53,7 +53,10 @@ def test_jaccl_on_soft_roce(tmp_path):
         "mesh of 2, unreliable": (2, job(2, COLLECTIVES, "jaccl", 2, UNIPOOL_RDMA_UNRELIABLE=1)),
         "mesh of 3": (3, job(3, COLLECTIVES, "jaccl", 3)),
         "mesh of 4": (4, job(4, COLLECTIVES, "jaccl", 4)),
-        "ring of 4, two links": (4, job(4, COLLECTIVES, "jaccl", 4, ring=True, device=["rxe0", "rxe0"])),
+        "ring of 4, two links": (
+            4,
+            job(4, COLLECTIVES, "jaccl", 4, ring=True, device=["rxe0", "rxe0"], LARGE=270_007),
+        ),
         "own side channel": (2, job(2, "-c", OWN_SIDE_CHANNEL, MLX_JACCL_COORDINATOR="")),
     }
     faults = {fault: job(3, FAULTS, "jaccl", fault) for fault in ("dies", "dtype")}
@@ -61,7 +64,7 @@ def test_jaccl_on_soft_roce(tmp_path):
     commands["no device"] = job(2, FAULTS, "jaccl", "none", device="rxe7")
     script = "".join(f"echo '== {name}'; cat /proc/uptime; {command}\n" for name, command in commands.items())
     env = {"PATH": os.environ["PATH"], "PYTHONPATH": os.path.dirname(unipool.__path__[0])}
-    env |= {"UNIPOOL_GPU": "none", "LARGE": "270007", TIMEOUT: "200"}
+    env |= {"UNIPOOL_GPU": "none", "LARGE": "1000", TIMEOUT: "200"}
     console = run_in_guest(script, env, tmp_path, seconds=1200)
 
     outputs = dict(re.findall(r"== ([\w, ]+)\n(.*?)(?=^== |\Z)", console, re.DOTALL | re.MULTILINE))

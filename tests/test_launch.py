@@ -165,12 +165,14 @@ mx.eval(mx.distributed.all_sum(1))
 @pytest.mark.parametrize(
     "ending, status", [("sys.exit(7)", 7), ("os.kill(os.getpid(), signal.SIGKILL)", 137)]
 )
-def test_a_failure_stops_all_and_gives_its_status(two_ranks, ending, status, tmp_path):
+def test_a_failure_stops_all_and_gives_its_status(two_ranks, ending, status, tmp_path, request):
     program = script(tmp_path, f"{FAMILY}if rank == 1:\n    {ending}\ntime.sleep(120)")
-    done = launch(*two_ranks, program, status=status, seconds=60)
+    # For a rank that a signal has killed, MPICH's mpirun has no settled status.
+    is_unsettled = status > 128 and "MPICH" in request.node.name
+    done = launch(*two_ranks, program, status=range(1, 256) if is_unsettled else status, seconds=60)
     pids = [pid for line in done.stdout.splitlines() if line[:1].isdigit() for pid in line.split()]
     assert len(pids) == 6 and not any(map(is_alive, pids))
-    assert "mpi" in two_ranks or "rank 1" in done.stderr
+    assert f"ended with status {status}" in done.stderr and ("mpi" in two_ranks or "rank 1" in done.stderr)
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=["Ctrl-C", "killed"])

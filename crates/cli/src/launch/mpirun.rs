@@ -10,7 +10,7 @@ use std::time::Instant;
 
 use super::hostfile::Hostfile;
 use super::keeper::{GRACE, TICK, cannot_start, code};
-use super::streams::forward_output;
+use super::streams::{forward_output, say};
 use super::task::Task;
 use super::{Options, Outcome, Python};
 
@@ -69,6 +69,9 @@ pub(crate) fn run_rank(python: Option<Python>) -> Outcome<i32> {
     let outputs = forward_output(&mut rank);
     let (status, ended) =
         (code(rank.wait().map_err(|cause| format!("lost its rank: {cause}"))?), Instant::now());
+    if status != 0 {
+        say(&format!("a rank ended with status {status}"));
+    }
     // The rank's children may keep its output open, which must not hold back the news of a failure.
     while !outputs.iter().all(JoinHandle::is_finished) && (status == 0 || ended.elapsed() < GRACE) {
         std::thread::sleep(TICK);

@@ -17,7 +17,9 @@ use crate::watch::TICK;
 
 pub(super) static MAILBOX: OnceLock<Mailbox> = OnceLock::new();
 /// Dropping the first has MPI's thread end it; the second closes when that is done.
-static ENDING: Mutex<Option<(Sender<()>, Receiver<io::Result<Session>>)>> = Mutex::new(None);
+static ENDING: Mutex<Option<(Sender<()>, Reports)>> = Mutex::new(None);
+
+type Reports = Receiver<io::Result<Session>>;
 
 pub(super) fn begin(mpi: &'static Mpi, timeout: Duration) -> Result<Session> {
     let ((report, reports), (end, ended)) = (channel(), channel::<()>());

@@ -177,7 +177,7 @@ impl Post for &'static Mailbox {
         let (request, letter) = &mut *self.expected.lock();
         // SAFETY: the letter is never freed, and is read only between requests.
         let start = || unsafe { self.session.receive(Span::writing(&mut **letter), ANY_SOURCE, NOTICES) };
-        (pursue(self.session.mpi, request, 1, start).ok()? > 0).then(|| **letter)
+        if pursue(self.session.mpi, request, 1, start).ok()? > 0 { Some(**letter) } else { None }
     }
 }
 
