@@ -220,7 +220,8 @@ def test_changing_sizes_and_scalars_compile_nothing(gpu):
         x = mx.arange(n * 3.0).reshape(3, n) * (1 / n)
         mx.eval(mx.softmax(x, -1), x.sum(0) + n, x[:, n // 2 :].max())
 
-    for n in range(4, 10):
+    # Long rows that a program revisits have two kernels of their own, one for aligned lengths.
+    for n in [*range(4, 10), 512, 513]:
         step(n)
     pool.reset_stats()
     for n in range(10, 900, 37):
