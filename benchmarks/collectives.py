@@ -10,6 +10,7 @@ import ctypes
 import importlib.util
 import json
 import os
+import shutil
 import socket
 import statistics
 import subprocess
@@ -20,6 +21,8 @@ from collections.abc import Callable
 
 CALLS = {4 << 10: 1000, 1 << 20: 100, 64 << 20: 12}
 JOBS = 3
+# By Debian's name for it if possible, since the tests' MPICH may come first on the path.
+MPIRUN = shutil.which("mpirun.openmpi") or "mpirun"
 Prepare = Callable[[int], Callable[[], object]]
 
 
@@ -75,7 +78,7 @@ def run_job(contender: str, ranks: int) -> list[float]:
         options = "--allow-run-as-root --oversubscribe --bind-to none --mca pml ob1 --mca btl tcp,self"
         options += " --mca btl_tcp_if_include lo --mca oob_tcp_if_include lo"
         return json.loads(
-            subprocess.check_output(["mpirun", "-n", str(ranks), *options.split(), *command], timeout=300)
+            subprocess.check_output([MPIRUN, "-n", str(ranks), *options.split(), *command], timeout=300)
         )
     listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(ranks)]
     hosts = [[f"127.0.0.1:{listener.getsockname()[1]}"] for listener in listeners]
@@ -98,7 +101,7 @@ def run_job(contender: str, ranks: int) -> list[float]:
 
 def has_open_mpi() -> bool:
     try:
-        return b"Open MPI" in subprocess.check_output(["mpirun", "--version"])
+        return b"open-mpi" in subprocess.check_output([MPIRUN, "--version"])
     except OSError:
         return False
 
