@@ -50,7 +50,8 @@ WORDS = """L U ij xy same valid full left right constant edge reflect mean sum n
 affine mxfp4 nvfp4 linear cubic nearest weight hann ij,jk->ik ii->i ...i,...i i->ii a.npy a.gguf \0 é\ud800
 causal"""
 OTHERS = """None ... True () [] {} [[],[1]] b'x' 1j object() slice(None) slice(2**70,0,-1) np.zeros((2,2))
-np.float16(2) np.array(['a']) range(3) range(2**40) {'a':mx.ones(2)} [mx.ones(2),None] mx.cpu mx.floating mx.sin"""
+np.float16(2) np.array(['a']) range(3) range(2**40)
+{'a':mx.ones(2)} [mx.ones(2),None] mx.cpu mx.floating mx.sin"""
 FUNCTIONS = [
     "mx.sin",
     "mx.sum",
@@ -208,7 +209,7 @@ def explore(draw, form, parameters, calls, running):
         call = written(draw, form, lists)
         running.seek(0)
         running.write(call.encode() + b"\n")
-        # Work that is merely vast may go on for as long as Ctrl-C could end it. A hang is what no handler reaches.
+        # Vast work may go on, as long as Ctrl-C could end it. A hang is what no handler reaches.
         signal.signal(signal.SIGPROF, lambda *_: os._exit(0))
         signal.setitimer(signal.ITIMER_PROF, SECONDS)
         signal.setitimer(signal.ITIMER_VIRTUAL, 10 * SECONDS)
