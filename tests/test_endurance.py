@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import unipool.core as mx
-from support import isolated, same
+from support import is_software, isolated, same
 from test_files import SAVERS, each_format, only
 from unipool import nn, optimizers
 
@@ -61,7 +61,14 @@ def assert_flat(step, steps=10_000):
     assert later_active == active and late - early < 2**23
 
 
+@pytest.fixture
+def hardware(device):
+    if is_software(device):
+        pytest.skip("the lavapipe of Mesa 22 itself leaks in this loop")
+
+
 @pytest.mark.slow
+@pytest.mark.usefixtures("hardware")
 @needs_proc
 @isolated
 def test_memory_is_flat_over_ten_thousand_training_steps(device):
