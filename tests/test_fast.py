@@ -224,12 +224,14 @@ def test_transforms_of_attention_match_its_formula(device):
 
 
 @pytest.mark.slow
-def test_attention_needs_memory_linear_in_the_length(device):
+@pytest.mark.parametrize("mask", [None, "causal"])
+def test_attention_needs_memory_linear_in_the_length(mask, device):
+    if is_software(device) and not mask:
+        pytest.skip("takes a minute on a software device")
+
     def peak(length):
-        x = normal(1, 1, length, 8)
-        loss = lambda x: (
-            mx.fast.scaled_dot_product_attention(x, x, x, scale=1.0, mask="causal").square().sum()
-        )
+        x = normal(1, 1, length, 8 if is_software(device) else 128)
+        loss = lambda x: mx.fast.scaled_dot_product_attention(x, x, x, scale=0.05, mask=mask).square().sum()
         before = mx.get_active_memory()
         mx.reset_peak_memory()
         mx.eval(mx.grad(loss)(x))
@@ -237,7 +239,7 @@ def test_attention_needs_memory_linear_in_the_length(device):
 
     short, long = peak(4096), peak(8192)
     assert long < 4 * 8192**2 / 2, "half of one matrix of scores"
-    assert device == mx.gpu or long < 2.25 * short
+    assert long < 2.25 * short
 
 
 @pytest.mark.parametrize("per_feature", [False, True])

@@ -115,19 +115,26 @@ pub(crate) fn attend_in_bands(settings: &Attention, inputs: &[Array]) -> Result<
     let (queries, keys, scale) = (q.shape()[2], k.shape()[2] as isize, settings.scale.to_f64());
     let sinks = sinks.map(|sinks| ops::expand_dims(sinks, [1, 2])).transpose()?;
     let [before, after] = [settings.before, settings.after].map(|reach| reach.map(|reach| reach as isize));
+    // Each band hands these on to the next. In the backward pass it then waits for their gradients so far and
+    // adds its own; otherwise the gradients of all bands would be held for one sum.
+    let mut handed = [q, k, v].map(Array::clone);
     let band = |first: usize| {
         let (count, position) = (BAND.min(queries - first), first as isize + keys - queries as isize);
         let start = before.map_or(0, |before| (position - before).clamp(0, keys));
         let end = after.map_or(keys, |after| (position + count as isize + after).clamp(start, keys));
         let cut = |a: &Array, axis| narrow(a, axis, start as usize, (end - start) as usize);
         let mask = mask.map(|mask| cut(&narrow(mask, 2, first, count)?, 3)).transpose()?;
-        let inputs = ([narrow(q, 2, first, count)?, cut(k, 2)?, cut(v, 2)?], mask, sinks.clone());
+        let inputs = (handed.clone(), mask, sinks.clone());
         let reach = (count > 1).then_some(Reach { own: position - start, before, after });
         let attend = |([q, k, v], mask, sinks): &([Array; 3], Option<Array>, Option<Array>)| {
-            let weights = weights(scores(q, k, scale, mask.as_ref(), reach)?, sinks.as_ref())?;
-            ops::swapaxes(&grouped_product(&astype(weights, v.dtype())?, v)?, 1, 2)
+            let scores = scores(&narrow(q, 2, first, count)?, &cut(k, 2)?, scale, mask.as_ref(), reach)?;
+            let weights = weights(scores, sinks.as_ref())?;
+            let mixed = grouped_product(&astype(weights, v.dtype())?, &cut(v, 2)?)?;
+            Ok([ops::swapaxes(&mixed, 1, 2)?, q.clone(), k.clone(), v.clone()])
         };
-        if queries > BAND { checkpoint(attend)(&inputs) } else { attend(&inputs) }
+        let [result, q, k, v] = if queries > BAND { checkpoint(attend)(&inputs) } else { attend(&inputs) }?;
+        handed = [q, k, v];
+        Ok(result)
     };
     concatenate(&(0..queries.max(1)).step_by(BAND).map(band).collect::<Result<Vec<_>>>()?, 1)
 }
