@@ -277,6 +277,7 @@ fn list<'a>(peers: impl Iterator<Item = &'a Awaited>) -> Option<String> {
 }
 
 /// Runs `work`, a call into a library that may never return, on a thread of its own while `poll` allows.
+#[cfg(feature = "cuda")]
 pub(crate) fn bounded<T: Send + 'static>(
     work: impl FnOnce() -> Result<T> + Send + 'static,
     mut poll: impl FnMut() -> Result<()>,

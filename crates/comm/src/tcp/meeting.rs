@@ -15,6 +15,7 @@ pub(crate) struct Meeting {
     door: Arc<Door>,
     links: Lane,
     /// The address by which this rank reaches the coordinator.
+    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
     pub own_ip: IpAddr,
 }
 
