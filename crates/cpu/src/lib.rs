@@ -1,35 +1,21 @@
 //! The CPU back end of unipool: vectorised kernels on a pool of threads.
 //!
+//! `fused` interprets programs, and `routines` has a kernel for each fixed operation. Both are built from `loops`
+//! over the scalar functions of `math`, and from `memory`, `simd` and `threads`.
+//!
 //! No result depends on timing, and only those of large factorisations on the number of threads.
 //!
 //! This crate is an implementation detail of `unipool` and makes no promise of stability.
 
-mod amx;
-mod attention;
-mod conv;
-mod convert;
-mod fft;
-mod floats;
 mod fused;
-mod gather_quantized;
-mod index;
-mod linalg;
 mod loops;
 mod math;
-mod matmul;
 mod memory;
-mod number;
-mod random;
-mod scan;
+mod routines;
 mod simd;
-mod sort;
-mod strided;
 mod threads;
-mod transpose;
-mod vector;
-mod weights;
 
-use unipool_ir::{Kernel, Result, Routine, error};
+use unipool_ir::{Kernel, Result};
 use unipool_runtime::{Launch, Scratch};
 
 pub use memory::copy_bytes;
@@ -44,32 +30,9 @@ pub use threads::{parallel_each, parallel_for, threads};
 pub unsafe fn run(launch: Launch<'_>, scratch: &dyn Scratch) -> Result<()> {
     // SAFETY: each of these asks for the caller's promise and no more.
     unsafe {
-        let routine = match launch.kernel {
-            Kernel::Fused(fused) => return fused::run(fused, launch, scratch),
-            Kernel::Routine(routine) => routine,
-        };
-        match *routine {
-            Routine::Matmul { .. } => matmul::matmul(launch, scratch),
-            Routine::GatherMatmul { .. } => matmul::gather_matmul(launch, scratch),
-            Routine::SegmentedMatmul { .. } => matmul::segmented_matmul(launch, scratch),
-            Routine::Gather(axes) => index::gather(axes, launch),
-            Routine::Scatter { axes, combine } => index::scatter(axes, combine, launch, scratch),
-            Routine::Scan { op, axis, reverse, inclusive } => {
-                scan::scan(op, axis, [reverse, inclusive], launch, scratch)
-            }
-            Routine::Sort { indices } => sort::sort(None, indices, launch, scratch),
-            Routine::Partition { kth, indices } => sort::sort(Some(kth), indices, launch, scratch),
-            Routine::SearchSorted { right } => sort::search_sorted(right, launch),
-            Routine::Conv(ref conv) => conv::convolve(conv, launch, scratch),
-            Routine::Fft(ref fft) => fft::transform(fft, launch, scratch),
-            Routine::Attention(ref settings) => attention::attend(settings, launch, scratch),
-            Routine::QuantizedMatmul(format) => weights::multiply_quantized(format, launch, scratch),
-            Routine::GatherQuantizedMatmul(format) => gather_quantized::multiply(format, launch, scratch),
-            Routine::AttentionGradient(_) | Routine::Custom(_) => {
-                Err(error!(Runtime, "[eval] This kernel runs only on a GPU."))
-            }
-            Routine::RandomBits(words) => random::bits(words, launch),
-            Routine::Linalg(op) => linalg::run(op, launch),
+        match launch.kernel {
+            Kernel::Fused(fused) => fused::run(fused, launch, scratch),
+            Kernel::Routine(routine) => routines::run(routine, launch, scratch),
         }
     }
 }

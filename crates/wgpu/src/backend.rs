@@ -14,7 +14,7 @@ use crate::{routines, transfer};
 
 /// Private memory of up to this size is one that the CPU can read by itself. A copy by the device would wait
 /// for all its work, so reading a model's token would wait for the next.
-const GLANCE: usize = 256;
+const MAX_DIRECT_READ: usize = 256;
 
 pub(crate) struct Gpu {
     device: &'static Device,
@@ -105,7 +105,7 @@ impl Backend for Gpu {
             Visibility::Private if self.device.info.unified => {
                 place(Placement::Private).or_else(|_| place(Placement::Shared))
             }
-            Visibility::Private if bytes > GLANCE => place(Placement::Private),
+            Visibility::Private if bytes > MAX_DIRECT_READ => place(Placement::Private),
             // The aperture is small on most cards.
             Visibility::Private => place(Placement::Aperture).or_else(|_| place(Placement::Private)),
         }?))

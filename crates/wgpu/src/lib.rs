@@ -3,17 +3,17 @@
 //! It is built on wgpu's hardware layer, which checks and tracks nothing. The runtime already knows how long
 //! each buffer lives and who uses it, and the layer above would spend more on a dispatch than the GPU does.
 //!
+//! A launch goes from `backend` to its stream's `queue`, which has `text` write a shader for a fused kernel, or
+//! `routines` complete one from the folder `shaders`. `pipeline` compiles it, and `commands` holds the dispatch.
+//!
 //! This crate is an implementation detail of `unipool` and makes no promise of stability.
 
-#[cfg(feature = "check-msl")]
-mod apple;
 mod backend;
 mod commands;
 mod device;
-mod library;
 mod memory;
-#[cfg_attr(target_vendor = "apple", path = "metal.rs")]
-#[cfg_attr(not(target_vendor = "apple"), path = "vulkan.rs")]
+#[cfg_attr(target_vendor = "apple", path = "native/metal.rs")]
+#[cfg_attr(not(target_vendor = "apple"), path = "native/vulkan.rs")]
 mod native;
 mod operand;
 mod pipeline;
@@ -22,9 +22,8 @@ mod queue;
 mod routines;
 #[cfg(test)]
 mod tests;
+mod text;
 mod transfer;
-mod unroll;
-mod wgsl;
 
 use std::sync::Arc;
 

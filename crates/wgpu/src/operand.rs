@@ -12,9 +12,9 @@ use unipool_ir::Dtype;
 use unipool_runtime::Memory;
 
 use crate::device::Device;
-use crate::library::suffix;
 use crate::memory::Allocation;
 use crate::profile::Profile;
+use crate::text::library::suffix;
 
 /// The most elements of an operand, with room for 32-bit indices to overshoot.
 pub(crate) const MAX_ELEMENTS: usize = (1 << 31) - (1 << 24);

@@ -39,7 +39,7 @@ impl Source {
     pub(crate) fn text(&self, profile: &Profile) -> String {
         match self {
             Self::Generated(variant, bindings, threads) => {
-                crate::wgsl::generated(variant, bindings, *threads, profile)
+                crate::text::generated(variant, bindings, *threads, profile)
             }
             Self::Written(shader) => shader.text(profile),
         }
@@ -96,7 +96,7 @@ impl Device {
     pub(crate) fn pipeline(&self, source: &Source) -> Result<&'static Pipeline> {
         self.pipelines.compiled.get(source, || {
             #[cfg(feature = "check-msl")]
-            crate::apple::check(source)?;
+            crate::text::check_metal(source)?;
             Ok(&*Box::leak(Box::new(self.compile(&source.text(&self.profile))?)))
         })
     }

@@ -17,7 +17,7 @@ use crate::memory::Allocation;
 use crate::operand::{Binding, Bound};
 use crate::pipeline::{ARGUMENT_BYTES, Source};
 use crate::transfer::Staging;
-use crate::{routines, wgsl};
+use crate::{routines, text};
 
 /// The cache of bind groups starts afresh at this size. Most of its entries are stale by then.
 const MAX_GROUPS: usize = 1 << 13;
@@ -68,7 +68,7 @@ impl Recorder {
     fn most_threads(&self, fused: &Fused) -> usize {
         let (device, program) = (self.device, &fused.program);
         let exchanged =
-            |step: &Instruction| !matches!(step.expr, Expr::Reduce(..)) || wgsl::is_exchanged(step.dtype);
+            |step: &Instruction| !matches!(step.expr, Expr::Reduce(..)) || text::is_exchanged(step.dtype);
         let is_long = || fused.reduced.iter().map(|axis| fused.shape[axis]).product::<usize>() > HELD_ROW;
         let widens = program.revisits_rows() && is_long() && program.instructions.iter().all(exchanged);
         if widens && device.profile.subgroups { device.most_threads } else { WORKGROUP }
@@ -85,7 +85,7 @@ impl Recorder {
 
         // Folds take a power of two of lanes, and more lanes than a held row needs do no harm.
         let (mut words, threads) = (Words::from_slice(&[0]), dispatch.threads().next_power_of_two());
-        wgsl::arguments(variant, |argument| {
+        text::arguments(variant, |argument| {
             let more = match argument {
                 Argument::Lanes => threads - dispatch.threads(),
                 Argument::Offset(track) if track < bound.len() => {

@@ -30,7 +30,7 @@ fn check(source: &Source) {
         validate(&source.text(&profile)).unwrap_or_else(|fault| panic!("{fault}"));
     }
     #[cfg(feature = "check-msl")]
-    crate::apple::check(source).unwrap_or_else(|fault| panic!("{fault}"));
+    crate::text::check_metal(source).unwrap_or_else(|fault| panic!("{fault}"));
 }
 
 fn open(reduce: fn(Profile) -> Profile) -> Option<&'static Device> {

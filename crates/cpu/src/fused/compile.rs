@@ -6,8 +6,7 @@ use unipool_ir::{BinaryOp, Dtype, Expr, Instruction, Scalar, UnaryOp, Value};
 use super::tiling::{Method, Tiling, walk};
 use super::{Problem, Source};
 use crate::loops::{self, Fold, Loop, Repeat};
-use crate::memory::Address;
-use crate::strided::Axes;
+use crate::memory::{Address, Axes};
 
 /// An index into [`Code::registers`].
 pub(super) type Reg = u32;

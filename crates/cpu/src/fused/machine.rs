@@ -6,10 +6,8 @@ use smallvec::SmallVec;
 use unipool_ir::Result;
 
 use super::compile::{Access, Code, Extent, Phase, Reg, Step};
-use crate::memory::{Address, Workspace};
-use crate::number::with_type;
-use crate::simd::prefetch;
-use crate::strided::{Grid, Run, copy_grid};
+use crate::math::number::with_type;
+use crate::memory::{Address, Grid, Run, Workspace, copy_grid, prefetch};
 
 /// A rectangle of the index space.
 pub(super) struct Tile {

@@ -9,7 +9,7 @@ use smallvec::{SmallVec, smallvec};
 use unipool_ir::{Expr, Strides};
 
 use super::{Problem, Source};
-use crate::strided::Axes;
+use crate::memory::Axes;
 
 pub(super) type AxisList = SmallVec<[usize; 8]>;
 

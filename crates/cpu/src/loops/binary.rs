@@ -3,9 +3,9 @@
 use unipool_ir::{BinaryOp, Complex32, Dtype};
 
 use super::{Loop, inlined, map, pairwise, zip};
+use crate::math::number::{Number, with_float, with_integer, with_number, with_ring, with_size};
 use crate::math::{double, half, single};
 use crate::memory::Address;
-use crate::number::{Number, with_float, with_integer, with_number, with_ring, with_size};
 use crate::simd::multiversion;
 
 /// The operand that is one element, used again and again.

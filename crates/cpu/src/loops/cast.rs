@@ -4,8 +4,8 @@ use unipool_ir::{Complex32, Dtype};
 
 use super::{Loop, elementwise, inlined};
 use crate::math::half;
+use crate::math::number::{with_float, with_integer, with_ring, with_size};
 use crate::memory::Address;
-use crate::number::{with_float, with_integer, with_ring, with_size};
 
 /// The loop from one dtype to another. The 16-bit floats and `complex64` convert to and from
 /// `float32` only, except that a complex number can be tested for zero. From `bool` to `bool`, any

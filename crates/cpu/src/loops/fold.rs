@@ -2,9 +2,9 @@
 
 use unipool_ir::{Dtype, ReduceOp};
 
-use crate::memory::Address;
-use crate::number::{Number, with_number, with_ring};
-use crate::simd::{multiversion, prefetch};
+use crate::math::number::{Number, with_number, with_ring};
+use crate::memory::{Address, prefetch};
+use crate::simd::multiversion;
 
 /// `(out, from, lines, columns)`, where `from` is a dense matrix that does not overlap `out`.
 pub(crate) type Fold = unsafe fn(Address, Address, usize, usize);

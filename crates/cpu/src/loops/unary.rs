@@ -3,9 +3,9 @@
 use unipool_ir::{Complex32, Dtype, UnaryOp};
 
 use super::{Loop, elementwise, inlined, map};
+use crate::math::number::{Number, with_float, with_integer, with_size};
 use crate::math::{double, single};
 use crate::memory::Address;
-use crate::number::{Number, with_float, with_integer, with_size};
 
 /// The loop for `op` on a dtype that is no 16-bit float.
 pub(crate) fn unary(op: UnaryOp, dtype: Dtype) -> Loop {

@@ -1,10 +1,11 @@
-//! Elementary functions without branches or tables, which the compiler can vectorise.
+//! Arithmetic on one element, without branches or tables, so that the compiler can vectorise it.
 //!
-//! Each is a fixed sequence of correctly rounded operations, so its result is the same in any lane
-//! of any vector, on any processor.
+//! Each function is a fixed sequence of correctly rounded operations, so its result is the same in any
+//! lane of any vector, on any processor.
 
 pub(crate) mod double;
 pub(crate) mod half;
+pub(crate) mod number;
 pub(crate) mod single;
 
 /// The polynomial with these coefficients, lowest power first.

@@ -7,9 +7,9 @@ use unipool_runtime::{Operand, Scratch};
 use super::call::{Along, Call};
 use crate::queue::Recorder;
 
-const SHARED: &str = include_str!("../shaders/attention.wgsl");
-const INPUTS: &str = include_str!("../shaders/attention_inputs.wgsl");
-const TEAMS: &str = include_str!("../shaders/attention_teams.wgsl");
+const COMMON: &str = include_str!("../shaders/attention/common.wgsl");
+const INPUTS: &str = include_str!("../shaders/attention/inputs.wgsl");
+const TEAMS: &str = include_str!("../shaders/attention/teams.wgsl");
 
 /// Up to this many queries, reading the keys once for each costs less than filling a tile.
 const FEW_QUERIES: usize = 8;
@@ -68,7 +68,7 @@ pub(super) fn attend(
     };
     if queries > FEW_QUERIES {
         let call =
-            begin(recorder, &[SHARED, INPUTS, include_str!("../shaders/attention_tiles.wgsl")], output);
+            begin(recorder, &[COMMON, INPUTS, include_str!("../shaders/attention/tiles.wgsl")], output);
         let call = with_inputs(call).constants(&[("BLOCKS", width.div_ceil(TILE))]);
         return call.run(recorder, batches * heads * queries.div_ceil(TILE), 1);
     }
@@ -78,13 +78,13 @@ pub(super) fn attend(
     let parts = to_fill.min(keys.div_ceil(KEYS_A_PART)).min(MAX_PARTS);
     let unfinished =
         (parts > 1).then(|| temporary(scratch, Dtype::F32, &[rows, parts, 4 * lanes + 4])).transpose()?;
-    let code = &[SHARED, INPUTS, TEAMS, include_str!("../shaders/attention_rows.wgsl")];
+    let code = &[COMMON, INPUTS, TEAMS, include_str!("../shaders/attention/rows.wgsl")];
     with_inputs(begin(recorder, code, unfinished.as_ref().unwrap_or(output)))
         .constants(&[("LANES", lanes), ("SPLIT", unfinished.is_some().into())])
         .with(&[("parts", parts)])
         .run(recorder, rows, parts)?;
     let Some(unfinished) = &unfinished else { return Ok(()) };
-    begin(recorder, &[SHARED, TEAMS, include_str!("../shaders/attention_join.wgsl")], output)
+    begin(recorder, &[COMMON, TEAMS, include_str!("../shaders/attention/join.wgsl")], output)
         .reads_runs(unfinished, Along::last(unfinished, 4))
         .constants(&[("LANES", lanes), ("SPLIT", 0)])
         .with(&[("parts", parts)])

@@ -7,9 +7,9 @@ use unipool_runtime::Operand;
 use super::call::{Along, Call};
 use crate::queue::Recorder;
 
-pub(super) const FEW_ROWS: &str = include_str!("../shaders/few_rows.wgsl");
-pub(super) const MATVEC: &str = include_str!("../shaders/matvec.wgsl");
-const QUANTIZED: &str = include_str!("../shaders/quantized.wgsl");
+pub(super) const FEW_ROWS: &str = include_str!("../shaders/product/few_rows.wgsl");
+pub(super) const MATVEC: &str = include_str!("../shaders/product/matvec.wgsl");
+const QUANTIZED: &str = include_str!("../shaders/product/quantized.wgsl");
 /// The most rows that a team takes at once, and its columns.
 const BLOCK: usize = 4;
 /// Beyond this many rows, tiles are faster.
@@ -53,10 +53,10 @@ pub(super) fn quantized(
     chosen: &[Operand],
     output: &Operand,
 ) -> Result<()> {
-    const AFFINE: &str = include_str!("../shaders/affine.wgsl");
-    const MINIFLOAT: &str = include_str!("../shaders/minifloat.wgsl");
-    const ONE: &str = include_str!("../shaders/one_matrix.wgsl");
-    const EXPERTS: &str = include_str!("../shaders/experts.wgsl");
+    const AFFINE: &str = include_str!("../shaders/product/affine.wgsl");
+    const MINIFLOAT: &str = include_str!("../shaders/product/minifloat.wgsl");
+    const ONE: &str = include_str!("../shaders/product/one_matrix.wgsl");
+    const EXPERTS: &str = include_str!("../shaders/product/experts.wgsl");
     let code: &[_] = match (format.mode(), chosen) {
         (Mode::Affine, []) => &[FEW_ROWS, QUANTIZED, AFFINE, ONE],
         (Mode::Affine, _) => &[FEW_ROWS, QUANTIZED, AFFINE, EXPERTS],

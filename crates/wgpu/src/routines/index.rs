@@ -32,8 +32,8 @@ fn resolve<'a>(
             strides: [words as isize, -(words as isize), 1][..].into(),
             offset: index.layout.offset * words,
         };
-        let call =
-            Call::new(recorder, &[include_str!("../shaders/resolve.wgsl")], Dtype::U32).writes(&offsets);
+        let call = Call::new(recorder, &[include_str!("../shaders/index/resolve.wgsl")], Dtype::U32)
+            .writes(&offsets);
         (call.updates(&report.operand()))
             .reads(&Operand { memory: index.memory, dtype: Dtype::U32, layout })
             .walking(&index.layout)
@@ -80,7 +80,7 @@ pub(super) fn gather(
 ) -> Result<()> {
     let offsets = resolve(recorder, &source.layout, axes, indices, report, scratch)?;
     let (source, output, slice) = (as_bits(source), as_bits(output), slice(&source.layout, axes));
-    let call = Call::new(recorder, &[include_str!("../shaders/gather.wgsl")], source.dtype);
+    let call = Call::new(recorder, &[include_str!("../shaders/index/gather.wgsl")], source.dtype);
     (call.writes(&output).reads(&source).reads(&offsets).walking(&slice))
         .with(&[("slice", slice.size())])
         .each(recorder, output.layout.size())
@@ -110,7 +110,7 @@ pub(super) fn scatter(
     let mut gap = usize::from(combine.is_some());
     loop {
         let last = gap == 0 || gap * FAN >= positions;
-        let call = Call::new(recorder, &[include_str!("../shaders/scatter.wgsl")], output.dtype);
+        let call = Call::new(recorder, &[include_str!("../shaders/index/scatter.wgsl")], output.dtype);
         (call
             .folding(combine.map(ReduceOp::combine))
             .writes(&output)

@@ -28,11 +28,11 @@ pub(super) fn ranked<'a>(
         ])
     };
     let (mut sorted, mut spare): ([Operand; 2], _) = (pair()?, None);
-    let call = Call::new(recorder, &[include_str!("../shaders/sort_runs.wgsl")], input.dtype);
+    let call = Call::new(recorder, &[include_str!("../shaders/order/sort_runs.wgsl")], input.dtype);
     call.writes(&sorted[0]).writes(&sorted[1]).reads(input).with(&[("size", size)]).each(recorder, places)?;
     for run in (0..).map(|pass| RUN << pass).take_while(|&run| run < size) {
         let merged = spare.map_or_else(pair, Result::Ok)?;
-        let call = Call::new(recorder, &[include_str!("../shaders/sort_merge.wgsl")], Dtype::U32);
+        let call = Call::new(recorder, &[include_str!("../shaders/order/sort_merge.wgsl")], Dtype::U32);
         (call.writes(&merged[0]).writes(&merged[1]).reads(&sorted[0]).reads(&sorted[1]))
             .with(&[("size", size), ("run", run)])
             .each(recorder, places)?;
@@ -54,7 +54,7 @@ pub(super) fn sort(
         return recorder.fused(&copy, &[positions], std::slice::from_ref(output), scratch);
     }
     let (input, output) = (as_bits(input), as_bits(output));
-    let call = Call::new(recorder, &[include_str!("../shaders/sort_finish.wgsl")], input.dtype);
+    let call = Call::new(recorder, &[include_str!("../shaders/order/sort_finish.wgsl")], input.dtype);
     call.writes(&output)
         .reads(&input)
         .reads(&positions)
@@ -69,7 +69,7 @@ pub(super) fn search(
     values: &Operand,
     output: &Operand,
 ) -> Result<()> {
-    let call = Call::new(recorder, &[include_str!("../shaders/search.wgsl")], rows.dtype);
+    let call = Call::new(recorder, &[include_str!("../shaders/order/search.wgsl")], rows.dtype);
     (call.writes(output).reads(rows).reads(values))
         .with(&[("size", last(rows)), ("values", last(values)), ("right", right.into())])
         .each(recorder, values.layout.size())

@@ -12,11 +12,11 @@ use super::tiles::{Products, TILES, can_multiply, multiply};
 use crate::device::Device;
 use crate::queue::Recorder;
 
-const MATMUL: &str = include_str!("../shaders/matmul.wgsl");
-const BATCHED: &str = include_str!("../shaders/batched.wgsl");
-const GATHERED: &str = include_str!("../shaders/gathered.wgsl");
-const SEGMENTED: &str = include_str!("../shaders/segmented.wgsl");
-const COMPLEX: &str = include_str!("../shaders/complex_product.wgsl");
+const MATMUL: &str = include_str!("../shaders/product/matmul.wgsl");
+const BATCHED: &str = include_str!("../shaders/product/batched.wgsl");
+const GATHERED: &str = include_str!("../shaders/product/gathered.wgsl");
+const SEGMENTED: &str = include_str!("../shaders/product/segmented.wgsl");
+const COMPLEX: &str = include_str!("../shaders/product/complex.wgsl");
 
 /// The two sides of a product, each with the axis of its terms.
 fn with_terms<'a, 'b>([left, right]: [&'b Operand<'a>; 2]) -> [(&'b Operand<'a>, usize); 2] {
@@ -158,12 +158,19 @@ pub(super) fn convolve<'a>(
     let along =
         |side, neighbours: usize| Along { regular: neighbours.is_multiple_of(4), ..Along::last(side, 4) };
     let products = Products { batches: conv.groups, m, n, k, batch_step, row_step };
-    multiply(recorder, &[TILES, include_str!("../shaders/conv.wgsl")], products, output, scratch, |call| {
-        (call.reads_runs(left, along(left, on_left)).reads_runs(right, along(right, channels)))
-            .constants(&[("ROLE", conv.role as usize)])
-            .with(&geometry)
-            .with(&[("channels", channels), ("filters", filters)])
-            .with(&[("left_along_terms", (conv.role != ConvRole::Weight).into())])
-            .with(&[("right_along_terms", (conv.role == ConvRole::Output).into())])
-    })
+    multiply(
+        recorder,
+        &[TILES, include_str!("../shaders/product/conv.wgsl")],
+        products,
+        output,
+        scratch,
+        |call| {
+            (call.reads_runs(left, along(left, on_left)).reads_runs(right, along(right, channels)))
+                .constants(&[("ROLE", conv.role as usize)])
+                .with(&geometry)
+                .with(&[("channels", channels), ("filters", filters)])
+                .with(&[("left_along_terms", (conv.role != ConvRole::Weight).into())])
+                .with(&[("right_along_terms", (conv.role == ConvRole::Output).into())])
+        },
+    )
 }

@@ -37,9 +37,9 @@ pub(super) fn scan(
     let chunks = size.div_ceil(chunk);
     let pass = |recorder: &mut Recorder, result: &Operand, before: &Operand, totals: bool| {
         let code: &[_] = if by_groups {
-            &[include_str!("../shaders/scan_lines.wgsl")]
+            &[include_str!("../shaders/sequence/scan_lines.wgsl")]
         } else {
-            &[include_str!("../shaders/scan.wgsl")]
+            &[include_str!("../shaders/sequence/scan.wgsl")]
         };
         let call = (Call::new(recorder, code, input.dtype).folding(Some(how.op)))
             .writes(result)
@@ -89,7 +89,7 @@ pub(super) fn random_bits(
             layout: stretch(output, row * words + start.min(words - 1), (rows - 1) * words + length.max(1)),
             ..*output
         };
-        let call = Call::new(recorder, &[include_str!("../shaders/random.wgsl")], Dtype::U32);
+        let call = Call::new(recorder, &[include_str!("../shaders/sequence/random.wgsl")], Dtype::U32);
         (call.writes(&of_output(first, pairs)).writes(&of_output(first + half, whole_pairs)))
             .reads(&Operand { layout: stretch(keys, 2 * row, 2 * rows), ..*keys })
             .with(&[

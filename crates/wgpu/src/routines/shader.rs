@@ -15,11 +15,10 @@ use smallvec::SmallVec;
 use unipool_codegen::Dialect;
 use unipool_ir::{BinaryOp, Dtype};
 
-use crate::library::{suffix, type_name};
 use crate::operand::Binding;
 use crate::profile::{Matrices, Profile};
-use crate::unroll::unroll;
-use crate::wgsl::Wgsl;
+use crate::text::library::{suffix, type_name};
+use crate::text::{Wgsl, unroll};
 
 /// The entries of a table of walks that goes with the dispatch on most devices.
 pub(super) const SHORT_TABLE: usize = 6;
@@ -138,7 +137,7 @@ impl Shader {
     fn multiplier(&self, profile: &Profile, constants: &mut Vec<(&str, usize)>) -> String {
         let fits = |matrices: &Matrices| constants.contains(&("SPAN", matrices.side / 8));
         let Some(Matrices { side, dtype, subgroups }) = profile.matrices_for(self.dtype).filter(fits) else {
-            return include_str!("../shaders/tiles_plain.wgsl").to_owned();
+            return include_str!("../shaders/product/tiles_plain.wgsl").to_owned();
         };
         constants.extend([("TEAMS", subgroups), ("DOWN", 16 / subgroups)]);
         let mut code = format!("alias Factor = {};\n", suffix(dtype));
@@ -146,7 +145,7 @@ impl Shader {
         {
             _ = writeln!(code, "alias {name} = coop_mat{side}x{side}<{scalar}, {role}>;");
         }
-        code + include_str!("../shaders/tiles_cooperative.wgsl")
+        code + include_str!("../shaders/product/tiles_cooperative.wgsl")
     }
 }
 

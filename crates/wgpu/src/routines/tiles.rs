@@ -9,7 +9,7 @@ use crate::device::Device;
 use crate::operand::can_bind;
 use crate::queue::Recorder;
 
-pub(super) const TILES: &str = include_str!("../shaders/tiles.wgsl");
+pub(super) const TILES: &str = include_str!("../shaders/product/tiles.wgsl");
 
 /// The most terms that one workgroup adds up, which keeps sums accurate and a software device in its loop.
 const MAX_TERMS: usize = 1 << 15;

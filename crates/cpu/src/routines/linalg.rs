@@ -1,0 +1,111 @@
+//! Runs a factorisation on each matrix of a batch: one a thread if there are enough, else in turn.
+
+use unipool_ir::{Complex32, Dtype, Error, Linalg, Primitive, Result, Routine, error};
+use unipool_linalg::{Failure, Input, Outcome, Real, Spectral};
+use unipool_runtime::Launch;
+
+use crate::math::number::{with_float, with_type};
+use crate::memory::Address;
+use crate::threads::{share_ranges, threads};
+
+/// The operands of one matrix of the batch.
+struct Item<'a> {
+    /// The start of each input and then each output, and its elements for one matrix.
+    operands: &'a [(Address, usize)],
+    index: usize,
+    columns: usize,
+    threads: usize,
+}
+
+impl<'a> Item<'a> {
+    unsafe fn read<T>(&self, operand: usize) -> &'a [T] {
+        let (start, count) = self.operands[operand];
+        // SAFETY: operands are contiguous, and the caller names their type.
+        unsafe { start.slice(self.index * count, count) }
+    }
+
+    unsafe fn write<T>(&self, operand: usize) -> &'a mut [T] {
+        let (start, count) = self.operands[operand];
+        // SAFETY: as above, and the caller asks for each output once.
+        unsafe { start.slice_mut(self.index * count, count) }
+    }
+
+    unsafe fn matrix<T>(&self) -> Input<'a, T> {
+        // SAFETY: the caller names the type.
+        Input { elements: unsafe { self.read(0) }, columns: self.columns, threads: self.threads }
+    }
+}
+
+/// # Safety
+/// As for [`crate::run`].
+pub(crate) unsafe fn run(op: Linalg, launch: Launch<'_>) -> Result<()> {
+    let (a, dtype) = (&launch.inputs[0].layout, launch.inputs[0].dtype);
+    let (rows, columns) = (a.shape[a.shape.len() - 2], a.shape[a.shape.len() - 1]);
+    let count = a.size() / (rows * columns);
+    let operands = launch.inputs.iter().chain(launch.outputs);
+    let operands: Vec<_> =
+        operands.map(|operand| (Address::of(operand), operand.layout.size() / count)).collect();
+    let work = operands.iter().map(|operand| operand.1).sum::<usize>().saturating_mul(rows.min(columns));
+    // The threads of `faer` are not ours, and a forked child does not have them.
+    let shared = 2 * count <= threads() && work >= 1 << 25 && !unipool_runtime::is_forked();
+    let threads = if shared { threads() / count } else { 1 };
+    share_ranges(count, work / 4 + 500, &|mut indices| {
+        indices.try_for_each(|index| {
+            // SAFETY: shape inference gave the operands these types, and each matrix has one thread.
+            unsafe { one(op, dtype, &Item { operands: &operands, index, columns, threads }) }
+                .map_err(|failure| describe(op, failure, (count > 1).then_some(index)))
+        })
+    })
+}
+
+unsafe fn one(op: Linalg, dtype: Dtype, item: &Item<'_>) -> Outcome {
+    macro_rules! spectral {
+        ($T:ident => $body:expr) => {
+            with_type!(dtype, { Dtype::F32 => f32, Dtype::F64 => f64, Dtype::C64 => Complex32 }, $T => $body)
+        };
+    }
+    // SAFETY: the caller's promise.
+    unsafe {
+        match op {
+            Linalg::Inverse => with_float!(dtype, T => T::inverse(item.matrix(), item.write(1))),
+            Linalg::Solve => with_float!(dtype, T => T::solve(item.matrix(), item.read(1), item.write(2))),
+            Linalg::SolveTriangular { upper } => {
+                with_float!(dtype, T => T::solve_triangular(item.matrix(), upper, item.read(1), item.write(2)))
+            }
+            Linalg::Determinant => {
+                with_float!(dtype, T => T::determinant(item.matrix()).map(|x| item.write(1)[0] = x))
+            }
+            Linalg::PseudoInverse { cutoff } => {
+                with_float!(dtype, T => T::pseudo_inverse(item.matrix(), cutoff.to_f64(), item.write(1)))
+            }
+            Linalg::Adjugate => with_float!(dtype, T => T::adjugate(item.matrix(), item.write(1))),
+            Linalg::Lu => {
+                with_float!(dtype, T => T::lu(item.matrix(), item.write(1), item.write(2), item.write(3)))
+            }
+            Linalg::Cholesky => with_float!(dtype, T => T::cholesky(item.matrix(), item.write(1))),
+            Linalg::Qr => with_float!(dtype, T => T::qr(item.matrix(), item.write(1), item.write(2))),
+            Linalg::Svd { vectors, .. } => {
+                spectral!(T => T::svd(item.matrix(), item.write(1), vectors.then(|| [item.write(2), item.write(3)])))
+            }
+            Linalg::Eigh { vectors } => {
+                spectral!(T => T::eigh(item.matrix(), item.write(1), vectors.then(|| item.write(2))))
+            }
+            Linalg::Eig { vectors } => {
+                spectral!(T => T::eig(item.matrix(), item.write(1), vectors.then(|| item.write(2))))
+            }
+        }
+    }
+}
+
+fn describe(op: Linalg, failure: Failure, index: Option<usize>) -> Error {
+    let name = Primitive::Routine(Routine::Linalg(op)).name();
+    let matrix = index.map_or("The matrix".into(), |index| format!("Matrix {index} of the batch"));
+    match failure {
+        Failure::Singular => error!(Runtime, "[{name}] {matrix} is singular."),
+        Failure::Indefinite => error!(Runtime, "[{name}] {matrix} is not positive semi-definite."),
+        Failure::Diverged => error!(Runtime, "[{name}] {matrix} made the iteration fail to converge."),
+        Failure::Memory => {
+            error!(Memory, "[{name}] {matrix} needs more working memory than can be allocated.")
+        }
+    }
+}
