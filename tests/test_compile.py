@@ -174,3 +174,24 @@ def test_compiling_can_be_turned_off():
         mx.enable_compile()
     assert len(traces) == 2
     assert python("print(mx.compile(lambda x: x.item())(mx.array(3)))", MLX_DISABLE_COMPILE="1") == "3"
+
+
+def test_captured_state_is_found_by_key_after_its_order_changes():
+    state = {"a": mx.array(1.0), "b": mx.array(10.0)}
+    read = mx.compile(lambda x: x * state["a"] - state["b"], inputs=state)
+    write = mx.compile(lambda x: state.update(a=x), outputs=state)
+    for value in (2.0, 3.0):
+        write(mx.array(value))
+        assert (state["b"].item(), read(mx.array(2.0)).item()) == (10, 2 * value - 10)
+        state["a"] = state.pop("a")
+    state["c"] = state.pop("a")
+    with pytest.raises(ValueError, match="other keys"):
+        write(mx.array(4.0))
+
+
+def test_keys_that_are_tuples_are_compared_by_value():
+    traced = []
+    first = mx.compile(lambda tree, text: traced.append(tree) or next(iter(tree.values())))
+    for key in (1, 1, True, 1):
+        first({(key, "a"): mx.ones(1)}, "\ud800")
+    assert len(traced) == 2

@@ -1,6 +1,7 @@
 """Faults that array libraries are known for, each stated as the right behaviour."""
 
 import functools
+import io
 import pickle
 import signal
 
@@ -62,9 +63,38 @@ def test_a_tree_of_shared_lists_does_not_hang():
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     with pytest.raises(ValueError, match="more than"):
         mx.eval(tree)
-    signal.setitimer(signal.ITIMER_REAL, 0.05)
-    with pytest.raises(KeyboardInterrupt):
-        mx.array(tree)
+    for convert in (lambda: mx.array(tree), mx.zeros((2**25, 2**25, 0)).tolist):
+        with pytest.raises(MemoryError, match="memory"):
+            convert()
+    smaller = functools.reduce(lambda half, _: [half, half], range(27), 1)
+    for convert in (lambda: mx.array(smaller), mx.zeros((2**13, 2**13, 0)).tolist):
+        signal.setitimer(signal.ITIMER_REAL, 0.05)
+        with pytest.raises(KeyboardInterrupt):
+            convert()
+
+
+@isolated
+def test_arguments_that_lead_back_to_themselves_or_change():
+    class Endless:
+        __mlx_array__ = lambda self: mx.array(3)
+        item = lambda self: self
+
+    class Growing:
+        def __mlx_array__(self):
+            arrays["more"] = mx.ones(1)
+            return mx.ones(1)
+
+    assert mx.isdtype(mx.float32, functools.reduce(lambda kind, _: (kind,), range(200_000), "numeric"))
+    with pytest.raises(TypeError, match="Endless"):
+        mx.arange(Endless())
+    arrays = {"first": Growing()}
+    mx.save_safetensors(io.BytesIO(), arrays)
+
+
+@pytest.mark.parametrize("value", [np.datetime64("2020-01-01"), np.timedelta64(3, "s"), np.zeros(2, "M8[s]")])
+def test_dates_are_not_taken_for_numbers(value):
+    with pytest.raises(ValueError, match="dates"):
+        mx.array(value)
 
 
 @isolated

@@ -58,3 +58,29 @@ def test_profile(device, tmp_path, capsys):
 def test_einsum_path():
     steps, summary = mx.einsum_path("ij,jk,kl", mx.ones((9, 3)), mx.ones((3, 4)), mx.ones((4, 1)))
     assert steps == [(1, 2), (0, 1)] and "operations" in summary
+
+
+def test_a_callback_gets_the_records_that_mlx_gives(mlx):
+    def described(core):
+        weight, records = core.array([[1.0, 2.0], [3.0, 4.0]]), []
+        function = lambda x, y: core.log(core.abs(x @ weight - y)).T.astype(core.int32)
+        core.export_function(records.append, function, core.ones((3, 2)), y=core.ones((3, 2)))
+        numbers = {}
+        plain = lambda name, *rest: (numbers.setdefault(name, len(numbers)), *map(str, rest))
+        for record in records:
+            for part in sorted(record.keys() & {"inputs", "outputs", "constants"}):
+                record[part] = [plain(*value) for value in record[part]]
+            record["keywords"] = [(key, numbers[name]) for key, name in record.get("keywords", [])]
+            record["arguments"] = str(record.get("arguments"))
+        return records
+
+    assert described(mx) == described(mlx.core)
+
+
+def test_a_callback_gets_other_operations_under_names_of_our_own():
+    records = []
+    mx.export_function(records.append, lambda x: mx.sort(x * 2.5).sum(), mx.ones(3))
+    assert records[3]["constants"][0][1].item() == 2.5
+    assert [record["name"] for record in records[4:]] == ["Multiply", "unipool.Sort", "unipool.Reduce"]
+    with pytest.raises(ValueError, match="metadata"):
+        mx.export_function(print, mx.abs, mx.ones(1), metadata="notes")

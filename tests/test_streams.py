@@ -1,6 +1,7 @@
 """Devices, streams, threads, signals and exit."""
 
 import copy
+import enum
 import os
 import pickle
 import signal
@@ -175,3 +176,39 @@ def test_config(monkeypatch):
         assert mx.config.get("UNIPOOL_TEST_SETTING", 1) == 4 and mx.tf32() != before
         assert pool.submit(mx.config.get, "UNIPOOL_TEST_SETTING", 1).result() == 3
     assert mx.config.get("UNIPOOL_TEST_SETTING", 1) == 3 and mx.tf32() == before
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "mx.grad(pause)(x)",
+        "mx.vmap(pause)(x[None])",
+        "mx.compile(pause)(x)",
+        "mx.export_function(io.BytesIO(), pause, x)",
+        "mx.add(type('Lazy', (), {'__mlx_array__': lambda _: pause(x)})(), 1)",
+    ],
+)
+def test_exit_while_a_daemon_thread_is_in_a_callback(call):
+    code = f"""
+        import io, threading, time
+        x, entered = mx.array(1.0), threading.Event()
+        def pause(x):
+            entered.set()
+            while True:
+                time.sleep(0.001)
+        class SlowExit:
+            def __del__(self, sleep=time.sleep):
+                sleep(0.05)
+        time.slow_exit = SlowExit()
+        threading.Thread(target=lambda: {call}, daemon=True).start()
+        print(entered.wait(60))
+    """
+    assert python(code) == "True"
+
+
+def test_device_types_and_dtype_categories_are_enums():
+    assert list(mx.DeviceType) == [mx.cpu, mx.gpu, mx.auto] and mx.DeviceType(1) is mx.DeviceType["gpu"]
+    assert isinstance(mx.floating, enum.Enum) and mx.DtypeCategory(1) is mx.floating
+    for member in (mx.cpu, mx.floating):
+        assert pickle.loads(pickle.dumps(member)) is member
+    assert mx.cpu == mx.Device(mx.cpu) and {mx.cpu: 1}[mx.Device(mx.cpu)] == 1

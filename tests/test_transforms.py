@@ -1,6 +1,8 @@
 """The transforms themselves: trees, nesting, custom rules and checkpoints."""
 
 import itertools
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -202,3 +204,23 @@ def test_checkpoints_lower_the_peak_memory():
         return mx.get_peak_memory() - before
 
     assert peak(mx.checkpoint) < peak(lambda function: function) / 2
+
+
+def test_one_tree_as_two_arguments():
+    tree, loss = {"w": [mx.array(3.0)]}, lambda a, b: a["w"][0] * b["w"][0] ** 2
+    assert mx.grad(loss)(tree, tree)["w"][0].item() == 9
+    assert mx.grad(loss, argnames="b")(tree, b=tree)[1]["b"]["w"][0].item() == 18
+    assert [part["w"][0].item() for part in mx.grad(loss, (0, 1))(tree, tree)] == [9, 18]
+
+
+def test_threads_take_gradients_by_one_tree():
+    weight, all_inside = mx.array(3.0), threading.Barrier(3, timeout=60)
+    tree = {"w": [weight]}
+
+    def loss(tree, factor):
+        all_inside.wait()
+        return tree["w"][0] * factor
+
+    with ThreadPoolExecutor(3) as pool:
+        slopes = pool.map(lambda factor: mx.grad(loss)(tree, factor)["w"][0].item(), [1, 2, 3])
+    assert list(slopes) == [1, 2, 3] and tree["w"][0] is weight

@@ -1,16 +1,17 @@
-//! The types that arguments are converted to, and results from.
+//! The types that arguments are converted to.
 
 use std::ops::Deref;
 
+use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyComplex, PyFloat, PyInt, PyList, PySequence, PyString, PyTuple};
-use pyo3::{IntoPyObjectExt, intern};
+use pyo3::types::{PyBool, PyComplex, PyDict, PyFloat, PyInt, PySequence, PyString, PyTuple};
 use unipool::{Arg, Array, Complex32, Dtype, Number, Operand, Shape};
 
 use crate::array::PyArray;
 use crate::dtype::PyDtype;
 use crate::error::{Failure, Outcome, raise, type_name};
 use crate::exchange;
+use crate::interpreter::call;
 
 /// The most items of a sequence, or nodes of a tree, in one argument.
 pub const MAX_ITEMS: usize = 1 << 24;
@@ -56,7 +57,7 @@ pub fn array_like(object: &Bound<'_, PyAny>) -> Outcome<Option<Array>> {
         return Ok(Some(array));
     }
     let Some(method) = object.getattr_opt(intern!(object.py(), "__mlx_array__"))? else { return Ok(None) };
-    match as_array(&method.call0()?) {
+    match as_array(&call(&method, (), None)?) {
         None => raise!(PyTypeError, "__mlx_array__ of {} did not return an array", type_name(object)),
         array => Ok(array),
     }
@@ -86,6 +87,12 @@ impl Arrays {
     pub fn one_or_many(object: &Bound<'_, PyAny>) -> Outcome<Vec<Array>> {
         as_array(object).map_or_else(|| Ok(object.extract::<Self>()?.0), |array| Ok(vec![array]))
     }
+}
+
+/// The keys and values of a dict as they are now. Iterating over the dict itself would panic if Python code
+/// changed it meanwhile.
+pub fn entries<'py>(dict: &Bound<'py, PyDict>) -> Vec<(Bound<'py, PyAny>, Bound<'py, PyAny>)> {
+    dict.iter().collect()
 }
 
 /// Converts each item of a sequence.
@@ -135,7 +142,7 @@ pub fn as_number(object: &Bound<'_, PyAny>) -> Outcome<Option<Number>> {
     } else if object.is_instance_of::<PyInt>() {
         match object.extract() {
             Ok(integer) => Number::Int(integer),
-            Err(_) => raise!(PyValueError, "an integer of more than 128 bits would overflow every dtype"),
+            Err(_) => raise!(PyValueError, "an integer of more than 128 bits would overflow: pass a float"),
         }
     } else if let Ok(float) = object.cast::<PyFloat>() {
         Number::Float(float.value())
@@ -152,7 +159,7 @@ pub fn as_foreign_number(object: &Bound<'_, PyAny>) -> Outcome<Option<Number>> {
     if object.hasattr(intern!(py, "__len__"))? || !object.hasattr(intern!(py, "__array_interface__"))? {
         return Ok(None);
     }
-    object.getattr_opt(intern!(py, "item"))?.map_or(Ok(None), |item| as_number(&item.call0()?))
+    object.getattr_opt(intern!(py, "item"))?.map_or(Ok(None), |item| as_number(&call(&item, (), None)?))
 }
 
 /// An array, a weak number, or an array of another library.
@@ -258,68 +265,4 @@ argument!(Type, |object| match object.cast::<PyDtype>() {
 /// The dtype, or `float32` if none was given.
 pub fn or_float32(dtype: Option<Type>) -> Dtype {
     dtype.map_or(Dtype::F32, |dtype| dtype.0)
-}
-
-/// A result of the library that Python can take.
-pub trait Returned {
-    fn into_python(self, py: Python<'_>) -> PyResult<Bound<'_, PyAny>>;
-}
-
-/// A result on its way to Python.
-pub struct Out<T = Array>(pub T);
-
-impl<'py, T: Returned> IntoPyObject<'py> for Out<T> {
-    type Target = PyAny;
-    type Output = Bound<'py, PyAny>;
-    type Error = PyErr;
-
-    fn into_pyobject(self, py: Python<'py>) -> PyResult<Self::Output> {
-        self.0.into_python(py)
-    }
-}
-
-/// Arrays that are returned as a tuple, where a `Vec` is a list.
-pub struct Tuple(pub Vec<Array>);
-
-/// Arrays that are returned as a tuple, unless there is just one.
-pub struct OneOrTuple(pub Vec<Array>);
-
-macro_rules! returned {
-    ($($type:ty: |$value:pat_param, $py:ident| $body:expr;)*) => {$(
-        impl Returned for $type {
-            fn into_python(self, $py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
-                let $value = self;
-                $body.into_bound_py_any($py)
-            }
-        }
-    )*};
-}
-
-returned! {
-    Array: |array, py| PyArray::from(array);
-    Dtype: |dtype, py| PyDtype::of(py, dtype)?;
-    Vec<Array>: |arrays, py| PyList::new(py, arrays.into_iter().map(Out))?;
-    Tuple: |Tuple(arrays), py| PyTuple::new(py, arrays.into_iter().map(Out))?;
-    OneOrTuple: |OneOrTuple(arrays), py| match <[Array; 1]>::try_from(arrays) {
-        Ok([array]) => array.into_python(py)?,
-        Err(arrays) => Tuple(arrays).into_python(py)?,
-    };
-    (Array, Array): |(a, b), py| (Out(a), Out(b));
-    (Array, Array, Array): |(a, b, c), py| (Out(a), Out(b), Out(c));
-    Py<PyAny>: |object, py| object;
-    Number: |number, py| match number {
-        Number::Bool(truth) => truth.into_bound_py_any(py)?,
-        Number::Int(integer) => match i64::try_from(integer) {
-            Ok(small) => small.into_bound_py_any(py)?,
-            Err(_) => integer.into_bound_py_any(py)?,
-        },
-        Number::Float(float) => float.into_bound_py_any(py)?,
-        Number::Complex(z) => PyComplex::from_doubles(py, z.re.into(), z.im.into()).into_any(),
-    };
-}
-
-impl From<std::convert::Infallible> for Failure {
-    fn from(never: std::convert::Infallible) -> Self {
-        match never {}
-    }
 }

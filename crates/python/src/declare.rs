@@ -73,11 +73,11 @@ macro_rules! operations {
         #[allow(clippy::too_many_arguments, clippy::needless_question_mark, non_snake_case)]
         fn $name(
             $($p)*
-            stream: Option<$crate::device::StreamArgument>,
-        ) -> $crate::error::Outcome<$crate::arguments::Out<$crate::declare::operations!(@result $($result)?)>> {
+            stream: Option<$crate::stream::StreamArgument>,
+        ) -> $crate::error::Outcome<$crate::results::Out<$crate::declare::operations!(@result $($result)?)>> {
             $crate::error::guard(|| {
                 let _scope = stream.map(|stream| stream.0.enter());
-                Ok($crate::arguments::Out($body?))
+                Ok($crate::results::Out($body?))
             })
         }
     };

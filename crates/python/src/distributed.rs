@@ -11,7 +11,7 @@ use crate::arguments::{Dims, Type, argument, as_array};
 use crate::array::from_python::convert;
 use crate::declare::operations;
 use crate::error::{Outcome, raise};
-use crate::interpreter::waiting;
+use crate::interpreter::{call, waiting};
 
 /// The processes that take part in a collective operation.
 #[pyclass(module = "unipool.core.distributed", frozen, from_py_object, subclass)]
@@ -93,9 +93,10 @@ fn init(
 }
 
 fn side_channel(factory: &Py<PyAny>, rank: usize, size: usize) -> unipool::Result<SideChannel<'static>> {
-    let gather = Python::attach(|py| factory.call1(py, (rank, size))).map_err(Error::external)?;
+    let gather = Python::attach(|py| call(factory.bind(py), (rank, size), None).map(Bound::unbind))
+        .map_err(Error::external)?;
     Ok(Box::new(move |bytes| {
-        Python::attach(|py| gather.call1(py, (PyBytes::new(py, bytes), bytes.len()))?.extract(py))
+        Python::attach(|py| call(gather.bind(py), (PyBytes::new(py, bytes), bytes.len()), None)?.extract())
             .map_err(Error::external)
     }))
 }

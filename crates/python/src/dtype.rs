@@ -5,8 +5,10 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyString, PyTuple};
 use unipool::{Category, Dtype};
 
-use crate::arguments::{Out, Type, argument, as_array};
+use crate::arguments::{Type, argument, as_array};
+use crate::enums::Enum;
 use crate::error::{Outcome, raise, type_name};
+use crate::results::Out;
 
 /// The type of an array's elements.
 #[pyclass(name = "Dtype", module = "unipool.core", frozen)]
@@ -48,49 +50,19 @@ impl PyDtype {
     }
 }
 
-/// A family of dtypes, for `issubdtype`.
-#[pyclass(module = "unipool.core", frozen, eq, hash, from_py_object, rename_all = "lowercase")]
-#[derive(Clone, Copy, PartialEq, Hash)]
-enum DtypeCategory {
-    ComplexFloating,
-    Floating,
-    Inexact,
-    SignedInteger,
-    UnsignedInteger,
-    Integer,
-    Number,
-    Generic,
-}
-
-const CATEGORIES: [(&str, Category); 8] = [
-    ("complexfloating", Category::ComplexFloating),
-    ("floating", Category::Floating),
-    ("inexact", Category::Inexact),
-    ("signedinteger", Category::SignedInteger),
-    ("unsignedinteger", Category::UnsignedInteger),
-    ("integer", Category::Integer),
-    ("number", Category::Number),
-    ("generic", Category::Generic),
-];
-
-#[pymethods]
-impl DtypeCategory {
-    /// What `unipool.core` calls it.
-    #[getter]
-    fn name(&self) -> &'static str {
-        CATEGORIES[*self as usize].0
-    }
-
-    /// Its number.
-    #[getter]
-    fn value(&self) -> usize {
-        *self as usize
-    }
-
-    fn __reduce__<'py>(slf: &Bound<'py, Self>) -> PyResult<impl IntoPyObject<'py>> {
-        Ok((slf.py().import("builtins")?.getattr("getattr")?, (slf.as_any().get_type(), slf.get().name())))
-    }
-}
+static CATEGORIES: Enum<Category> = Enum::new(
+    "DtypeCategory",
+    &[
+        ("complexfloating", Category::ComplexFloating),
+        ("floating", Category::Floating),
+        ("inexact", Category::Inexact),
+        ("signedinteger", Category::SignedInteger),
+        ("unsignedinteger", Category::UnsignedInteger),
+        ("integer", Category::Integer),
+        ("number", Category::Number),
+        ("generic", Category::Generic),
+    ],
+);
 
 /// A dtype, or an array for its dtype.
 struct TypeOf(Dtype);
@@ -104,25 +76,38 @@ argument!(TypeOf, |object| match (as_array(object), object.cast::<PyDtype>()) {
 /// Whether the dtype or category `arg1` is `arg2`, or lies within it.
 #[pyfunction]
 fn issubdtype(arg1: &Bound<'_, PyAny>, arg2: &Bound<'_, PyAny>) -> Outcome<bool> {
-    let kind = |object: &Bound<'_, PyAny>| match (object.cast::<PyDtype>(), object.cast::<DtypeCategory>()) {
-        (Ok(dtype), _) => PyResult::Ok(Ok(dtype.get().0)),
-        (_, Ok(category)) => Ok(Err(CATEGORIES[*category.get() as usize].1)),
+    enum Kind {
+        One(Dtype),
+        Family(Category),
+    }
+    let kind = |object: &Bound<'_, PyAny>| match (object.cast::<PyDtype>(), CATEGORIES.value_of(object)?) {
+        (Ok(dtype), _) => PyResult::Ok(Kind::One(dtype.get().0)),
+        (_, Some(category)) => Ok(Kind::Family(category)),
         _ => raise!(PyValueError, "[issubdtype] Expected a dtype or a category, not {}.", type_name(object)),
     };
     Ok(match (kind(arg1)?, kind(arg2)?) {
-        (Ok(dtype), Ok(other)) => dtype == other,
-        (Ok(dtype), Err(category)) => dtype.is(category),
-        (Err(category), Err(other)) => category.is_within(other),
-        (Err(_), Ok(_)) => false,
+        (Kind::One(dtype), Kind::One(other)) => dtype == other,
+        (Kind::One(dtype), Kind::Family(category)) => dtype.is(category),
+        (Kind::Family(category), Kind::Family(other)) => category.is_within(other),
+        (Kind::Family(_), Kind::One(_)) => false,
     })
 }
 
 /// Whether `dtype` is of `kind`: a dtype, one of the array API's names for a kind, or a tuple of these.
 #[pyfunction]
 fn isdtype(dtype: Type, kind: &Bound<'_, PyAny>) -> Outcome<bool> {
-    if let Ok(kinds) = kind.cast::<PyTuple>() {
-        return kinds.iter().try_fold(false, |found, kind| Ok(isdtype(dtype, &kind)? || found));
+    let (mut pending, mut found) = (vec![kind.clone()], false);
+    while let Some(kind) = pending.pop() {
+        match kind.cast::<PyTuple>() {
+            Ok(kinds) => pending.extend(kinds),
+            Err(_) => found |= is_of_kind(dtype, &kind)?,
+        }
+        kind.py().check_signals()?;
     }
+    Ok(found)
+}
+
+fn is_of_kind(dtype: Type, kind: &Bound<'_, PyAny>) -> Outcome<bool> {
     if let Ok(other) = kind.cast::<PyDtype>() {
         return Ok(dtype.0 == other.get().0);
     }
@@ -217,13 +202,10 @@ impl IntegerInfo {
 }
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    crate::add!(module, classes: PyDtype, DtypeCategory, FloatInfo, IntegerInfo);
+    crate::add!(module, classes: PyDtype, FloatInfo, IntegerInfo);
     crate::add!(module, functions: issubdtype, isdtype, result_type, can_cast);
     for dtype in Dtype::ALL {
         module.add(python_name(dtype), PyDtype::of(module.py(), dtype)?)?;
     }
-    for (name, _) in CATEGORIES {
-        module.add(name, module.py().get_type::<DtypeCategory>().getattr(name)?)?;
-    }
-    Ok(())
+    CATEGORIES.register(module)
 }

@@ -5,10 +5,11 @@ use pyo3::types::{PyBool, PyDict, PyTuple};
 use unipool::fast::{self, CudaLaunch, TemplateValue};
 use unipool::{Array, Number, Scalar};
 
-use crate::arguments::{Count, Dims, Many, Out, Type, Value, argument, as_number};
+use crate::arguments::{Count, Dims, Many, Type, Value, argument, as_number};
 use crate::declare::operations;
-use crate::device::StreamArgument;
 use crate::error::{Outcome, guard, raise, type_name};
+use crate::results::Out;
+use crate::stream::StreamArgument;
 
 /// A kernel in Metal's language, which can be made but not yet run.
 #[pyclass(name = "_MetalKernel", module = "unipool.core.fast", frozen)]

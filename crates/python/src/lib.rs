@@ -1,22 +1,33 @@
 //! The extension module behind `unipool.core`. It converts arguments and results, and has no array logic.
+#![allow(
+    unexpected_cfgs,
+    reason = "`#[pymethods]` expands to a macro of `inventory`, which names systems that Rust may not know"
+)]
 
 mod arguments;
 mod array;
+mod compile;
 mod declare;
 mod device;
 mod distributed;
 mod dtype;
+mod enums;
 mod error;
 mod exchange;
+mod export;
 mod fast;
 mod fft;
 mod files;
+mod inspect;
 mod interpreter;
 mod kernels;
 mod linalg;
 mod ops;
 mod pool;
 mod random;
+mod results;
+mod settings;
+mod stream;
 mod transforms;
 mod tree;
 
@@ -77,11 +88,16 @@ fn _unipool(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("AxisError", error::axis_error(py)?)?;
     dtype::register(module)?;
     device::register(module)?;
+    stream::register(module)?;
+    settings::register(module)?;
     pool::register_core(module)?;
     ops::register(module)?;
     array::register(module)?;
     transforms::register(module)?;
+    compile::register(module)?;
     files::register(module)?;
+    export::register(module)?;
+    inspect::register(module)?;
 
     let machinery = py.import("importlib.machinery")?;
     for (name, doc, register) in SUBMODULES {

@@ -4,9 +4,10 @@ use pyo3::prelude::*;
 use unipool::Array;
 use unipool::linalg::{self, Norm, Triangle};
 
-use crate::arguments::{Arr, Ints, OneOrTuple, Tuple, argument};
+use crate::arguments::{Arr, Ints, argument};
 use crate::declare::operations;
 use crate::error::{Outcome, raise};
+use crate::results::{OneOrTuple, Tuple};
 
 struct Order(Norm);
 

@@ -1,4 +1,4 @@
-//! Evaluation, the pool's accounts and the process's settings.
+//! Evaluation, and the pool's accounts and storage modes.
 
 use std::collections::HashMap;
 
@@ -145,33 +145,10 @@ operations! {
     fn with_storage_mode(a: Arr, /, mode: Mode, *) => pool::with_storage_mode(&a, mode.0);
 }
 
-/// Whether float32 matrix products and convolutions use TF32 where the hardware has it.
-#[pyfunction]
-fn tf32() -> bool {
-    unipool::tf32()
-}
-
-/// Sets `tf32` for operations recorded from now on. It starts as `MLX_ENABLE_TF32`, or on.
-#[pyfunction]
-fn set_tf32(enabled: bool) {
-    unipool::set_tf32(enabled);
-}
-
-#[pyfunction]
-fn _print_precision() -> Option<usize> {
-    unipool::print_precision()
-}
-
-#[pyfunction]
-fn _set_print_precision(decimals: Option<usize>) {
-    unipool::set_print_precision(decimals);
-}
-
 pub fn register_core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     crate::add!(module, functions: eval, async_eval, get_active_memory, get_peak_memory, reset_peak_memory);
     crate::add!(module, functions: get_cache_memory, clear_cache, set_cache_limit, get_memory_limit);
-    crate::add!(module, functions: set_memory_limit, get_array_buffer_size, tf32, set_tf32);
-    crate::add!(module, functions: _print_precision, _set_print_precision);
+    crate::add!(module, functions: set_memory_limit, get_array_buffer_size);
     Ok(())
 }
 

@@ -3,9 +3,10 @@
 use pyo3::prelude::*;
 use unipool::{Array, Dtype, Number, Operand, Shape, ops, random};
 
-use crate::arguments::{Arr, Count, Dims, Out, Type, Value, argument, or_float32};
+use crate::arguments::{Arr, Count, Dims, Type, Value, argument, or_float32};
 use crate::declare::operations;
 use crate::error::{Outcome, raise};
+use crate::results::Out;
 
 struct Seed(u64);
 

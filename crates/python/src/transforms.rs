@@ -1,19 +1,21 @@
-//! The function transforms, for Python callables. `unipool.core._transforms` gives them their public form.
+//! Gradients, `vmap`, checkpoints and custom rules, for Python callables.
+//! `unipool.core._transforms` gives them their public form.
 
 use std::cell::RefCell;
-use std::collections::HashMap;
-use std::sync::Arc;
+use std::collections::HashSet;
+use std::thread::{self, ThreadId};
 
-use pyo3::call::PyCallArgs;
+use parking_lot::Mutex;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyList, PyTuple};
+use pyo3::types::{PyList, PyTuple};
 use unipool::Array;
-use unipool::bridge::TraceCache;
 use unipool::transforms::{self, CustomRules};
 
-use crate::arguments::{Arr, Arrays, Many, Out, as_array};
+use crate::arguments::{Arr, Arrays, Many, as_array};
 use crate::error::{Failure, Outcome, guard, raise, type_name};
-use crate::tree::{self, Structure};
+use crate::interpreter::call;
+use crate::results::Out;
+use crate::tree::{self, Structure, Writes};
 
 type Object<'py> = Bound<'py, PyAny>;
 type List = Out<Vec<Array>>;
@@ -30,42 +32,58 @@ fn list(arrays: &[Array]) -> List {
 /// Calls a function of some arrays that returns one or several.
 fn call_flat(function: &Object<'_>, arrays: &[Array]) -> unipool::Result<Vec<Array>> {
     callback(|| {
-        Arrays::one_or_many(&function.call1(PyTuple::new(function.py(), arrays.iter().cloned().map(Out))?)?)
+        Arrays::one_or_many(&call(
+            function,
+            PyTuple::new(function.py(), arrays.iter().cloned().map(Out))?,
+            None,
+        )?)
     })
 }
 
-/// Calls `function` while `stand_ins` have the places of the arrays in `tree`.
-fn with_stand_ins<T>(
-    tree: &Object<'_>,
-    stand_ins: &[Array],
-    undo_writes: bool,
-    function: impl FnOnce() -> Outcome<T>,
-) -> Outcome<T> {
-    let mut originals = Vec::with_capacity(stand_ins.len());
-    tree::replace(tree, &mut |object, _| {
-        originals.push(object.clone());
-        Ok(None)
-    })?;
-    tree::fill(tree, stand_ins)?;
-    let outcome = function();
-    if undo_writes && tree::arrays_in(tree)?.len() == originals.len() {
-        let mut originals = originals.into_iter();
-        tree::replace(tree, &mut |_, _| Ok(originals.next()))?;
-    } else {
-        let originals: HashMap<usize, _> = stand_ins.iter().map(Array::id).zip(originals).collect();
-        tree::replace(tree, &mut |_, array| Ok(originals.get(&array.id()).cloned()))?;
+/// The stand-ins that gradients under way have put in their callers' trees, with the thread of each gradient.
+static LOANS: Mutex<Vec<(ThreadId, HashSet<usize>)>> = Mutex::new(Vec::new());
+
+/// One entry of [`LOANS`].
+struct Loan;
+
+impl Loan {
+    fn of(stand_ins: &[Array]) -> Self {
+        LOANS.lock().push((thread::current().id(), stand_ins.iter().map(Array::id).collect()));
+        Self
     }
-    outcome
+
+    fn is_another_threads(arrays: &[Array]) -> bool {
+        let (own, loans) = (thread::current().id(), LOANS.lock());
+        loans
+            .iter()
+            .any(|(thread, ids)| *thread != own && arrays.iter().any(|array| ids.contains(&array.id())))
+    }
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        let (own, mut loans) = (thread::current().id(), LOANS.lock());
+        if let Some(last) = loans.iter().rposition(|(thread, _)| *thread == own) {
+            loans.remove(last);
+        }
+    }
 }
 
 /// What `function()` returns, and the gradients of its loss by the trees in `inputs`, which it reads.
+///
+/// If another thread is taking a gradient by the same trees, `unshare()` first replaces them with copies.
 #[pyfunction]
 fn _value_and_grad<'py>(
     function: &Object<'py>,
     inputs: &Bound<'py, PyList>,
+    unshare: &Object<'py>,
 ) -> Outcome<(Object<'py>, Object<'py>)> {
     let py = function.py();
-    let (primals, structure) = Structure::of(inputs)?;
+    let (mut primals, mut structure) = Structure::of(inputs)?;
+    if Loan::is_another_threads(&primals) {
+        call(unshare, (), None)?;
+        (primals, structure) = Structure::of(inputs)?;
+    }
     if let Some(constant) = structure.constants().next() {
         raise!(
             PyValueError,
@@ -76,7 +94,9 @@ fn _value_and_grad<'py>(
     let value = RefCell::new(py.None().into_bound(py));
     let loss = |marked: &Vec<Array>| {
         callback(|| {
-            let result = with_stand_ins(inputs, marked, false, || Ok(function.call0()?))?;
+            let _loan = Loan::of(marked);
+            let result =
+                tree::with_stand_ins(inputs, marked, Writes::Kept, || Ok(call(function, (), None)?))?;
             let first = result.cast::<PyTuple>().ok().and_then(|tuple| tuple.get_item(0).ok());
             let Some(loss) = as_array(first.as_ref().unwrap_or(&result)) else {
                 let given = type_name(&result);
@@ -116,7 +136,7 @@ fn _vmap(function: &Object<'_>, arrays: Arrays, in_axes: Many<Option<isize>>) ->
     let one = |members: &Vec<Array>| {
         callback(|| {
             let (outputs, axes): (Arrays, Vec<Option<isize>>) =
-                function.call1((list(members),))?.extract()?;
+                call(function, (list(members),), None)?.extract()?;
             out_axes.replace(axes);
             Ok(outputs.0)
         })
@@ -130,12 +150,17 @@ fn _checkpoint(function: &Object<'_>, arrays: Arrays) -> Outcome<List> {
     guard(|| Ok(Out(transforms::checkpoint(|x: &Vec<Array>| call_flat(function, x))(&arrays.0)?)))
 }
 
-fn call_rule<T>(rule: &Py<PyAny>, arguments: impl for<'py> PyCallArgs<'py>) -> unipool::Result<T>
+fn call_rule<T>(
+    rule: &Py<PyAny>,
+    arguments: impl for<'py> IntoPyObject<'py, Output = Bound<'py, PyTuple>, Error = PyErr>,
+) -> unipool::Result<T>
 where
     T: for<'py> FromPyObjectOwned<'py>,
 {
     Python::attach(|py| {
-        callback(|| rule.call1(py, arguments)?.extract::<T>(py).map_err(|e| Failure::Python(e.into())))
+        callback(|| {
+            call(rule.bind(py), arguments, None)?.extract::<T>().map_err(|e| Failure::Python(e.into()))
+        })
     })
 }
 
@@ -171,90 +196,8 @@ fn _with_rules(
     guard(|| Ok(Out(transforms::custom_function(|_: &Vec<Array>| Ok(outputs.to_vec()), rules)(&primals.0)?)))
 }
 
-/// What a trace remembers apart from its graph.
-struct Note {
-    result: Structure,
-    /// How many of the arrays are the result's; the rest are captured outputs.
-    returned: usize,
-    /// Keeps alive what the key names by its address.
-    _arguments: Structure,
-}
-
-/// The traces of one compiled function.
-#[pyclass(name = "_Traces", frozen)]
-struct Traces(TraceCache<Vec<u8>, Arc<Note>>);
-
-#[pymethods]
-impl Traces {
-    #[new]
-    fn new(shapeless: bool) -> Self {
-        Self(TraceCache::new(shapeless))
-    }
-
-    /// `fun(*args, **kwargs)`, which also reads the tree `inputs` and writes the tree `outputs`.
-    fn call<'py>(
-        &self,
-        fun: &Object<'py>,
-        inputs: &Object<'py>,
-        outputs: &Object<'py>,
-        args: Bound<'py, PyTuple>,
-        kwargs: Bound<'py, PyDict>,
-    ) -> Outcome<Object<'py>> {
-        let py = fun.py();
-        if !transforms::is_compile_enabled() {
-            return Ok(fun.call(args, Some(&kwargs))?);
-        }
-        let (mut arrays, arguments) = Structure::of((args, kwargs).into_pyobject(py)?.as_any())?;
-        if let Some(other) = arguments.constants().find(|constant| !tree::is_plain_value(constant.bind(py))) {
-            let allowed = "trees of arrays, numbers, strings, dtypes and None";
-            raise!(
-                PyValueError,
-                "[compile] Arguments must be {allowed}, not a {}.",
-                type_name(other.bind(py))
-            );
-        }
-        let (key, given) = (arguments.describe(py)?, arrays.len());
-        arrays.extend(tree::arrays_in(inputs)?);
-        let trace = |placeholders: &[Array]| {
-            let (args, kwargs): (Bound<'_, PyTuple>, Bound<'_, PyDict>) =
-                arguments.with(py, placeholders)?.extract()?;
-            with_stand_ins(inputs, &placeholders[given..], true, || {
-                let (mut results, result) = Structure::of(&fun.call(args, Some(&kwargs))?)?;
-                let returned = results.len();
-                results.extend(tree::arrays_in(outputs)?);
-                Ok((results, Arc::new(Note { result, returned, _arguments: arguments })))
-            })
-        };
-        let (results, note) =
-            guard(|| Ok(self.0.call(key, &arrays, |placeholders| callback(|| trace(placeholders)))?))?;
-        let (written, places) = (&results[note.returned..], tree::arrays_in(outputs)?.len());
-        if written.len() != places {
-            raise!(
-                PyValueError,
-                "[compile] `outputs` had {} arrays when traced, but now has {places}.",
-                written.len()
-            );
-        }
-        tree::fill(outputs, written)?;
-        Ok(note.result.with(py, &results)?)
-    }
-}
-
-/// Makes compiled functions run as they are written, as `MLX_DISABLE_COMPILE=1` does.
-#[pyfunction]
-fn disable_compile() {
-    transforms::set_compile_enabled(false);
-}
-
-/// Undoes `disable_compile`.
-#[pyfunction]
-fn enable_compile() {
-    transforms::set_compile_enabled(true);
-}
-
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    crate::add!(module, functions: vjp, jvp, disable_compile, enable_compile);
+    crate::add!(module, functions: vjp, jvp);
     crate::add!(module, functions: tree::_flatten, _value_and_grad, _vmap, _checkpoint, _with_rules);
-    crate::add!(module, classes: Traces);
     Ok(())
 }

@@ -1,6 +1,6 @@
 # Written by scripts/stubs.
 from collections.abc import Sequence
-from typing import Any, ClassVar, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 _Value: TypeAlias = array | bool | int | float | complex | _Foreign
 _Stream: TypeAlias = Stream | ThreadLocalStream | Device | DeviceType
@@ -26,39 +26,16 @@ class AxisError(ValueError, IndexError):
 
 class Device:
     'A processor. It says who runs an operation, never where an array lives.'
-    def __getnewargs__(self) -> tuple[DeviceType, int]: ...
+    def __getnewargs__(self) -> tuple[Any, int]: ...
     def __init__(self, type: Any, index: Any = 0) -> None: 'A processor. It says who runs an operation, never where an array lives.'
     @property
     def type(self) -> DeviceType: 'Its kind.'
-class DeviceType:
-    'A kind of processor. `auto` leaves the choice between the two to the planner.'
-    def __int__(self) -> Any: 'int(self)'
-    auto: ClassVar[DeviceType]
-    cpu: ClassVar[DeviceType]
-    gpu: ClassVar[DeviceType]
-    @property
-    def name(self) -> str: 'What `unipool.core` calls it.'
-    @property
-    def value(self) -> int: 'Its number.'
+from unipool._enums import DeviceType as DeviceType
 class Dtype:
     "The type of an array's elements."
     @property
     def size(self) -> int: 'The bytes in one element.'
-class DtypeCategory:
-    'A family of dtypes, for `issubdtype`.'
-    def __int__(self) -> Any: 'int(self)'
-    complexfloating: ClassVar[DtypeCategory]
-    floating: ClassVar[DtypeCategory]
-    generic: ClassVar[DtypeCategory]
-    inexact: ClassVar[DtypeCategory]
-    integer: ClassVar[DtypeCategory]
-    @property
-    def name(self) -> str: 'What `unipool.core` calls it.'
-    number: ClassVar[DtypeCategory]
-    signedinteger: ClassVar[DtypeCategory]
-    unsignedinteger: ClassVar[DtypeCategory]
-    @property
-    def value(self) -> int: 'Its number.'
+from unipool._enums import DtypeCategory as DtypeCategory
 class Stream:
     'A sequence of operations on one device. Work on different streams overlaps; any thread can use any.'
     @property
@@ -96,6 +73,7 @@ def _check_hostfile(path: Any) -> str: 'Checks a hostfile, and returns it as JSO
 def _checkpoint(function: Any, arrays: Sequence[array]) -> list[array]: '`function(*arrays)`, whose intermediates are computed again for a gradient.'
 def _explain(trees: Any) -> str: ...
 def _flatten(tree: Any) -> tuple[list[array], Any]: 'The arrays of a tree, and a function that makes such a tree from others.'
+def _infer(operation: str, inputs: Sequence[tuple[int | Sequence[int], Dtype]]) -> Any: 'The shapes and dtypes that an operation, in the JSON of an exported file, gives for these inputs.'
 def _load(source: Any, format: str, mmap: bool) -> tuple[Any, Any]: 'The array or arrays in a path or in bytes, and the metadata if the format has any.'
 from . import _pool as _pool
 def _print_precision() -> int | None: ...
@@ -106,7 +84,7 @@ def _save_npz(file: Any, arrays: Any, compressed: bool) -> None: ...
 def _save_safetensors(file: Any, arrays: Any, metadata: Any) -> None: ...
 def _set_print_precision(decimals: int | None) -> None: ...
 def _to_dot(outputs: Any, names: Any) -> str: ...
-def _value_and_grad(function: Any, inputs: Any) -> tuple[Any, Any]: 'What `function()` returns, and the gradients of its loss by the trees in `inputs`, which it reads.'
+def _value_and_grad(function: Any, inputs: Any, unshare: Any) -> tuple[Any, Any]: 'What `function()` returns, and the gradients of its loss by the trees in `inputs`, which it reads. If another thread is taking a gradient by the same trees, `unshare()` first replaces them with copies.'
 _version: str
 def _vmap(function: Any, arrays: Sequence[array], in_axes: Sequence[int | None]) -> list[array]: 'Maps `function`, which takes a list of arrays and returns one with the axis of the batch in each.'
 def _with_rules(primals: Sequence[array], outputs: Sequence[array], vjp: Any, jvp: Any, vmap: Any) -> list[array]: 'The `outputs`, marked as following from `primals` by rules on lists of arrays.'

@@ -1,6 +1,6 @@
 # Written by scripts/stubs.
 from collections.abc import Sequence
-from typing import Any, ClassVar, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from . import _Stream, array
 

@@ -5,6 +5,7 @@ import math as _math
 from unipool._unipool import *
 from unipool._unipool import linalg as _linalg
 from unipool.core import config, cuda, metal
+from unipool.core._export import FunctionExporter, export_function, export_to_dot, exporter, import_function
 from unipool.core._extras import (
     ArrayLike,
     PrintOptions,
@@ -14,19 +15,7 @@ from unipool.core._extras import (
     set_printoptions,
     set_wired_limit,
 )
-from unipool.core._files import (
-    FunctionExporter,
-    export_function,
-    export_to_dot,
-    exporter,
-    import_function,
-    load,
-    save,
-    save_gguf,
-    save_safetensors,
-    savez,
-    savez_compressed,
-)
+from unipool.core._files import load, save, save_gguf, save_safetensors, savez, savez_compressed
 from unipool.core._transforms import checkpoint, compile, custom_function, grad, value_and_grad, vmap
 
 # Programs test this for MLX's features, so it is the release of MLX that this module follows.

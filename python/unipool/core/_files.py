@@ -1,4 +1,4 @@
-"""Loading and saving: which format is meant, file objects, and the calling forms of exported functions."""
+"""Loading and saving: which format is meant, and file objects."""
 
 from __future__ import annotations
 
@@ -6,8 +6,7 @@ import contextlib
 import errno
 import io
 import os
-from collections.abc import Callable
-from typing import IO, Any, Self, TypeGuard
+from typing import IO, Any, TypeGuard
 
 from unipool import _unipool as core
 
@@ -111,104 +110,3 @@ def save_gguf(
 ) -> None:
     """Writes named arrays in the GGUF format. Arrays in the metadata have at most one axis."""
     core._save_gguf(_with_extension(file, ".gguf"), arrays, {} if metadata is None else metadata)
-
-
-def _arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """Arrays may also come packed: as a tuple, a dict, or both."""
-    positional: Any = args
-    if (
-        not kwargs
-        and len(args) in (1, 2)
-        and isinstance(args[-1], dict)
-        and not isinstance(args[0], core.array)
-    ):
-        positional, kwargs = (args[0] if len(args) == 2 else ()), args[-1]
-    elif not kwargs and len(args) == 1 and isinstance(args[0], (list, tuple)):
-        positional = args[0]
-    if not isinstance(positional, (list, tuple)) or not all(
-        isinstance(value, core.array) for value in (*positional, *kwargs.values())
-    ):
-        raise ValueError("an exported function takes arrays, or a tuple of arrays and a dict of them")
-    return positional, kwargs
-
-
-class FunctionExporter:
-    """Traces a function for each call that it gets, and writes the traces when closed. See `exporter`."""
-
-    def __init__(self, file: _File, fun: Callable[..., Any], shapeless: bool, metadata: str | None) -> None:
-        self._traces: Any = None
-        if callable(file):
-            raise NotImplementedError("[export_function] takes a file: the graph has no form for a callback")
-        if not isinstance(file, (str, bytes, os.PathLike)) and not hasattr(file, "write"):
-            raise ValueError(f"[export_function] expected a path or a binary file, not {type(file).__name__}")
-        self._file, self._fun = file, fun
-        self._traces = core._Exporter(shapeless, metadata)
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> None:
-        if self._traces is None:
-            raise RuntimeError("[exporter] it has been closed")
-        self._traces.trace(self._fun, *_arguments(args, kwargs))
-
-    def close(self) -> None:
-        """Writes the file."""
-        traces, self._traces = self._traces, None
-        if traces is not None:
-            traces.save(self._file)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: Any, *details: Any) -> None:
-        if kind is not None:
-            self._traces = None  # Whatever file is there stays.
-        self.close()
-
-    def __del__(self) -> None:
-        self.close()
-
-
-def exporter(
-    file: _File, fun: Callable[..., Any], *, shapeless: bool = False, metadata: str | None = None
-) -> FunctionExporter:
-    """Returns a context manager to call with each set of arguments that the file should serve."""
-    return FunctionExporter(file, fun, shapeless, metadata)
-
-
-def export_function(
-    file_or_callback: _File,
-    fun: Callable[..., Any],
-    /,
-    *args: Any,
-    shapeless: bool = False,
-    metadata: str | None = None,
-    **kwargs: Any,
-) -> None:
-    """Traces `fun` on arrays like these, and saves it with the arrays that it captures.
-
-    The format is unipool's own; `import_function` reads it, and so does Rust. With `shapeless`, the trace
-    serves other shapes of the same ranks.
-    """
-    with exporter(file_or_callback, fun, shapeless=shapeless, metadata=metadata) as trace:
-        trace(*args, **kwargs)
-
-
-def import_function(file: _Path, return_metadata: bool = False) -> Any:
-    """Reads an exported function, which returns a tuple; with `return_metadata`, also its text."""
-    imported = core._Imported(file)
-
-    def function(*args: Any, **kwargs: Any) -> tuple[core.array, ...]:
-        return imported.call(*_arguments(args, kwargs))
-
-    return (function, imported.metadata()) if return_metadata else function
-
-
-def export_to_dot(file: _Path | IO[str], /, *args: Any, **kwargs: core.array) -> None:
-    """Writes the unevaluated graph behind the arrays for Graphviz. Keywords give arrays their names."""
-    text = core._to_dot((args, kwargs), kwargs)
-    if isinstance(file, (str, os.PathLike)):
-        with open(file, "w", encoding="utf-8") as opened:
-            opened.write(text)
-    elif hasattr(file, "write"):
-        file.write(text)
-    else:
-        raise ValueError(f"[export_to_dot] expected a path or a text file, not {type(file).__name__}")

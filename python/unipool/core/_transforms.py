@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar
@@ -28,6 +29,30 @@ class _Transformed:
         return getattr(self, "__qualname__", type(self).__name__)
 
 
+def _copied(tree: Any) -> Any:
+    """The same leaves in new containers of the same types."""
+    if isinstance(tree, tuple):
+        children = [_copied(child) for child in tree]
+        return type(tree)(*children) if hasattr(tree, "_fields") else tuple(children)
+    if isinstance(tree, (list, dict)):
+        tree = copy.copy(tree)
+        for key in list(tree) if isinstance(tree, dict) else range(len(tree)):
+            tree[key] = _copied(tree[key])
+    return tree
+
+
+def _told_apart(arguments: list[Any], chosen: list[int]) -> list[Any]:
+    """The arguments, with a copy for each that is the very container that one at `chosen` is."""
+    for place in chosen:
+        tree = arguments[place]
+        if isinstance(tree, (list, tuple, dict)):
+            arguments = [
+                _copied(other) if other is tree and at != place else other
+                for at, other in enumerate(arguments)
+            ]
+    return arguments
+
+
 class _Gradient(_Transformed):
     def __init__(self, fun: Callable[..., Any], argnums: Any, argnames: Any, with_value: bool) -> None:
         super().__init__(fun)
@@ -46,15 +71,20 @@ class _Gradient(_Transformed):
         missing = [place for place in places if place >= len(args)] + [n for n in names if n not in kwargs]
         if missing:
             raise ValueError(f"[grad] the call has no argument {missing[0]!r} to take the gradient by")
-        chosen = [args[place] for place in places] + [kwargs[name] for name in names]
+        # The arrays in the chosen trees are swapped in place, so that a module stays the object that it is.
+        chosen_at = places + [len(args) + list(kwargs).index(name) for name in names]
+        arguments = _told_apart([*args, *kwargs.values()], chosen_at)
+        chosen = [arguments[at] for at in chosen_at]
 
         def call() -> Any:
-            positional = list(args)
-            for place, tree in zip(places, chosen):
-                positional[place] = tree
-            return self._fun(*positional, **{**kwargs, **dict(zip(names, chosen[len(places) :]))})
+            for at, tree in zip(chosen_at, chosen):
+                arguments[at] = tree
+            return self._fun(*arguments[: len(args)], **dict(zip(kwargs, arguments[len(args) :])))
 
-        value, trees = core._value_and_grad(call, chosen)
+        def unshare() -> None:
+            chosen[:] = _copied(chosen)
+
+        value, trees = core._value_and_grad(call, chosen, unshare)
         gradients = trees[0] if len(places) == 1 else tuple(trees[: len(places)]) or None
         if names:
             gradients = gradients, dict(zip(names, trees[len(places) :]))

@@ -4,10 +4,11 @@ use pyo3::prelude::*;
 use pyo3::types::{PyList, PyTuple};
 use unipool::{Array, Dtype, MAX_RANK, Number, Scalar, Shape, ops};
 
-use crate::arguments::{Out, Returned, Type, array_like, as_array, as_foreign_number, as_number};
+use crate::arguments::{MAX_ITEMS, Type, array_like, as_array, as_foreign_number, as_number};
 use crate::error::{Outcome, guard, raise, type_name};
 use crate::exchange;
 use crate::interpreter::waiting;
+use crate::results::{Out, Returned};
 
 /// `object` as an array. `copy` is as for `asarray`.
 pub fn convert(object: &Bound<'_, PyAny>, dtype: Option<Dtype>, copy: Option<bool>) -> Outcome<Array> {
@@ -99,6 +100,17 @@ impl<'py> Items<'py> {
     }
 }
 
+/// Refuses nested lists of `shape` whose items, at `item_bytes` each, could never fit in memory. Lists that are
+/// shared, or an empty array, can have any shape at no cost, and going through them would take days.
+pub fn check_list_size(operation: &str, shape: &[usize], item_bytes: usize) -> PyResult<()> {
+    let items =
+        shape.iter().take_while(|&&length| length > 0).fold(1, |count, &length| length.saturating_mul(count));
+    if items > MAX_ITEMS && items.saturating_mul(item_bytes) > unipool::bridge::host_memory_size() {
+        raise!(PyMemoryError, "[{operation}] Lists of the shape {shape:?} need more memory than there is.");
+    }
+    Ok(())
+}
+
 fn from_nested(items: Items<'_>, dtype: Option<Dtype>, depth: usize) -> Outcome<Array> {
     let mut shape = Shape::new();
     let mut level = Some(items.clone());
@@ -112,6 +124,8 @@ fn from_nested(items: Items<'_>, dtype: Option<Dtype>, depth: usize) -> Outcome<
         shape.push(first.len());
         level = first.get(0).ok().and_then(|item| Items::of(&item));
     }
+
+    check_list_size("array", &shape, dtype.map_or(1, Dtype::size))?;
 
     let mut widest: Option<Dtype> = None;
     let only_numbers = items.visit(&shape, &mut |number| {

@@ -10,11 +10,13 @@ use pyo3::types::{PyBool, PyEllipsis, PyInt, PyList, PySlice, PyTuple};
 use unipool::ops::{self, Index, Update};
 use unipool::{Array, Dtype};
 
+use super::PyArray;
 use super::from_python::convert;
-use crate::arguments::{Out, Value, array_like, as_array};
+use crate::arguments::{Value, array_like, as_array};
 use crate::error::{Outcome, guard, raise, type_name};
 use crate::exchange;
 use crate::interpreter::waiting;
+use crate::results::Out;
 
 /// An integer, saturated: nothing beyond `isize` is in range, or makes a slice differ.
 fn integer(object: &Bound<'_, PyAny>) -> Option<isize> {
@@ -85,16 +87,32 @@ fn run(
     if has_mask { waiting(py, work) } else { guard(|| Ok(work()?)) }
 }
 
-pub fn read(array: &Array, key: &Bound<'_, PyAny>) -> Outcome<Array> {
-    let items = items(key)?;
-    run(key.py(), &items, || ops::index(array, &items))
-}
+#[pymethods]
+impl PyArray {
+    fn __getitem__(&self, key: &Bound<'_, PyAny>) -> Outcome<Out> {
+        let (array, items) = (self.array(), items(key)?);
+        run(key.py(), &items, || ops::index(&array, &items)).map(Out)
+    }
 
-pub fn write(array: &Array, key: &Bound<'_, PyAny>, value: &Bound<'_, PyAny>) -> Outcome<Array> {
-    let items = items(key)?;
-    let value =
-        Value::of(value)?.map_or_else(|| convert(value, Some(array.dtype()), None).map(Value::Array), Ok)?;
-    run(key.py(), &items, || ops::assign(array, &items, value))
+    fn __setitem__(&self, key: &Bound<'_, PyAny>, value: &Bound<'_, PyAny>) -> Outcome<()> {
+        let (array, items) = (self.array(), items(key)?);
+        let value = match Value::of(value)? {
+            Some(value) => value,
+            None => Value::Array(convert(value, Some(array.dtype()), None)?),
+        };
+        self.rebind(run(key.py(), &items, || ops::assign(&array, &items, value))?);
+        Ok(())
+    }
+
+    fn __iter__(&self) -> PyResult<ArrayIterator> {
+        self.__len__().map(|_| ArrayIterator { array: self.array(), next: AtomicUsize::new(0) })
+    }
+
+    /// Updates by index that return a new array, such as `a.at[index].add(value)`.
+    #[getter]
+    fn at(&self) -> ArrayAt {
+        ArrayAt { array: self.array(), items: None }
+    }
 }
 
 /// `a.at[index]`: its methods return `a` updated there. A place named several times takes every update.
@@ -105,10 +123,6 @@ pub struct ArrayAt {
 }
 
 impl ArrayAt {
-    pub fn new(array: Array) -> Self {
-        Self { array, items: None }
-    }
-
     fn update(&self, py: Python<'_>, value: Value, how: Update) -> Outcome<Out> {
         let Some(items) = &self.items else { raise!(PyValueError, "[at] An index is needed: a.at[index]") };
         run(py, items, || ops::update(&self.array, items, value, how)).map(Out)
@@ -157,12 +171,6 @@ impl ArrayAt {
 pub struct ArrayIterator {
     array: Array,
     next: AtomicUsize,
-}
-
-impl ArrayIterator {
-    pub fn new(array: Array) -> Self {
-        Self { array, next: AtomicUsize::new(0) }
-    }
 }
 
 #[pymethods]

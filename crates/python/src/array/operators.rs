@@ -1,4 +1,5 @@
-//! How the array's operators treat their other operand.
+//! The array's operators.
+#![allow(unsafe_op_in_unsafe_fn, reason = "PyO3's generated code trips it when it comes from a macro")]
 
 use pyo3::basic::CompareOp;
 use pyo3::intern;
@@ -6,21 +7,14 @@ use pyo3::prelude::*;
 use unipool::{Arg, Array, Operand, ops};
 
 use super::{Object, PyArray};
-use crate::arguments::{Returned, Value};
-use crate::error::{Outcome, guard};
+use crate::arguments::Value;
+use crate::error::{Outcome, guard, raise};
+use crate::results::{Out, Returned};
 
 /// An array, or `NotImplemented`.
-pub type Answer = Outcome<Py<PyAny>>;
+type Answer = Outcome<Py<PyAny>>;
 
-/// An operation on two operands, as a plain function.
-macro_rules! op {
-    ($name:ident) => {
-        |a, b| ops::$name(a, b)
-    };
-}
-pub(super) use op;
-
-pub fn matmul(a: Arg<'_>, b: Arg<'_>) -> unipool::Result<Array> {
+fn matmul(a: Arg<'_>, b: Arg<'_>) -> unipool::Result<Array> {
     ops::matmul(&*a.cast(a.dtype())?, &*b.cast(b.dtype())?)
 }
 
@@ -45,29 +39,107 @@ impl PyArray {
         guard(|| Ok(operation(self.array().arg(), other.arg())?.into_python(py)?.unbind()))
     }
 
-    pub(super) fn operator(&self, other: &Object<'_>, operation: Binary) -> Answer {
+    fn operator(&self, other: &Object<'_>, operation: Binary) -> Answer {
         self.answer(other.py(), operand(other)?, operation)
     }
 
-    pub(super) fn reflected(&self, other: &Object<'_>, operation: Binary) -> Answer {
+    fn reflected(&self, other: &Object<'_>, operation: Binary) -> Answer {
         self.answer(other.py(), operand(other)?, |own, other| operation(other, own))
     }
 
-    pub(super) fn in_place(&self, other: &Object<'_>, operation: Binary) -> Outcome<()> {
+    fn in_place(&self, other: &Object<'_>, operation: Binary) -> Outcome<()> {
         let other = other.extract::<Value>()?;
         self.rebind(self.map(|own| operation(own.arg(), other.arg()))?.0);
         Ok(())
     }
+}
 
-    pub(super) fn compare(&self, other: &Object<'_>, comparison: CompareOp) -> Answer {
+/// Declares binary operators, each in its plain, reflected and in-place form.
+macro_rules! operators {
+    ($($plain:ident $reflected:ident $($in_place:ident)? => $operation:path;)*) => {$(
+        #[pymethods]
+        impl PyArray {
+            fn $plain(&self, other: &Object<'_>) -> Answer {
+                self.operator(other, |a, b| $operation(a, b))
+            }
+
+            fn $reflected(&self, other: &Object<'_>) -> Answer {
+                self.reflected(other, |a, b| $operation(a, b))
+            }
+
+            $(fn $in_place(&self, other: &Object<'_>) -> Outcome<()> {
+                self.in_place(other, |a, b| $operation(a, b))
+            })?
+        }
+    )*};
+}
+
+operators! {
+    __add__ __radd__ __iadd__ => ops::add;
+    __sub__ __rsub__ __isub__ => ops::subtract;
+    __mul__ __rmul__ __imul__ => ops::multiply;
+    __truediv__ __rtruediv__ => ops::divide;
+    __div__ __rdiv__ => ops::divide;
+    __floordiv__ __rfloordiv__ __ifloordiv__ => ops::floor_divide;
+    __mod__ __rmod__ __imod__ => ops::remainder;
+    __matmul__ __rmatmul__ __imatmul__ => matmul;
+    __and__ __rand__ __iand__ => ops::bitwise_and;
+    __or__ __ror__ __ior__ => ops::bitwise_or;
+    __xor__ __rxor__ __ixor__ => ops::bitwise_xor;
+    __lshift__ __rlshift__ __ilshift__ => ops::left_shift;
+    __rshift__ __rrshift__ __irshift__ => ops::right_shift;
+}
+
+#[pymethods]
+impl PyArray {
+    fn __itruediv__(&self, other: &Object<'_>) -> Outcome<()> {
+        let dtype = self.0.lock().dtype();
+        if !dtype.is_inexact() {
+            raise!(PyValueError, "[divide] An array of {dtype} cannot hold the result of /=.");
+        }
+        self.in_place(other, |a, b| ops::divide(a, b))
+    }
+
+    fn __pow__(&self, other: &Object<'_>, modulus: &Object<'_>) -> Answer {
+        if !modulus.is_none() {
+            raise!(PyTypeError, "[power] A modulus is not supported.");
+        }
+        self.operator(other, |a, b| ops::power(a, b))
+    }
+
+    fn __rpow__(&self, other: &Object<'_>, _modulus: &Object<'_>) -> Answer {
+        self.reflected(other, |a, b| ops::power(a, b))
+    }
+
+    fn __ipow__(&self, other: &Object<'_>, _modulus: &Object<'_>) -> Outcome<()> {
+        self.in_place(other, |a, b| ops::power(a, b))
+    }
+
+    fn __richcmp__(&self, other: &Object<'_>, comparison: CompareOp) -> Answer {
         match comparison {
             // Anything can be tested for equality, and is unequal if it holds no numbers.
-            CompareOp::Eq => self.answer(other.py(), Value::of(other)?, op!(equal)),
-            CompareOp::Ne => self.answer(other.py(), Value::of(other)?, op!(not_equal)),
-            CompareOp::Lt => self.operator(other, op!(less)),
-            CompareOp::Le => self.operator(other, op!(less_equal)),
-            CompareOp::Gt => self.operator(other, op!(greater)),
-            CompareOp::Ge => self.operator(other, op!(greater_equal)),
+            CompareOp::Eq => self.answer(other.py(), Value::of(other)?, |a, b| ops::equal(a, b)),
+            CompareOp::Ne => self.answer(other.py(), Value::of(other)?, |a, b| ops::not_equal(a, b)),
+            CompareOp::Lt => self.operator(other, |a, b| ops::less(a, b)),
+            CompareOp::Le => self.operator(other, |a, b| ops::less_equal(a, b)),
+            CompareOp::Gt => self.operator(other, |a, b| ops::greater(a, b)),
+            CompareOp::Ge => self.operator(other, |a, b| ops::greater_equal(a, b)),
         }
+    }
+
+    fn __neg__(&self) -> Outcome<Out> {
+        self.map(|a| ops::negative(a))
+    }
+
+    fn __pos__(&self) -> Out {
+        Out(self.array())
+    }
+
+    fn __abs__(&self) -> Outcome<Out> {
+        self.map(|a| ops::abs(a))
+    }
+
+    fn __invert__(&self) -> Outcome<Out> {
+        self.map(|a| ops::bitwise_invert(a))
     }
 }

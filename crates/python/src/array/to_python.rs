@@ -1,34 +1,96 @@
-//! Arrays as Python numbers, lists, NumPy arrays and pickles.
+//! Arrays as Python numbers, lists, bytes and pickles.
 
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyList, PyTuple};
+use pyo3::types::{PyBytes, PyComplex, PyFloat, PyInt, PyList, PyTuple, PyType};
 use unipool::bridge::count_copy;
 use unipool::pool::CopyCause;
 use unipool::{Array, Dtype, Number, Scalar, ops};
 
-use super::from_python::convert;
-use crate::arguments::{Dims, Returned};
-use crate::error::{Outcome, raise};
-use crate::exchange::buffer::numpy_bfloat16;
+use super::from_python::{check_list_size, convert};
+use super::{Object, PyArray};
+use crate::arguments::Dims;
+use crate::error::{Outcome, guard, raise};
 use crate::interpreter::waiting;
+use crate::results::Returned;
 
-pub fn item<'py>(py: Python<'py>, array: &Array) -> Outcome<Bound<'py, PyAny>> {
-    Ok(Number::from(waiting(py, || array.to_scalar())?).into_python(py)?)
+#[pymethods]
+impl PyArray {
+    /// Evaluates an array of one element, and returns that as a Python number.
+    pub(super) fn item<'py>(&self, py: Python<'py>) -> Outcome<Object<'py>> {
+        let array = self.array();
+        Ok(Number::from(waiting(py, || array.to_scalar())?).into_python(py)?)
+    }
+
+    /// Evaluates the array, and returns nested lists of Python numbers; without axes, one number.
+    fn tolist<'py>(&self, py: Python<'py>) -> Outcome<Object<'py>> {
+        let array = self.array();
+        check_list_size("tolist", array.shape(), size_of::<usize>())?;
+        let view = waiting(py, || array.read())?;
+        Ok(nest(py, array.shape(), &mut view.iter())?)
+    }
+
+    fn __bool__(&self, py: Python<'_>) -> Outcome<bool> {
+        Ok(self.item(py)?.is_truthy()?)
+    }
+
+    fn __int__<'py>(&self, py: Python<'py>) -> Outcome<Object<'py>> {
+        self.converted(py.get_type::<PyInt>())
+    }
+
+    fn __float__<'py>(&self, py: Python<'py>) -> Outcome<Object<'py>> {
+        self.converted(py.get_type::<PyFloat>())
+    }
+
+    fn __complex__<'py>(&self, py: Python<'py>) -> Outcome<Object<'py>> {
+        self.converted(py.get_type::<PyComplex>())
+    }
+
+    fn __index__<'py>(&self, py: Python<'py>) -> Outcome<Object<'py>> {
+        let array = self.array();
+        if array.ndim() > 0 || !array.dtype().is_integer() {
+            raise!(PyTypeError, "only an integer array without axes can be an index, not {array:?}");
+        }
+        self.item(py)
+    }
+
+    fn __bytes__<'py>(&self, py: Python<'py>) -> Outcome<Bound<'py, PyBytes>> {
+        let array = self.array();
+        let view = waiting(py, || array.read_contiguous())?;
+        let source = view.as_bytes().unwrap_or_default();
+        Ok(PyBytes::new_with(py, source.len(), |target| {
+            count_copy(CopyCause::Export, source.len(), || target.copy_from_slice(source));
+            Ok(())
+        })?)
+    }
+
+    // The bytes in row-major order, the dtype's name and the shape. Later releases must read this.
+    fn __getstate__<'py>(&self, py: Python<'py>) -> Outcome<Bound<'py, PyTuple>> {
+        let array = self.array();
+        let bytes = Self::from(array.clone()).__bytes__(py)?;
+        Ok((bytes, array.dtype().name(), PyTuple::new(py, array.shape())?).into_pyobject(py)?)
+    }
+
+    fn __setstate__(&self, state: &Object<'_>) -> Outcome<()> {
+        self.rebind(guard(|| from_state(state))?);
+        Ok(())
+    }
 }
 
-pub fn list<'py>(py: Python<'py>, array: &Array) -> Outcome<Bound<'py, PyAny>> {
-    let view = waiting(py, || array.read())?;
-    Ok(nest(py, array.shape(), &mut view.iter())?)
+impl PyArray {
+    fn converted<'py>(&self, kind: Bound<'py, PyType>) -> Outcome<Object<'py>> {
+        Ok(kind.call1((self.item(kind.py())?,))?)
+    }
 }
 
 fn nest<'py>(
     py: Python<'py>,
     shape: &[usize],
     elements: &mut dyn Iterator<Item = Scalar>,
-) -> PyResult<Bound<'py, PyAny>> {
+) -> PyResult<Object<'py>> {
     let Some((&length, inner)) = shape.split_first() else {
         return Number::from(elements.next().expect("one for each index")).into_python(py);
     };
+    py.check_signals()?;
     // Unlike `PyList::new`, this raises if memory runs out.
     let list = PyList::new(py, [py.None()])?.as_sequence().repeat(length)?;
     for index in 0..length {
@@ -37,44 +99,8 @@ fn nest<'py>(
     Ok(list.into_any())
 }
 
-/// The elements in row-major order.
-pub fn bytes<'py>(py: Python<'py>, array: &Array) -> Outcome<Bound<'py, PyBytes>> {
-    let view = waiting(py, || array.read_contiguous())?;
-    let source = view.as_bytes().unwrap_or_default();
-    Ok(PyBytes::new_with(py, source.len(), |target| {
-        count_copy(CopyCause::Export, source.len(), || target.copy_from_slice(source));
-        Ok(())
-    })?)
-}
-
-/// NumPy calls `__array__` when the buffer protocol fails: for bfloat16, and to learn of an error.
-pub fn numpy<'py>(
-    py: Python<'py>,
-    array: Array,
-    dtype: Option<Bound<'py, PyAny>>,
-    copy: Option<bool>,
-) -> Outcome<Bound<'py, PyAny>> {
-    let numpy = py.import("numpy")?;
-    let view = |array| {
-        numpy.call_method1("asarray", (pyo3::types::PyMemoryView::from(&Array::into_python(array, py)?)?,))
-    };
-    let view = match (array.dtype(), numpy_bfloat16(py)) {
-        (Dtype::BF16, Some(bfloat16)) => {
-            view(ops::view(&array, Dtype::U16)?)?.call_method1("view", (bfloat16,))?
-        }
-        (Dtype::BF16, None) => raise!(PyTypeError, "NumPy needs the ml_dtypes package for bfloat16"),
-        _ => view(array)?,
-    };
-    Ok(numpy.call_method1(if copy == Some(true) { "array" } else { "asarray" }, (view, dtype))?)
-}
-
-/// The state in a pickle: the bytes, the dtype's name and the shape. Later releases must read this.
-pub fn state<'py>(py: Python<'py>, array: &Array) -> Outcome<Bound<'py, PyTuple>> {
-    Ok((bytes(py, array)?, array.dtype().name(), PyTuple::new(py, array.shape())?).into_pyobject(py)?)
-}
-
-/// Reads [`state`], or MLX's: a NumPy array and the number of the dtype.
-pub fn from_state(state: &Bound<'_, PyAny>) -> Outcome<Array> {
+/// Reads the state of our pickles, or of MLX's: a NumPy array and the number of the dtype.
+fn from_state(state: &Bound<'_, PyAny>) -> Outcome<Array> {
     if let Ok((values, number)) = state.extract::<(Bound<'_, PyAny>, usize)>()
         && let Some(&dtype) = Dtype::ALL.get(number)
     {

@@ -39,15 +39,22 @@ pub(super) fn describe(object: &Bound<'_, PyAny>) -> Outcome<Option<Source>> {
     let py = object.py();
     let numpy_dtype = object.getattr_opt(intern!(py, "dtype"))?;
     let kind = numpy_dtype.as_ref().and_then(|dtype| dtype.getattr(intern!(py, "kind")).ok());
-    if let Some((dtype, kind)) = numpy_dtype.zip(kind)
-        && kind.eq("V")?
-        && dtype.getattr("name")?.eq("bfloat16")?
-    {
-        // The protocol cannot carry the dtypes of ml_dtypes.
-        let bits = describe(&object.call_method1("view", ("uint16",))?)?;
-        return Ok(bits.map(|bits| Source { dtype: Dtype::BF16, ..bits }));
+    if let Some((dtype, kind)) = numpy_dtype.zip(kind) {
+        if kind.eq("V")? && dtype.getattr("name")?.eq("bfloat16")? {
+            // The protocol cannot carry the dtypes of ml_dtypes.
+            let bits = borrow(&object.call_method1("view", ("uint16",))?)?;
+            return Ok(Some(Source { dtype: Dtype::BF16, ..bits }));
+        }
+        // As scalars, these would lend their bytes as if each were a number.
+        if kind.eq("M")? || kind.eq("m")? {
+            raise!(PyValueError, "[array] No dtype holds dates or durations, such as {dtype}.");
+        }
     }
+    borrow(object).map(Some)
+}
 
+fn borrow(object: &Bound<'_, PyAny>) -> Outcome<Source> {
+    let py = object.py();
     let mut view = Box::new(ffi::Py_buffer::new());
     // SAFETY: the object is alive, and the view stays at one address until it is released.
     if unsafe { ffi::PyObject_GetBuffer(object.as_ptr(), &raw mut *view, ffi::PyBUF_RECORDS_RO) } != 0 {
@@ -81,7 +88,7 @@ pub(super) fn describe(object: &Bound<'_, PyAny>) -> Outcome<Option<Source>> {
         raise!(PyValueError, "[array] No dtype holds elements of the buffer format {format:?}.");
     };
     let shape: unipool::Shape = shape.unwrap_or_default().iter().map(|&length| length as usize).collect();
-    Ok(Some(Source {
+    Ok(Source {
         address: view.buf.expose_provenance(),
         on_cuda: false,
         writable: view.readonly == 0,
@@ -91,7 +98,7 @@ pub(super) fn describe(object: &Bound<'_, PyAny>) -> Outcome<Option<Source>> {
         byte_strides: strides.map_or_else(|| row_major_strides(&shape, size), Into::into),
         shape,
         owner: Owner::new(lent),
-    }))
+    })
 }
 
 /// NumPy's bfloat16, if ml_dtypes is installed.

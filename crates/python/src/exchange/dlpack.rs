@@ -13,7 +13,7 @@ use unipool::{Array, Dtype, MAX_RANK};
 
 use super::{Source, duplicate, row_major_strides};
 use crate::error::{Outcome, raise};
-use crate::interpreter::{Owner, waiting};
+use crate::interpreter::{Owner, call, waiting};
 
 const CPU: i32 = 1;
 const CUDA: i32 = 2;
@@ -138,16 +138,17 @@ fn request<'py>(object: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
     let py = object.py();
     let options = [("max_version", (1, 0))].into_py_dict(py)?;
     if let Some(device) = object.getattr_opt("__dlpack_device__")?
-        && matches!(device.call0()?.extract::<(i32, i32)>()?.0, CUDA | CUDA_MANAGED)
+        && matches!(call(&device, (), None)?.extract::<(i32, i32)>()?.0, CUDA | CUDA_MANAGED)
     {
         options.set_item("stream", DEFAULT_STREAM)?;
     }
-    object.call_method("__dlpack__", (), Some(&options)).or_else(|error| {
+    let method = object.getattr("__dlpack__")?;
+    call(&method, (), Some(&options)).or_else(|error| {
         if !error.is_instance_of::<PyTypeError>(py) {
             return Err(error);
         }
         options.del_item("max_version")?;
-        object.call_method("__dlpack__", (), Some(&options))
+        call(&method, (), Some(&options))
     })
 }
 

@@ -13,7 +13,7 @@ use unipool::pool::CopyCause;
 use unipool::{Array, Device, Dtype, Shape, ops};
 
 use crate::error::{Outcome, raise, type_name};
-use crate::interpreter::{Owner, waiting};
+use crate::interpreter::{Owner, call, waiting};
 
 /// Another library's account of its array.
 struct Source {
@@ -43,7 +43,7 @@ pub fn import(object: &Bound<'_, PyAny>, dtype: Option<Dtype>, copy: Option<bool
             dlpack::describe(object)?
         }
         None => match object.getattr_opt(intern!(py, "__array__"))? {
-            Some(method) if copy != Some(false) => match buffer::describe(&method.call0()?)? {
+            Some(method) if copy != Some(false) => match buffer::describe(&call(&method, (), None)?)? {
                 Some(source) => source,
                 None => raise!(PyValueError, "[array] A {} does not hold numbers.", type_name(object)),
             },

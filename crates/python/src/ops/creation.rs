@@ -1,21 +1,28 @@
 //! Arrays made from a few numbers.
 
+use pyo3::prelude::*;
 use unipool::{Array, Number, Operand, ops};
 
-use crate::arguments::{Arr, Arrays, Count, Dims, Tuple, Type, Value, argument, or_float32};
+use crate::arguments::{Arr, Arrays, Count, Dims, Type, Value, argument, as_number, or_float32};
 use crate::declare::operations;
 use crate::error::{Outcome, raise, type_name};
-use pyo3::prelude::*;
+use crate::results::Tuple;
 
 /// An integer or a float, also from an array of one element.
 #[derive(Clone, Copy)]
 struct Real(Number);
 
-argument!(Real, |object| match Value::of(object)? {
-    Some(Value::Number(Number::Bool(truth))) => Ok(Self(Number::Int(truth.into()))),
-    Some(Value::Number(number @ (Number::Int(_) | Number::Float(_)))) => Ok(Self(number)),
-    Some(Value::Array(array)) if array.size() == 1 => object.call_method0("item")?.extract(),
-    _ => raise!(PyTypeError, "expected an integer or a float, not {}", type_name(object)),
+argument!(Real, |object| {
+    let number = match Value::of(object)? {
+        Some(Value::Number(number)) => Some(number),
+        Some(Value::Array(array)) if array.size() == 1 => as_number(&object.call_method0("item")?)?,
+        _ => None,
+    };
+    match number {
+        Some(Number::Bool(truth)) => Ok(Self(Number::Int(truth.into()))),
+        Some(number @ (Number::Int(_) | Number::Float(_))) => Ok(Self(number)),
+        _ => raise!(PyTypeError, "expected an integer or a float, not {}", type_name(object)),
+    }
 });
 
 fn range(start: Option<Real>, stop: Option<Real>, step: Option<Real>, dtype: Option<Type>) -> Outcome<Array> {

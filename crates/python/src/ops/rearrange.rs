@@ -5,9 +5,10 @@ use pyo3::types::{PyList, PyTuple};
 use unipool::ops::{self, Index, PadMode};
 use unipool::{Array, Number};
 
-use crate::arguments::{Arr, Arrays, Count, Dims, Ints, Out, Returned, Tuple, Type, Value, as_array, items};
+use crate::arguments::{Arr, Arrays, Count, Dims, Ints, Type, Value, as_array, items};
 use crate::declare::operations;
 use crate::error::{Outcome, guard, raise};
+use crate::results::{Out, Returned, Tuple};
 
 /// One result for one argument, else a list.
 fn each(arrays: &Bound<'_, PyTuple>, function: fn(&Array) -> unipool::Result<Array>) -> Outcome<Py<PyAny>> {

@@ -4,11 +4,12 @@ use pyo3::prelude::*;
 use unipool::ops::{self, ScanOrder};
 use unipool::{Array, Dtype};
 
-use crate::arguments::{Arr, Count, Ints, OneOrTuple, Tuple, Type, Value};
+use crate::arguments::{Arr, Count, Ints, Type, Value};
 use crate::array::convert;
 use crate::declare::operations;
 use crate::error::{Outcome, raise};
 use crate::interpreter::waiting;
+use crate::results::{OneOrTuple, Tuple};
 
 fn cast(a: &Array, dtype: Option<Type>) -> unipool::Result<Array> {
     ops::astype(a, dtype.map_or(a.dtype(), |dtype| dtype.0))

@@ -1,116 +1,16 @@
-//! Trees of Python objects: lists, tuples and dicts around leaves.
+//! A tree without its arrays, which can take others and can be a key of `compile`'s cache.
 
 use std::hash::{Hash, Hasher};
 
-use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyBool, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
-use unipool::{Array, random};
+use pyo3::types::{IntoPyDict, PyBool, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
+use unipool::Array;
 
-use crate::arguments::{Arrays, MAX_ITEMS, Out, Returned, as_array};
+use super::{Object, deeper, make_tuple, named_tuple_class};
+use crate::arguments::{Arrays, as_array};
 use crate::dtype::PyDtype;
-use crate::error::{Outcome, raise};
-use crate::random::State;
-
-type Object<'py> = Bound<'py, PyAny>;
-
-/// Deeper than any real tree, and shallow enough for a small thread's stack.
-const MAX_DEPTH: usize = 200;
-
-/// The depth inside a container at `depth`, of a tree in which `visited` nodes came before.
-fn deeper(depth: usize, visited: usize) -> PyResult<usize> {
-    // Containers that are shared can make a small tree endless.
-    if visited >= MAX_ITEMS {
-        raise!(PyValueError, "a tree has more than {MAX_ITEMS} nodes");
-    }
-    if depth >= MAX_DEPTH {
-        raise!(PyRecursionError, "a tree is nested more than {MAX_DEPTH} deep, or has a cycle");
-    }
-    Ok(depth + 1)
-}
-
-/// The arrays among the leaves, in order. The random state counts as its key.
-pub fn arrays_in(tree: &Object<'_>) -> Outcome<Vec<Array>> {
-    let mut arrays = Vec::new();
-    replace(tree, &mut |_, array| {
-        arrays.push(array);
-        Ok(None)
-    })?;
-    Ok(arrays)
-}
-
-/// Says what is to stand in the place of an array, given as its object and its value, if anything.
-type Replacer<'a, 'py> = dyn FnMut(&Object<'py>, Array) -> Outcome<Option<Object<'py>>> + 'a;
-
-/// Replaces arrays in place, so that containers such as modules keep their type and identity. Only
-/// tuples are made anew.
-pub fn replace<'py>(tree: &Object<'py>, replacer: &mut Replacer<'_, 'py>) -> Outcome<()> {
-    replace_below(tree, 0, &mut 0, replacer).map(drop)
-}
-
-fn replace_below<'py>(
-    node: &Object<'py>,
-    depth: usize,
-    visited: &mut usize,
-    replacer: &mut Replacer<'_, 'py>,
-) -> Outcome<Option<Object<'py>>> {
-    *visited += 1;
-    if let Some(array) = as_array(node) {
-        return replacer(node, array);
-    }
-    if let Ok(dict) = node.cast::<PyDict>() {
-        for (key, child) in dict {
-            replace_below(&child, deeper(depth, *visited)?, visited, replacer)?
-                .map(|new| dict.set_item(key, new))
-                .transpose()?;
-        }
-    } else if let Ok(list) = node.cast::<PyList>() {
-        for (index, child) in list.iter().enumerate() {
-            replace_below(&child, deeper(depth, *visited)?, visited, replacer)?
-                .map(|new| list.set_item(index, new))
-                .transpose()?;
-        }
-    } else if let Ok(tuple) = node.cast::<PyTuple>() {
-        let mut changed: Option<Vec<Object<'py>>> = None;
-        for (index, child) in tuple.iter().enumerate() {
-            if let Some(new) = replace_below(&child, deeper(depth, *visited)?, visited, replacer)? {
-                changed.get_or_insert_with(|| tuple.iter().collect())[index] = new;
-            }
-        }
-        let class = named_tuple_class(tuple)?;
-        return Ok(changed.map(|children| make_tuple(node.py(), class.as_ref(), children)).transpose()?);
-    } else if node.is_instance_of::<State>() {
-        let key = random::state()?;
-        if let Some(new) = replacer(&key.clone().into_python(node.py())?, key)?.as_ref().and_then(as_array) {
-            random::set_state(&new)?;
-        }
-    }
-    Ok(None)
-}
-
-/// Puts `arrays` in the places of those that are there, as far as they last.
-pub fn fill(tree: &Object<'_>, arrays: &[Array]) -> Outcome<()> {
-    let mut arrays = arrays.iter();
-    replace(tree, &mut |_, old| {
-        let new = arrays.next().filter(|new| new.id() != old.id());
-        Ok(new.map(|new| new.clone().into_python(tree.py())).transpose()?)
-    })
-}
-
-fn named_tuple_class<'py>(tuple: &Bound<'py, PyTuple>) -> PyResult<Option<Object<'py>>> {
-    let is_named =
-        !tuple.is_exact_instance_of::<PyTuple>() && tuple.hasattr(intern!(tuple.py(), "_fields"))?;
-    Ok(is_named.then(|| tuple.get_type().into_any()))
-}
-
-fn make_tuple<'py>(
-    py: Python<'py>,
-    class: Option<&Object<'py>>,
-    children: Vec<Object<'py>>,
-) -> PyResult<Object<'py>> {
-    let tuple = PyTuple::new(py, children)?;
-    class.map_or_else(|| Ok(tuple.clone().into_any()), |class| class.call1(&tuple))
-}
+use crate::error::raise;
+use crate::results::{Out, Returned};
 
 /// One node of a tree. Its children follow it.
 enum Node {
@@ -167,10 +67,7 @@ impl Structure {
                 Node::Tuple(count, class) => {
                     make_tuple(py, class.as_ref().map(|class| class.bind(py)), children(*count)?)
                 }
-                Node::Dict(keys) => {
-                    Ok(pyo3::types::IntoPyDict::into_py_dict(keys.iter().zip(children(keys.len())?), py)?
-                        .into_any())
-                }
+                Node::Dict(keys) => Ok(keys.iter().zip(children(keys.len())?).into_py_dict(py)?.into_any()),
                 Node::Array => match arrays.next() {
                     Some(array) => array.clone().into_python(py),
                     None => raise!(PyValueError, "there are too few arrays for the tree"),
@@ -192,12 +89,12 @@ impl Structure {
         for node in &self.0 {
             match node {
                 Node::Array => b'a'.hash(&mut text),
-                Node::Constant(object) => text.value(object.bind(py))?,
+                Node::Constant(object) => text.value(object.bind(py), 0)?,
                 Node::List(count) => (b'[', count).hash(&mut text),
                 Node::Tuple(count, class) => (b'(', count, class.as_ref().map(Py::as_ptr)).hash(&mut text),
                 Node::Dict(keys) => {
                     (b'{', keys.len()).hash(&mut text);
-                    keys.iter().try_for_each(|key| text.value(key.bind(py)))?;
+                    keys.iter().try_for_each(|key| text.value(key.bind(py), 0))?;
                 }
             }
         }
@@ -218,14 +115,17 @@ pub fn is_plain_value(object: &Object<'_>) -> bool {
 struct Description(Vec<u8>);
 
 impl Description {
-    fn value(&mut self, object: &Object<'_>) -> PyResult<()> {
+    fn value(&mut self, object: &Object<'_>, depth: usize) -> PyResult<()> {
         (b'v', object.get_type_ptr()).hash(self);
         if let Ok(text) = object.cast::<PyString>() {
-            text.to_str()?.hash(self);
+            text.to_str().map_err(|_| object.as_ptr()).hash(self);
         } else if let Ok(float) = object.cast::<PyFloat>() {
             float.value().to_bits().hash(self);
         } else if object.is_instance_of::<PyInt>() && !object.is_instance_of::<PyBool>() {
             object.extract::<i128>().map_err(|_| object.as_ptr()).hash(self);
+        } else if let Ok(tuple) = object.cast::<PyTuple>() {
+            tuple.len().hash(self);
+            tuple.iter().try_for_each(|item| self.value(&item, deeper(depth, 0)?))?;
         } else {
             object.as_ptr().hash(self);
         }

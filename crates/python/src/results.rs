@@ -1,0 +1,67 @@
+//! The library's results as Python objects.
+
+use pyo3::IntoPyObjectExt;
+use pyo3::prelude::*;
+use pyo3::types::{PyComplex, PyList, PyTuple};
+use unipool::{Array, Dtype, Number};
+
+use crate::array::PyArray;
+use crate::dtype::PyDtype;
+
+/// A result of the library that Python can take.
+pub trait Returned {
+    fn into_python(self, py: Python<'_>) -> PyResult<Bound<'_, PyAny>>;
+}
+
+/// A result on its way to Python.
+pub struct Out<T = Array>(pub T);
+
+impl<'py, T: Returned> IntoPyObject<'py> for Out<T> {
+    type Target = PyAny;
+    type Output = Bound<'py, PyAny>;
+    type Error = PyErr;
+
+    fn into_pyobject(self, py: Python<'py>) -> PyResult<Self::Output> {
+        self.0.into_python(py)
+    }
+}
+
+/// Arrays that are returned as a tuple, where a `Vec` is a list.
+pub struct Tuple(pub Vec<Array>);
+
+/// Arrays that are returned as a tuple, unless there is just one.
+pub struct OneOrTuple(pub Vec<Array>);
+
+macro_rules! returned {
+    ($($type:ty: |$value:pat_param, $py:ident| $body:expr;)*) => {$(
+        impl Returned for $type {
+            fn into_python(self, $py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
+                let $value = self;
+                $body.into_bound_py_any($py)
+            }
+        }
+    )*};
+}
+
+returned! {
+    Array: |array, py| PyArray::from(array);
+    Dtype: |dtype, py| PyDtype::of(py, dtype)?;
+    Vec<Array>: |arrays, py| PyList::new(py, arrays.into_iter().map(Out))?;
+    Tuple: |Tuple(arrays), py| PyTuple::new(py, arrays.into_iter().map(Out))?;
+    OneOrTuple: |OneOrTuple(arrays), py| match <[Array; 1]>::try_from(arrays) {
+        Ok([array]) => array.into_python(py)?,
+        Err(arrays) => Tuple(arrays).into_python(py)?,
+    };
+    (Array, Array): |(a, b), py| (Out(a), Out(b));
+    (Array, Array, Array): |(a, b, c), py| (Out(a), Out(b), Out(c));
+    Py<PyAny>: |object, py| object;
+    Number: |number, py| match number {
+        Number::Bool(truth) => truth.into_bound_py_any(py)?,
+        Number::Int(integer) => match i64::try_from(integer) {
+            Ok(small) => small.into_bound_py_any(py)?,
+            Err(_) => integer.into_bound_py_any(py)?,
+        },
+        Number::Float(float) => float.into_bound_py_any(py)?,
+        Number::Complex(z) => PyComplex::from_doubles(py, z.re.into(), z.im.into()).into_any(),
+    };
+}
