@@ -123,3 +123,15 @@ def test_training_lowers_the_loss(device, compiled):
     step = mx.compile(step, state, state) if compiled else step
     losses = [step().item() for _ in range(40)]
     assert losses[-1] < losses[0] / 10 and optimizer.step.item() == 40
+
+
+def test_a_reference_back_to_a_parent_is_passed_over():
+    model = nn.Sequential(nn.Linear(2, 2))
+    model.layers[0]._parent = model
+    assert len(model.eval().freeze().modules()) == 2 and not model.layers[0].training
+
+
+def test_a_huge_index_in_a_name_takes_no_memory():
+    model = nn.Sequential(nn.Linear(1, 1))
+    model.load_weights([("layers.99999999999.weight", mx.ones((1, 1)))], strict=False)
+    assert len(model.layers) == 1

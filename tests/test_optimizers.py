@@ -71,3 +71,25 @@ def test_restored_state_is_continued():
 def test_bad_arguments(expression):
     with pytest.raises(ValueError):
         eval(expression, dict(vars(optim)))
+
+
+@pytest.mark.parametrize("expression", OPTIMIZERS)
+def test_float16_steps_follow_float32_at_tiny_and_huge_gradients(expression):
+    def run(dtype):
+        optimizer, tree = eval(expression, dict(vars(optim))), {"w": mx.ones((1, 3), dtype)}
+        for _ in range(3):
+            tree = optimizer.apply_gradients({"w": mx.array([[0, 1e-4, 300]], dtype)}, tree)
+        assert tree["w"].dtype == dtype
+        return tree["w"]
+
+    same(run(mx.float16), run(mx.float32), rtol=2e-2, atol=2e-3)
+
+
+def test_parameters_may_join_after_the_first_step():
+    optimizer, one = optim.SGD(1.0, 0.5), mx.ones(1)
+    optimizer.apply_gradients({"a": [one]}, {"a": [one]})
+    tree = {"a": [one, one], "b": one}
+    updated = optimizer.apply_gradients(tree, tree)
+    same(mx.concatenate([*updated["a"], updated["b"]]), [-0.5, 0, 0])
+    with pytest.raises(ValueError, match="step"):
+        optim.Adam(1.0).apply_gradients({"step": one}, {"step": one})

@@ -7,6 +7,8 @@ from typing import Any
 __all__ = ["tree_flatten", "tree_map", "tree_map_with_path", "tree_merge", "tree_reduce", "tree_unflatten"]
 
 _IsLeaf = Callable[[Any], bool] | None
+# The most indices that `tree_unflatten` fills in at one level.
+_MAX_GAPS = 2**20
 
 
 def _is_branch(node: Any, is_leaf: _IsLeaf) -> bool:
@@ -88,7 +90,8 @@ def tree_flatten(
 def tree_unflatten(tree: Iterable[tuple[str, Any]] | dict[str, Any]) -> Any:
     """Rebuilds a tree from `(path, leaf)` pairs, or a dict of them.
 
-    A level whose keys are all indices becomes a list, with `{}` where an index is missing.
+    A level whose keys are all indices becomes a list, with `{}` where an index is missing. If over a
+    million would be, it stays a dict.
     """
     pairs = list(tree.items() if isinstance(tree, dict) else tree)
     if pairs and all(path == "" for path, _ in pairs):
@@ -103,7 +106,7 @@ def tree_unflatten(tree: Iterable[tuple[str, Any]] | dict[str, Any]) -> Any:
     if not all(key.isdecimal() for key in children):
         return children
     indexed = {int(key): child for key, child in children.items()}
-    if len(indexed) < len(children):
+    if len(indexed) < len(children) or max(indexed, default=0) - len(indexed) >= _MAX_GAPS:
         return children
     return [indexed.get(index, {}) for index in range(max(indexed, default=-1) + 1)]
 

@@ -23,7 +23,9 @@ pub fn silu(x: &Array) -> Result<Array> {
 
 /// The logarithm of the softmax along `axis`.
 pub fn log_softmax(x: &Array, axis: isize) -> Result<Array> {
-    ops::subtract(x, ops::logsumexp(x, axis, true)?)
+    // Shifting first keeps the small differences between large logits.
+    let shifted = ops::subtract(x, ops::stop_gradient(&ops::max(x, axis, true)?)?)?;
+    ops::subtract(&shifted, ops::logsumexp(&shifted, axis, true)?)
 }
 
 /// Zeroes each element with `probability`, and scales the others so that the mean stays. Outside training, pass

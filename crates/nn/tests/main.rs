@@ -208,6 +208,7 @@ fn losses_pooling_and_activations_have_their_values() -> Result<()> {
     assert!(losses::mean_squared_error(&x, &floats(&[1.0, 0.0], &[2, 1])).is_err());
     assert_close(&gelu(&x)?, &floats(&[0.0, 1.954_499_7], &[2]), 1e-6);
     assert_close(&log_softmax(&x, 0)?, &(&x - 2f32.exp().ln_1p()), 1e-6);
+    assert_close(&log_softmax(&floats(&[1e8; 2], &[2]), 0)?, &floats(&[-(2f32.ln()); 2], &[2]), 1e-6);
     let image = ops::reshape(&ops::arange(0, 15, 1, Dtype::F32)?, &[1, 3, 5, 1])?;
     assert_close(&max_pool2d(&image, [2, 2])?, &floats(&[6.0, 8.0], &[1, 1, 2, 1]), 0.0);
     assert_close(&avg_pool2d(&image, [2, 2])?, &floats(&[3.0, 5.0], &[1, 1, 2, 1]), 0.0);

@@ -1,11 +1,32 @@
 """Loss functions. `reduction` is "none" for the loss of each example, or their "mean" or "sum"."""
 
+import functools
 import math
-from typing import Literal
+from collections.abc import Callable
+from typing import Any, Literal, ParamSpec
 
 import unipool.core as mx
 
 Reduction = Literal["none", "mean", "sum"]
+_P = ParamSpec("_P")
+_HALVES = (mx.float16, mx.bfloat16)
+
+
+def _in_float32(loss: Callable[_P, mx.array]) -> Callable[_P, mx.array]:
+    """Has a loss of 16-bit floats computed in float32 and rounded once, since their squares overflow, their
+    differences cancel, and an `eps` vanishes in them."""
+
+    def widen(value: Any) -> Any:
+        return value.astype(mx.float32) if isinstance(value, mx.array) and value.dtype in _HALVES else value
+
+    @functools.wraps(loss)
+    def widened(*args: _P.args, **kwargs: _P.kwargs) -> mx.array:
+        given = [value for value in (*args, *kwargs.values()) if hasattr(value, "__dlpack__")]
+        result = loss(*map(widen, args), **{name: widen(value) for name, value in kwargs.items()})
+        dtype = mx.result_type(*map(mx.asarray, given)) if given else result.dtype
+        return result.astype(dtype) if dtype in _HALVES else result
+
+    return widened
 
 
 def _reduce(loss: mx.array, reduction: Reduction, weights: mx.array | None = None) -> mx.array:
@@ -46,7 +67,8 @@ def cross_entropy(
     shifted = logits - peak
     normalizer = mx.logsumexp(shifted, axis=axis)
     if targets.shape == logits.shape:
-        score = (shifted * targets).sum(axis=axis)
+        # A class that is masked out, and has no probability, adds nothing.
+        score = (mx.where(mx.isneginf(shifted) & (targets == 0), 0, shifted) * targets).sum(axis=axis)
     elif targets.shape == normalizer.shape:
         # Picking from `shifted` would make it take memory.
         score = _pick(logits, targets, axis) - peak.squeeze(axis)
@@ -57,6 +79,7 @@ def cross_entropy(
     return _reduce(normalizer - score, reduction, weights)
 
 
+@_in_float32
 def binary_cross_entropy(
     inputs: mx.array,
     targets: mx.array,
@@ -82,6 +105,7 @@ def l1_loss(predictions: mx.array, targets: mx.array, reduction: Reduction = "me
     return _reduce(mx.abs(predictions - targets), reduction)
 
 
+@_in_float32
 def mse_loss(predictions: mx.array, targets: mx.array, reduction: Reduction = "mean") -> mx.array:
     """The squared error."""
     _same_shape(predictions=predictions, targets=targets)
@@ -93,6 +117,7 @@ def nll_loss(inputs: mx.array, targets: mx.array, axis: int = -1, reduction: Red
     return _reduce(-_pick(inputs, targets, axis), reduction)
 
 
+@_in_float32
 def gaussian_nll_loss(
     inputs: mx.array,
     targets: mx.array,
@@ -111,13 +136,17 @@ def gaussian_nll_loss(
     return _reduce(loss + 0.5 * math.log(math.tau) if full else loss, reduction)
 
 
+@_in_float32
 def kl_div_loss(
     inputs: mx.array, targets: mx.array, axis: int = -1, reduction: Reduction = "none"
 ) -> mx.array:
     """The Kullback-Leibler divergence of `targets` from `inputs`, both log-probabilities."""
-    return _reduce((mx.exp(targets) * (targets - inputs)).sum(axis), reduction)
+    # An outcome of probability zero adds nothing.
+    gap = mx.where(mx.isneginf(targets), 0, targets - inputs)
+    return _reduce((mx.exp(targets) * gap).sum(axis), reduction)
 
 
+@_in_float32
 def smooth_l1_loss(
     predictions: mx.array, targets: mx.array, beta: float = 1.0, reduction: Reduction = "mean"
 ) -> mx.array:
@@ -129,6 +158,7 @@ def smooth_l1_loss(
     )
 
 
+@_in_float32
 def huber_loss(
     inputs: mx.array, targets: mx.array, delta: float = 1.0, reduction: Reduction = "none"
 ) -> mx.array:
@@ -138,6 +168,7 @@ def huber_loss(
     return _reduce(0.5 * mx.square(within) + delta * (error - within), reduction)
 
 
+@_in_float32
 def log_cosh_loss(inputs: mx.array, targets: mx.array, reduction: Reduction = "none") -> mx.array:
     """`log(cosh(error))`."""
     error = inputs - targets
@@ -149,6 +180,7 @@ def hinge_loss(inputs: mx.array, targets: mx.array, reduction: Reduction = "none
     return _reduce(mx.maximum(1 - inputs * targets, 0), reduction)
 
 
+@_in_float32
 def triplet_loss(
     anchors: mx.array,
     positives: mx.array,
@@ -167,12 +199,18 @@ def triplet_loss(
     return _reduce(mx.maximum(distance(positives) - distance(negatives) + margin, 0), reduction)
 
 
+@_in_float32
 def cosine_similarity_loss(
     x1: mx.array, x2: mx.array, axis: int = 1, eps: float = 1e-8, reduction: Reduction = "none"
 ) -> mx.array:
     """The cosine of the angle between vectors along `axis`; the product of norms is at least `eps`."""
-    norms = mx.linalg.norm(x1, axis=axis) * mx.linalg.norm(x2, axis=axis)
-    return _reduce((x1 * x2).sum(axis) / mx.maximum(norms, eps), reduction)
+
+    def norm(x: mx.array) -> mx.array:
+        # The root must not see zero, or its gradient would be NaN.
+        squares = mx.square(mx.abs(x)).sum(axis)
+        return mx.where(squares == 0, 0, mx.sqrt(mx.where(squares == 0, 1, squares)))
+
+    return _reduce((x1 * x2).sum(axis) / mx.maximum(norm(x1) * norm(x2), eps), reduction)
 
 
 def margin_ranking_loss(

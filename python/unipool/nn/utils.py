@@ -1,4 +1,4 @@
-"""Gradients with respect to a module's parameters."""
+"""Gradients by a module's parameters: taking, averaging and clipping them."""
 
 from __future__ import annotations
 
@@ -65,7 +65,10 @@ def average_gradients(
     averages = []
     for batch in batches:
         message = batch[0].flatten() if len(batch) == 1 else mx.concatenate(batch, axis=None)
+        overflows = message.dtype == mx.float16  # Its sum may, although its mean cannot.
+        message = message.astype(mx.float32) if overflows else message
         mean = mx.distributed.all_sum(message, group=group, stream=communication_stream) / group.size()
+        mean = mean.astype(mx.float16) if overflows else mean
         start = 0
         for leaf in batch:
             averages.append(mean[start : start + leaf.size].reshape(leaf.shape))

@@ -1,5 +1,6 @@
 """Optimizers and learning-rate schedules."""
 
+from unipool.optimizers.base import MultiOptimizer, Optimizer
 from unipool.optimizers.optimizers import (
     SGD,
     AdaDelta,
@@ -9,9 +10,7 @@ from unipool.optimizers.optimizers import (
     Adamax,
     AdamW,
     Lion,
-    MultiOptimizer,
     Muon,
-    Optimizer,
     RMSprop,
     clip_grad_norm,
 )

@@ -1,181 +1,39 @@
 """Optimizers. In the formulas, `w` is a parameter, `g` its gradient and `rate` the learning rate."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import unipool.core as mx
-from unipool.nn.layers.base import Module
 from unipool.nn.utils import _clip
-from unipool.optimizers.schedulers import Schedule
-from unipool.utils import tree_map, tree_map_with_path, tree_merge
+from unipool.optimizers.base import MultiOptimizer as MultiOptimizer
+from unipool.optimizers.base import Optimizer, _Rate, _State
+from unipool.optimizers.schedulers import Schedule as Schedule
 
-_Rate = float | mx.array | Schedule
-_State = dict[str, Any]
-
-
-class Optimizer:
-    """The base class. A subclass defines `init_single` and `apply_single` for one parameter."""
-
-    def __init__(self, schedulers: dict[str, Schedule] | None = None) -> None:
-        self._initialized = False
-        self._state: _State = {"step": mx.array(0, mx.uint64)}
-        self._schedulers = dict(schedulers or {})
-
-    @property
-    def state(self) -> _State:
-        """The step, the learning rate, and a tree like the parameters with the state of each."""
-        return self._state
-
-    @state.setter
-    def state(self, state: _State) -> None:
-        self._initialized = False
-        self._state = state
-
-    @property
-    def step(self) -> mx.array:
-        """How many updates have been made."""
-        return self.state["step"]
-
-    @property
-    def learning_rate(self) -> mx.array:
-        """The present rate, which can also be set."""
-        return self.state["learning_rate"]
-
-    @learning_rate.setter
-    def learning_rate(self, learning_rate: float | mx.array) -> None:
-        self.state["learning_rate"] = mx.array(learning_rate)
-
-    def init(self, parameters: Any) -> None:
-        """Creates the state of the parameters that have none. The first update does so by itself."""
-        self._state.update(self._grown(parameters, self._state))
-        self._initialized = True
-
-    def _grown(self, node: Any, state: Any) -> Any:
-        if isinstance(node, dict):
-            known = state or {}
-            return {**known, **{key: self._grown(child, known.get(key)) for key, child in node.items()}}
-        if isinstance(node, (list, tuple)):
-            grown = [*(state or []), *[None] * (len(node) - len(state or []))]
-            grown[: len(node)] = map(self._grown, node, list(grown))
-            return grown
-        if not state:
-            state = {}
-            self.init_single(node, state)
-        return state
-
-    def init_single(self, parameter: mx.array, state: _State) -> None:
-        """Fills `state` for one parameter."""
-        raise NotImplementedError
-
-    def apply_single(self, gradient: mx.array, parameter: mx.array, state: _State) -> mx.array:
-        """Returns the next value of one parameter, and updates its `state`."""
-        raise NotImplementedError
-
-    def apply_gradients(self, gradients: Any, parameters: Any) -> Any:
-        """Returns the next values of the parameters that have gradients."""
-        if not self._initialized:
-            self.init(gradients)
-        for name, schedule in self._schedulers.items():
-            self.state[name] = mx.array(schedule(self.step))
-        self.state["step"] = self.step + 1
-        return tree_map(self.apply_single, gradients, parameters, self.state)
-
-    def update(self, model: Module, gradients: Any) -> None:
-        """Takes one step, and puts the new parameters in the model."""
-        model.update(self.apply_gradients(gradients, model))
-
-    def _maybe_schedule(self, name: str, value: _Rate) -> None:
-        """Keeps a setting in the state, where it follows `value` if that is a schedule."""
-        if callable(value):
-            self._schedulers[name] = value
-            value = value(self.step)
-        self.state[name] = mx.array(value)
-
-    def _rate(self, gradient: mx.array) -> mx.array:
-        return self.learning_rate.astype(gradient.dtype)
-
-    def _require(self, holds: bool, rule: str) -> None:
-        if not holds:
-            raise ValueError(f"[{type(self).__name__}] {rule}")
-
-    def _check_betas(self, betas: Sequence[float]) -> None:
-        self._require(
-            len(betas) == 2 and all(0 <= b < 1 for b in betas), f"betas {betas} are not two in [0, 1)"
-        )
+_Step = Callable[[Any, mx.array, mx.array, _State], mx.array]
 
 
-class MultiOptimizer(Optimizer):
-    """Gives each parameter to the first optimizer whose `filter(path, array)` accepts it.
-
-    The last optimizer has no filter, and takes the rest.
-    """
-
-    def __init__(
-        self, optimizers: Sequence[Optimizer], filters: Sequence[Callable[[str, mx.array], bool]] = ()
-    ) -> None:
-        super().__init__()
-        counts = f"{len(optimizers)} optimizers and {len(filters)} filters"
-        self._require(
-            len(filters) == len(optimizers) - 1, f"needs one more optimizer than filters, not {counts}"
-        )
-        self.optimizers = optimizers
-        self.filters = [*filters, lambda path, array: True]
-
-    def _parts(self, tree: Any) -> list[Any]:
-        def owner(path: str, leaf: mx.array) -> int:
-            return next(index for index, accepts in enumerate(self.filters) if accepts(path, leaf))
-
-        owners = tree_map_with_path(owner, tree)
-        return [_owned(tree, owners, index) for index in range(len(self.optimizers))]
-
-    def init(self, parameters: Any) -> None:
-        for optimizer, part in zip(self.optimizers, self._parts(parameters)):
-            optimizer.init(part)
-
-    def apply_gradients(self, gradients: Any, parameters: Any) -> Any:
-        updated: Any = {}
-        for optimizer, part in zip(self.optimizers, self._parts(gradients)):
-            updated = tree_merge(updated, optimizer.apply_gradients(part, parameters))
-        return updated
-
-    @property
-    def state(self) -> _State:
-        """`{"states": [...]}`, with the state of each optimizer."""
-        return {"states": [optimizer.state for optimizer in self.optimizers]}
-
-    @state.setter
-    def state(self, state: _State) -> None:
-        self._require(
-            len(state.get("states", ())) == len(self.optimizers), "needs a state for each optimizer"
-        )
-        for optimizer, part in zip(self.optimizers, state["states"]):
-            optimizer.state = part
-
-    @property
-    def step(self) -> mx.array:
-        return self.optimizers[0].step
-
-    @property
-    def learning_rate(self) -> mx.array:
-        """The present rate, which can also be set."""
-        """That of the first optimizer. Setting it sets all."""
-        return self.optimizers[0].learning_rate
-
-    @learning_rate.setter
-    def learning_rate(self, learning_rate: float | mx.array) -> None:
-        for optimizer in self.optimizers:
-            optimizer.learning_rate = learning_rate
+def _widened(x: mx.array) -> mx.array:
+    """The squares of ordinary gradients, and `eps`, are zero in float16. bfloat16 has the range for them."""
+    return x.astype(mx.float32) if x.dtype == mx.float16 else x
 
 
-def _owned(tree: Any, owners: Any, owner: int) -> Any:
-    """The part of `tree` that belongs to `owner`; `{}` if none does."""
-    if isinstance(tree, dict):
-        parts = {key: _owned(child, owners[key], owner) for key, child in tree.items()}
-        return {key: part for key, part in parts.items() if isinstance(part, mx.array) or part}
-    if isinstance(tree, (list, tuple)):
-        items = [_owned(child, below, owner) for child, below in zip(tree, owners)]
-        return items if any(isinstance(item, mx.array) or item for item in items) else {}
-    return tree if owners == owner else {}
+def _moment(parameter: mx.array) -> mx.array:
+    """Zeros in which to keep a running mean for an optimizer that divides by one."""
+    return mx.zeros_like(_widened(parameter))
+
+
+def _float16_in_float32(step: _Step) -> _Step:
+    """Has an `apply_single` work on `_widened` arrays, and round its result once."""
+
+    @functools.wraps(step)
+    def apply_single(self: Any, gradient: mx.array, parameter: mx.array, state: _State) -> mx.array:
+        if gradient.dtype != mx.float16:
+            return step(self, gradient, parameter, state)
+        result = step(self, _widened(gradient), _widened(parameter), state)
+        return result.astype(mx.result_type(gradient, parameter))
+
+    return apply_single
 
 
 def _mix(old: mx.array, new: mx.array, kept: Any) -> mx.array:
@@ -225,8 +83,9 @@ class RMSprop(Optimizer):
         self.eps = eps
 
     def init_single(self, parameter: mx.array, state: _State) -> None:
-        state["v"] = mx.zeros_like(parameter)
+        state["v"] = _moment(parameter)
 
+    @_float16_in_float32
     def apply_single(self, gradient: mx.array, parameter: mx.array, state: _State) -> mx.array:
         state["v"] = v = _mix(state["v"], mx.square(gradient), self.alpha)
         return parameter - self._rate(gradient) * gradient / (mx.sqrt(v) + self.eps)
@@ -242,8 +101,9 @@ class Adagrad(Optimizer):
         self.eps = eps
 
     def init_single(self, parameter: mx.array, state: _State) -> None:
-        state["v"] = mx.zeros_like(parameter)
+        state["v"] = _moment(parameter)
 
+    @_float16_in_float32
     def apply_single(self, gradient: mx.array, parameter: mx.array, state: _State) -> mx.array:
         state["v"] = v = state["v"] + mx.square(gradient)
         return parameter - self._rate(gradient) * gradient / (mx.sqrt(v) + self.eps)
@@ -260,9 +120,10 @@ class AdaDelta(Optimizer):
         self.eps = eps
 
     def init_single(self, parameter: mx.array, state: _State) -> None:
-        state["v"] = mx.zeros_like(parameter)
-        state["u"] = mx.zeros_like(parameter)
+        state["v"] = _moment(parameter)
+        state["u"] = _moment(parameter)
 
+    @_float16_in_float32
     def apply_single(self, gradient: mx.array, parameter: mx.array, state: _State) -> mx.array:
         state["v"] = v = _mix(state["v"], mx.square(gradient), self.rho)
         delta = mx.sqrt(state["u"] + self.eps) / mx.sqrt(v + self.eps) * gradient
@@ -292,9 +153,10 @@ class Adam(Optimizer):
         self.bias_correction = bias_correction
 
     def init_single(self, parameter: mx.array, state: _State) -> None:
-        state["m"] = mx.zeros_like(parameter)
-        state["v"] = mx.zeros_like(parameter)
+        state["m"] = _moment(parameter)
+        state["v"] = _moment(parameter)
 
+    @_float16_in_float32
     def apply_single(self, gradient: mx.array, parameter: mx.array, state: _State) -> mx.array:
         first, second = self.betas
         state["m"] = m = _mix(state["m"], gradient, first)
@@ -320,6 +182,7 @@ class AdamW(Adam):
         super().__init__(learning_rate, betas, eps, bias_correction)
         self.weight_decay = weight_decay
 
+    @_float16_in_float32
     def apply_single(self, gradient: mx.array, parameter: mx.array, state: _State) -> mx.array:
         return super().apply_single(
             gradient, parameter * (1 - self._rate(gradient) * self.weight_decay), state
@@ -334,6 +197,7 @@ class Adamax(Adam):
     ) -> None:
         super().__init__(learning_rate, betas, eps)
 
+    @_float16_in_float32
     def apply_single(self, gradient: mx.array, parameter: mx.array, state: _State) -> mx.array:
         state["m"] = m = _mix(state["m"], gradient, self.betas[0])
         state["v"] = v = mx.maximum(self.betas[1] * state["v"], mx.abs(gradient))
@@ -398,14 +262,14 @@ class Adafactor(Optimizer):
         self.warmup_init = warmup_init
 
     def init_single(self, parameter: mx.array, state: _State) -> None:
-        shape = parameter.shape
+        shape, dtype = parameter.shape, _widened(parameter).dtype
         if parameter.ndim >= 2:
-            state["exp_avg_sq_row"] = mx.zeros(shape[:-1], parameter.dtype)
-            state["exp_avg_sq_col"] = mx.zeros(shape[:-2] + shape[-1:], parameter.dtype)
+            state["exp_avg_sq_row"] = mx.zeros(shape[:-1], dtype)
+            state["exp_avg_sq_col"] = mx.zeros(shape[:-2] + shape[-1:], dtype)
         else:
-            state["exp_avg_sq"] = mx.zeros_like(parameter)
+            state["exp_avg_sq"] = _moment(parameter)
         if self.beta_1 is not None:
-            state["exp_avg"] = mx.zeros_like(parameter)
+            state["exp_avg"] = _moment(parameter)
 
     def _step_size(self, parameter: mx.array) -> mx.array:
         if self.relative_step:
@@ -416,6 +280,7 @@ class Adafactor(Optimizer):
         rate = rate.astype(parameter.dtype)
         return rate * mx.maximum(self.eps[1], _rms(parameter)) if self.scale_parameter else rate
 
+    @_float16_in_float32
     def apply_single(self, gradient: mx.array, parameter: mx.array, state: _State) -> mx.array:
         kept = 1 - (self.step**self.decay_rate).astype(gradient.dtype)
         squares = mx.square(gradient) + self.eps[0]

@@ -9,7 +9,7 @@ PerAxis = int | Sequence[int]
 
 def uniform(fan_in: int, *shape: int) -> mx.array:
     """Weights drawn evenly from within `1 / sqrt(fan_in)` of zero."""
-    bound = fan_in**-0.5
+    bound = max(fan_in, 1) ** -0.5
     return mx.random.uniform(-bound, bound, shape)
 
 

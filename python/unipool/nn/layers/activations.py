@@ -71,7 +71,9 @@ def gelu(x: mx.array) -> mx.array:
 
 def gelu_approx(x: mx.array) -> mx.array:
     """`gelu` through `tanh`, within 0.0005 of it."""
-    return 0.5 * x * (1 + mx.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+    # In float16 the cube overflows early, which would make the gradient NaN. Beyond 10 the tangent is one.
+    near = hard_tanh(x, -10, 10) if getattr(x, "dtype", None) == mx.float16 else x
+    return 0.5 * x * (1 + mx.tanh(math.sqrt(2 / math.pi) * (near + 0.044715 * near * near * near)))
 
 
 def gelu_fast_approx(x: mx.array) -> mx.array:
@@ -101,7 +103,7 @@ def mish(x: mx.array) -> mx.array:
 
 def hardswish(x: mx.array) -> mx.array:
     """`x * relu6(x + 3) / 6`."""
-    return x * relu6(x + 3) / 6
+    return x * (relu6(x + 3) / 6)
 
 
 def hard_tanh(x: mx.array, min_val: float = -1.0, max_val: float = 1.0) -> mx.array:

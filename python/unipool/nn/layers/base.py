@@ -141,11 +141,14 @@ class Module(dict):
 
     def apply_to_modules(self, apply_fn: Callable[[str, "Module"], Any]) -> Self:
         """Calls `apply_fn(path, module)` on this module and all inside it, parents first."""
-        pending: list[tuple[str, Module]] = [("", self)]
+        pending: list[tuple[str, Module, tuple[int, ...]]] = [("", self, ())]
         while pending:
-            path, module = pending.pop()
+            path, module, ancestors = pending.pop()
+            if id(module) in ancestors:
+                continue  # A reference back to a module that holds this one.
             apply_fn(path, module)
-            tree_flatten(module.children(), path and f".{path}", self.is_module, pending)
+            children = tree_flatten(module.children(), path and f".{path}", self.is_module)
+            pending += [(below, child, (*ancestors, id(module))) for below, child in children]
         return self
 
     def update(self, parameters: Any, strict: bool = True) -> Self:  # type: ignore[override]

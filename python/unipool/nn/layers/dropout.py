@@ -23,7 +23,7 @@ class _Dropout(Module):
         if self._p_1 == 1 or not self.training:
             return x
         shape = (*x.shape[: -axes - 1], *[1] * axes, *x.shape[-1:])
-        return mx.random.bernoulli(self._p_1, shape) * x * (1 / self._p_1)
+        return mx.where(mx.random.bernoulli(self._p_1, shape), x * (1 / self._p_1), 0)
 
 
 class Dropout(_Dropout):

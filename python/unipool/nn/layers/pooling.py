@@ -5,6 +5,12 @@ from unipool.nn.layers._shared import PerAxis, per_axis
 from unipool.nn.layers.base import Module
 
 
+def _lowest(dtype: mx.Dtype) -> float:
+    if dtype == mx.bool_:
+        return False
+    return mx.iinfo(dtype).min if mx.issubdtype(dtype, mx.integer) else -mx.inf
+
+
 class _Pool(Module):
     _axes: int
     _averages: bool
@@ -25,9 +31,8 @@ class _Pool(Module):
         if x.ndim != self._axes + 2:
             raise ValueError(f"[{type(self).__name__}] needs {self._axes + 2} axes, not the shape {x.shape}")
         if any(self._padding):
-            lowest = mx.iinfo(x.dtype).min if mx.issubdtype(x.dtype, mx.integer) else -mx.inf
             widths = [(width, width) for width in (0, *self._padding, 0)]
-            x = mx.pad(x, widths, constant_values=0 if self._averages else lowest)
+            x = mx.pad(x, widths, constant_values=0 if self._averages else _lowest(x.dtype))
         reduce = mx.mean if self._averages else mx.max
         return reduce(self._windows(x), axis=tuple(range(2, 2 * self._axes + 1, 2)))
 
