@@ -43,19 +43,17 @@ impl Host {
 
     /// Where its rank may listen: at its `ips`, or else at its name, if that is an address.
     pub(super) fn addresses(&self, rank: usize) -> Outcome<Vec<IpAddr>> {
-        let name = self.ssh.rsplit('@').next().unwrap_or_default();
-        match name
-            .parse()
-            .ok()
-            .or(name.eq_ignore_ascii_case("localhost").then_some(Ipv4Addr::LOCALHOST.into()))
-        {
-            _ if !self.ips.is_empty() => Ok(self.ips.clone()),
-            Some(ip) => Ok(vec![ip]),
-            None => Err(format!(
-                "host {rank} ({}) needs an IP address to listen at: name it by one, or give it \"ips\" in a hostfile.",
-                self.ssh
-            )),
+        if !self.ips.is_empty() {
+            return Ok(self.ips.clone());
         }
+        let name = self.ssh.rsplit('@').next().unwrap_or_default();
+        if name.eq_ignore_ascii_case("localhost") {
+            return Ok(vec![Ipv4Addr::LOCALHOST.into()]);
+        }
+        name.parse().map(|ip| vec![ip]).map_err(|_| {
+            let remedy = "name it by one, or give it \"ips\" in a hostfile";
+            format!("host {rank} ({}) needs an IP address to listen at: {remedy}.", self.ssh)
+        })
     }
 
     fn named(ssh: &str) -> Outcome<Self> {

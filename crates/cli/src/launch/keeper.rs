@@ -31,7 +31,7 @@ pub(super) fn catch_signals() -> Outcome<Arc<AtomicUsize>> {
 }
 
 /// The status as a shell gives it.
-pub(super) fn code(status: ExitStatus) -> i32 {
+pub(super) fn shell_status(status: ExitStatus) -> i32 {
     status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0))
 }
 
@@ -80,7 +80,7 @@ pub(crate) fn keep(python: Option<Python>) -> Outcome<i32> {
     let status = rank.wait().map_err(|cause| format!("lost its rank: {cause}"));
     #[cfg(target_os = "linux")]
     orphans::end();
-    status.map(code)
+    status.map(shell_status)
 }
 
 /// It leaves the rank unreaped, so that its number cannot pass to another process before the signals are sent.

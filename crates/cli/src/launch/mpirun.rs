@@ -9,7 +9,7 @@ use std::thread::JoinHandle;
 use std::time::Instant;
 
 use super::hostfile::Hostfile;
-use super::keeper::{GRACE, TICK, cannot_start, code};
+use super::keeper::{GRACE, TICK, cannot_start, shell_status};
 use super::streams::{forward_output, say};
 use super::task::Task;
 use super::{Options, Outcome, Python};
@@ -68,7 +68,7 @@ pub(crate) fn run_rank(python: Option<Python>) -> Outcome<i32> {
     };
     let outputs = forward_output(&mut rank);
     let (status, ended) =
-        (code(rank.wait().map_err(|cause| format!("lost its rank: {cause}"))?), Instant::now());
+        (shell_status(rank.wait().map_err(|cause| format!("lost its rank: {cause}"))?), Instant::now());
     if status != 0 {
         say(&format!("a rank ended with status {status}"));
     }

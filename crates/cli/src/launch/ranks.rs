@@ -22,29 +22,24 @@ struct Ports {
 
 impl Ports {
     fn at(&mut self, ip: IpAddr) -> Outcome<SocketAddr> {
-        if let Some(next) = &mut self.next {
-            *next += 1;
-            return Ok(SocketAddr::new(
-                ip,
-                u16::try_from(*next - 1).map_err(|_| "the ports would go past 65535.")?,
-            ));
-        }
+        let Some(next) = &mut self.next else { return self.free_at(ip) };
+        let port = u16::try_from(*next).map_err(|_| "the ports would go past 65535.")?;
+        *next += 1;
+        Ok(SocketAddr::new(ip, port))
+    }
+
+    fn free_at(&mut self, ip: IpAddr) -> Outcome<SocketAddr> {
         loop {
-            let address = SocketAddr::new(
-                ip,
-                FREE_PORTS.start + u16::from_le_bytes(random()?) % FREE_PORTS.len() as u16,
-            );
-            match TcpListener::bind(address) {
-                Ok(listener) => self.held.push(listener),
-                Err(cause)
-                    if cause.kind() == std::io::ErrorKind::AddrInUse
-                        && self.held.len() < FREE_PORTS.len() / 2 =>
-                {
-                    continue;
+            let port = FREE_PORTS.start + u16::from_le_bytes(random()?) % FREE_PORTS.len() as u16;
+            let many_are_left = self.held.len() < FREE_PORTS.len() / 2;
+            match TcpListener::bind((ip, port)) {
+                Ok(listener) => {
+                    self.held.push(listener);
+                    return Ok(SocketAddr::new(ip, port));
                 }
+                Err(cause) if cause.kind() == std::io::ErrorKind::AddrInUse && many_are_left => {}
                 Err(cause) => return Err(format!("cannot listen at {ip}: {cause}")),
             }
-            return Ok(address);
         }
     }
 }

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::Outcome;
-use super::keeper::{GRACE, TICK, cannot_start, catch_signals, code};
+use super::keeper::{GRACE, TICK, cannot_start, catch_signals, shell_status};
 use super::streams::{Input, forward_output, say, share_input, write_frame};
 use super::task::Task;
 
@@ -60,7 +60,7 @@ pub(super) fn run(processes: Vec<Process>, verbose: bool) -> Outcome<i32> {
         std::thread::sleep(TICK);
         failure = Some(signal.load(SeqCst) as i32).filter(|&signal| signal != 0).map(|signal| 128 + signal);
         running.retain_mut(|(name, child)| {
-            let Some(status) = child.try_wait().ok().flatten().map(code) else { return true };
+            let Some(status) = child.try_wait().ok().flatten().map(shell_status) else { return true };
             if verbose || status != 0 && failure.is_none() {
                 say(&format!("{name} ended with status {status}"));
             }

@@ -27,7 +27,7 @@ pub(super) struct Task {
     pub needs_cwd: bool,
 }
 
-pub(super) fn hex(bytes: &[u8]) -> String {
+fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 

@@ -85,10 +85,9 @@ impl Backend {
             (Self::Jaccl, "MLX_IBV_DEVICES"),
             (Self::Nccl, "MLX_WORLD_SIZE"),
         ];
-        signs.into_iter().filter(|&(backend, name)| match (backend, name) {
-            (_, "NCCL_HOST_IP") => text(name).is_some() && text("MLX_WORLD_SIZE").is_some(),
-            _ => text(name).is_some(),
-        })
+        // NCCL's address alone does not describe a job.
+        let counts = |name| name != "NCCL_HOST_IP" || text("MLX_WORLD_SIZE").is_some();
+        signs.into_iter().filter(move |&(_, name)| text(name).is_some() && counts(name))
     }
 }
 

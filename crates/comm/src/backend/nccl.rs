@@ -72,17 +72,16 @@ pub(super) fn connect(gpu_stream: &dyn Fn() -> Result<&'static Stream>) -> Resul
         _ => Err(error!(Runtime, "NCCL needs the GPU to run on CUDA.")),
     });
     let stream = stream.map_err(|cause| watch.fail_here(&cause))?;
-    let (communicators, in_call, in_flight, launched, tickets) = Default::default();
-    let (first_aborted, position) = (AtomicU64::new(u64::MAX), watch.rank);
+    let position = watch.rank;
     let nccl = NCCL.get_or_init(|| Nccl {
         watch,
         stream,
-        communicators,
-        in_call,
-        in_flight,
-        launched,
-        tickets,
-        first_aborted,
+        communicators: Mutex::default(),
+        in_call: Mutex::default(),
+        in_flight: Mutex::default(),
+        launched: Condvar::new(),
+        tickets: AtomicU64::new(0),
+        first_aborted: AtomicU64::new(u64::MAX),
     });
     let (members, header) = (Vec::from_iter(0..size), Header::joining(1));
     nccl.communicator(

@@ -9,9 +9,9 @@ use std::io;
 
 use unipool_ir::{Result, error};
 
+use super::adapter::{Adapter, PORT, failed, made};
 use super::verbs::{
-    Attributes, Completion, Context, Gid, Opaque, Port, QueuePair, QueuePairOptions, Route, Segment, Verbs,
-    WorkRequest,
+    Attributes, Completion, Gid, Opaque, QueuePair, QueuePairOptions, Route, Segment, WorkRequest,
 };
 use crate::channel::{Channel, Span};
 use crate::environment;
@@ -24,78 +24,10 @@ const SLOTS: usize = CREDITS as usize + 2;
 /// A message starts with its number and the credits that it returns.
 const PREFIX: usize = 8;
 const PAGE: usize = 16 << 10;
-const PORT: u8 = 1;
 const RELIABLE: c_int = 2;
 const UNRELIABLE: c_int = 3;
 /// The id of every request to send; one to receive has its slot.
 const SENT: u64 = u64::MAX;
-
-fn failed(action: &str) -> unipool_ir::Error {
-    error!(Runtime, "RDMA cannot {action}: {}.", io::Error::last_os_error())
-}
-
-fn made<T>(object: *mut T, action: &str) -> Result<*mut T> {
-    if object.is_null() { Err(failed(action)) } else { Ok(object) }
-}
-
-/// An open adapter. Like everything made on it, it lasts as long as the process.
-#[derive(Clone, Copy)]
-pub(super) struct Adapter {
-    verbs: &'static Verbs,
-    context: *mut Context,
-    domain: Opaque,
-    gid: (u8, Gid),
-    lid: u16,
-    mtu: c_int,
-}
-
-impl Adapter {
-    pub(super) fn open(name: &str) -> Result<Self> {
-        let (verbs, mut count, mut port) = (Verbs::get()?, 0, Port::default());
-        // SAFETY: the list has that many devices, whose names are strings, and is freed after its last use.
-        let context = unsafe {
-            let list = made((verbs.ibv_get_device_list)(&mut count), "list its devices")?;
-            let devices = std::slice::from_raw_parts(list, count as usize);
-            let name_of =
-                |&device| CStr::from_ptr((verbs.ibv_get_device_name)(device)).to_string_lossy().into_owned();
-            let names: Vec<String> = devices.iter().map(name_of).collect();
-            let context =
-                names.iter().position(|known| known == name).map(|at| (verbs.ibv_open_device)(devices[at]));
-            (verbs.ibv_free_device_list)(list);
-            let context = context
-                .ok_or_else(|| error!(Runtime, "There is no RDMA device {name:?}, only {names:?}."))?;
-            made(context, &format!("open {name}"))?
-        };
-        const ACTIVE: c_int = 4;
-        // SAFETY: it writes one description.
-        if unsafe { (verbs.ibv_query_port)(context, PORT, &mut port) } != 0 || port.state != ACTIVE {
-            return Err(error!(Runtime, "The link of the RDMA device {name} is down."));
-        }
-        let query = |index: c_int| {
-            let mut gid = Gid::default();
-            // SAFETY: it writes one address.
-            (unsafe { (verbs.ibv_query_gid)(context, PORT, index, &mut gid) } == 0)
-                .then_some((index as u8, gid))
-        };
-        let gid = choose_gid(&Vec::from_iter((0..port.gids.min(256)).filter_map(query)))?;
-        // SAFETY: the context is open.
-        let domain = made(unsafe { (verbs.ibv_alloc_pd)(context) }, "make a protection domain")?;
-        Ok(Self { verbs, context, domain, gid, lid: port.lid, mtu: port.mtu })
-    }
-}
-
-/// The entry of an IPv4 address if there is one, and of its entries the last, which is the routable kind.
-fn choose_gid(table: &[(u8, Gid)]) -> Result<(u8, Gid)> {
-    const CHOICE: &str = "UNIPOOL_RDMA_GID";
-    if environment::text(CHOICE).is_some() {
-        let index = environment::number(CHOICE)?;
-        let entry = table.iter().find(|entry| usize::from(entry.0) == index);
-        return entry.copied().ok_or_else(|| environment::bad(CHOICE, "the device has no such entry."));
-    }
-    let ipv4 = table.iter().find(|entry| std::net::Ipv6Addr::from(entry.1.0).to_ipv4_mapped().is_some());
-    let chosen = ipv4.and_then(|first| table.iter().rfind(|entry| entry.1 == first.1)).or(table.first());
-    Ok(chosen.copied().unwrap_or_default())
-}
 
 pub(super) struct Link {
     adapter: Adapter,
@@ -164,8 +96,6 @@ impl Link {
                 true => create(UNRELIABLE),
                 false => create(RELIABLE).or_else(|_| create(UNRELIABLE)),
             }?;
-        let (posted, completed, data_posted, arrived, owed, unread, broken) = Default::default();
-        let credits = CREDITS;
         let link = Self {
             adapter,
             completions,
@@ -173,14 +103,14 @@ impl Link {
             kind,
             memory,
             key,
-            posted,
-            completed,
-            data_posted,
-            arrived,
-            credits,
-            owed,
-            unread,
-            broken,
+            posted: 0,
+            completed: 0,
+            data_posted: 0,
+            arrived: 0,
+            credits: CREDITS,
+            owed: 0,
+            unread: VecDeque::new(),
+            broken: None,
         };
         const ACCESS_PARTITION_AND_PORT: c_int = 8 | 16 | 32;
         link.advance(

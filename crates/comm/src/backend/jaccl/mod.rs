@@ -1,5 +1,6 @@
 //! The `jaccl` back end: RDMA verbs over a mesh or a ring of links, which a side channel sets up.
 
+mod adapter;
 mod devices;
 mod link;
 mod verbs;
@@ -7,8 +8,9 @@ mod verbs;
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use adapter::Adapter;
 pub use devices::Devices;
-use link::{Adapter, Link};
+use link::Link;
 use unipool_ir::{Result, error};
 
 use super::Connected;

@@ -2,7 +2,6 @@
 
 use std::ffi::{c_int, c_void};
 use std::io;
-use std::sync::OnceLock;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender, channel};
 use std::time::{Duration, Instant};
 
@@ -10,12 +9,12 @@ use parking_lot::Mutex;
 use unipool_ir::{Result, error};
 use unipool_runtime::call_wait_hook;
 
+use super::Session;
 use super::library::Mpi;
-use super::{Mailbox, Session};
+use super::mailbox::MAILBOX;
 use crate::environment::TIMEOUT;
 use crate::watch::TICK;
 
-pub(super) static MAILBOX: OnceLock<Mailbox> = OnceLock::new();
 /// Dropping the first has MPI's thread end it; the second closes when that is done.
 static ENDING: Mutex<Option<(Sender<()>, Reports)>> = Mutex::new(None);
 

@@ -6,6 +6,7 @@
 
 mod library;
 mod lifetime;
+mod mailbox;
 
 use std::collections::HashMap;
 use std::ffi::c_int;
@@ -13,20 +14,20 @@ use std::io;
 use std::sync::Arc;
 
 use library::{Handle, Mpi};
-use parking_lot::Mutex;
+use mailbox::Mailbox;
 use unipool_ir::{Result, error};
 
 use super::Connected;
 use crate::algorithm::{Call, Host};
 use crate::channel::{Channel, Span, Topology, Transport, pause};
 use crate::environment;
-use crate::watch::{Awaited, Post, Wait, Watch};
-use crate::wire::{Action, Notice};
+use crate::watch::{Awaited, Wait, Watch};
+use crate::wire::Action;
 
+// The tags of messages.
 const DATA: c_int = 0;
 const NOTICES: c_int = 1;
 const GROUPS: c_int = 2;
-const ANY_SOURCE: c_int = -1;
 /// Counts are 32-bit.
 const MAX_MESSAGE: usize = 1 << 30;
 /// Below this, a round to agree would cost as much as the operation.
@@ -104,7 +105,7 @@ struct Pair {
 }
 
 /// Starts a request for `bytes` unless there is one, and gives them back once it has ended.
-fn pursue(
+fn poll_request(
     mpi: &Mpi,
     open: &mut Option<Handle>,
     bytes: usize,
@@ -120,7 +121,7 @@ impl Channel for Pair {
     unsafe fn send(&mut self, head: Span, body: Span) -> io::Result<usize> {
         let data = if head.len > 0 { head } else { body.slice(0, body.len.min(MAX_MESSAGE)) };
         // SAFETY: the caller's promise.
-        pursue(self.session.mpi, &mut self.sending, data.len, || unsafe {
+        poll_request(self.session.mpi, &mut self.sending, data.len, || unsafe {
             self.session.send(data, self.peer, DATA)
         })
     }
@@ -128,56 +129,9 @@ impl Channel for Pair {
     unsafe fn receive(&mut self, into: Span) -> io::Result<usize> {
         let (into, from) = (into.slice(0, into.len.min(MAX_MESSAGE)), self.peer as c_int);
         // SAFETY: the caller's promise.
-        pursue(self.session.mpi, &mut self.receiving, into.len, || unsafe {
+        poll_request(self.session.mpi, &mut self.receiving, into.len, || unsafe {
             self.session.receive(into, from, DATA)
         })
-    }
-}
-
-type Letter = [u8; Notice::BYTES];
-
-/// The requests that carry notices, with their bytes.
-struct Mailbox {
-    session: Session,
-    sent: Mutex<Vec<(Handle, Arc<Letter>)>>,
-    expected: Mutex<(Option<Handle>, Box<Letter>)>,
-}
-
-impl Mailbox {
-    fn open(session: Session) -> &'static Self {
-        let expected = Mutex::new((None, Box::new([0; Notice::BYTES])));
-        lifetime::MAILBOX.get_or_init(|| Self { session, sent: Mutex::default(), expected })
-    }
-
-    /// Tells the others that this rank has gone, since MPI will not.
-    fn close(&'static self) {
-        self.send(&Notice::Gone(self.session.rank as u32).encode());
-        while self.receive().is_some() {}
-        if let Some(mut request) = self.expected.lock().0.take() {
-            // SAFETY: the request is open, and its bytes are never freed.
-            _ = self.session.mpi.call(|mpi| unsafe { (mpi.MPI_Cancel)(&mut request) });
-            _ = self.session.mpi.test(&mut request);
-        }
-    }
-}
-
-impl Post for &'static Mailbox {
-    fn send(&self, notice: &Letter) {
-        let (Session { mpi, rank, size, .. }, letter, mut sent) =
-            (self.session, Arc::new(*notice), self.sent.lock());
-        sent.retain_mut(|(request, _)| !mpi.test(request).unwrap_or(false));
-        for peer in (0..size).filter(|&peer| peer != rank) {
-            // SAFETY: the letter is kept until its request has ended.
-            let request = unsafe { self.session.send(Span::reading(&*letter), peer, NOTICES) };
-            sent.extend(request.map(|request| (request, letter.clone())));
-        }
-    }
-
-    fn receive(&self) -> Option<Letter> {
-        let (request, letter) = &mut *self.expected.lock();
-        // SAFETY: the letter is never freed, and is read only between requests.
-        let start = || unsafe { self.session.receive(Span::writing(&mut **letter), ANY_SOURCE, NOTICES) };
-        if pursue(self.session.mpi, request, 1, start).ok()? > 0 { Some(**letter) } else { None }
     }
 }
 
