@@ -8,10 +8,10 @@ use pyo3::types::{PyBool, PyComplex, PyDict, PyFloat, PyInt, PySequence, PyStrin
 use unipool::{Arg, Array, Complex32, Dtype, Number, Operand, Shape};
 
 use crate::array::PyArray;
+use crate::callback::call;
 use crate::dtype::PyDtype;
 use crate::error::{Failure, Outcome, raise, type_name};
 use crate::exchange;
-use crate::interpreter::call;
 
 /// The most items of a sequence, or nodes of a tree, in one argument.
 pub const MAX_ITEMS: usize = 1 << 24;

@@ -8,8 +8,8 @@ use pyo3::types::{PyDict, PyTuple};
 use unipool::bridge::TraceCache;
 use unipool::{Array, transforms};
 
+use crate::callback::call;
 use crate::error::{Outcome, guard, raise, type_name};
-use crate::interpreter::call;
 use crate::tree::{self, Place, Structure, Writes};
 
 type Object<'py> = Bound<'py, PyAny>;

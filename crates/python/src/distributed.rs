@@ -9,9 +9,10 @@ use unipool::{Array, Error};
 
 use crate::arguments::{Dims, Type, argument, as_array};
 use crate::array::from_python::convert;
+use crate::callback::call;
 use crate::declare::operations;
 use crate::error::{Outcome, raise};
-use crate::interpreter::{call, waiting};
+use crate::interpreter::waiting;
 
 /// The processes that take part in a collective operation.
 #[pyclass(module = "unipool.core.distributed", frozen, from_py_object, subclass)]

@@ -9,9 +9,10 @@ use unipool::{Array, Dtype, Error};
 use unipool_ir::{Primitive, Spec};
 
 use crate::arguments::{Arrays, Dims, Many, Type};
+use crate::callback::call;
 use crate::error::{Outcome, guard, raise};
 use crate::files::{NamedArrays, Sink, dict};
-use crate::interpreter::{call, waiting};
+use crate::interpreter::waiting;
 use crate::results::{Out, Tuple};
 
 /// The traces of a function that is being exported.

@@ -10,8 +10,9 @@ use unipool::io::{self, GgufValue, Input, Named, Output};
 use unipool::{Array, Error};
 
 use crate::arguments::{Arr, argument, as_array, entries};
+use crate::callback::call;
 use crate::error::{Outcome, raise, type_name};
-use crate::interpreter::{call, waiting};
+use crate::interpreter::waiting;
 use crate::results::Out;
 
 type Dict<'py> = Bound<'py, PyDict>;

@@ -7,7 +7,6 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use parking_lot::Mutex;
 use pyo3::ffi;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyTuple};
 use unipool::{Error, bridge};
 
 use crate::error::{Outcome, guard};
@@ -22,43 +21,6 @@ pub fn waiting<T: Send>(py: Python<'_>, work: impl FnOnce() -> unipool::Result<T
     let outcome = py.detach(|| guard(|| Ok(work()?)));
     release_waiting(py);
     outcome
-}
-
-/// Calls a function that may run Python code.
-///
-/// Before 3.14, an exiting interpreter ends its daemon threads with `pthread_exit` when they next want its lock.
-/// Unwinding through Rust from there would abort the process, so the thread sleeps for good instead.
-pub fn call<'py>(
-    function: &Bound<'py, PyAny>,
-    args: impl IntoPyObject<'py, Output = Bound<'py, PyTuple>, Error: Into<PyErr>>,
-    kwargs: Option<&Bound<'py, PyDict>>,
-) -> PyResult<Bound<'py, PyAny>> {
-    type Raw = *mut ffi::PyObject;
-    type Call = unsafe extern "C" fn(Raw, Raw, Raw) -> Raw;
-    type UnwindingCall = unsafe extern "C-unwind" fn(Raw, Raw, Raw) -> Raw;
-
-    struct SleepOnUnwind;
-
-    impl Drop for SleepOnUnwind {
-        fn drop(&mut self) {
-            loop {
-                std::thread::park();
-            }
-        }
-    }
-
-    let py = function.py();
-    let args = args.into_pyobject(py).map_err(Into::into)?;
-    let kwargs = kwargs.map_or(std::ptr::null_mut(), Bound::as_ptr);
-    let sleep = SleepOnUnwind;
-    // SAFETY: the two types differ only in whether they may unwind, and `black_box` keeps the compiler from
-    // going by PyO3's declaration. The arguments are alive, and the result is a new reference or an error.
-    let result = unsafe {
-        let call = std::hint::black_box(std::mem::transmute::<Call, UnwindingCall>(ffi::PyObject_Call));
-        Bound::from_owned_ptr_or_opt(py, call(function.as_ptr(), args.as_ptr(), kwargs))
-    };
-    std::mem::forget(sleep);
-    result.ok_or_else(|| PyErr::fetch(py))
 }
 
 fn poll_signals() -> unipool::Result<()> {

@@ -6,6 +6,7 @@
 
 mod arguments;
 mod array;
+mod callback;
 mod compile;
 mod declare;
 mod device;

@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 use unipool::pool::{self, CopyCause, StorageMode};
 
-use crate::arguments::{Arr, Count, argument};
+use crate::arguments::{Arr, argument};
 use crate::declare::operations;
 use crate::error::{Outcome, raise};
 use crate::interpreter::waiting;
@@ -56,9 +56,17 @@ fn clear_cache(py: Python<'_>) {
     py.detach(pool::clear_cache);
 }
 
+/// A number of bytes. Programs say "no limit" with numbers of any size.
+struct Limit(usize);
+
+argument!(Limit, |object| match object.extract::<i128>()? {
+    bytes @ 0.. => Ok(Self(bytes.min(isize::MAX as i128) as usize)),
+    _ => raise!(PyValueError, "a limit cannot be negative: {object}"),
+});
+
 /// Bounds `get_cache_memory`, and returns the bound before.
 #[pyfunction]
-fn set_cache_limit(limit: Count) -> usize {
+fn set_cache_limit(limit: Limit) -> usize {
     pool::set_cache_limit(limit.0)
 }
 
@@ -70,7 +78,7 @@ fn get_memory_limit() -> usize {
 
 /// Sets `get_memory_limit`, and returns the limit before.
 #[pyfunction]
-fn set_memory_limit(limit: Count) -> usize {
+fn set_memory_limit(limit: Limit) -> usize {
     pool::set_memory_limit(limit.0)
 }
 

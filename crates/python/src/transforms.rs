@@ -12,8 +12,8 @@ use unipool::Array;
 use unipool::transforms::{self, CustomRules};
 
 use crate::arguments::{Arr, Arrays, Many, as_array};
+use crate::callback::call;
 use crate::error::{Failure, Outcome, guard, raise, type_name};
-use crate::interpreter::call;
 use crate::results::Out;
 use crate::tree::{self, Structure, Writes};
 

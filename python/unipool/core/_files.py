@@ -46,6 +46,8 @@ def load(
     name = file if is_path else getattr(file, "name", None)
     if format is None and _is_path(name):
         format = os.path.splitext(os.fspath(name))[1][1:] or None
+        if not is_path and format not in ("npy", "npz", "safetensors", "gguf"):
+            format = None  # Its name may be that of an archive, so its contents decide.
     if format is None and is_path:
         raise ValueError(f"[load] {file} has no extension, so a format must be given")
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from unipool import _unipool as core
@@ -60,7 +60,7 @@ class _Gradient(_Transformed):
         self._names = [argnames] if isinstance(argnames, str) else list(argnames)
         if argnums is None:
             argnums = [] if self._names else [0]
-        self._places = sorted([argnums] if isinstance(argnums, int) else argnums)
+        self._places = sorted(argnums if isinstance(argnums, Iterable) else [argnums])
         if not self._places and not self._names:
             raise ValueError("[grad] argnums and argnames name no argument")
         if len(set(self._places)) < len(self._places) or min(self._places, default=0) < 0:

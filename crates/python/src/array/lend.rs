@@ -8,9 +8,10 @@ use pyo3::types::{PyCapsule, PyMemoryView};
 use unipool::{Array, Dtype, ops};
 
 use super::{Object, PyArray};
+use crate::callback::call;
 use crate::error::{Outcome, raise};
 use crate::exchange::{buffer, dlpack};
-use crate::interpreter::{call, waiting};
+use crate::interpreter::waiting;
 use crate::results::Returned;
 
 #[pymethods]

@@ -12,8 +12,9 @@ use unipool::pool::{self, StorageMode};
 use unipool::{Array, Dtype, MAX_RANK};
 
 use super::{Source, duplicate, row_major_strides};
+use crate::callback::call;
 use crate::error::{Outcome, raise};
-use crate::interpreter::{Owner, call, waiting};
+use crate::interpreter::{Owner, waiting};
 
 const CPU: i32 = 1;
 const CUDA: i32 = 2;

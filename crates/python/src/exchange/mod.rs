@@ -12,8 +12,9 @@ use unipool::bridge::{ForeignArray, ForeignMemory, Strides, count_copy};
 use unipool::pool::CopyCause;
 use unipool::{Array, Device, Dtype, Shape, ops};
 
+use crate::callback::call;
 use crate::error::{Outcome, raise, type_name};
-use crate::interpreter::{Owner, call, waiting};
+use crate::interpreter::{Owner, waiting};
 
 /// Another library's account of its array.
 struct Source {

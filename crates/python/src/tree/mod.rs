@@ -11,8 +11,8 @@ pub use structure::{_flatten, Structure, is_plain_value};
 use unipool::{Array, random};
 
 use crate::arguments::{MAX_ITEMS, as_array, entries};
+use crate::callback::call;
 use crate::error::{Outcome, raise};
-use crate::interpreter::call;
 use crate::random::State;
 use crate::results::Returned;
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 import unipool.core as mx
-from unipool.utils import tree_flatten, tree_unflatten
+from unipool.utils import tree_flatten, tree_map_with_path, tree_unflatten
 
 _Filter = Callable[["Module", str, Any], bool]
 
@@ -182,9 +182,15 @@ class Module(dict):
         is_file = isinstance(file_or_weights, (str, os.PathLike))
         source: Any = mx.load(file_or_weights) if is_file else file_or_weights
         weights = dict(source)
+        parameters = self.parameters()
+        expected = dict(tree_flatten(parameters))
         if strict:
-            _check_weights(weights, dict(tree_flatten(self.parameters())))
-        return self.update(tree_unflatten(weights), strict=False)
+            _check_weights(weights, expected)
+        # A path cannot always be taken apart again: a dict's key may be a number, or have a dot in it.
+        known = tree_map_with_path(lambda path, _: weights.get(path, {}), parameters)
+        others = {path: weight for path, weight in weights.items() if path not in expected}
+        self.update(known, strict=False)
+        return self.update(tree_unflatten(others), strict=False) if others else self
 
     def save_weights(self, file: str | os.PathLike[str]) -> None:
         """Writes the parameters to a `.npz` or `.safetensors` file."""

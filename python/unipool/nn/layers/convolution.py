@@ -42,33 +42,7 @@ class _Convolution(Module):
         return y + self["bias"] if "bias" in self else y
 
 
-class Conv1d(_Convolution):
-    """A convolution of inputs shaped `(batch, length, channels)`."""
-
-    _axes = 1
-    _options = ("stride", "padding", "dilation", "groups")
-
-    def __init__(
-        self,
-        in_channels: int,
-        out_channels: int,
-        kernel_size: int,
-        stride: int = 1,
-        padding: int = 0,
-        dilation: int = 1,
-        groups: int = 1,
-        bias: bool = True,
-    ) -> None:
-        super().__init__(in_channels, out_channels, kernel_size, bias, stride, padding, dilation, groups)
-
-    def __call__(self, x: mx.array) -> mx.array:
-        return self._convolve(mx.conv1d, x)
-
-
-class Conv2d(_Convolution):
-    """A convolution of inputs shaped `(batch, height, width, channels)`."""
-
-    _axes = 2
+class _GroupedConvolution(_Convolution):
     _options = ("stride", "padding", "dilation", "groups")
 
     def __init__(
@@ -83,6 +57,21 @@ class Conv2d(_Convolution):
         bias: bool = True,
     ) -> None:
         super().__init__(in_channels, out_channels, kernel_size, bias, stride, padding, dilation, groups)
+
+
+class Conv1d(_GroupedConvolution):
+    """A convolution of inputs shaped `(batch, length, channels)`."""
+
+    _axes = 1
+
+    def __call__(self, x: mx.array) -> mx.array:
+        return self._convolve(mx.conv1d, x)
+
+
+class Conv2d(_GroupedConvolution):
+    """A convolution of inputs shaped `(batch, height, width, channels)`."""
+
+    _axes = 2
 
     def __call__(self, x: mx.array) -> mx.array:
         return self._convolve(mx.conv2d, x)
