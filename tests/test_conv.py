@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import unipool.core as mx
-from calculus import check_derivatives, check_vmap
 from support import same
-from versus import agrees, lines, refuses_alike
+from support.calculus import check_derivatives, check_vmap
+from support.versus import agrees, lines, refuses_alike
 
 CALLS = lines("""
     mx.conv1d(r(2, 9, 3), r(4, 3, 3))

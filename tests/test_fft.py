@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import unipool.core as mx
-from calculus import check_derivatives, check_vmap
 from support import same
+from support.calculus import check_derivatives, check_vmap
+from support.versus import agrees, evaluate, lines, refuses_alike
 from unipool.core import fft
-from versus import agrees, evaluate, lines, refuses_alike
 
 KINDS = ["fft", "ifft", "rfft", "irfft"]
 

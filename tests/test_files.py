@@ -1,5 +1,6 @@
 """Files of arrays, exchanged with NumPy, safetensors, gguf and MLX; and files that are damaged."""
 
+import gzip
 import io
 import os
 import subprocess
@@ -190,3 +191,10 @@ def test_console_script():
     code = "import sys; from unipool._command import main; sys.exit(main())"
     done = subprocess.run([sys.executable, "-c", code, "--help"], capture_output=True, text=True, timeout=60)
     assert done.returncode == 0 and "info" in done.stdout
+
+
+def test_a_file_object_with_an_archives_name_is_known_by_its_contents(tmp_path):
+    with gzip.open(tmp_path / "x.npy.gz", "wb") as file:
+        mx.save(file, mx.arange(3))
+    with gzip.open(tmp_path / "x.npy.gz") as file:
+        same(mx.load(file), [0, 1, 2])

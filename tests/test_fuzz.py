@@ -26,7 +26,7 @@ EDGES = [0, 1, 2, 3, 64, 65, 255, 2**16, 2**31 - 1, 2**31, 2**32, 2**40, 2**63 -
 @pytest.mark.slow
 @pytest.mark.parametrize("module", MODULES.split())
 def test_odd_arguments(module, tmp_path):
-    command = [sys.executable, pathlib.Path(__file__).with_name("odd_arguments.py"), module]
+    command = [sys.executable, pathlib.Path(__file__).parent / "support/odd_arguments.py", module]
     settings = {**os.environ, "UNIPOOL_GPU": "none", "UNIPOOL_THREADS": "1"}
     done = subprocess.run(command, cwd=tmp_path, env=settings, capture_output=True, text=True, timeout=1200)
     assert (done.returncode, done.stdout) == (0, ""), done.stderr[-2000:]

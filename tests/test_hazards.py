@@ -4,6 +4,9 @@ import functools
 import io
 import pickle
 import signal
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -71,6 +74,20 @@ def test_a_tree_of_shared_lists_does_not_hang():
         signal.setitimer(signal.ITIMER_REAL, 0.05)
         with pytest.raises(KeyboardInterrupt):
             convert()
+
+
+@isolated
+def test_endless_recursion_through_a_transform_stops_before_the_stack_does():
+    def recurse(transform):
+        function = transform(lambda x: function(x))
+        function(mx.array(1.0))
+
+    sys.setrecursionlimit(10**6)
+    threading.stack_size(2**20)
+    with ThreadPoolExecutor(1) as pool:
+        for transform in (mx.grad, mx.compile, mx.checkpoint):
+            with pytest.raises(RecursionError, match="stack"):
+                pool.submit(recurse, transform).result()
 
 
 @isolated

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import unipool.core as mx
-from calculus import check_derivatives, check_vmap
 from support import same
+from support.calculus import check_derivatives, check_vmap
+from support.versus import agrees, lines, refuses_alike
 from unipool.core import linalg
-from versus import agrees, lines, refuses_alike
 
 SQUARE = "cholesky cholesky_inv det slogdet eig eigh eigvals eigvalsh inv tri_inv".split()
 ANY_SHAPE = "lu lu_factor pinv qr svd".split()

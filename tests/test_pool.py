@@ -143,3 +143,8 @@ def test_memory_accounts(device):
     assert mx.get_cache_memory() == 0 and mx.set_cache_limit(limit) == 0
     limit = mx.set_memory_limit(1 << 30)
     assert mx.get_memory_limit() == mx.set_memory_limit(limit) == 1 << 30
+
+
+def test_a_limit_may_be_of_any_size():
+    for set_limit in (mx.set_cache_limit, mx.set_memory_limit):
+        assert set_limit(set_limit(2**64 - 1)) >= 2**62

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import unipool.core as mx
-from rule_cases import CASES
 from support import same
+from support.rule_cases import CASES
 
 each_case = pytest.mark.parametrize("name", CASES)
 

@@ -13,7 +13,7 @@ from support import TESTS, missing
 
 LAUNCH = [sys.executable, "-m", "unipool._command", "launch"]
 COLLECTIVES, FAULTS, LAYERS = (
-    os.path.join(TESTS, "ranks", f"{name}.py") for name in ("collectives", "faults", "layers")
+    os.path.join(TESTS, "distributed", "ranks", f"{name}.py") for name in ("collectives", "faults", "layers")
 )
 TIMEOUT = "UNIPOOL_DISTRIBUTED_TIMEOUT"
 # What the others must say about rank 1, for each thing that it does wrong.

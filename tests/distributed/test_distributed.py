@@ -338,7 +338,7 @@ def test_a_local_job_listens_on_loopback_alone():
 
 
 def test_a_rust_program_runs_under_the_launcher():
-    release = pathlib.Path(__file__).parent.parent / "target/release"
+    release = pathlib.Path(__file__).parents[2] / "target/release"
     if not (release / "examples/distributed").exists():
         pytest.skip("needs the examples, which scripts/test builds")
     command = [release / "unipool", "launch", "-n", "3", release / "examples/distributed"]

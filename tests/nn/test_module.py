@@ -135,3 +135,10 @@ def test_a_huge_index_in_a_name_takes_no_memory():
     model = nn.Sequential(nn.Linear(1, 1))
     model.load_weights([("layers.99999999999.weight", mx.ones((1, 1)))], strict=False)
     assert len(model.layers) == 1
+
+
+def test_keys_that_a_path_cannot_give_back_are_loaded():
+    model = nn.Module()
+    model.table = {"a.b": mx.zeros(1), 3: mx.zeros(1), "07": mx.zeros(1)}
+    model.load_weights([(path, mx.ones(1)) for path in paths(model.parameters())])
+    same(mx.concatenate(list(model.table.values())), [1, 1, 1])

@@ -6,7 +6,7 @@ import pytest
 import unipool.core as mx
 import unipool.optimizers as optim
 from support import same
-from test_nn_layers import assert_trees_agree
+from test_layers import assert_trees_agree
 
 OPTIMIZERS = [
     "SGD(.1)",

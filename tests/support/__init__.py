@@ -11,7 +11,7 @@ import sys
 import numpy as np
 import pytest
 
-TESTS = os.path.dirname(os.path.abspath(__file__))
+TESTS = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
 
 
 def missing(what):
@@ -74,7 +74,7 @@ def isolated(test):
         }
         python(f"""
             import pathlib, runpy, sys
-            sys.path.insert(0, {TESTS!r})
+            sys.path[:0] = {[TESTS, os.path.dirname(test.__code__.co_filename)]!r}
             mx.set_default_device(mx.{device})
             body = runpy.run_path({test.__code__.co_filename!r})[{test.__name__!r}].__wrapped__
             body({", ".join(f"{name}={value}" for name, value in values.items())})

@@ -76,6 +76,7 @@ def check_average_gradients():
         {"all_reduce_size": 100, "communication_stream": mx.new_stream(mx.cpu)},
     ):
         close(nn.average_gradients(gradients(model, mine(x)), **options), gradients(model, x))
+    assert nn.average_gradients(mx.full(1, 2**15, mx.float16)).item() == 2**15
     mixed = nn.average_gradients([mx.full(2, 2.0 * RANK, dtype) for dtype in (mx.float16, mx.float32)])
     assert [(part.dtype, part.tolist()) for part in mixed] == [
         (mx.float16, [SIZE - 1] * 2),
