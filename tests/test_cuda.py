@@ -1,5 +1,8 @@
 """What only an NVIDIA card can show: the pool across a bus, PyTorch's tensors, TF32 and cuFFT."""
 
+import importlib.metadata
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -71,15 +74,21 @@ def test_private_storage_is_copied_for_each_read_by_the_cpu(card):
     assert crossed() == (0, 2 * 4 * MEBIBYTE + 2 * 4)
 
 
-def test_adopted_memory_is_read_in_place_even_where_it_overlaps(card):
+@pytest.mark.parametrize("step", [4, 1], ids=["aligned", "odd"])
+def test_adopted_memory_may_overlap(card, step):
     whole = np.ones(3 * MEBIBYTE, np.float32)
-    views = [whole[5:MEBIBYTE], whole[MEBIBYTE : MEBIBYTE + 9], whole[MEBIBYTE // 2 : -7], whole]
+    views = [
+        whole[5 * step : MEBIBYTE],
+        whole[MEBIBYTE:][: 9 * step],
+        whole[MEBIBYTE // 2 : -7 * step],
+        whole,
+    ]
     adopted = [mx.asarray(view, copy=False) for view in views]
     for value in (1, 2, 3, 4):
         whole[:] = value
         assert [x.sum().item() for x in adopted] == [value * x.size for x in adopted]
         del adopted[0]
-    assert crossed()[0] == 0
+    assert (crossed()[0] == 0) == (step == 4), "only memory with an odd seam is copied"
 
 
 def test_the_least_recently_used_mirror_goes_first(card):
@@ -241,3 +250,19 @@ def test_large_products_of_odd_sizes(cuda, m, k, n):
     for left in (mx.array(a), mx.array(a.T.copy()).T):
         for right in (mx.array(b), mx.array(b.T.copy()).T):
             same(left @ right, a.astype(np.float32) @ b.astype(np.float32))
+
+
+def test_the_libraries_of_the_cuda_extra_are_found_with_no_search_path(cuda):
+    for package in ("nvidia-cuda-nvrtc", "nvidia-cublas", "nvidia-cudnn-cu13", "nvidia-cufft"):
+        if not any(importlib.metadata.distributions(name=package)):
+            pytest.skip(f"needs {package}")
+    code = """
+        x = mx.ones((8, 32, 32, 64), mx.bfloat16)
+        y = mx.conv2d(x, x[:, :3, :3]).sum() + (x.reshape(512, -1) @ x.reshape(-1, 512)).sum()
+        mx.eval(y, mx.fft.fft(x.astype(mx.float32)))
+        print(*{line.split()[-1] for line in open("/proc/self/maps")})
+    """
+    mapped = [Path(file) for file in python(code, LD_LIBRARY_PATH="", CUDA_HOME="", CUDA_PATH="").split()]
+    for library in ("libnvrtc.so", "libcublasLt.so", "libcudnn.so", "libcufft.so"):
+        (file,) = (file for file in mapped if file.name.startswith(library))
+        assert file.parents[2].name == "nvidia"

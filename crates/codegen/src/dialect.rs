@@ -1,7 +1,5 @@
 //! What differs between the languages of generated kernels.
 
-use std::fmt::Debug;
-
 use unipool_ir::{BinaryOp, Dtype, Scalar, UnaryOp};
 
 /// Spells the pieces of a kernel. Expressions and statements are plain text; `if`, `while`, `min`,
@@ -52,16 +50,4 @@ pub trait Dialect {
     fn fold_lanes(&self, _op: BinaryOp, _dtype: Dtype, _value: &str) -> Option<String> {
         None
     }
-}
-
-/// The name of an operation in the libraries of both languages: `LogAddExp` is `log_add_exp`.
-pub fn function_name(op: impl Debug) -> String {
-    let mut name = String::new();
-    for letter in format!("{op:?}").chars() {
-        if letter.is_ascii_uppercase() && !name.is_empty() {
-            name.push('_');
-        }
-        name.push(letter.to_ascii_lowercase());
-    }
-    name
 }

@@ -19,7 +19,7 @@ mod strategy;
 mod task;
 
 pub use cache::{DiskCache, KernelCache, cache_dir};
-pub use dialect::{Dialect, function_name};
+pub use dialect::Dialect;
 pub use dispatch::{Access, Argument, Dispatch, Divisor, Machine, Strategy, Variant, WORKGROUP, Window};
 pub use emit::{Body, emit};
 pub use operands::{as_bits, merged, reported_index, temporary};

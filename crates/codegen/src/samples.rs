@@ -10,42 +10,6 @@ use unipool_runtime::{Memory, Operand, Scratch};
 
 use crate::{Machine, Variant, schedule};
 
-const UNARY: [UnaryOp; 33] = {
-    use UnaryOp::*;
-    [
-        Abs, Negative, Sign, Not, Real, Imag, Floor, Ceil, Round, Trunc, Sqrt, Rsqrt, Exp, Expm1, Log, Log2,
-        Log10, Log1p, Sin, Cos, Tan, Asin, Acos, Atan, Sinh, Cosh, Tanh, Asinh, Acosh, Atanh, Erf, ErfInv,
-        Sigmoid,
-    ]
-};
-
-const BINARY: [BinaryOp; 21] = {
-    use BinaryOp::*;
-    [
-        Add,
-        Subtract,
-        Multiply,
-        Divide,
-        FloorDivide,
-        Remainder,
-        Power,
-        Maximum,
-        Minimum,
-        Atan2,
-        LogAddExp,
-        Equal,
-        NotEqual,
-        Less,
-        LessEqual,
-        And,
-        Or,
-        Xor,
-        ShiftLeft,
-        ShiftRight,
-        Complex,
-    ]
-};
-
 struct Nowhere;
 
 impl Memory for Nowhere {
@@ -104,8 +68,8 @@ pub fn variants(machine: &Machine, knows: fn(Expr, [Dtype; 2]) -> bool) -> Resul
 fn every_operation(dtype: Dtype, knows: fn(Expr, [Dtype; 2]) -> bool) -> Fused {
     let mut builder = ProgramBuilder::default();
     let (a, b) = (builder.load(0, dtype, false), builder.constant(Scalar::from_i128(1, dtype)));
-    let unary = UNARY.iter().filter_map(|&op| Some((Expr::Unary(op, a), op.dtype(dtype)?)));
-    let binary = BINARY.iter().filter_map(|&op| Some((Expr::Binary(op, a, b), op.dtype(dtype)?)));
+    let unary = UnaryOp::ALL.iter().filter_map(|&op| Some((Expr::Unary(op, a), op.dtype(dtype)?)));
+    let binary = BinaryOp::ALL.iter().filter_map(|&op| Some((Expr::Binary(op, a, b), op.dtype(dtype)?)));
     let casts = Dtype::ALL.into_iter().map(|to| (Expr::Cast(a), to));
     let counter = builder.counter(0, Dtype::U32);
     let mut total = builder.cast(counter, Dtype::F32);

@@ -5,15 +5,18 @@
 //!
 //! This crate is an implementation detail of `unipool` and makes no promise of stability.
 
+mod arguments;
 mod compile;
 mod device;
 mod driver;
 mod event;
 mod heap;
+mod launcher;
 mod library;
 mod memory;
 pub mod nccl;
 mod queue;
+mod registration;
 mod report;
 mod routines;
 mod sequence;

@@ -1,33 +1,25 @@
 //! Memory that kernels can address: the device's, page-locked host memory, and other libraries'.
 
 use std::any::Any;
-use std::collections::BTreeMap;
-use std::ops::Range;
 use std::ptr::NonNull;
 
-use parking_lot::Mutex;
 use unipool_ir::{Result, ensure, error};
 use unipool_runtime::{Memory, Operand};
 
 use crate::device::Device;
 use crate::driver::Address;
 use crate::heap::Heap;
+use crate::registration::Registration;
 
 /// Host memory that every context may use, and that is mapped for the device.
-const PORTABLE_AND_MAPPED: u32 = 1 | 2;
-const READ_ONLY: u32 = 8;
+pub(crate) const PORTABLE_AND_MAPPED: u32 = 1 | 2;
 const DEVICE_ORDINAL: i32 = 9;
-
-/// The host ranges registered here, by their start: each one's end, and the imports that use it.
-/// The driver refuses ranges that overlap, so an import registers only what is still missing.
-static REGISTERED: Mutex<BTreeMap<usize, (usize, usize)>> = Mutex::new(BTreeMap::new());
 
 enum Origin {
     Device,
     Heap(&'static Heap),
     Locked,
-    /// With the starts of its ranges in [`REGISTERED`].
-    Registered(Vec<usize>),
+    Registered { _pages: Registration },
     Borrowed,
 }
 
@@ -116,55 +108,10 @@ impl Allocation {
         host: NonNull<u8>,
         bytes: usize,
     ) -> Result<Self> {
-        let (_context, driver, start) = (device.enter(), device.driver, host.as_ptr().expose_provenance());
-        let mapped = |byte: usize| {
-            let mut address = 0;
-            // SAFETY: it writes one address, or fails if the byte is not page-locked.
-            (unsafe { (driver.cuMemHostGetDevicePointer_v2)(&mut address, byte, 0) } == 0).then_some(address)
-        };
-        let mut ranges = REGISTERED.lock();
-        let pieces = pieces(&ranges, start..start + bytes);
-        let (mut held, mut status) = (Vec::new(), 0);
-        for piece in &pieces {
-            if !ranges.contains_key(&piece.start) {
-                // SAFETY: the bytes are valid. A range outlives its import only for one that overlaps
-                // it, and so keeps the same allocation alive.
-                let register =
-                    |flags| unsafe { (driver.cuMemHostRegister_v2)(piece.start, piece.len(), flags) };
-                status = register(PORTABLE_AND_MAPPED);
-                if status != 0 && register(PORTABLE_AND_MAPPED | READ_ONLY) != 0 {
-                    continue;
-                }
-            }
-            ranges.entry(piece.start).or_insert((piece.end, 0)).1 += 1;
-            held.push(piece.start);
-        }
-        drop(ranges);
-        // A piece that was refused may have been page-locked by its owner.
-        let first = mapped(start);
-        let in_one_run =
-            |byte: usize| mapped(byte).is_some_and(|at| Some(at - (byte - start) as u64) == first);
-        let whole = pieces
-            .iter()
-            .all(|piece| in_one_run(piece.start.max(start)) && in_one_run(piece.end.min(start + bytes) - 1));
-        let allocation =
-            Self { address: first.unwrap_or(0), host: Some(host), origin: Origin::Registered(held), device };
-        whole
-            .then_some(allocation)
-            .ok_or_else(|| error!(Runtime, "[cuda] Cannot use host memory in place (error {status})."))
+        // SAFETY: the caller's promise.
+        let (registration, address) = unsafe { Registration::new(device, host, bytes) }?;
+        Ok(Self { address, host: Some(host), origin: Origin::Registered { _pages: registration }, device })
     }
-}
-
-/// The registered ranges that overlap `wanted`, and the gaps that they leave in it.
-fn pieces(ranges: &BTreeMap<usize, (usize, usize)>, wanted: Range<usize>) -> Vec<Range<usize>> {
-    let (mut pieces, mut end) = (Vec::new(), wanted.end);
-    for (&from, &(to, _)) in ranges.range(..wanted.end).rev().take_while(|(_, (to, _))| *to > wanted.start) {
-        pieces.extend([to..end, from..to]);
-        end = from;
-    }
-    pieces.push(wanted.start..end);
-    pieces.retain(|piece| !piece.is_empty());
-    pieces
 }
 
 impl Drop for Allocation {
@@ -177,17 +124,7 @@ impl Drop for Allocation {
                 Origin::Device => _ = (driver.cuMemFree_v2)(self.address),
                 Origin::Heap(heap) => _ = heap.free(self.address),
                 Origin::Locked => self.host.iter().for_each(|host| _ = (driver.cuMemFreeHost)(host.as_ptr())),
-                Origin::Registered(starts) => {
-                    let mut ranges = REGISTERED.lock();
-                    for start in starts {
-                        ranges.entry(*start).and_modify(|(_, users)| *users -= 1);
-                        if ranges[start].1 == 0 {
-                            ranges.remove(start);
-                            (driver.cuMemHostUnregister)(*start);
-                        }
-                    }
-                }
-                Origin::Borrowed => {}
+                Origin::Registered { .. } | Origin::Borrowed => {}
             }
         }
     }

@@ -3,55 +3,84 @@
 //! On the 16-bit floats an operation is done in `float32` and its result rounded. Integer
 //! arithmetic wraps. Complex numbers compare by real part, then by imaginary part.
 
+use std::fmt::Debug;
+
 use serde::{Deserialize, Serialize};
 
 use crate::{Dtype, Scalar};
 
-/// An operation on one element.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[allow(missing_docs, reason = "the undocumented ones are the functions of that name in C")]
-pub enum UnaryOp {
-    Abs,
-    Negative,
-    /// -1, 0 or 1; NaN stays NaN.
-    Sign,
-    /// Logical on `bool`, bitwise on integers.
-    Not,
-    /// The real part of a complex number.
-    Real,
-    /// The imaginary part of a complex number.
-    Imag,
-    Floor,
-    Ceil,
-    /// To the nearest integer, ties to even.
-    Round,
-    Trunc,
-    Sqrt,
-    /// `1 / sqrt(x)`.
-    Rsqrt,
-    Exp,
-    Expm1,
-    Log,
-    Log2,
-    Log10,
-    Log1p,
-    Sin,
-    Cos,
-    Tan,
-    Asin,
-    Acos,
-    Atan,
-    Sinh,
-    Cosh,
-    Tanh,
-    Asinh,
-    Acosh,
-    Atanh,
-    Erf,
-    /// The inverse of `erf`: infinite at ±1 and NaN beyond.
-    ErfInv,
-    /// `1 / (1 + exp(-x))`, accurate in both tails.
-    Sigmoid,
+/// The name of an enum's variant in messages and in the GPUs' libraries: `LogAddExp` is `log_add_exp`.
+pub fn variant_name(variant: impl Debug) -> String {
+    let mut name = String::new();
+    for letter in format!("{variant:?}").chars().take_while(char::is_ascii_alphanumeric) {
+        if letter.is_ascii_uppercase() && !name.is_empty() {
+            name.push('_');
+        }
+        name.push(letter.to_ascii_lowercase());
+    }
+    name
+}
+
+/// Declares an enum with a list of its variants, by which tests cover each without being told of it.
+macro_rules! listed {
+    ($(#[$meta:meta])* pub enum $name:ident { $($(#[$doc:meta])* $variant:ident,)* }) => {
+        $(#[$meta])*
+        pub enum $name { $($(#[$doc])* $variant,)* }
+
+        impl $name {
+            /// Every operation.
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
+        }
+    };
+}
+
+listed! {
+    /// An operation on one element.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+    #[allow(missing_docs, reason = "the undocumented ones are the functions of that name in C")]
+    pub enum UnaryOp {
+        Abs,
+        Negative,
+        /// -1, 0 or 1; NaN stays NaN.
+        Sign,
+        /// Logical on `bool`, bitwise on integers.
+        Not,
+        /// The real part of a complex number.
+        Real,
+        /// The imaginary part of a complex number.
+        Imag,
+        Floor,
+        Ceil,
+        /// To the nearest integer, ties to even.
+        Round,
+        Trunc,
+        Sqrt,
+        /// `1 / sqrt(x)`.
+        Rsqrt,
+        Exp,
+        Expm1,
+        Log,
+        Log2,
+        Log10,
+        Log1p,
+        Sin,
+        Cos,
+        Tan,
+        Asin,
+        Acos,
+        Atan,
+        Sinh,
+        Cosh,
+        Tanh,
+        Asinh,
+        Acosh,
+        Atanh,
+        Erf,
+        /// The inverse of `erf`: infinite at ±1 and NaN beyond.
+        ErfInv,
+        /// `1 / (1 + exp(-x))`, accurate in both tails.
+        Sigmoid,
+    }
 }
 
 impl UnaryOp {
@@ -67,41 +96,43 @@ impl UnaryOp {
     }
 }
 
-/// An operation on two elements of one dtype.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[allow(missing_docs, reason = "the undocumented ones are the operators of that name")]
-pub enum BinaryOp {
-    Add,
-    Subtract,
-    Multiply,
-    /// True division of real floats.
-    Divide,
-    /// Integer division rounded down. `x / 0` is 0 and `MIN / -1` wraps.
-    FloorDivide,
-    /// Has the sign of the divisor, as in Python. For integers `x % 0` is 0.
-    Remainder,
-    /// C's `pow`. An integer to a negative power is 0, unless the base is 1 or -1.
-    Power,
-    /// NaN if either is.
-    Maximum,
-    /// NaN if either is.
-    Minimum,
-    Atan2,
-    /// `log(exp(a) + exp(b))` without overflow.
-    LogAddExp,
-    Equal,
-    NotEqual,
-    Less,
-    LessEqual,
-    And,
-    Or,
-    Xor,
-    /// A count that is negative, or the width or more, shifts every bit out.
-    ShiftLeft,
-    /// Keeps the sign. A count that is negative, or the width or more, shifts every bit out.
-    ShiftRight,
-    /// Joins a real and an imaginary `float32`.
-    Complex,
+listed! {
+    /// An operation on two elements of one dtype.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+    #[allow(missing_docs, reason = "the undocumented ones are the operators of that name")]
+    pub enum BinaryOp {
+        Add,
+        Subtract,
+        Multiply,
+        /// True division of real floats.
+        Divide,
+        /// Integer division rounded down. `x / 0` is 0 and `MIN / -1` wraps.
+        FloorDivide,
+        /// Has the sign of the divisor, as in Python. For integers `x % 0` is 0.
+        Remainder,
+        /// C's `pow`. An integer to a negative power is 0, unless the base is 1 or -1.
+        Power,
+        /// NaN if either is.
+        Maximum,
+        /// NaN if either is.
+        Minimum,
+        Atan2,
+        /// `log(exp(a) + exp(b))` without overflow.
+        LogAddExp,
+        Equal,
+        NotEqual,
+        Less,
+        LessEqual,
+        And,
+        Or,
+        Xor,
+        /// A count that is negative, or the width or more, shifts every bit out.
+        ShiftLeft,
+        /// Keeps the sign. A count that is negative, or the width or more, shifts every bit out.
+        ShiftRight,
+        /// Joins a real and an imaginary `float32`.
+        Complex,
+    }
 }
 
 impl BinaryOp {

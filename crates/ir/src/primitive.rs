@@ -5,7 +5,7 @@ use smallvec::smallvec;
 
 use crate::{
     AxisSet, BinaryOp, Dtype, ReduceOp, Result, Routine, Scalar, Shape, Slice, Spec, Specs, Tuple, UnaryOp,
-    View, bail, broadcast_shapes, ensure, error,
+    View, bail, broadcast_shapes, ensure, error, variant_name,
 };
 
 /// What a [`Primitive::Reduce`] computes.
@@ -81,26 +81,18 @@ pub enum Primitive {
 impl Primitive {
     /// A lower-case name for messages and plans.
     pub fn name(&self) -> String {
-        let debug = match self {
-            Self::Collective(collective) => return collective.op.name().to_owned(),
-            Self::Unary(op) => format!("{op:?}"),
-            Self::Binary(op) => format!("{op:?}"),
-            Self::Reduce { reduction: Reduction::Fold(op), .. } => format!("{op:?}"),
-            Self::Reduce { reduction, .. } => format!("{reduction:?}"),
-            Self::View(view) => format!("{view:?}"),
-            Self::Routine(Routine::Linalg(linalg)) => format!("{linalg:?}"),
-            Self::Routine(Routine::Custom(kernel)) => return kernel.entry.clone(),
-            Self::Routine(routine) => format!("{routine:?}"),
-            _ => format!("{self:?}"),
-        };
-        let mut name = String::new();
-        for letter in debug.chars().take_while(char::is_ascii_alphanumeric) {
-            if letter.is_ascii_uppercase() && !name.is_empty() {
-                name.push('_');
-            }
-            name.push(letter.to_ascii_lowercase());
+        match self {
+            Self::Collective(collective) => collective.op.name().to_owned(),
+            Self::Unary(op) => variant_name(op),
+            Self::Binary(op) => variant_name(op),
+            Self::Reduce { reduction: Reduction::Fold(op), .. } => variant_name(op),
+            Self::Reduce { reduction, .. } => variant_name(reduction),
+            Self::View(view) => variant_name(view),
+            Self::Routine(Routine::Linalg(linalg)) => variant_name(linalg),
+            Self::Routine(Routine::Custom(kernel)) => kernel.entry.clone(),
+            Self::Routine(routine) => variant_name(routine),
+            _ => variant_name(self),
         }
-        name
     }
 
     /// The shapes and dtypes of the results.

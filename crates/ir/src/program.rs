@@ -118,7 +118,7 @@ impl Program {
 /// A [`Program`] with its index space and arguments.
 ///
 /// Every operand of the launch has the layout of [`Fused::shape`], with stride zero where it is
-/// broadcast; see [`Space`](crate::Space). Outputs may be strided, and overlap no input.
+/// broadcast. Outputs may be strided, and overlap no input.
 #[derive(Clone, Debug)]
 pub struct Fused {
     /// The code.

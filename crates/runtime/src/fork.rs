@@ -36,7 +36,7 @@ pub fn ensure_not_forked() -> Result<()> {
 /// Called before anything is started that a child could not use.
 pub(crate) fn watch() {
     extern "C" fn before() {
-        HELD.set(Some(Box::new(crate::pool::lock())));
+        HELD.set(Some(Box::new(crate::memory::pool::lock())));
     }
     extern "C" fn in_parent() {
         HELD.take();

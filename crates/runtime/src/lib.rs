@@ -6,34 +6,26 @@
 //!
 //! This crate is an implementation detail of `unipool` and makes no promise of stability.
 
-mod access;
 mod backend;
-mod batch;
-mod block;
-mod buffer;
 mod counters;
-mod exchange;
 mod fork;
 mod gpu;
-mod host;
-mod job;
-pub mod pool;
+mod memory;
 pub mod profile;
-mod residency;
 mod stream;
-mod timeline;
 
-pub use access::{Export, ForeignMemory, HostBytes};
 pub use backend::{
     Backend, Fence, Foreign, GpuInfo, HostKernels, Launch, Limits, Memory, Operand, Queue, Scratch, Verdict,
     Visibility,
 };
-pub use batch::Batch;
-pub use buffer::{Buffer, Residence, Tensor};
 pub use counters::{CopyCause, Stats, count_compilation, count_copy, reset_stats, stats};
-pub use exchange::{Exchange, Transit, give_way};
 pub use fork::{ensure_not_forked, is_forked};
 pub use gpu::{default_storage_mode, gpu, install_gpu, set_default_storage_mode};
-pub use host::{host_memory_size, map_file};
+pub use memory::access::{Export, ForeignMemory, HostBytes};
+pub use memory::buffer::{Buffer, Residence, Tensor};
+pub use memory::host::{host_memory_size, map_file};
+pub use memory::pool;
 pub use stream::Stream;
-pub use timeline::{Event, call_wait_hook, set_wait_hook};
+pub use stream::batch::Batch;
+pub use stream::exchange::{Exchange, Transit, give_way};
+pub use stream::timeline::{Event, call_wait_hook, set_wait_hook};

@@ -24,6 +24,9 @@ use crate::ops::{
 };
 use crate::{Arg, Array, Number, Operand};
 
+/// Up to this many integers, one random word makes none likelier than another by more than a 4000th.
+const ONE_WORD_RANGE: i128 = 1 << 20;
+
 thread_local! {
     static STATE: RefCell<Option<Array>> = const { RefCell::new(None) };
 }
@@ -206,21 +209,26 @@ pub fn randint(
     let exact = if dtype == Dtype::U64 { dtype } else { Dtype::I64 };
     let (least, greatest) = dtype.integer_range().unwrap_or_default();
     // The last value rather than the bound, which may itself be one too large for the dtype.
-    let (last, is_narrow) = match (low.arg(), high.arg()) {
+    let (last, most) = match (low.arg(), high.arg()) {
         (low, Arg::Number(Number::Int(high))) => {
             let start = if let Arg::Number(Number::Int(low)) = low { low } else { least };
-            (
-                astype(Number::Int(high.saturating_sub(1).clamp(least, greatest)), exact)?,
-                high.saturating_sub(start) < 1 << 32,
-            )
+            let last = Number::Int(high.saturating_sub(1).clamp(least, greatest));
+            (astype(last, exact)?, high.saturating_sub(start))
         }
-        (_, high) => (subtract(maximum(astype(high, exact)?, Number::Int(least + 1))?, 1)?, false),
+        (_, high) => (subtract(maximum(astype(high, exact)?, Number::Int(least + 1))?, 1)?, greatest - least),
     };
     let low = parameter("randint", low.arg(), shape, exact)?;
     let last = maximum(parameter("randint", last.arg(), shape, exact)?, &low)?;
     let count = add(astype(subtract(last, &low)?, Dtype::U64)?, 1)?;
-    let offset = if is_narrow || dtype.size() <= 4 {
-        ops::right_shift(multiply(bits(shape, key)?, count)?, 32)?
+    let offset = if most < 1 << 32 || dtype.size() <= 4 {
+        let key = key.cloned().map_or_else(next_key, Ok)?;
+        let mut product = multiply(bits(shape, Some(&key))?, &count)?;
+        // One word would favour some values of a long range, so a second carries on its fraction.
+        if most > ONE_WORD_RANGE {
+            let finer = bits(shape, Some(&bits(&[2], Some(&key))?))?;
+            product = add(product, ops::right_shift(multiply(finer, count)?, 32)?)?;
+        }
+        ops::right_shift(product, 32)?
     } else {
         // A count of zero has wrapped around: every value will do.
         let draws = wide_bits(shape, key)?;

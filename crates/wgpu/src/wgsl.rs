@@ -4,8 +4,8 @@ use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::fmt::Write;
 
-use unipool_codegen::{Argument, Dialect, Variant, WORKGROUP, emit, function_name};
-use unipool_ir::{BinaryOp, Dtype, Scalar, UnaryOp};
+use unipool_codegen::{Argument, Dialect, Variant, WORKGROUP, emit};
+use unipool_ir::{BinaryOp, Dtype, Scalar, UnaryOp, variant_name};
 
 use crate::library::{self, suffix, type_name};
 use crate::operand::{Binding, decoded};
@@ -130,14 +130,14 @@ impl Dialect for Wgsl<'_> {
     }
 
     fn unary(&self, op: UnaryOp, dtype: Dtype, a: &str) -> String {
-        call("fit", op.dtype(dtype).unwrap_or(dtype), &call(&function_name(op), dtype.widened(), a))
+        call("fit", op.dtype(dtype).unwrap_or(dtype), &call(&variant_name(op), dtype.widened(), a))
     }
 
     fn binary(&self, op: BinaryOp, dtype: Dtype, a: &str, b: &str) -> String {
         call(
             "fit",
             op.dtype(dtype).unwrap_or(dtype),
-            &call(&function_name(op), dtype.widened(), &format!("{a}, {b}")),
+            &call(&variant_name(op), dtype.widened(), &format!("{a}, {b}")),
         )
     }
 
@@ -179,7 +179,7 @@ impl Dialect for Wgsl<'_> {
 
     fn fold_lanes(&self, op: BinaryOp, dtype: Dtype, value: &str) -> Option<String> {
         (self.profile.subgroups && is_exchanged(dtype)).then(|| {
-            let name = format!("fold_{}_of_{}s", function_name(op), suffix(dtype));
+            let name = format!("fold_{}_of_{}s", variant_name(op), suffix(dtype));
             self.define_fold(&name, type_name(dtype), &self.binary(op, dtype, "a", "b"));
             format!("{name}({value}, thread, p.lanes)")
         })

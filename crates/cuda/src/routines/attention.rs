@@ -6,11 +6,12 @@ use unipool_codegen::temporary;
 use unipool_ir::{Attention, Dtype, Layout, Result};
 use unipool_runtime::Operand;
 
+use crate::arguments::Arguments;
 use crate::device::Device;
 use crate::driver::Address;
+use crate::launcher::Launcher;
 use crate::library::functions;
 use crate::memory::address;
-use crate::queue::{Arguments, Launcher};
 use crate::source::{File, Module, element_type};
 
 functions! {

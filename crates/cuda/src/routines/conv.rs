@@ -6,8 +6,9 @@ use unipool_runtime::Operand;
 
 use super::cudnn;
 use super::matmul::TILE;
+use crate::arguments::Arguments;
+use crate::launcher::Launcher;
 use crate::memory::address;
-use crate::queue::{Arguments, Launcher};
 use crate::source::{File, Module};
 
 pub(super) fn convolve(on: Launcher, conv: &Conv, a: &Operand, b: &Operand, result: &Operand) -> Result<()> {

@@ -12,9 +12,9 @@ use unipool_runtime::Operand;
 
 use super::{Owned, accepted};
 use crate::driver::{Address, Handle, for_this_driver};
+use crate::launcher::Launcher;
 use crate::library::functions;
 use crate::memory::{Allocation, address};
-use crate::queue::Launcher;
 
 functions! {
     struct Lt in for_this_driver(&["libcublasLt.so.13", "libcublasLt.so.12"]), after [];

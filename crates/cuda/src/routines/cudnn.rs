@@ -10,9 +10,9 @@ use unipool_runtime::Operand;
 
 use super::{Owned, accepted};
 use crate::driver::Handle;
+use crate::launcher::Launcher;
 use crate::library::functions;
 use crate::memory::{Allocation, address};
-use crate::queue::Launcher;
 
 functions! {
     struct Cudnn in ["libcudnn.so.9"], after ["libcublasLt.so", "libnvrtc.so"];

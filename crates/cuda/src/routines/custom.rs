@@ -3,8 +3,8 @@
 use unipool_ir::{CustomKernel, Fused, Parameter, Result, ensure};
 use unipool_runtime::Operand;
 
+use crate::launcher::Launcher;
 use crate::memory::address;
-use crate::queue::Launcher;
 
 pub(super) fn run(
     on: Launcher,

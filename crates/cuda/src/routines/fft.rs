@@ -7,10 +7,11 @@ use unipool_codegen::{KernelCache, temporary};
 use unipool_ir::{Dtype, Fft, Layout, Result, Shape, error};
 use unipool_runtime::Operand;
 
+use crate::arguments::Arguments;
 use crate::driver::{Address, Handle, for_this_driver};
+use crate::launcher::Launcher;
 use crate::library::functions;
 use crate::memory::{Allocation, address};
-use crate::queue::{Arguments, Launcher};
 use crate::source::{File, Module};
 
 functions! {

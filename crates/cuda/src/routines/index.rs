@@ -5,8 +5,9 @@ use unipool_codegen::temporary;
 use unipool_ir::{AxisSet, Dtype, ReduceOp, Result, Strides, Walk};
 use unipool_runtime::Operand;
 
+use crate::arguments::{Arguments, rank};
+use crate::launcher::Launcher;
 use crate::memory::address;
-use crate::queue::{Arguments, Launcher, rank};
 use crate::report::Report;
 use crate::source::{File, Module, element_type};
 

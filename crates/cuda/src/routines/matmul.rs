@@ -8,8 +8,9 @@ use unipool_runtime::Operand;
 
 use super::thin::{self, Weights};
 use super::{cublas, index};
+use crate::arguments::{Arguments, rank};
+use crate::launcher::Launcher;
 use crate::memory::address;
-use crate::queue::{Arguments, Launcher, rank};
 use crate::report::Report;
 use crate::source::{File, Module, element_type};
 

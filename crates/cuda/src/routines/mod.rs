@@ -10,7 +10,8 @@ mod index;
 mod matmul;
 mod order;
 mod quantized;
-mod sequence;
+mod random;
+mod scan;
 pub(crate) mod thin;
 
 use unipool_ir::{Dtype, Layout, Result, Routine, error};
@@ -18,7 +19,7 @@ use unipool_runtime::{Operand, Verdict};
 
 use crate::device::Device;
 use crate::driver::Handle;
-use crate::queue::Launcher;
+use crate::launcher::Launcher;
 use crate::report::Report;
 
 /// A queue's handles and plans in NVIDIA's libraries, each made when first needed.
@@ -111,9 +112,9 @@ pub(crate) fn launch(
         (Routine::Attention(settings), _) => attention::attend(on, settings, inputs, output),
         (&Routine::QuantizedMatmul(format), _) => quantized::multiply(on, format, inputs, output),
         (Routine::Fft(fft), [input]) => fft::transform(on, fft, input, output),
-        (&Routine::RandomBits(words), [keys]) => sequence::random_bits(on, words, keys, output),
+        (&Routine::RandomBits(words), [keys]) => random::bits(on, words, keys, output),
         (&Routine::Scan { op, axis, reverse, inclusive }, [input]) => {
-            sequence::scan(on, sequence::Scan { op, reverse, inclusive }, axis, input, output)
+            scan::scan(on, scan::Scan { op, reverse, inclusive }, axis, input, output)
         }
         (&(Routine::Sort { indices } | Routine::Partition { indices, .. }), [input]) => {
             order::sort(on, indices, input, output)

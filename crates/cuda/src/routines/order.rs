@@ -4,7 +4,8 @@ use unipool_codegen::temporary;
 use unipool_ir::{Dtype, Result};
 use unipool_runtime::Operand;
 
-use crate::queue::{Arguments, Launcher};
+use crate::arguments::Arguments;
+use crate::launcher::Launcher;
 use crate::source::{File, Module};
 
 fn last(operand: &Operand) -> usize {

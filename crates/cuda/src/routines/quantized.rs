@@ -5,9 +5,10 @@ use unipool_runtime::Operand;
 
 use super::matmul;
 use super::thin::{self, Weights, with_format};
+use crate::arguments::Arguments;
 use crate::device::Device;
+use crate::launcher::Launcher;
 use crate::memory::address;
-use crate::queue::{Arguments, Launcher};
 use crate::report::Report;
 use crate::source::{File, Module};
 

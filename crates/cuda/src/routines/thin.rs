@@ -4,9 +4,10 @@ use unipool_codegen::temporary;
 use unipool_ir::{Dtype, Format, Layout, Mode, Result};
 use unipool_runtime::Operand;
 
+use crate::arguments::Arguments;
 use crate::device::Device;
+use crate::launcher::Launcher;
 use crate::memory::address;
-use crate::queue::{Arguments, Launcher};
 use crate::report::Report;
 use crate::source::{File, Module, element_type};
 

@@ -3,12 +3,14 @@
 use std::fmt;
 
 use parking_lot::Mutex;
-use unipool_ir::{Result, Scalar};
+use unipool_ir::{Result, Scalar, ensure};
 
 use crate::{Array, HostView, Number};
 
 /// An axis longer than twice this shows only this many elements at each end.
 const EDGE: usize = 3;
+/// Only an array of nine axes or more can show so many.
+const MOST_SHOWN: usize = 1 << 22;
 const OPENING: &str = "array(";
 
 static PRECISION: Mutex<Option<usize>> = Mutex::new(None);
@@ -26,6 +28,11 @@ pub fn set_print_precision(decimals: Option<usize>) {
 impl Array {
     /// Evaluates it, and gives the text that `Display` would, or the error that it failed with.
     pub fn try_to_string(&self) -> Result<String> {
+        let shown = self.shape().iter().map(|length| length.clamp(&1, &(2 * EDGE))).product::<usize>();
+        ensure!(
+            shown <= MOST_SHOWN,
+            "[print] {self:?} would show {shown} elements, and the limit is {MOST_SHOWN}."
+        );
         let (view, mut text) = (self.read()?, OPENING.to_owned());
         write_block(&mut text, &view, self.shape(), 0, 0);
         Ok(format!("{text}, dtype={})", self.dtype()))

@@ -155,7 +155,7 @@ pub fn rope(x: &Array, settings: Rope, offset: impl Operand) -> Result<Array> {
         let (pairs, given) = (dims / 2, Tuple(periods.shape()));
         ensure!(periods.shape() == [pairs], "[rope] The frequencies must have shape ({pairs}), not {given}.");
     }
-    let steps = || iota(length, 2, index_dtype(length));
+    let steps = |reach: usize| iota(length, 2, index_dtype(reach.saturating_add(length)));
     let [cosines, sines] = match offset.arg() {
         Arg::Number(Number::Int(offset)) if length == 1 => {
             let position = (offset as f64 * settings.scale) as f32;
@@ -164,8 +164,10 @@ pub fn rope(x: &Array, settings: Rope, offset: impl Operand) -> Result<Array> {
                 None => settings.shared_table(offset, length, || Array::constant(position))?,
             }
         }
-        Arg::Number(Number::Int(offset)) => settings
-            .shared_table(offset, length, || multiply(add(steps()?, Number::Int(offset))?, settings.scale))?,
+        Arg::Number(Number::Int(offset)) => settings.shared_table(offset, length, || {
+            let steps = steps(offset.unsigned_abs().try_into().unwrap_or(usize::MAX))?;
+            multiply(add(steps, Number::Int(offset))?, settings.scale)
+        })?,
         Arg::Number(_) => unreachable!("the offset is an integer"),
         Arg::Array(offsets) => {
             let fits = offsets.ndim() <= 1 && [1, x.shape()[0]].contains(&offsets.size());
@@ -176,7 +178,7 @@ pub fn rope(x: &Array, settings: Rope, offset: impl Operand) -> Result<Array> {
                 x.shape()[0]
             );
             let each = reshape_to(offsets, &[vec![offsets.size()], vec![1; rank]].concat())?;
-            let positions = multiply(add(astype(steps()?, Dtype::F32)?, each)?, settings.scale)?;
+            let positions = multiply(add(astype(steps(0)?, Dtype::F32)?, each)?, settings.scale)?;
             match settings.shortcut(x, None, Some(&positions))? {
                 Some(turned) => return Ok(turned),
                 None => settings.table(positions)?,

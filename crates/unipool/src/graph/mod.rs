@@ -14,9 +14,12 @@ pub(crate) use template::Template;
 pub(crate) use trace::{Trace, TraceScope};
 
 /// Proof that no other thread is walking or scheduling a graph. Building nodes needs no lock.
-pub(crate) struct GraphLock(#[expect(dead_code, reason = "held for its drop")] MutexGuard<'static, ()>);
+pub(crate) struct GraphLock(
+    #[expect(dead_code, reason = "held for its drop")] Option<MutexGuard<'static, ()>>,
+);
 
 pub(crate) fn lock() -> GraphLock {
     static GRAPH: Mutex<()> = Mutex::new(());
-    GraphLock(GRAPH.lock())
+    // A fork schedules nothing, and the thread that held the lock did not come along.
+    GraphLock((!unipool_runtime::is_forked()).then(|| GRAPH.lock()))
 }

@@ -203,6 +203,13 @@ impl Array {
         })
     }
 
+    /// What it is computed from, unless it has let go of that.
+    pub(crate) fn first_input(&self) -> Option<Self> {
+        // A plan gives away the memory behind nodes that nobody holds, so none may gain a holder meanwhile.
+        let _lock = super::lock();
+        self.0.state.lock().inputs.first().cloned()
+    }
+
     /// Its value, if it has been scheduled.
     pub(crate) fn tensor(&self) -> Option<Tensor> {
         self.0.state.lock().tensor.clone()

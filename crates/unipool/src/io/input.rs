@@ -22,6 +22,7 @@ const SMALL: u64 = 1 << 20;
 /// An open file survives being replaced or deleted, but descriptors run out: beyond this many, files are
 /// opened again for each read.
 const MAX_OPEN: usize = 128;
+pub(crate) const MAX_HEADER: u64 = 1 << 30;
 const CHUNK: usize = 4 << 20;
 /// Writes closer together than this can get the same modification time.
 const CLOCK_TICK: Duration = Duration::from_millis(20);
@@ -126,9 +127,19 @@ impl Reader {
         }
     }
 
-    /// The next `length` bytes.
+    /// Checks that a header goes on for `length` bytes from `offset`. In a large file that is damaged, a length
+    /// can lie within the file and still be more than there is memory for.
+    pub(crate) fn require_header(&self, offset: u64, length: u64) -> Result<()> {
+        self.require(offset, length)?;
+        match offset + length {
+            ..=MAX_HEADER => Ok(()),
+            end => Err(self.error(format!("its header claims {end} bytes, and the limit is {MAX_HEADER}."))),
+        }
+    }
+
+    /// The next `length` bytes of the header.
     pub(crate) fn take_bytes(&mut self, length: u64) -> Result<Vec<u8>> {
-        self.require(self.position, length)?;
+        self.require_header(self.position, length)?;
         let mut bytes = vec![0; length as usize];
         self.read_at(self.position, &mut bytes)?;
         self.position += length;

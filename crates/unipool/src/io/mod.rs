@@ -22,7 +22,7 @@ mod safetensors;
 
 pub use gguf::{GgufValue, load_gguf, save_gguf};
 pub use input::Input;
-pub(crate) use input::Reader;
+pub(crate) use input::{MAX_HEADER, Reader};
 pub use npy::{load_npy, save_npy};
 pub use npz::{load_npz, save_npz};
 pub use output::Output;

@@ -5,8 +5,9 @@ use unipool_ir::{AxisSet, Dtype, Result, Tuple, bail, ensure};
 use super::svdvals;
 use crate::Array;
 use crate::ops::{
-    Axes, abs, add, astype, concatenate, expand_set, imag, max, min, multiply, narrow, not_equal, permute,
-    power, real, resolve_axis, resolve_set, signed, sqrt, square, squeeze_set, subtract, sum, zeros_like,
+    Axes, abs, add, as_divisor, astype, concatenate, divide, expand_set, flat_at_zero, imag, max, min,
+    multiply, narrow, not_equal, ones, permute, power, real, resolve_axis, resolve_set, signed, sqrt, square,
+    squeeze_set, subtract, sum, zeros_like,
 };
 
 /// A kind of norm.
@@ -44,7 +45,19 @@ pub fn norm(a: &Array, kind: Option<Norm>, axes: impl Axes, keepdims: bool) -> R
             0.0 => sum(&not_equal(a, 0)?, axis, true)?,
             1.0 => sum(&abs(&wide)?, axis, true)?,
             _ if order.is_infinite() => extreme(&abs(&wide)?, order, axis)?,
-            _ => power(sum(&power(abs(&wide)?, order)?, axis, true)?, order.recip())?,
+            _ => {
+                let sizes = abs(&wide)?;
+                let unit = if sizes.size() > 0 {
+                    as_divisor(&extreme(&sizes, order, axis)?)?
+                } else {
+                    ones(&[], sizes.dtype())?
+                };
+                let raised = |x: &Array, exponent: f64| {
+                    if exponent > 0.0 { flat_at_zero(x, |x| power(x, exponent)) } else { power(x, exponent) }
+                };
+                let total = sum(&raised(&divide(sizes, &unit)?, order)?, axis, true)?;
+                multiply(raised(&total, order.recip())?, unit)?
+            }
         },
         (Some(Norm::Nuclear), &[rows, columns]) => {
             restored(sum(&singular_values(rows, columns)?, -1, true)?)?
@@ -63,7 +76,7 @@ pub fn norm(a: &Array, kind: Option<Norm>, axes: impl Axes, keepdims: bool) -> R
 fn euclidean(a: &Array, axes: &[isize]) -> Result<Array> {
     let squares =
         if a.dtype() == Dtype::C64 { add(square(real(a)?)?, square(imag(a)?)?)? } else { square(a)? };
-    sqrt(sum(&squares, axes, true)?)
+    flat_at_zero(&sum(&squares, axes, true)?, |total| sqrt(total))
 }
 
 /// The cross products of the vectors along `axis`, which has length 3, or 2 for a third part of zero.

@@ -2,7 +2,7 @@
 
 use unipool_ir::{BinaryOp, Dtype, Primitive, Result, UnaryOp, ensure};
 
-use super::{complex, floor, logical_not, round};
+use super::{complex, equal, floor, greater_equal, logical_and, logical_not, round};
 use crate::{Arg, Array, Operand};
 
 pub(crate) fn unary(op: UnaryOp, a: Arg, dtype: Dtype) -> Result<Array> {
@@ -56,7 +56,17 @@ pub fn divide(a: impl Operand, b: impl Operand) -> Result<Array> {
 /// `a / b` rounded down. An integer divided by zero gives zero.
 pub fn floor_divide(a: impl Operand, b: impl Operand) -> Result<Array> {
     let (a, b) = (a.arg(), b.arg());
-    if a.promote(b).is_inexact() { floor(divide(a, b)?) } else { numeric(BinaryOp::FloorDivide, a, b) }
+    let dtype = a.promote(b);
+    if !dtype.is_inexact() {
+        return numeric(BinaryOp::FloorDivide, a, b);
+    }
+    ensure!(dtype != Dtype::C64, "[floor_divide] Complex numbers are not supported.");
+    let (a, b) = (astype(a.cast(dtype)?, dtype.widened())?, astype(b.cast(dtype)?, dtype.widened())?);
+    let quotient = divide(&a, &b)?;
+    let whole = floor(&quotient)?;
+    // A quotient that was rounded up to a whole number leaves nearly all of `b` as the remainder.
+    let is_large = greater_equal(abs(multiply(remainder(a, &b)?, 2)?)?, abs(b)?)?;
+    astype(subtract(&whole, logical_and(equal(&whole, quotient)?, is_large)?)?, dtype)
 }
 
 /// The remainder of [`floor_divide`], with the sign of `b`.
@@ -162,8 +172,7 @@ pub fn round_to(a: &Array, decimals: i32) -> Result<Array> {
     };
     let (step, half) = (crate::Number::Int(step), crate::Number::Int(step / 2));
     let (quotient, rest) = divmod(a, step)?;
-    let up =
-        super::select(super::equal(&rest, half)?, bitwise_and(&quotient, 1)?, super::greater(&rest, half)?)?;
+    let up = super::select(equal(&rest, half)?, bitwise_and(&quotient, 1)?, super::greater(&rest, half)?)?;
     multiply(add(quotient, up)?, step)
 }
 

@@ -6,16 +6,19 @@ use super::{abs, add, all, astype, binary, imag, multiply, real, subtract, unary
 use crate::{Arg, Array, Number, Operand};
 
 fn compare(op: BinaryOp, a: Arg, b: Arg) -> Result<Array> {
-    let mut dtype = a.promote(b);
-    // A number beyond the array's dtype still compares as itself.
-    for arg in [a, b] {
-        if let Arg::Number(number @ Number::Int(_)) = arg
-            && number.to_scalar(dtype).is_err()
-        {
-            dtype = dtype.promote(number.dtype(None));
+    let dtype = a.promote(b);
+    // An integer that the array's dtype cannot hold is beyond all its elements, as an infinity is.
+    let infinity = |arg: Arg| match arg {
+        Arg::Number(number @ Number::Int(value)) if number.to_scalar(dtype).is_err() => {
+            Some(Arg::Number(Number::Float(f64::INFINITY.copysign(value as f64))))
         }
+        _ => None,
+    };
+    match (infinity(a), infinity(b)) {
+        (None, None) => binary(op, a, b, dtype),
+        (Some(_), Some(_)) => binary(op, a, b, Dtype::F64),
+        (left, right) => binary(op, left.unwrap_or(a), right.unwrap_or(b), Dtype::F32),
     }
-    binary(op, a, b, dtype)
 }
 
 macro_rules! predicates {

@@ -42,18 +42,15 @@ fn map_parts(z: &Array, function: impl Fn(Array) -> Result<Array>) -> Result<Arr
 }
 
 /// The larger magnitude of the parts, by which they can be divided so that their squares do not overflow.
-fn scale(x: &Array, y: &Array) -> Result<Array> {
-    let larger = ops::stop_gradient(&ops::maximum(ops::abs(x)?, ops::abs(y)?)?)?;
-    select(ops::logical_and(ops::isfinite(&larger)?, ops::greater(&larger, 0)?)?, &larger, 1)
+pub(crate) fn scale(x: &Array, y: &Array) -> Result<Array> {
+    ops::as_divisor(&ops::maximum(ops::abs(x)?, ops::abs(y)?)?)
 }
 
 pub(super) fn abs(z: &Array) -> Result<Array> {
     let (x, y) = parts(z)?;
     let scale = scale(&x, &y)?;
     let squares = add(square(ops::divide(&x, &scale)?)?, square(ops::divide(&y, &scale)?)?)?;
-    // The root is kept away from zero, where its slope would turn the gradient into NaN.
-    let is_zero = equal(&squares, 0)?;
-    select(&is_zero, 0, multiply(scale, ops::sqrt(select(&is_zero, 1, squares)?)?)?)
+    multiply(scale, ops::flat_at_zero(&squares, |squares| ops::sqrt(squares))?)
 }
 
 pub(super) fn sign(z: &Array) -> Result<Array> {

@@ -85,7 +85,7 @@ pub fn arange(
         "[arange] {start} to {stop} by {step} is no finite range."
     );
     ensure!(step != 0.0, "[arange] The step cannot be zero.");
-    let goes_on = (stop - start) * step > 0.0;
+    let goes_on = (stop - start) * step.signum() > 0.0;
     let length = if goes_on { ((stop - start) / step).ceil().max(1.0) } else { 0.0 };
     let length = usize::try_from(length as u128).map_err(|_| too_long())?;
     let step = if length > 1 { step } else { 0.0 };

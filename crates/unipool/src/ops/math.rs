@@ -2,7 +2,9 @@
 
 use unipool_ir::{BinaryOp, Dtype, Result, UnaryOp, ensure};
 
-use super::{binary, complex, multiply, positive, unary};
+use super::{
+    binary, complex, equal, greater, isfinite, logical_and, multiply, positive, select, stop_gradient, unary,
+};
 use crate::{Arg, Array, Operand};
 
 fn function(op: UnaryOp, a: Arg) -> Result<Array> {
@@ -80,6 +82,22 @@ functions! {
     erfinv = function(ErfInv);
     /// `1 / (1 + exp(-a))`.
     sigmoid = function(Sigmoid);
+}
+
+/// `function(a)`, which is zero at zero and has no finite slope there. It gets the slope zero, so that a length
+/// of zero does not turn gradients into NaN.
+pub(crate) fn flat_at_zero(a: &Array, function: impl FnOnce(&Array) -> Result<Array>) -> Result<Array> {
+    if !a.is_traced() {
+        return function(a);
+    }
+    let is_zero = equal(a, 0)?;
+    select(&is_zero, 0, function(&select(&is_zero, 1, a)?)?)
+}
+
+/// A magnitude that others are divided by to keep them in range: a constant, and one unless it is finite and positive.
+pub(crate) fn as_divisor(magnitude: &Array) -> Result<Array> {
+    let magnitude = stop_gradient(magnitude)?;
+    select(logical_and(isfinite(&magnitude)?, greater(&magnitude, 0)?)?, &magnitude, 1)
 }
 
 /// The angle of the point `(x, y)`, between -π and π.

@@ -5,8 +5,9 @@ use unipool_ir::{AxisSet, Dtype, Primitive, Result, Routine, Shape, Tuple, ensur
 use super::axes::resolve_set;
 use super::gather::common_indices;
 use super::{
-    add, astype, broadcast_arrays, broadcast_to, conjugate, expand_dims, expand_set, flatten, index_dtype,
-    iota, moveaxis, multiply, narrow, permute, repeat, reshape_to, resolve_axis, select, squeeze, sum, zeros,
+    add, any, astype, broadcast_arrays, broadcast_to, conjugate, expand_dims, expand_set, flatten,
+    index_dtype, iota, moveaxis, multiply, narrow, not_equal, permute, repeat, reshape_to, resolve_axis,
+    select, squeeze, sum, zeros,
 };
 use crate::{Array, tf32};
 
@@ -161,10 +162,13 @@ pub fn segmented_mm(a: &Array, b: &Array, segments: &Array) -> Result<Array> {
         segments.shape().last() == Some(&2) && segments.dtype().is_integer(),
         "[segmented_mm] The segments must be pairs of integers, not {segments:?}."
     );
-    // Saturated, so that a bound too large for 32 bits stays out of range.
-    let bounds =
-        if segments.dtype().size() > 4 { super::minimum(segments, u32::MAX)? } else { segments.clone() };
-    product(Routine::SegmentedMatmul { tf32: tf32() }, a, b, &[astype(bounds, Dtype::U32)?])
+    let mut bounds = astype(segments, Dtype::U32)?;
+    if segments.dtype() != Dtype::U32 {
+        // A pair that does not fit gets an end that is out of range, rather than wrap around.
+        let is_lost = not_equal(astype(&bounds, Dtype::I64)?, astype(segments, Dtype::I64)?)?;
+        bounds = select(any(&is_lost, -1, true)?, u32::MAX, bounds)?;
+    }
+    product(Routine::SegmentedMatmul { tf32: tf32() }, a, b, &[bounds])
 }
 
 /// The masks of [`block_masked_mm`], each with one element for a block of a matrix. A `bool` mask keeps

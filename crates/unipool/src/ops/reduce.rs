@@ -4,15 +4,11 @@ use unipool_ir::{AxisSet, Dtype, Primitive, ReduceOp, Reduction, Result, Tuple, 
 
 use super::axes::resolve_set;
 use super::{
-    Axes, add, astype, complex_from_parts, diagonal, divide, equal, exp, flatten, full, imag, iota, isfinite,
-    isnan, log, logical_or, multiply, real, reshape_to, resolve_axis, select, sqrt, square, squeeze_set,
-    stop_gradient, subtract,
+    Axes, add, astype, complex_from_parts, diagonal, divide, equal, exp, flat_at_zero, flatten, full, imag,
+    iota, isfinite, isnan, log, logical_or, multiply, real, reshape_to, resolve_axis, select, sqrt, square,
+    squeeze_set, stop_gradient, subtract,
 };
 use crate::Array;
-
-pub(super) fn axes_of(op: &str, a: &Array, axes: Option<&[isize]>) -> Result<AxisSet> {
-    resolve_set(op, axes, a.ndim())
-}
 
 pub(crate) fn reduce(a: &Array, reduction: Reduction, axes: AxisSet, keepdims: bool) -> Result<Array> {
     if axes.is_empty() {
@@ -54,12 +50,12 @@ fn accumulate(a: &Array, op: ReduceOp, axes: AxisSet, keepdims: bool) -> Result<
 
 /// The sum over `axes`.
 pub fn sum(a: &Array, axes: impl Axes, keepdims: bool) -> Result<Array> {
-    accumulate(a, ReduceOp::Sum, axes_of("sum", a, axes.listed())?, keepdims)
+    accumulate(a, ReduceOp::Sum, resolve_set("sum", axes.listed(), a.ndim())?, keepdims)
 }
 
 /// The product over `axes`.
 pub fn prod(a: &Array, axes: impl Axes, keepdims: bool) -> Result<Array> {
-    accumulate(a, ReduceOp::Prod, axes_of("prod", a, axes.listed())?, keepdims)
+    accumulate(a, ReduceOp::Prod, resolve_set("prod", axes.listed(), a.ndim())?, keepdims)
 }
 
 fn extreme(name: &str, op: ReduceOp, a: &Array, axes: AxisSet, keepdims: bool) -> Result<Array> {
@@ -69,12 +65,12 @@ fn extreme(name: &str, op: ReduceOp, a: &Array, axes: AxisSet, keepdims: bool) -
 
 /// The greatest element over `axes`, or NaN if there is one.
 pub fn max(a: &Array, axes: impl Axes, keepdims: bool) -> Result<Array> {
-    extreme("max", ReduceOp::Max, a, axes_of("max", a, axes.listed())?, keepdims)
+    extreme("max", ReduceOp::Max, a, resolve_set("max", axes.listed(), a.ndim())?, keepdims)
 }
 
 /// The least element over `axes`, or NaN if there is one.
 pub fn min(a: &Array, axes: impl Axes, keepdims: bool) -> Result<Array> {
-    extreme("min", ReduceOp::Min, a, axes_of("min", a, axes.listed())?, keepdims)
+    extreme("min", ReduceOp::Min, a, resolve_set("min", axes.listed(), a.ndim())?, keepdims)
 }
 
 /// [`min`] and [`max`].
@@ -84,17 +80,17 @@ pub fn minmax(a: &Array, axes: impl Axes, keepdims: bool) -> Result<(Array, Arra
 
 /// Whether every element over `axes` is nonzero.
 pub fn all(a: &Array, axes: impl Axes, keepdims: bool) -> Result<Array> {
-    fold(&astype(a, Dtype::Bool)?, ReduceOp::Min, axes_of("all", a, axes.listed())?, keepdims)
+    fold(&astype(a, Dtype::Bool)?, ReduceOp::Min, resolve_set("all", axes.listed(), a.ndim())?, keepdims)
 }
 
 /// Whether any element over `axes` is nonzero.
 pub fn any(a: &Array, axes: impl Axes, keepdims: bool) -> Result<Array> {
-    fold(&astype(a, Dtype::Bool)?, ReduceOp::Max, axes_of("any", a, axes.listed())?, keepdims)
+    fold(&astype(a, Dtype::Bool)?, ReduceOp::Max, resolve_set("any", axes.listed(), a.ndim())?, keepdims)
 }
 
 /// How many elements over `axes` are nonzero.
 pub fn count_nonzero(a: &Array, axes: impl Axes, keepdims: bool) -> Result<Array> {
-    let axes = axes_of("count_nonzero", a, axes.listed())?;
+    let axes = resolve_set("count_nonzero", axes.listed(), a.ndim())?;
     fold(&astype(astype(a, Dtype::Bool)?, super::index_dtype(count(a, axes)))?, ReduceOp::Sum, axes, keepdims)
 }
 
@@ -139,12 +135,12 @@ pub fn var(a: &Array, axes: impl Axes, keepdims: bool, ddof: f64) -> Result<Arra
 /// The square root of [`var`].
 pub fn std(a: &Array, axes: impl Axes, keepdims: bool, ddof: f64) -> Result<Array> {
     let (variance, dtype) = wide_variance(a, axes.listed(), keepdims, ddof)?;
-    astype(sqrt(variance)?, dtype)
+    astype(flat_at_zero(&variance, |variance| sqrt(variance))?, dtype)
 }
 
 /// `log(sum(exp(a)))` over `axes`, without overflow.
 pub fn logsumexp(a: &Array, axes: impl Axes, keepdims: bool) -> Result<Array> {
-    let (axes, dtype) = (axes_of("logsumexp", a, axes.listed())?, a.dtype().inexact());
+    let (axes, dtype) = (resolve_set("logsumexp", axes.listed(), a.ndim())?, a.dtype().inexact());
     ensure!(count(a, axes) > 0, "[logsumexp] An axis of shape {} to sum over is empty.", Tuple(a.shape()));
     let wide = astype(a, dtype.widened())?;
     let peak = fold(&real(stop_gradient(&wide)?)?, ReduceOp::Max, axes, true)?;
@@ -155,7 +151,7 @@ pub fn logsumexp(a: &Array, axes: impl Axes, keepdims: bool) -> Result<Array> {
 
 /// `exp(a)`, scaled to sum to one over `axes`. It is always computed in at least `float32`.
 pub fn softmax(a: &Array, axes: impl Axes) -> Result<Array> {
-    let (axes, dtype) = (axes_of("softmax", a, axes.listed())?, a.dtype().inexact());
+    let (axes, dtype) = (resolve_set("softmax", axes.listed(), a.ndim())?, a.dtype().inexact());
     let wide = astype(a, dtype.widened())?;
     let weights = exp(subtract(&wide, fold(&stop_gradient(&wide)?, ReduceOp::Max, axes, true)?)?)?;
     astype(multiply(&weights, super::reciprocal(fold(&weights, ReduceOp::Sum, axes, true)?)?)?, dtype)

@@ -2,7 +2,10 @@
 
 use unipool_ir::{BinaryOp, Dtype, Primitive, Result, Routine};
 
-use super::{astype, flatten, resolve_axis};
+use super::{
+    arctan2, astype, complex_from_parts, concatenate, cos, flatten, flip, imag, logaddexp, narrow, pad, real,
+    resolve_axis, sin,
+};
 use crate::Array;
 
 /// The direction of a scan, and whether an element counts toward its own result.
@@ -56,13 +59,28 @@ pub fn cummin(a: &Array, axis: Option<isize>, order: ScanOrder) -> Result<Array>
 
 /// The running [`logsumexp`](super::logsumexp) along `axis`, or of the flattened array.
 pub fn logcumsumexp(a: &Array, axis: Option<isize>, order: ScanOrder) -> Result<Array> {
-    if a.dtype() == Dtype::C64 {
-        let a = if axis.is_some() { a.clone() } else { flatten(a, 0, -1)? };
-        let peak = super::stop_gradient(&super::max(&super::real(&a)?, axis, true)?)?;
-        return super::add(
-            super::log(cumsum(&super::exp(super::subtract(&a, &peak)?)?, axis, order)?)?,
-            peak,
-        );
+    match axis {
+        _ if a.dtype() != Dtype::C64 => {
+            scan("logcumsumexp", BinaryOp::LogAddExp, &astype(a, a.dtype().inexact())?, axis, order)
+        }
+        None => logcumsumexp(&flatten(a, 0, -1)?, Some(0), order),
+        Some(axis) if order.reverse => {
+            flip(&logcumsumexp(&flip(a, axis)?, Some(axis), ScanOrder { reverse: false, ..order })?, axis)
+        }
+        Some(axis) => complex_logcumsumexp(a, resolve_axis("logcumsumexp", axis, a.ndim())?, order.inclusive),
     }
-    scan("logcumsumexp", BinaryOp::LogAddExp, &astype(a, a.dtype().inexact())?, axis, order)
+}
+
+/// No kernel scans with a complex `logaddexp`, so each round doubles the stretch that a result covers.
+fn complex_logcumsumexp(a: &Array, axis: usize, inclusive: bool) -> Result<Array> {
+    let (length, mut sums) = (a.shape()[axis], a.clone());
+    for stretch in (0..usize::BITS).map(|round| 1 << round).take_while(|&stretch| stretch < length) {
+        let [earlier, later] = [0, stretch].map(|start| narrow(&sums, axis, start, length - stretch));
+        sums = concatenate(&[narrow(&sums, axis, 0, stretch)?, logaddexp(earlier?, later?)?], axis as isize)?;
+    }
+    let angle = imag(&sums)?;
+    let principal = complex_from_parts(real(sums)?, arctan2(sin(&angle)?, cos(angle)?)?)?;
+    let mut widths = vec![(0, 0); a.ndim()];
+    widths[axis].0 = usize::from(!inclusive);
+    narrow(&pad(&principal, &widths, f64::NEG_INFINITY)?, axis, 0, length)
 }

@@ -3,7 +3,6 @@
 use unipool_ir::{
     AxisSet, Dtype, Layout, MAX_RANK, Primitive, Result, Shape, Slice, Tuple, View, ensure, error,
 };
-use unipool_runtime::Tensor;
 
 use super::axes::resolve_set;
 use super::{Axes, resolve_axis};
@@ -27,21 +26,17 @@ pub(crate) fn permute(a: &Array, order: impl IntoIterator<Item = usize>) -> Resu
     let is_ordering =
         order.len() == a.ndim() && order.iter().copied().collect::<AxisSet>() == AxisSet::all(a.ndim());
     if is_ordering && !a.is_traced() {
-        let state = a.0.state.lock();
         // Layers transpose their weights at every call, which need not cost the planner a step.
-        if let Some(Tensor { buffer, dtype, layout }) = &state.tensor {
-            return Ok(Array::from_tensor(Tensor {
-                buffer: buffer.clone(),
-                dtype: *dtype,
-                layout: layout.pick(order),
-            }));
+        if let Some(mut tensor) = a.tensor() {
+            tensor.layout = tensor.layout.pick(order);
+            return Ok(Array::from_tensor(tensor));
         }
         // Nor need undoing a transposition, as callers of attention do.
-        if let (Some(Primitive::View(View::Transpose(first))), [source]) =
-            (a.0.primitive(), &state.inputs[..])
+        if let Some(Primitive::View(View::Transpose(first))) = a.0.primitive()
             && order.iter().map(|&axis| first[axis]).eq(0..a.ndim())
+            && let Some(source) = a.first_input()
         {
-            return Ok(source.clone());
+            return Ok(source);
         }
     }
     view_as(a, View::Transpose(order))
@@ -239,7 +234,8 @@ pub fn stop_gradient(a: &Array) -> Result<Array> {
     view_as(a, View::StopGradient)
 }
 
-/// The `inputs`, such that evaluating any of them first evaluates the `dependencies`.
+/// The `inputs`, such that evaluating any of them first evaluates the `dependencies`. It only orders the work:
+/// the failure of a dependency stays with that array.
 pub fn depends(inputs: &[Array], dependencies: &[Array]) -> Result<Vec<Array>> {
     let after = |input| {
         Array::apply(Primitive::Depends, &[input].into_iter().chain(dependencies).collect::<Vec<_>>())

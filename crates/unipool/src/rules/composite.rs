@@ -4,7 +4,7 @@ use unipool_ir::Result;
 
 use super::{Batched, Call, Derivatives, Rules};
 use crate::Array;
-use crate::ops::{depends, zeros_like};
+use crate::ops::depends;
 use crate::transforms::{jvp, map_flat, vjp};
 
 /// The routine's results, from its inputs, in other primitives.
@@ -38,9 +38,7 @@ impl Rules for Composite<'_> {
     }
 
     fn vjp(&self, call: &Call, cotangents: &[Option<Array>], wanted: &[bool]) -> Result<Derivatives> {
-        let or_zeros =
-            |(given, output): (&Option<Array>, _)| given.clone().map_or_else(|| zeros_like(output), Ok);
-        let cotangents = cotangents.iter().zip(call.outputs).map(or_zeros).collect::<Result<Vec<_>>>()?;
+        let cotangents = call.cotangents_or_zeros(cotangents)?;
         // The composite's intermediates are large, so they are not made before they can be used.
         let inputs = depends(call.inputs, &cotangents)?;
         let (function, primals) = self.restricted(&inputs, wanted);

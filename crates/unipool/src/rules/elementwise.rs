@@ -74,7 +74,7 @@ fn unary(op: UnaryOp, x: &Array, y: &Array, d: &Array, mode: Mode) -> Result<Opt
         Tan => multiply(d, add(square(y)?, 1)?),
         Asin => multiply(d, rsqrt(one_minus_square(x)?)?),
         Acos => multiply(d, negative(rsqrt(one_minus_square(x)?)?)?),
-        Atan => divide(d, add(square(x)?, 1)?),
+        Atan => divide(d, add(square(widened(x)?)?, 1)?),
         Sinh => multiply(d, ops::cosh(x)?),
         Cosh => multiply(d, ops::sinh(x)?),
         Tanh => multiply(d, subtract(1, square(y)?)?),
@@ -125,7 +125,7 @@ fn binary(
         Maximum => first_where(ops::greater(a, b)?),
         Minimum => first_where(ops::less(a, b)?),
         Atan2 => {
-            let slope = divide(other, add(square(a)?, square(b)?)?)?;
+            let slope = angle_slope(own, other)?;
             multiply(d, if first { slope } else { negative(slope)? })
         }
         LogAddExp => {
@@ -140,4 +140,18 @@ fn binary(
         },
     }
     .map(Some)
+}
+
+/// For a slope whose squares would overflow 16 bits long before the slope itself vanishes.
+fn widened(x: &Array) -> Result<Array> {
+    ops::astype(x, x.dtype().widened())
+}
+
+/// `other / (own² + other²)`, and zero at the origin.
+fn angle_slope(own: &Array, other: &Array) -> Result<Array> {
+    let (own, other) = (widened(own)?, widened(other)?);
+    let scale = ops::common_scale(&own, &other)?;
+    let (own, other) = (divide(own, &scale)?, divide(other, &scale)?);
+    let squares = add(square(own)?, square(&other)?)?;
+    divide(divide(other, select(&squares, &squares, 1)?)?, scale)
 }

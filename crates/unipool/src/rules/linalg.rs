@@ -2,12 +2,12 @@
 
 use unipool_ir::{Linalg, Result};
 
-use super::{Batched, Call, Derivatives, Rules, for_each_wanted, spectral, sum_of_terms};
+use super::{Batched, Call, Derivatives, Rules, for_each_wanted, or_zeros, spectral, sum_of_terms};
 use crate::Array;
 use crate::linalg::{Triangle, adjoint, apply, inv, record, sides, solve_triangular, times};
 use crate::ops::{
     add, argsort, expand_dims, eye, multiply, narrow, negative, pad, select, subtract, sum, take_along_axis,
-    tril, triu, zeros_like,
+    tril, triu,
 };
 
 impl Rules for Linalg {
@@ -68,8 +68,7 @@ impl Rules for Linalg {
 
     fn vjp(&self, call: &Call, cotangents: &[Option<Array>], wanted: &[bool]) -> Result<Derivatives> {
         let (a, out) = (&call.inputs[0], call.output());
-        let given =
-            |output: usize| cotangents[output].clone().map_or_else(|| zeros_like(&call.outputs[output]), Ok);
+        let given = |output: usize| or_zeros(cotangents[output].clone(), &call.outputs[output]);
         let g = &given(0)?;
         let pulled = match *self {
             Self::Inverse => negative(times(&times(&adjoint(out)?, g)?, &adjoint(out)?)?)?,

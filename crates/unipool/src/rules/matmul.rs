@@ -4,17 +4,14 @@ use unipool_ir::{AxisSet, Dtype, ReduceOp, Result, Routine};
 
 use super::{Batched, Call, Derivatives, Rules, align_all, for_each_wanted, sum_of_terms};
 use crate::Array;
+use crate::linalg::adjoint;
 use crate::ops::{
-    add, argsort, astype, broadcast_arrays, conjugate, expand_dims, flatten, greater, greater_equal, iota,
-    less, logical_and, matrix_transpose, moveaxis, multiply, narrow, product, remainder, reshape_to, scatter,
-    searchsorted, select, stack, take, zeros_like,
+    add, argsort, astype, broadcast_arrays, expand_dims, flatten, greater, greater_equal, iota, less,
+    logical_and, moveaxis, multiply, narrow, product, remainder, reshape_to, scatter, searchsorted, select,
+    stack, take, zeros_like,
 };
 
 pub(super) struct Product<'a>(pub(super) &'a Routine);
-
-fn adjoint(a: &Array) -> Result<Array> {
-    matrix_transpose(&conjugate(a)?)
-}
 
 /// All rows of a batch of matrices as one matrix.
 fn all_rows(a: &Array) -> Result<Array> {

@@ -7,13 +7,14 @@
 mod attention;
 mod collective;
 mod composite;
+mod conv;
 mod elementwise;
+mod fft;
 mod indexing;
 mod linalg;
 mod matmul;
 mod reduce;
 mod scan;
-mod signal;
 mod sort;
 mod spectral;
 mod structure;
@@ -114,8 +115,18 @@ impl Call<'_> {
 
     /// The tangent of an input, with zeros spelled out.
     pub(crate) fn tangent_or_zeros(&self, tangents: &[Option<Array>], input: usize) -> Result<Array> {
-        tangents[input].clone().map_or_else(|| zeros_like(&self.inputs[input]), Ok)
+        or_zeros(tangents[input].clone(), &self.inputs[input])
     }
+
+    /// The cotangents of all outputs, with zeros spelled out.
+    pub(crate) fn cotangents_or_zeros(&self, cotangents: &[Option<Array>]) -> Result<Vec<Array>> {
+        cotangents.iter().cloned().zip(self.outputs).map(|(given, output)| or_zeros(given, output)).collect()
+    }
+}
+
+/// The derivative that belongs to `array`, with zeros spelled out.
+pub(crate) fn or_zeros(derivative: Option<Array>, array: &Array) -> Result<Array> {
+    derivative.map_or_else(|| zeros_like(array), Ok)
 }
 
 /// The jvp of an op with one output, from what the tangent of each input adds to it.

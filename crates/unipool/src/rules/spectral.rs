@@ -6,7 +6,7 @@
 
 use unipool_ir::{Dtype, Linalg, Result};
 
-use super::{Call, Derivatives, accumulate};
+use super::{Call, Derivatives, accumulate, or_zeros};
 use crate::Array;
 use crate::linalg::{adjoint, inv, record, sides, times};
 use crate::ops::{
@@ -134,7 +134,7 @@ pub(super) fn vjp(op: Linalg, call: &Call, cotangents: &[Option<Array>]) -> Resu
     let parts = decomposition(op, call)?;
     let (values, vectors, given) =
         (&parts[0], &parts[1], |output| cotangents.get(output).and_then(Option::as_ref));
-    let mut inner = diagonal_matrix(&given(0).cloned().map_or_else(|| zeros_like(values), Ok)?)?;
+    let mut inner = diagonal_matrix(&or_zeros(given(0).cloned(), values)?)?;
     if let [_, u, vh] = &parts[..] {
         return svd_vjp(
             values,

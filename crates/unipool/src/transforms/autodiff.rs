@@ -1,13 +1,14 @@
 //! Forward and reverse differentiation. The function runs once, on real values, so it may evaluate
 //! them and branch on what it finds.
 
-use unipool_ir::{AxisSet, Dtype, Primitive, ReduceOp, Result, Tuple, View, ensure};
+use unipool_ir::{Dtype, Primitive, Result, Tuple, View, ensure};
 
 use super::Tree;
+use super::cotangents::{Cotangents, slice_of};
 use super::tree::{FlatFunction, flatten_function, rebuild};
-use crate::graph::{InOrder, Op, Tape, Trace, TraceScope};
-use crate::ops::{astype, broadcast_to, fold, ones_like, zeros_like};
-use crate::rules::{Call, Derivatives, accumulate, with_rules};
+use crate::graph::{InOrder, Op, Tape, TraceScope};
+use crate::ops::{astype, broadcast_to, ones_like};
+use crate::rules::{Call, Derivatives, or_zeros, with_rules};
 use crate::{Array, Stream};
 
 /// The result of `function` at `primals`, and the product of `cotangents` with its Jacobian.
@@ -98,23 +99,6 @@ pub(super) fn like(op: &str, derivative: &Array, of: &Array) -> Result<Array> {
     astype(derivative, of.dtype())
 }
 
-/// Undoes the broadcasting of `input`.
-fn fit_cotangent(cotangent: &Array, input: &Array) -> Result<Array> {
-    Trace::note_fixed_shape();
-    let leading = cotangent.ndim().saturating_sub(input.ndim());
-    let lengths = cotangent.shape().iter().enumerate().rev().zip(input.shape().iter().rev());
-    let stretched: AxisSet =
-        lengths.filter(|((_, long), own)| **own == 1 && **long != 1).map(|((axis, _), _)| axis).collect();
-    let summed = match stretched.is_empty() {
-        true => fold(cotangent, ReduceOp::Sum, AxisSet::all(leading), false)?,
-        false => {
-            let all = (0..leading).chain(stretched.iter()).collect();
-            crate::ops::squeeze_set(&fold(cotangent, ReduceOp::Sum, all, true)?, AxisSet::all(leading))?
-        }
-    };
-    broadcast_to(&astype(summed, input.dtype())?, input.shape())
-}
-
 /// A function's run on marked arguments.
 struct Recording {
     tape: Tape,
@@ -152,11 +136,8 @@ impl Recording {
     }
 }
 
-fn or_zeros<'a>(
-    derivatives: impl Iterator<Item = Option<Array>>,
-    of: impl IntoIterator<Item = &'a Array>,
-) -> Result<Vec<Array>> {
-    derivatives.zip(of).map(|(derivative, array)| derivative.map_or_else(|| zeros_like(array), Ok)).collect()
+fn all_or_zeros(derivatives: impl Iterator<Item = Option<Array>>, of: &[Array]) -> Result<Vec<Array>> {
+    derivatives.zip(of).map(|(derivative, array)| or_zeros(derivative, array)).collect()
 }
 
 /// The outputs, and the cotangents of the primals for those that `seed` gives the outputs.
@@ -167,43 +148,36 @@ pub(super) fn reverse(
 ) -> Result<(Vec<Array>, Vec<Array>)> {
     let recording = Recording::new(function, primals)?;
     let tape = &recording.tape;
-    let mut active = vec![false; tape.steps.len()];
-    recording.arguments.iter().flatten().for_each(|&step| active[step] = true);
-    for (index, step) in tape.steps.iter().enumerate().filter(|(_, step)| !step.is_leaf) {
-        let is_constant = step.node().primitive() == Some(&Primitive::View(View::StopGradient))
-            || step.array.dtype() == Dtype::Bool && step.node().joint.is_none();
-        active[index] = !is_constant && step.inputs.iter().any(|&input| active[input]);
-    }
     let _in_order = InOrder::begin();
-    let mut cotangents: Derivatives = vec![None; tape.steps.len()];
-    let receive = |cotangents: &mut Derivatives, step: usize, cotangent: Option<Array>| -> Result<()> {
-        if let Some(cotangent) = cotangent.filter(|_| active[step]) {
-            let fitted = fit_cotangent(&cotangent, &tape.steps[step].array)?;
-            cotangents[step] = Some(accumulate(cotangents[step].take(), fitted)?);
-        }
-        Ok(())
-    };
+    let mut cotangents = Cotangents::new(tape, recording.arguments.iter().flatten().copied());
     for (&root, cotangent) in tape.roots.iter().zip(seed(&recording.outputs)?) {
-        receive(&mut cotangents, root, cotangent)?;
+        cotangents.add(root, cotangent)?;
     }
     for (index, step) in tape.operations().rev() {
-        let given: Derivatives = cotangents[tape.outputs(index)].iter_mut().map(Option::take).collect();
+        let _stream = step.node().stream.map(Stream::enter);
+        let given =
+            tape.outputs(index).map(|output| cotangents.take(output)).collect::<Result<Derivatives>>()?;
         if given.iter().all(Option::is_none) {
             continue;
         }
-        let wanted: Vec<bool> = step.inputs.iter().map(|&input| active[input]).collect();
+        if let (Some(slice), [Some(part)]) = (slice_of(step), &given[..]) {
+            cotangents.add_to_slice(step.inputs[0], slice, part)?;
+            continue;
+        }
+        let wanted: Vec<bool> = step.inputs.iter().map(|&input| cotangents.is_active(input)).collect();
         let pulled = recording.differentiate(index, |op, call| match op {
             Op::Primitive(primitive) => with_rules(primitive, |rules| rules.vjp(call, &given, &wanted)),
             Op::Custom(rules) => rules.apply_vjp(call, &given),
             _ => Ok(given.clone()),
         })?;
-        let _stream = step.node().stream.map(Stream::enter);
         step.inputs
             .iter()
             .zip(pulled)
-            .try_for_each(|(&input, cotangent)| receive(&mut cotangents, input, cotangent))?;
+            .try_for_each(|(&input, cotangent)| cotangents.add(input, cotangent))?;
     }
-    let gradients = or_zeros(recording.arguments.iter().map(|step| cotangents[(*step)?].take()), primals)?;
+    let gradients =
+        recording.arguments.iter().map(|step| step.map_or(Ok(None), |step| cotangents.take(step)));
+    let gradients = all_or_zeros(gradients.collect::<Result<Vec<_>>>()?.into_iter(), primals)?;
     Ok((recording.outputs, gradients))
 }
 
@@ -249,6 +223,6 @@ fn forward(function: FlatFunction, primals: &[Array], given: &[Array]) -> Result
         })
     };
     let tangents = tape.interpret(|leaf| Ok(seeds[leaf].take()), push)?;
-    let tangents = or_zeros(tangents.into_iter(), &recording.outputs)?;
+    let tangents = all_or_zeros(tangents.into_iter(), &recording.outputs)?;
     Ok((recording.outputs, tangents))
 }

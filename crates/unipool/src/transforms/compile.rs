@@ -162,7 +162,7 @@ impl<K: Clone + Eq + Hash, M: Clone> TraceCache<K, M> {
         drop((scope, results));
         let entry = self.entry(template, constants.into(), note);
         // What an enclosing transform is tracing will be another array next time.
-        if entry.constants.iter().any(|constant| constant.0.live_trace().is_some()) {
+        if entry.constants.iter().any(|constant| constant.is_traced()) {
             return Ok(entry);
         }
         if let Some(key) = generic_key.filter(|_| !is_shape_bound && entry.template.is_shape_generic()) {
@@ -207,7 +207,7 @@ impl<M> Entry<M> {
     fn apply(&self, inputs: &[Array]) -> Result<Vec<Array>> {
         let (template, arguments) = (&self.template, [inputs, &self.constants].concat());
         // A transform needs to see the ops themselves.
-        if arguments.iter().any(|argument| argument.0.live_trace().is_some())
+        if arguments.iter().any(|argument| argument.is_traced())
             || template.communicates && crate::graph::Trace::innermost().is_some()
         {
             return template.instantiate(&arguments);

@@ -1,16 +1,15 @@
-//! Functions with rules of the user's for the transforms, and checkpointing, which is one of them.
+//! Functions with rules of the user's for the transforms.
 
 use std::sync::Arc;
 
 use unipool_ir::{Result, Tuple, ensure};
 
 use super::Tree;
-use super::autodiff::{like, reverse};
-use super::tree::{FlatFunction, flatten_function, rebuild};
+use super::autodiff::like;
 use super::vmap::map_flat;
 use crate::Array;
-use crate::graph::{Op, Template, TraceScope};
-use crate::ops::{astype, depends, moveaxis, sum, zeros_like};
+use crate::graph::Op;
+use crate::ops::{astype, moveaxis, sum};
 use crate::rules::{Batched, Call, Derivatives};
 
 /// An array, and the axis that `vmap` maps over if there is one.
@@ -55,8 +54,8 @@ impl CustomRules {
     }
 
     /// The `outputs`, marked as following from `primals` by these rules.
-    fn attach(self, primals: &[Array], outputs: Vec<Array>) -> Vec<Array> {
-        if primals.iter().all(|primal| primal.0.live_trace().is_none()) {
+    pub(super) fn attach(self, primals: &[Array], outputs: Vec<Array>) -> Vec<Array> {
+        if primals.iter().all(|primal| !primal.is_traced()) {
             return outputs;
         }
         let specs = outputs.iter().map(|output| output.spec().clone()).collect();
@@ -71,10 +70,7 @@ impl CustomRules {
     pub(super) fn apply_vjp(&self, call: &Call, cotangents: &[Option<Array>]) -> Result<Derivatives> {
         let primals = &call.inputs[..call.inputs.len() - call.outputs.len()];
         let Some(rule) = &self.vjp else { return Ok([&vec![None; primals.len()], cotangents].concat()) };
-        let spelled_out = |(cotangent, output): (&Option<Array>, _)| {
-            cotangent.clone().map_or_else(|| zeros_like(output), Ok)
-        };
-        let cotangents = cotangents.iter().zip(call.outputs).map(spelled_out).collect::<Result<Vec<_>>>()?;
+        let cotangents = call.cotangents_or_zeros(cotangents)?;
         checked("custom vjp", &rule(primals, &cotangents, call.outputs)?, primals)
     }
 
@@ -205,36 +201,4 @@ pub fn custom_function<T: Tree, U: Tree>(
         let output = function(input)?;
         Ok(output.with_leaves(&rules.clone().attach(&input.leaves(), output.leaves())))
     }
-}
-
-/// Makes reverse differentiation compute the intermediates of `function` again instead of keeping them.
-///
-/// What is repeated is the graph of the first run, so random numbers come out the same, and captured
-/// arrays get their gradients.
-pub fn checkpoint<T: Tree, U: Tree>(function: impl Fn(&T) -> Result<U>) -> impl Fn(&T) -> Result<U> {
-    move |input| {
-        let mut output = None;
-        let results = checkpoint_flat(flatten_function(&function, input, &mut output), &input.leaves())?;
-        Ok(rebuild(&output, &results))
-    }
-}
-
-fn checkpoint_flat(function: FlatFunction, inputs: &[Array]) -> Result<Vec<Array>> {
-    if inputs.iter().all(|input| input.0.live_trace().is_none()) {
-        return function(inputs);
-    }
-    let scope = TraceScope::begin();
-    let marked: Vec<Array> = inputs.iter().map(|input| scope.argument(input)).collect();
-    let outputs = function(&marked)?;
-    let (template, captured) = Template::capture(&scope, &marked, &outputs)?;
-    drop(scope);
-    let rules = CustomRules::default().vjp(move |primals, cotangents, _| {
-        // Waiting for the cotangents keeps the second run from being done early, or merged with the first.
-        let again = Box::new(|primals: &[Array]| template.instantiate(primals));
-        Ok(reverse(again, &depends(primals, cotangents)?, &|_| {
-            Ok(cotangents.iter().cloned().map(Some).collect())
-        })?
-        .1)
-    });
-    Ok(rules.attach(&[inputs, &captured].concat(), outputs))
 }

@@ -10,15 +10,18 @@
 //! ```
 
 mod autodiff;
+mod checkpoint;
 pub(crate) mod compile;
+mod cotangents;
 mod custom;
 mod export;
 mod tree;
 mod vmap;
 
 pub use autodiff::{grad, jvp, value_and_grad, value_and_grad_with, vjp};
+pub use checkpoint::checkpoint;
 pub use compile::{compile, compile_shapeless, is_compile_enabled, set_compile_enabled};
-pub use custom::{CustomRules, Mapped, checkpoint, custom_function};
+pub use custom::{CustomRules, Mapped, custom_function};
 pub use export::{Exporter, ImportedFunction};
 pub use tree::Tree;
 pub(crate) use vmap::map_flat;

@@ -116,3 +116,21 @@ fn bad_shapes_fail_at_the_call_and_name_the_operation() {
     let error = ops::add(floats(&[1.0; 2]), floats(&[1.0; 3])).unwrap_err();
     assert_eq!(error.to_string(), "[add] Shapes (2) and (3) cannot be broadcast.");
 }
+
+#[test]
+fn a_transposition_can_be_undone_while_another_thread_plans_it() -> Result<()> {
+    let _alone = alone();
+    for delay in (0..40).map(|turn| std::time::Duration::from_micros(50 * turn)) {
+        let turned = Device::Cpu.run(|| {
+            let start = Array::from_slice(&[0, 1], &[1, 2])?;
+            ops::transpose(&(0..5000).fold(start, |x, _| x + 1), ..)
+        })?;
+        let undone = std::thread::scope(|scope| {
+            scope.spawn(|| turned.eval());
+            std::thread::sleep(delay);
+            ops::transpose(&turned, ..)
+        })?;
+        assert_eq!(undone.to_vec::<i32>()?, [5000, 5001]);
+    }
+    Ok(())
+}

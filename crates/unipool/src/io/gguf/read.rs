@@ -57,7 +57,7 @@ struct Header<'a> {
 
 impl Header<'_> {
     fn bytes(&mut self, length: u64) -> Result<Vec<u8>> {
-        self.file.require(self.position, length)?;
+        self.file.require_header(self.position, length)?;
         self.position += length;
         let mut bytes = vec![0; length as usize];
         self.buffered.read_exact(&mut bytes).map(|()| bytes).map_err(|cause| self.file.error(cause))
@@ -70,7 +70,7 @@ impl Header<'_> {
     /// A number of items, which must fit in the file if each takes `least_bytes`.
     fn count(&mut self, least_bytes: u64) -> Result<u64> {
         let count = self.number::<u64>()?;
-        self.file.require(self.position, count.saturating_mul(least_bytes)).map(|()| count)
+        self.file.require_header(self.position, count.saturating_mul(least_bytes)).map(|()| count)
     }
 
     fn text(&mut self) -> Result<String> {

@@ -10,7 +10,7 @@ use super::{
     ALIGNMENT_KEY, DEFAULT_ALIGNMENT, GgufValue, LIST, MAGIC, STRING, TENSOR_TYPES, VALUE_TYPES, code_of,
     companions,
 };
-use crate::io::{Output, write_elements};
+use crate::io::{MAX_HEADER, Output, write_elements};
 use crate::{Array, ops};
 
 /// Writes a GGUF file. Packed weights with `float16` scales and biases in groups of 32, as
@@ -43,6 +43,7 @@ pub fn save_gguf<'a>(
         header.extend(tensor.code.to_le_bytes().into_iter().chain((offset as u64).to_le_bytes()));
         offset += tensor.bytes().next_multiple_of(alignment);
     }
+    ensure!(header.len() as u64 <= MAX_HEADER, "[save_gguf] The header would pass {MAX_HEADER} bytes.");
     header.resize(header.len().next_multiple_of(alignment), 0);
     crate::eval(arrays.iter().map(|(_, array)| array))?;
     output.into().write(|writer| {

@@ -8,10 +8,10 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 use unipool_ir::{Error, Result, StorageMode};
 
-use crate::block::{Block, Kind};
-use crate::buffer::Storage;
-use crate::pool::{self, Side};
-use crate::timeline::Check;
+use super::block::{Block, Kind};
+use super::buffer::Storage;
+use super::pool::{self, Side};
+use crate::stream::timeline::Check;
 use crate::{Backend, CopyCause, Event, count_copy, gpu};
 
 pub(crate) type Checks = SmallVec<[Arc<Check>; 1]>;

@@ -105,6 +105,6 @@ impl Deref for Block {
 impl Drop for Block {
     fn drop(&mut self) {
         // SAFETY: the field is not used again.
-        crate::pool::release(unsafe { ManuallyDrop::take(&mut self.0) });
+        super::pool::release(unsafe { ManuallyDrop::take(&mut self.0) });
     }
 }

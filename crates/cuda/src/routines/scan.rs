@@ -1,10 +1,11 @@
-//! Scans and streams of random bits.
+//! Scans.
 
 use unipool_codegen::temporary;
 use unipool_ir::{BinaryOp, Result, Scalar};
 use unipool_runtime::Operand;
 
-use crate::queue::{Arguments, Launcher};
+use crate::arguments::Arguments;
+use crate::launcher::Launcher;
 use crate::source::{File, Module};
 
 #[derive(Clone, Copy)]
@@ -44,12 +45,4 @@ pub(super) fn scan(on: Launcher, how: Scan, axis: usize, input: &Operand, output
     pass(Some(&totals), None)?;
     scan(on, Scan { reverse: false, inclusive: false, ..how }, 1, &totals, &before)?;
     pass(None, Some(&before))
-}
-
-pub(super) fn random_bits(on: Launcher, words: usize, keys: &Operand, output: &Operand) -> Result<()> {
-    let pairs = words.div_ceil(2);
-    let count = keys.layout.size() / 2 * pairs;
-    let arguments =
-        Arguments::default().arrays([Some(keys), Some(output)]).divisor(pairs).sizes([words, count]);
-    on.threads(&Module::new(File::Random, [2 * count]), c"random_bits", count, &arguments)
 }

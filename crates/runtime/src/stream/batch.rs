@@ -3,7 +3,7 @@
 use smallvec::SmallVec;
 use unipool_ir::{Kernel, Result};
 
-use crate::job::Work;
+use super::job::Work;
 use crate::{Residence, Stream, Tensor, profile};
 
 /// The jobs of one evaluation. They start when it is dropped, or with [`Batch::assist`].
@@ -89,7 +89,7 @@ impl Batch {
         let gpu = stream.is_gpu() && !matches!(work, Work::Fill(_));
         stream.enqueue(work, |job| {
             if matches!(job.work, Work::Exchange(..)) {
-                job.after.extend(crate::exchange::take_turn(job.event));
+                job.after.extend(super::exchange::take_turn(job.event));
             }
             for input in inputs {
                 let mut schedule = input.buffer.0.schedule.lock();

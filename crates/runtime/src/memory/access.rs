@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use unipool_ir::{Result, StorageMode, ensure, error};
 
-use crate::block::{Allocation, Block, Kind};
-use crate::host::HostMemory;
-use crate::residency::{Contents, host_kind};
+use super::block::{Allocation, Block, Kind};
+use super::host::HostMemory;
+use super::residency::{Contents, host_kind};
 use crate::{Buffer, Foreign, default_storage_mode, gpu, pool};
 
 /// Memory of another library that arrays can use in place.

@@ -32,7 +32,7 @@ impl Attention {
         [rest.first().filter(|_| self.masked), rest.last().filter(|_| self.sinks)]
     }
 
-    pub(crate) fn infer(&self, inputs: &[&Spec]) -> Option<Spec> {
+    pub(super) fn infer(&self, inputs: &[&Spec]) -> Option<Spec> {
         let [q, k, v, rest @ ..] = inputs else { return None };
         let (&[batch, heads, queries, depth], &[_, groups, keys, width]) = (&q.shape[..], &v.shape[..])
         else {
@@ -54,7 +54,7 @@ impl Attention {
         fits.then(|| Spec::new(&[batch, queries, heads, width], dtype))
     }
 
-    pub(crate) fn infer_gradient(&self, inputs: &[&Spec]) -> Option<Specs> {
+    pub(super) fn infer_gradient(&self, inputs: &[&Spec]) -> Option<Specs> {
         let [q, k, v, result, cotangent, mask @ ..] = inputs else { return None };
         let expected = self.infer(&[&[*q, *k, *v], mask].concat())?;
         let by_position = |x: &Spec| Spec::new(&[0, 2, 1, 3].map(|axis| x.shape[axis]), x.dtype);

@@ -5,14 +5,27 @@
 //! count from the end, and one that is out of range touches no memory and fails the launch with
 //! [`index_error`].
 
+mod attention;
+mod conv;
+mod custom;
+mod fft;
+mod linalg;
+mod packing;
+
 use std::sync::Arc;
 
+pub use attention::Attention;
+pub use conv::{Conv, ConvAxis, ConvRole};
+pub use custom::{CustomCode, CustomKernel, Parameter};
+pub use fft::Fft;
+pub use linalg::Linalg;
+pub use packing::{Format, Mode};
 use serde::{Deserialize, Serialize};
 use smallvec::smallvec;
 
 use crate::{
-    Attention, AxisSet, BinaryOp, Conv, CustomKernel, Dtype, Error, Format, Linalg, ReduceOp, Result, Shape,
-    Spec, Specs, Tuple, bail, broadcast_shapes, ensure, error,
+    AxisSet, BinaryOp, Dtype, Error, ReduceOp, Result, Shape, Spec, Specs, Tuple, bail, broadcast_shapes,
+    ensure, error,
 };
 
 /// An operation that is not a fused program.
@@ -110,34 +123,6 @@ pub enum Routine {
     /// A user's kernel. It is code that can do anything, so it is never stored in a file.
     #[serde(skip)]
     Custom(Arc<CustomKernel>),
-}
-
-/// An unnormalised Fourier transform over the last axes, in `complex64`.
-///
-/// A real transform takes `float32` and keeps the first `n / 2 + 1` terms of the last axis. Its
-/// inverse takes those, ignores the imaginary parts that symmetry rules out, and gives `float32`.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Fft {
-    /// The lengths of the transformed axes in the signal.
-    pub lengths: Shape,
-    /// Whether it goes from spectrum to signal.
-    pub inverse: bool,
-    /// Whether the signal is real.
-    pub real: bool,
-}
-
-impl Fft {
-    fn infer(&self, input: &Spec) -> Option<Spec> {
-        let signal = Spec::new(&self.lengths, if self.real { Dtype::F32 } else { Dtype::C64 });
-        let mut spectrum = Spec::new(&self.lengths, Dtype::C64);
-        let last = spectrum.shape.last_mut()?;
-        if self.real {
-            *last = *last / 2 + 1;
-        }
-        let (from, mut to) = if self.inverse { (spectrum, signal) } else { (signal, spectrum) };
-        to.shape.insert_from_slice(0, input.shape.strip_suffix(&from.shape[..])?);
-        (input.dtype == from.dtype && !self.lengths.contains(&0)).then_some(to)
-    }
 }
 
 /// The failure of a launch that met `index` on an axis of `length`.

@@ -75,7 +75,7 @@ impl Format {
     }
 
     /// The columns of the product of `x` with these weights of `rank`, if a kernel can take them.
-    pub(crate) fn columns(self, x: &Spec, weights: &[&Spec], rank: usize) -> Option<usize> {
+    pub(super) fn columns(self, x: &Spec, weights: &[&Spec], rank: usize) -> Option<usize> {
         Self::new(self.mode, Some(self.group_size), Some(self.bits)).ok()?;
         let [packed, per_group @ ..] = weights else { return None };
         let (&depth, (&words, lines)) = (x.shape.last()?, packed.shape.split_last()?);

@@ -1,8 +1,8 @@
-//! The index space of a kernel, with as few axes as its operands' strides allow.
+//! The way of several operands through an index space, on as few axes as their strides allow.
 
 use smallvec::{SmallVec, smallvec};
 
-use crate::{AxisSet, Fused, Layout, Shape, Strides};
+use crate::{Shape, Strides};
 
 /// Axes that several operands are stepped through together, outermost first.
 ///
@@ -38,33 +38,5 @@ impl Walk {
     /// The number of points.
     pub fn size(&self) -> usize {
         self.shape.iter().product()
-    }
-}
-
-/// The points of a [`Fused`] launch. Operands are numbered inputs, then outputs, then counters.
-///
-/// An operand's element at a point is its layout's offset plus its steps along both walks. A counter
-/// is such a sum too, from offset zero, with no memory behind it.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Space {
-    /// From row to row; for a plain map, from point to point.
-    pub rows: Walk,
-    /// Along one row.
-    pub along: Walk,
-}
-
-impl Space {
-    /// The space of `fused`, given the layouts of its inputs and then its outputs.
-    pub fn new<'a>(fused: &Fused, layouts: impl IntoIterator<Item = &'a Layout>) -> Self {
-        let rank = fused.shape.len();
-        let unit = |&axis: &usize| (0..rank).map(|other| isize::from(other == axis)).collect::<Strides>();
-        let counters: SmallVec<[Strides; 2]> = fused.counters.iter().map(unit).collect();
-        let mut operands: SmallVec<[&[isize]; 8]> = layouts.into_iter().map(|l| &l.strides[..]).collect();
-        operands.extend(counters.iter().map(|strides| &strides[..]));
-        let kept: AxisSet = (0..rank).filter(|&axis| !fused.reduced.contains(axis)).collect();
-        Self {
-            rows: Walk::new(&fused.shape, kept.iter(), &operands),
-            along: Walk::new(&fused.shape, fused.reduced.iter(), &operands),
-        }
     }
 }

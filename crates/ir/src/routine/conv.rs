@@ -51,7 +51,7 @@ pub struct Conv {
 }
 
 impl Conv {
-    pub(crate) fn infer(&self, a: &Spec, b: &Spec) -> Result<Spec> {
+    pub(super) fn infer(&self, a: &Spec, b: &Spec) -> Result<Spec> {
         let sane = |axis: &ConvAxis| {
             let ConvAxis { input, window, output, stride, dilation, padding } = *axis;
             let small = [input, window, output, stride, dilation, padding].iter().all(|&n| n < 1 << 31);

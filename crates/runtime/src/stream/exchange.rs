@@ -9,10 +9,10 @@ use std::time::{Duration, Instant};
 use parking_lot::{Mutex, MutexGuard};
 use unipool_ir::Result;
 
-use crate::block::Block;
-use crate::job::Argument;
+use super::job::Argument;
+use crate::memory::block::Block;
+use crate::memory::residency::Checks;
 use crate::profile::{self, Activity};
-use crate::residency::Checks;
 use crate::{Event, Queue, Stream, Verdict};
 
 /// The work of such a job. It is called even if the operands cannot be had, since other processes must

@@ -7,9 +7,10 @@ use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 use rustc_hash::FxHashMap;
 use unipool_ir::{ErrorKind, Result, error};
 
-use crate::block::{Allocation, Block, Kind};
-use crate::host::HostMemory;
-use crate::{Memory, Stream, Visibility, counters, fork, gpu, host_memory_size, residency};
+use super::block::{Allocation, Block, Kind};
+use super::host::HostMemory;
+use super::residency;
+use crate::{Memory, Stream, Visibility, counters, fork, gpu, host_memory_size};
 
 /// The two memories that can fill up. With unified memory there is only the host's.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -179,12 +179,12 @@ impl Timeline {
         }
         self.done.fetch_max(job, Release);
         drop(in_flight);
-        crate::pool::free_retired();
+        crate::memory::pool::free_retired();
     }
 
     /// Waits a short while for `job` to come closer to done. False if the time ran out.
     fn advance_to(&self, job: u64) -> Result<bool> {
-        crate::exchange::linger(|| self.issued() >= job);
+        super::exchange::linger(|| self.issued() >= job);
         if self.issued() < job {
             let mut bed = self.bed.lock();
             if !(1..job).contains(&self.awaited.load(SeqCst)) {

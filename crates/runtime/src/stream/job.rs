@@ -9,10 +9,10 @@ use parking_lot::{Mutex, MutexGuard};
 use smallvec::SmallVec;
 use unipool_ir::{Dtype, Error, Kernel, Layout, Program, Result, error};
 
-use crate::block::{Block, Kind};
-use crate::buffer::Storage;
+use crate::memory::block::{Block, Kind};
+use crate::memory::buffer::Storage;
+use crate::memory::residency::{Checks, add_checks};
 use crate::profile::{self, Activity};
-use crate::residency::{Checks, add_checks};
 use crate::{
     Backend, Buffer, Event, Launch, Memory, Operand, Queue, Scratch, Stream, Tensor, counters, pool,
 };
@@ -141,7 +141,7 @@ impl Job {
                 Ok(())
             }
             Work::Exchange(name, exchange) => {
-                crate::exchange::run(exchange, name, self.event, self.inputs.first(), &self.outputs[0])
+                super::exchange::run(exchange, name, self.event, self.inputs.first(), &self.outputs[0])
             }
             Work::Invalid => Err(bug(&"an operand of a kernel is empty or out of bounds")),
             Work::Cancelled => {

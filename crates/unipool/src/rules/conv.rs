@@ -1,13 +1,10 @@
-//! Convolutions, which are linear in each input, and Fourier transforms, which are linear.
+//! Convolutions, which are linear in each input.
 
-use unipool_ir::{Conv, ConvRole, Fft, Primitive, Result, Routine};
+use unipool_ir::{Conv, ConvRole, Result};
 
-use super::{Batched, Call, Derivatives, Rules, apply_to, for_each_wanted, sum_of_terms};
+use super::{Batched, Call, Derivatives, Rules, for_each_wanted, sum_of_terms};
 use crate::Array;
-use crate::ops::{
-    apply_conv, equal, flatten, index_dtype, iota, logical_or, moveaxis, multiply, select, signed, unflatten,
-    zeros,
-};
+use crate::ops::{apply_conv, flatten, moveaxis, signed, unflatten, zeros};
 
 /// The arrays that a role is computed from, each named by the role that computes it.
 fn operands(role: ConvRole) -> [ConvRole; 2] {
@@ -56,38 +53,5 @@ impl Rules for Conv {
         let axis = if self.role == ConvRole::Weight { 0 } else { result.ndim() - 1 };
         let split = unflatten(&result, axis as isize, &signed([size, result.shape()[axis] / size]))?;
         Ok(vec![moveaxis(&split, axis as isize, 0)?])
-    }
-}
-
-fn transform(fft: &Fft, a: &Array) -> Result<Array> {
-    Array::apply(Primitive::Routine(Routine::Fft(fft.clone())), &[a])
-}
-
-impl Rules for Fft {
-    fn jvp(&self, _: &Call, tangents: &[Option<Array>]) -> Result<Derivatives> {
-        sum_of_terms(tangents, |_, tangent| transform(self, tangent).map(Some))
-    }
-
-    fn vjp(&self, _: &Call, cotangents: &[Option<Array>], wanted: &[bool]) -> Result<Derivatives> {
-        let opposite = Fft { inverse: !self.inverse, ..self.clone() };
-        // Most terms of half a spectrum stand for their mirror images too.
-        let weighted = |spectrum: &Array, mirrored: f64| {
-            let length = self.lengths[self.lengths.len() - 1];
-            let term = iota(length / 2 + 1, 0, index_dtype(length))?;
-            let alone = logical_or(equal(&term, 0)?, equal(multiply(&term, 2)?, length)?)?;
-            multiply(spectrum, select(alone, 1.0, mirrored)?)
-        };
-        for_each_wanted(cotangents, wanted, |_, cotangent| {
-            match (self.real, self.inverse) {
-                (false, _) => transform(&opposite, cotangent),
-                (true, false) => transform(&opposite, &weighted(cotangent, 0.5)?),
-                (true, true) => weighted(&transform(&opposite, cotangent)?, 2.0),
-            }
-            .map(Some)
-        })
-    }
-
-    fn vmap(&self, inputs: &[Batched], _: usize) -> Result<Vec<Array>> {
-        apply_to(Primitive::Routine(Routine::Fft(self.clone())), &[inputs[0].array.clone()])
     }
 }

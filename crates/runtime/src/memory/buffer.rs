@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use parking_lot::Mutex;
 use unipool_ir::{Dtype, Layout, Result, Spec, StorageMode};
 
-use crate::residency::Contents;
+use super::residency::Contents;
 use crate::{Event, Stream, gpu};
 
 /// A logical owner of bytes in the pool. Jobs keep the bytes alive too, but are not owners, so work

@@ -1,5 +1,10 @@
 //! A queue of jobs that run in order, on a thread of its own or on the thread that waits for them.
 
+pub(crate) mod batch;
+pub(crate) mod exchange;
+mod job;
+pub(crate) mod timeline;
+
 use std::collections::VecDeque;
 use std::fmt;
 use std::time::{Duration, Instant};
@@ -7,8 +12,8 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use unipool_ir::Result;
 
-use crate::job::{Job, Work};
-use crate::timeline::{Timeline, call_wait_hook};
+use self::job::{Job, Work};
+use self::timeline::{Timeline, call_wait_hook};
 use crate::{Backend, Event, HostKernels, profile};
 
 /// The thread that is ending the process. Work of others would still be running when it has.
@@ -181,7 +186,7 @@ impl Stream {
         loop {
             self.drain(&mut inbox, |_| true);
             let has_work = |inbox: &Inbox| !inbox.claimed && !inbox.jobs.is_empty();
-            MutexGuard::unlocked(&mut inbox, || crate::exchange::linger(|| has_work(&self.inbox.lock())));
+            MutexGuard::unlocked(&mut inbox, || exchange::linger(|| has_work(&self.inbox.lock())));
             if has_work(&inbox) {
                 continue;
             }

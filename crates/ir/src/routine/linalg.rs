@@ -66,7 +66,7 @@ impl Linalg {
         !matches!(self, Self::PseudoInverse { .. } | Self::Lu | Self::Qr | Self::Svd { .. })
     }
 
-    pub(crate) fn infer(self, inputs: &[&Spec]) -> Result<Specs> {
+    pub(super) fn infer(self, inputs: &[&Spec]) -> Result<Specs> {
         self.results(inputs).ok_or_else(|| error!(Value, "{self:?} cannot take the inputs {inputs:?}."))
     }
 

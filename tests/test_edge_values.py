@@ -1,0 +1,107 @@
+"""Values and gradients at zeros, at the ends of a dtype's range, and where many terms meet."""
+
+import struct
+
+import numpy as np
+import pytest
+
+import unipool.core as mx
+from support import isolated, same
+from unipool import pool
+
+INF = float("inf")
+
+
+def slope(function, x):
+    return mx.grad(lambda x: function(x).sum())(x)
+
+
+def test_a_length_of_zero_has_slope_zero(device):
+    for order in (None, 3, 0.5):
+        same(slope(lambda x: mx.linalg.norm(x, order), mx.zeros(3)), [0, 0, 0])  # noqa: B023
+    same(slope(lambda x: mx.linalg.norm(x, axis=1), mx.array([[0.0, 0], [3, 4]])), [[0, 0], [0.6, 0.8]], 1e-6)
+    same(slope(lambda x: mx.linalg.norm(x, 0.5), mx.array([0.0, 4])), [0, 1], 1e-5)
+    same(slope(mx.std, mx.ones(3)), [0, 0, 0])
+    same(slope(lambda x: mx.arctan2(x, 0), mx.zeros(1)), [0])
+
+
+def test_squares_and_powers_stay_in_range(device):
+    x = mx.array([300.0], mx.float16)
+    same(slope(lambda y: mx.arctan2(y, x), x), [1 / 600], 2e-3)
+    same(slope(lambda y: 100 * mx.arctan(y), x), [100 / 90_001], 2e-3)
+    same(slope(lambda y: mx.arctan2(y, 1e-30), mx.array([1e-30])), [5e29], 1e-5)
+    same(mx.linalg.norm(mx.full(32, 1e10), 5), 2e10, 1e-5)
+    same(mx.linalg.norm(mx.full(32, 1e10), -5), 5e9, 1e-5)
+    same(mx.linalg.norm(mx.zeros((2, 0)), 3, axis=1), [0, 0])
+
+
+def test_a_weight_that_is_used_many_times_gets_its_whole_gradient(device):
+    uses = lambda w: mx.stack([w.sum() for _ in range(512)]).astype(mx.float32)
+    gradient = slope(uses, mx.ones(3, mx.bfloat16))
+    assert gradient.dtype == mx.bfloat16
+    same(gradient, [512] * 3)
+
+
+def test_the_gradient_of_a_loop_over_positions_is_made_in_place():
+    x = mx.ones((200, 1000))
+    mx.eval(x)
+    gradient = mx.grad(lambda x: sum((x[t] * t).sum() for t in range(200)) + x[::-3].sum())(x)
+    pool.reset_stats()
+    mx.eval(gradient)
+    assert pool.stats()["allocated_bytes"] < 6 * x.nbytes
+    wanted = np.arange(200.0)[:, None] + np.zeros(1000)
+    wanted[::-3] += 1
+    same(gradient, wanted)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_floor_division_goes_with_its_remainder(device, dtype):
+    a = np.array([1, -1, 6, 0.3, -7.5, 0, 2, -1, 1], dtype)
+    b = np.array([0.1, 0.1, 0.2, -0.1, 2, 3, 0.5, INF, INF], dtype)
+    quotient, rest = mx.divmod(mx.array(a), mx.array(b))
+    same(quotient, a.astype(np.float64) // b)
+    same(rest, a % b, 1e-3)
+
+
+def test_integers_compare_exactly_with_numbers_beyond_their_dtype(device):
+    greatest, one = mx.array([2**63 - 1], mx.int64), mx.array([1], mx.uint8)
+    assert (greatest < 2**63).item() and not (greatest == 2**63).item() and (2**63 > greatest).item()
+    assert (one > -1).item() and (one != 257).item() and not (one >= 256).item()
+
+
+def test_ranges_at_the_ends_of_a_dtype(device):
+    assert mx.arange(0, 3e-200, 1e-200, dtype=mx.float64).size == 3
+    turned = mx.fast.rope(
+        mx.ones((1, 1, 2, 2)), 2, traditional=False, base=1e4, scale=2**-31, offset=2**31 - 1
+    )
+    same(turned[0, 0], [[np.cos(1) - np.sin(1), np.cos(1) + np.sin(1)]] * 2, 1e-3)
+    for pair, dtype in [([0, 2 - 2**32], mx.int64), ([-1, 2], mx.int32), ([2**32, 2], mx.int64)]:
+        with pytest.raises(IndexError):
+            mx.eval(mx.segmented_mm(mx.ones((1, 3)), mx.ones((3, 1)), mx.array([pair], dtype)))
+
+
+@pytest.mark.parametrize("high", [3 * 2**30, mx.array(3 * 2**30, mx.uint32)], ids=["number", "array"])
+def test_randint_favours_no_value_of_a_long_range(device, high):
+    draws = np.array(mx.random.randint(0, high, (30_000,), mx.uint32, key=mx.random.key(0)))
+    assert draws.max() < 3 * 2**30
+    np.testing.assert_allclose(np.bincount(draws % 3), 10_000, rtol=0.03)
+
+
+def test_early_terms_of_a_complex_scan_are_not_drowned_by_late_ones():
+    z = np.array([0.5j, 1 + 3j, 200 - 1j, 2, 400 + 2j])
+    same(mx.logcumsumexp(mx.array(z, mx.complex64)), np.log(np.cumsum(np.exp(z))), 1e-5)
+
+
+@isolated
+def test_printing_refuses_more_text_than_memory_holds():
+    with pytest.raises(ValueError, match="limit"):
+        repr(mx.broadcast_to(mx.array(0), (6,) * 15))
+
+
+@isolated
+def test_a_damaged_length_in_a_huge_file_is_refused(tmp_path):
+    with open(path := tmp_path / "sparse.gguf", "wb") as file:
+        file.write(b"GGUF" + struct.pack("<IQQQ", 3, 0, 1, 2**38))
+        file.truncate(2**39)
+    with pytest.raises(RuntimeError, match="limit"):
+        mx.load(path)
