@@ -52,3 +52,9 @@ def test_help_explains_every_public_name():
     things = dict(thing for module in modules for thing in public_things(module))
     assert len(things) > 600
     assert [name for name, value in things.items() if not inspect.getdoc(value)] == []
+
+
+def test_the_names_in_the_manual_exist():
+    text = "".join(page.read_text() for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")))
+    for name in set(re.findall(r"`((?:mx|unipool|nn|pool)\.[a-z][\w.]*\w)[`(]", text)):
+        eval(name, {"mx": mx, "unipool": unipool, "nn": nn, "pool": pool})

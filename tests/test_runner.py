@@ -75,7 +75,13 @@ def test_interpreter_options_and_exit_status():
 
 @pytest.mark.parametrize(
     ("arguments", "cause"),
-    [([], "usage"), (["absent.py"], "absent.py"), (["-I", "-c", ""], "-I"), (["-m", "mlx.nn.x"], "mlx.nn.x")],
+    [
+        ([], "usage"),
+        (["absent.py"], "absent.py"),
+        (["-I", "-c", ""], "-I"),
+        (["-W", "error", "-uEc", ""], "-E"),
+        (["-m", "mlx.nn.x"], "mlx.nn.x"),
+    ],
 )
 def test_bad_command_lines(arguments, cause):
     done = run("-m", "unipool", *arguments)
