@@ -169,6 +169,40 @@ def test_eigenvectors_are_scaled_by_their_values(size, dtype):
         assert_near(np.sort(np.abs(np.array(linalg.eigvals(a)))), np.sort(np.abs(values)), mx.float32)
 
 
+@pytest.mark.parametrize("dtype", [mx.float32, mx.float64, mx.complex64], ids=str)
+def test_columns_of_very_different_sizes(dtype):
+    size, least = 150, -320 if dtype == mx.float64 else -44
+    plain, graded = np.array(random(size, size, dtype=dtype)), np.logspace(0, least, size)
+    steps = [np.where(np.arange(size) < size // 2, 1, 10.0**power) for power in (-10, -20, -40, least)]
+    for columns in [np.diag(graded), plain * graded, *(plain * step for step in steps)]:
+        a = mx.array(columns, dtype)
+        matrix, u, values, vh = wide(a, *linalg.svd(a))
+        assert_near(values, np.linalg.svd(matrix, compute_uv=False), dtype)
+        assert_near(wide(linalg.svd(a, compute_uv=False))[0], values, dtype)
+        assert_near(u * values @ vh, matrix, dtype)
+        for basis in (u, vh, *(() if dtype == mx.complex64 else wide(linalg.qr(a)[0]))):
+            assert_near(basis.conj().T @ basis, np.eye(size), dtype)
+
+
+@pytest.mark.parametrize("dtype", [mx.float32, mx.float64, mx.complex64], ids=str)
+def test_eigenvectors_where_eigenvalues_repeat(dtype):
+    shift, chessboard = np.eye(40, k=1), np.indices((40, 40)).sum(0) % 2.0
+    for a in (shift, shift.T, shift + np.eye(40), np.triu(np.ones((40, 40))), chessboard):
+        values, vectors = wide(*linalg.eig(mx.array(a).astype(dtype)))
+        assert np.abs(a @ vectors - vectors * values).max() <= 1e-5 * np.linalg.norm(a)
+        assert_near(np.linalg.norm(vectors, axis=0), np.ones(40), mx.float32)
+
+
+def test_the_ends_of_the_range():
+    for size in (3, 30):
+        for solve in (linalg.solve, linalg.solve_triangular):
+            same(solve(mx.eye(size) * 1e-40, mx.full((size, 200), 1e-40)), np.ones((size, 200)))
+    for extreme in (2e38, 1e-44):
+        q, r = linalg.qr(mx.array([[extreme, 1], [extreme, 2]]))
+        same(mx.abs(q), np.full((2, 2), 0.5**0.5), rtol=1e-6)
+        same(r[0, 0], -(2**0.5) * extreme, rtol=1e-6, atol=2e-45)
+
+
 def test_solvers_on_a_large_matrix():
     a, b = random(300, 300) + 30 * mx.eye(300), random(2, 300, 5)
     assert_near(np.array(linalg.inv(a)), np.linalg.inv(a), mx.float64)
@@ -222,6 +256,12 @@ def test_nan_spreads(name, size):
     a[1, 0] = np.nan
     assert mx.isnan(getattr(linalg, name)(a)).any()
     assert mx.isnan(linalg.svd(a)[1]).all()
+
+
+def test_zeros_do_not_hide_what_is_not_finite():
+    for a in ([[np.inf]], [[-np.inf]], [[0, 0], [np.nan, 1]]):
+        assert mx.isnan(linalg.cholesky(mx.array(a))[-1]).all()
+    assert mx.isnan(linalg.det(mx.array([[0, 1], [np.nan, 1]])))
 
 
 def projector(vectors):

@@ -6,7 +6,6 @@
 use faer::Par;
 use faer::dyn_stack::MemStack;
 use faer::linalg::evd::tridiag::{tridiag_in_place, tridiag_in_place_scratch};
-use faer::linalg::svd::bidiag::{bidiag_in_place, bidiag_in_place_scratch};
 
 use crate::Outcome;
 use crate::matrix::{Float, Matrix, Scalar, stack};
@@ -61,23 +60,12 @@ pub(crate) fn eigenvalues<T: Scalar<Real: Float>>(mut a: Matrix<T>, par: Par) ->
     Matrix::mapped(faer::ColRef::from_slice(&values).reverse_rows().as_mat(), |x| T::from_real_impl(&x))
 }
 
-/// The descending singular values, as a column, of a matrix that is not wide.
-pub(crate) fn singular_values<T: Scalar<Real: Float>>(mut a: Matrix<T>, par: Par) -> Outcome<Matrix<T>> {
-    let (size, zero) = (a.columns, T::Real::default());
-    let mut memory = stack(bidiag_in_place_scratch::<T>(a.rows, size, par, Default::default()))?;
-    let (mut left, mut right) = (Matrix::zeros(1, size)?, Matrix::zeros(1, size - 1)?);
-    bidiag_in_place(
-        a.view_mut(),
-        left.view_mut(),
-        right.view_mut(),
-        par,
-        MemStack::new(&mut memory),
-        Default::default(),
-    );
-    // With the two diagonals interleaved beside one of zeros, the eigenvalues are these and their negatives.
-    let sides = (0..2 * size - 1).map(|place| T::abs_impl(&a[(place / 2, place.div_ceil(2))]));
-    let rows: Vec<_> = [zero].into_iter().chain(sides).map(|side| (side, zero)).collect();
-    let values = greatest(&rows, size);
+/// The descending singular values, as a column, of a bidiagonal matrix. Its two `diagonals` take turns.
+pub(crate) fn singular_values<T: Scalar<Real: Float>>(diagonals: &[T::Real]) -> Outcome<Matrix<T>> {
+    // With these beside a diagonal of zeros, the eigenvalues are the singular values and their negatives.
+    let zero = T::Real::default();
+    let rows: Vec<_> = [&zero].into_iter().chain(diagonals).map(|&side| (side, zero)).collect();
+    let values = greatest(&rows, rows.len() / 2);
     Matrix::mapped(faer::ColRef::from_slice(&values).as_mat(), |x| {
         T::from_real_impl(&if x > zero { x } else { zero })
     })

@@ -13,6 +13,8 @@ pub(crate) fn factor<T: Float>(a: Input<'_, T>, out: &mut [T]) -> Outcome {
     let memory = MemStack::new(&mut memory);
     if cholesky_in_place(lower.view_mut(), Default::default(), par, memory, Default::default()).is_ok() {
         write(out, size, |row, column| if column <= row { lower[(row, column)] } else { T::default() });
+    } else if (0..size).any(|row| a.elements[row * size..][..=row].iter().any(|x| !x.is_finite())) {
+        write(out, size, |row, column| if column <= row { T::nan() } else { T::default() });
     } else {
         let lower = semi_definite(a)?;
         write(out, size, |row, column| T::narrow(if column <= row { lower[(row, column)] } else { 0.0 }));

@@ -6,12 +6,16 @@
 //! This crate is an implementation detail of `unipool` and makes no promise of stability.
 #![forbid(unsafe_code)]
 
+mod bidiagonal;
 mod bisection;
 mod cholesky;
+mod eigen;
+mod inverse_iteration;
 mod lu;
 mod matrix;
 mod qr;
-mod spectral;
+mod scaling;
+mod svd;
 
 use std::num::NonZeroUsize;
 
@@ -76,7 +80,7 @@ pub trait Real: Sized {
     fn determinant(a: Input<'_, Self>) -> Outcome<Self>;
     /// The determinant times the inverse, which singular matrices have too.
     fn adjugate(a: Input<'_, Self>, adjugate: &mut [Self]) -> Outcome;
-    /// The lower factor, from the lower triangle.
+    /// The lower factor, from the lower triangle; NaN if that is not finite.
     fn cholesky(a: Input<'_, Self>, factor: &mut [Self]) -> Outcome;
     /// The thin factors.
     fn qr(a: Input<'_, Self>, q: &mut [Self], r: &mut [Self]) -> Outcome;
@@ -112,7 +116,7 @@ macro_rules! real {
                 solve(b: &[Self], x: &mut [Self]) = lu::solve;
                 solve_triangular(upper: bool, b: &[Self], x: &mut [Self]) = lu::solve_triangular;
                 inverse(inverse: &mut [Self]) = lu::inverse;
-                pseudo_inverse(cutoff: f64, inverse: &mut [Self]) = spectral::pseudo_inverse;
+                pseudo_inverse(cutoff: f64, inverse: &mut [Self]) = svd::pseudo_inverse;
                 determinant() -> Self = lu::determinant;
                 adjugate(adjugate: &mut [Self]) = lu::adjugate;
                 cholesky(factor: &mut [Self]) = cholesky::factor;
@@ -130,7 +134,7 @@ macro_rules! spectral {
             type Value = $value;
             instantiate! {
                 svd(values: &mut [$value], vectors: Option<[&mut [Self]; 2]>) = $svd;
-                eigh(values: &mut [$value], vectors: Option<&mut [Self]>) = spectral::eigh;
+                eigh(values: &mut [$value], vectors: Option<&mut [Self]>) = eigen::hermitian;
                 eig(values: &mut [Complex32], vectors: Option<&mut [Complex32]>) = $eig;
             }
         }
@@ -138,9 +142,9 @@ macro_rules! spectral {
 }
 
 spectral! {
-    f32, f32, spectral::svd_real, spectral::eig_real;
-    f64, f64, spectral::svd_real, spectral::eig_real;
-    Complex32, f32, spectral::svd, spectral::eig_complex;
+    f32, f32, svd::real, eigen::real;
+    f64, f64, svd::real, eigen::real;
+    Complex32, f32, svd::complex, eigen::complex;
 }
 
 /// `out = a × b`, on one thread.

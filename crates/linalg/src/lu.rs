@@ -6,7 +6,7 @@ use faer::linalg::triangular_solve as triangular;
 use faer::perm::PermRef;
 use faer::{MatMut, MatRef, Par};
 
-use crate::matrix::{Float, Matrix, stack, subtract_multiple, write};
+use crate::matrix::{Float, Matrix, listed, stack, subtract_multiple, write};
 use crate::{Failure, Input, Outcome};
 
 /// The size up to which plain loops beat `faer`'s blocked ones.
@@ -22,12 +22,13 @@ struct Lu<T> {
 impl<T: Float> Lu<T> {
     fn new(a: Input<'_, T>) -> Outcome<Self> {
         let (rows, par) = (a.rows(), a.par());
-        let start = || Ok(Self { factors: Matrix::copy_of(a.view())?, order: (0..rows).collect(), swaps: 0 });
+        let start =
+            || Ok(Self { factors: Matrix::copy_of(a.view())?, order: listed(rows, |row| row)?, swaps: 0 });
         if rows.min(a.columns) > SMALL {
             let mut lu: Self = start()?;
             let mut memory =
                 stack(pivoting::lu_in_place_scratch::<usize, T>(rows, a.columns, par, Default::default()))?;
-            let (inverse, memory) = (&mut vec![0; rows], MemStack::new(&mut memory));
+            let (inverse, memory) = (&mut listed(rows, |_| 0)?, MemStack::new(&mut memory));
             let (info, _) = pivoting::lu_in_place(
                 lu.factors.view_mut(),
                 &mut lu.order,
@@ -49,8 +50,10 @@ impl<T: Float> Lu<T> {
         let (a, zero) = (&mut self.factors, T::default());
         for step in 0..a.rows.min(a.columns) {
             let column = a.column(step);
-            let larger =
-                |best: usize, row: usize| if column[row].abs() > column[best].abs() { row } else { best };
+            // NaN is taken too, or a zero above it would hide it.
+            let beats =
+                |row: usize, best: usize| column[row].abs() > column[best].abs() || column[row].is_nan();
+            let larger = |best: usize, row: usize| if beats(row, best) { row } else { best };
             let best = (step..a.rows).fold(step, larger);
             if best != step {
                 (0..a.columns).for_each(|column| a.column_mut(column).swap(step, best));
@@ -102,7 +105,7 @@ impl<T: Float> Lu<T> {
 
     fn invert(&self, out: &mut [T], par: Par) -> Outcome {
         let size = self.order.len();
-        if size <= SMALL {
+        if size <= SMALL || has_tiny_pivot(self.factors.view()) {
             write(out, size, |row, column| T::narrow(f64::from(u8::from(self.order[row] == column))));
             self.substitute(out, par);
             return Ok(());
@@ -124,9 +127,14 @@ enum Triangle {
     Upper,
 }
 
+/// `faer` multiplies by the reciprocal of each pivot, which for these overflows.
+fn has_tiny_pivot<T: Float>(a: MatRef<'_, T>) -> bool {
+    (0..a.nrows()).any(|step| a[(step, step)].is_subnormal())
+}
+
 fn substitute<T: Float>(a: MatRef<'_, T>, triangle: Triangle, x: &mut [T], par: Par) {
     let (size, width) = (a.nrows(), x.len() / a.nrows());
-    if size > SMALL || width > 4 * SMALL {
+    if (size > SMALL || width > 4 * SMALL) && !has_tiny_pivot(a) {
         let x = MatMut::from_row_major_slice_mut(x, size, width);
         return match triangle {
             Triangle::Lower => triangular::solve_lower_triangular_in_place(a, x, par),
@@ -158,7 +166,7 @@ pub(crate) fn factor<T: Float>(
     let lu = Lu::new(a)?;
     write(factors, a.columns, |row, column| lu.factors[(row, column)]);
     // Replays the swaps that bring the rows into their order.
-    let mut places: Vec<u32> = (0..).take(order.len()).collect();
+    let mut places = listed(order.len(), |row| row as u32)?;
     order.copy_from_slice(&places);
     for (step, pivot) in pivots.iter_mut().enumerate() {
         *pivot = places[lu.order[step]];

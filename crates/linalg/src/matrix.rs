@@ -2,7 +2,7 @@
 
 use faer::dyn_stack::{MemBuffer, StackReq};
 use faer::traits::{ComplexField, RealField};
-use faer::{MatMut, MatRef};
+use faer::{Accum, MatMut, MatRef, Par};
 
 use crate::{Failure, Outcome};
 
@@ -33,9 +33,7 @@ impl<T: Scalar> Matrix<T> {
     pub fn zeros(rows: usize, columns: usize) -> Outcome<Self> {
         // An odd number of cache lines, so that columns do not compete for the same cache sets.
         let stride = if rows < 64 { rows } else { (rows.div_ceil(16) | 1) * 16 };
-        let (mut elements, count) = (Vec::new(), stride.saturating_mul(columns));
-        elements.try_reserve_exact(count).map_err(|_| Failure::Memory)?;
-        elements.resize(count, T::default());
+        let elements = listed(stride.saturating_mul(columns), |_| T::default())?;
         Ok(Self { elements, rows, columns, stride })
     }
 
@@ -107,10 +105,30 @@ pub(crate) fn write<T>(out: &mut [T], columns: usize, element: impl Fn(usize, us
 }
 
 /// `target -= factor × source`.
-pub(crate) fn subtract_multiple<T: Float>(target: &mut [T], factor: T, source: &[T]) {
-    target.iter_mut().zip(source).for_each(|(target, &source)| *target -= factor * source);
+pub(crate) fn subtract_multiple<T: Scalar>(target: &mut [T], factor: T, source: &[T]) {
+    target.iter_mut().zip(source).for_each(|(target, &source)| *target = *target - factor * source);
 }
 
 pub(crate) fn stack(size: StackReq) -> Outcome<MemBuffer> {
     MemBuffer::try_new(size).map_err(|_| Failure::Memory)
+}
+
+/// A list of the `element` at each of `count` places.
+pub(crate) fn listed<T>(count: usize, element: impl FnMut(usize) -> T) -> Outcome<Vec<T>> {
+    let mut list = Vec::new();
+    list.try_reserve_exact(count).map_err(|_| Failure::Memory)?;
+    list.extend((0..count).map(element));
+    Ok(list)
+}
+
+pub(crate) fn product<T: Scalar>(a: MatRef<'_, T>, b: MatRef<'_, T>, par: Par) -> Outcome<Matrix<T>> {
+    let mut out = Matrix::zeros(a.nrows(), b.ncols())?;
+    faer::linalg::matmul::matmul(out.view_mut(), Accum::Replace, a, b, T::one_impl(), par);
+    Ok(out)
+}
+
+/// Numbers between -1 and 1 with no pattern, the same on every run.
+pub(crate) fn scattered() -> impl Iterator<Item = f64> {
+    let next = |state: &u64| Some(state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1));
+    std::iter::successors(next(&1), next).map(|state| state.cast_signed() as f64 / i64::MAX as f64)
 }

@@ -9,7 +9,7 @@ use faer::linalg::matmul::matmul;
 use faer::reborrow::{Reborrow, ReborrowMut};
 use faer::{Accum, Conj, MatMut, MatRef, Par};
 
-use crate::matrix::{Float, Matrix, subtract_multiple, write};
+use crate::matrix::{Float, Matrix, product, subtract_multiple, write};
 use crate::{Input, Outcome};
 
 const BLOCK: usize = 64;
@@ -26,12 +26,6 @@ pub(crate) struct Qr<T> {
     par: Par,
 }
 
-fn product<T: Float>(a: MatRef<'_, T>, b: MatRef<'_, T>, par: Par) -> Outcome<Matrix<T>> {
-    let mut out = Matrix::zeros(a.nrows(), b.ncols())?;
-    matmul(out.view_mut(), Accum::Replace, a, b, T::narrow(1.0), par);
-    Ok(out)
-}
-
 /// `target -= v × t × vᵀ × target`.
 fn reflect<T: Float>(v: MatRef<'_, T>, t: MatRef<'_, T>, mut target: MatMut<'_, T>, par: Par) -> Outcome {
     if target.ncols() > 0 {
@@ -41,9 +35,34 @@ fn reflect<T: Float>(v: MatRef<'_, T>, t: MatRef<'_, T>, mut target: MatMut<'_, 
     Ok(())
 }
 
-fn dot<T: Float>(a: &[T], b: &[T]) -> T {
+pub(crate) fn dot<T: Float>(a: &[T], b: &[T]) -> T {
     let (a, b) = (faer::RowRef::from_slice(a), faer::ColRef::from_slice(b));
     faer::linalg::matmul::dot::inner_prod(a, Conj::No, b, Conj::No)
+}
+
+/// Finds the reflection `1 - scale × v × vᵀ` that leaves only the head of `column`, and puts the new head there.
+/// It returns the scale, unless there is nothing to do. The rest of the column is left with any values.
+fn reflection<T: Float>(column: &mut [T], v: &mut [T]) -> Option<T> {
+    let tail_length = |column: &[T]| faer::ColRef::from_slice(&column[1..]).norm_l2();
+    let (mut rest, one, tiny) = (tail_length(column), T::narrow(1.0), T::min_positive_value() / T::epsilon());
+    v[0] = one;
+    // The length of subnormal numbers is inexact, and sums of huge ones overflow.
+    let factor = match column[0].abs().max(rest) {
+        size if size < tiny => tiny.recip(),
+        size if size > tiny.recip() => T::epsilon(),
+        _ => one,
+    };
+    if factor != one {
+        column.iter_mut().for_each(|x| *x *= factor);
+        rest = tail_length(column);
+    }
+    let head = column[0];
+    let diagonal = if rest == T::default() { head } else { -head.hypot(rest).copysign(head) };
+    column[0] = diagonal / factor;
+    (rest != T::default()).then(|| {
+        v[1..].iter_mut().zip(&column[1..]).for_each(|(v, &x)| *v = x / (head - diagonal));
+        (diagonal - head) / diagonal
+    })
 }
 
 /// The `V` and `T` of some columns within one block.
@@ -101,17 +120,10 @@ impl<T: Float> Qr<T> {
 
     /// Finds the reflection of one column of a leaf, and applies it to the rest of the leaf.
     fn eliminate(&mut self, step: usize, leaf: Range<usize>) {
-        let (head, tail) = (self.upper[(step, step)], &self.upper.column(step)[step + 1..]);
-        let (v, rest) =
-            (&mut self.vectors.column_mut(step)[step..], faer::ColRef::from_slice(tail).norm_l2());
-        v[0] = T::narrow(1.0);
-        if rest == T::default() {
-            return;
-        }
-        let diagonal = -head.hypot(rest).copysign(head);
-        v[1..].iter_mut().zip(tail).for_each(|(v, &x)| *v = x / (head - diagonal));
-        self.upper[(step, step)] = diagonal;
-        let (v, scale) = (&self.vectors.column(step)[step..], (diagonal - head) / diagonal);
+        let (column, v) =
+            (&mut self.upper.column_mut(step)[step..], &mut self.vectors.column_mut(step)[step..]);
+        let Some(scale) = reflection(column, v) else { return };
+        let v = &self.vectors.column(step)[step..];
         for later in step + 1..leaf.end {
             let column = &mut self.upper.column_mut(later)[step..];
             subtract_multiple(column, scale * dot(v, column), v);
