@@ -392,3 +392,9 @@ def test_many_tokens_through_a_few_experts(gpu, dtype):
         return [*gathered, mx.segmented_mm(x[:, 0], w[0].T, segments)]
 
     agree(products, tokens, experts, roundings=32)
+
+
+@pytest.mark.parametrize("length", [2**31 + 2, 2**32 + 2, 2**33])
+def test_indices_into_a_very_long_broadcast_axis(gpu, length):
+    rows = mx.broadcast_to(mx.array([1, 2, 3]), (length, 3))
+    assert rows[mx.array([5, -7, length - 1], mx.int64)].tolist() == [[1, 2, 3]] * 3

@@ -138,3 +138,10 @@ def test_a_failing_driver_is_named_and_the_cpu_goes_on(faulty_vulkan, calls, sta
     during, on_cpu, after = python(FAILING % (calls, status), **faulty_vulkan).splitlines()
     assert during.startswith(error) and on_cpu == "20.0"
     assert after == ("1.0" if recovers else during)
+
+
+@pytest.mark.parametrize("queries", [1, 20])
+def test_minus_infinity_in_a_mask_hides_a_key_that_is_nan(wgpu, queries):
+    q, k = mx.ones((1, 1, queries, 8)), mx.ones((1, 1, 3, 8)) * mx.array([1, mx.nan, 1])[:, None]
+    got = mx.fast.scaled_dot_product_attention(q, k, mx.ones_like(k), scale=1, mask=mx.array([0, -mx.inf, 0]))
+    assert mx.array_equal(got, q)

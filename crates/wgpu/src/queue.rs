@@ -185,6 +185,11 @@ impl Recorder {
         }
         self.device.ensure_not_lost().map(|()| self.last)
     }
+
+    /// Returns once none of this queue's work is in flight. It cannot fail: a lost device runs nothing more.
+    pub(crate) fn drain(&mut self) {
+        _ = self.flush().and_then(|last| self.device.wait(last, None));
+    }
 }
 
 #[cfg(test)]
@@ -196,8 +201,7 @@ impl Recorder {
 
 impl Drop for Recorder {
     fn drop(&mut self) {
-        // A lost device runs nothing more.
-        _ = self.flush().and_then(|last| self.device.wait(last, None));
+        self.drain();
     }
 }
 

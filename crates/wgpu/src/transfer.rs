@@ -90,9 +90,7 @@ pub(crate) fn download(recorder: &mut Recorder, from: &Allocation, to: &mut [u8]
                     unsafe { submit_copy(recorder, (from, index * PIECE), (&staging, 0), piece.len()) }?;
                 Ok((number, staging, piece))
             });
-            on_their_way.push_back(
-                submitted.inspect_err(|_| _ = recorder.flush().map(|last| device.wait(last, None)))?,
-            );
+            on_their_way.push_back(submitted.inspect_err(|_| recorder.drain())?);
         }
         let Some((number, staging, piece)) = on_their_way.pop_front() else { return Ok(()) };
         device.wait(number, None)?;

@@ -37,7 +37,8 @@ pub(crate) fn supports(device: &Device, routine: &Routine, operands: &[(Dtype, &
     match routine {
         Routine::Matmul { .. } => device.has(dtype),
         Routine::GatherMatmul { .. } | Routine::SegmentedMatmul { .. } => {
-            tiles::can_multiply(device, operands, last, 1)
+            operands[..2].iter().all(|(_, stack)| stack.shape[0] <= MAX_ELEMENTS)
+                && tiles::can_multiply(device, operands, last, 1)
         }
         Routine::Conv(conv) => product::can_convolve(device, conv, operands),
         Routine::QuantizedMatmul(_) if first.size() > few_rows::FEW * last => false,
@@ -51,7 +52,12 @@ pub(crate) fn supports(device: &Device, routine: &Routine, operands: &[(Dtype, &
             bindable(&[stand_in; 2]) && (!device.profile.software || operands[1].1.shape[2] <= SOFTWARE_LOOP)
         }
         Routine::RandomBits(words) => *words < 1 << 31,
-        Routine::Gather(_) => countable(operands[1].1) && bindable(&[(operands[1].1.size(), 4)]),
+        Routine::Gather(_) => {
+            // A broadcast source may have a longer axis than its memory.
+            first.shape.iter().all(|&length| length <= MAX_ELEMENTS)
+                && countable(operands[1].1)
+                && bindable(&[(operands[1].1.size(), 4)])
+        }
         Routine::Scatter { combine, .. } => {
             let positions = operands[1].1.size();
             let totals = (combine.map_or(1, |_| first.size()), dtype.widened().size());
@@ -82,7 +88,9 @@ pub(crate) fn launch(
 ) -> Result<Option<Verdict>> {
     let mut checked = |index: &Operand, run: &dyn Fn(&mut Recorder, &Report) -> Result<()>| {
         let report = Report::new(recorder.device)?;
-        run(recorder, &report).map(|()| Some(report.verdict(index.dtype.is_signed())))
+        // What was recorded before a failure must not write to the report once another launch has it.
+        run(recorder, &report).inspect_err(|_| recorder.drain())?;
+        Ok(Some(report.verdict(index.dtype.is_signed())))
     };
     match (routine, inputs) {
         (&Routine::Gather(axes), [source, indices @ ..]) => {

@@ -35,7 +35,9 @@ fn scored(products: vec4f, query: i32, keys: vec4i, first: i32, end: i32) -> vec
     if MASK != 0 {
         let at = starts.w + query * p.mask_line + min(keys, vec4i(p.keys - 1)) * p.mask_key;
         let mask = vec4f(f32(load5(at.x)), f32(load5(at.y)), f32(load5(at.z)), f32(load5(at.w)));
-        if MASK == 1 { seen &= mask != vec4f(); } else { scores += mask; }
+        // Minus infinity hides a key even if its score is NaN.
+        seen &= bitcast<vec4u>(mask) != vec4u(select(0xff800000u, 0u, MASK == 1));
+        if MASK == 2 { scores += mask; }
     }
     return select(vec4f(-infinity()), scores, seen);
 }
