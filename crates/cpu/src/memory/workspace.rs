@@ -7,6 +7,21 @@ use unipool_ir::{Result, error};
 
 use super::Address;
 
+/// An empty vector that takes `count` elements without growing. Any list as long as an operand starts here.
+pub(crate) fn room_for<T>(count: usize) -> Result<Vec<T>> {
+    let (mut list, bytes) = (Vec::new(), count.saturating_mul(size_of::<T>()));
+    let refused = |_| error!(Memory, "[cpu] Cannot allocate {bytes} bytes of working memory.");
+    list.try_reserve_exact(count).map_err(refused)?;
+    Ok(list)
+}
+
+/// Collects at most `most` items.
+pub(crate) fn collect<T>(most: usize, items: impl IntoIterator<Item = T>) -> Result<Vec<T>> {
+    let mut list = room_for(most)?;
+    list.extend(items.into_iter().take(most));
+    Ok(list)
+}
+
 #[repr(align(64))]
 struct CacheLine(#[allow(dead_code, reason = "only its size matters")] MaybeUninit<[u8; 64]>);
 
@@ -23,9 +38,8 @@ impl Workspace {
     pub fn new(bytes: usize) -> Result<Self> {
         let mut lines = SPARE.try_with(|spare| spare.borrow_mut().pop()).ok().flatten().unwrap_or_default();
         if lines.capacity() < bytes.div_ceil(64) {
-            lines = Vec::new();
-            let refused = |_| error!(Memory, "[cpu] Cannot allocate {bytes} bytes of working memory.");
-            lines.try_reserve_exact(bytes.div_ceil(64)).map_err(refused)?;
+            drop(lines);
+            lines = room_for(bytes.div_ceil(64))?;
         }
         Ok(Self(lines))
     }

@@ -6,7 +6,7 @@ use unipool_runtime::{Launch, Scratch};
 
 use crate::math::double;
 use crate::math::number::{Number, with_integer, with_type};
-use crate::memory::{Address, Grid, convert, convert_operand, copy_grid};
+use crate::memory::{Address, Grid, collect, convert, convert_operand, copy_grid};
 use crate::simd::vectorized;
 use crate::threads::share_ranges;
 
@@ -150,7 +150,7 @@ unsafe fn solve<T: Summand>(
             inclusive: problem.inclusive,
         }
     };
-    let mut carries = vec![identity; parts * width];
+    let mut carries = collect(parts * width, std::iter::repeat(identity))?;
     if parts > 1 {
         let totals = Address::new(carries.as_mut_ptr());
         share_ranges(parts - 1, PART, &|tasks| {

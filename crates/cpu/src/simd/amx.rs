@@ -91,7 +91,7 @@ pub(crate) unsafe fn pack(b: Grid, depth: usize, width: usize, to: Address) {
 /// `height` rows of `a` as a band for `width` columns: in place, or copied to `buffer` and padded with zeros.
 ///
 /// # Safety
-/// They must be in bounds, and `buffer` hold a band with a multiple of 32 terms.
+/// They must be in bounds, and `buffer` hold a band of whole lines with a multiple of 32 terms.
 pub(crate) unsafe fn band(a: Grid, height: usize, depth: usize, width: usize, buffer: Grid) -> Grid {
     // A band that is used many times must not straddle cache lines, nor have its rows compete for cache sets.
     let stays_cached =
@@ -101,12 +101,11 @@ pub(crate) unsafe fn band(a: Grid, height: usize, depth: usize, width: usize, bu
     }
     // SAFETY: the caller's promise.
     unsafe {
-        if height < BAND || !depth.is_multiple_of(TERMS) {
-            for row in 0..BAND {
-                let filled = if row < height { depth } else { 0 };
-                buffer.at::<u16>(row, filled).write_bytes(0, depth.next_multiple_of(TERMS) - filled);
-            }
+        if !depth.is_multiple_of(TERMS) {
+            // The last terms whole, which is one store and not a call. The copy then overwrites some.
+            (0..height).for_each(|row| *buffer.at::<u16>(row, depth - depth % TERMS).cast() = [0u16; TERMS]);
         }
+        buffer.at::<u16>(height, 0).write_bytes(0, (BAND - height) * buffer.down as usize);
         copy_grid(a, buffer, height, depth, 2);
     }
     buffer

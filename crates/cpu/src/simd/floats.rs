@@ -7,6 +7,7 @@ use crate::math::single::{EXP_TAIL, LN_2_REST, ROUNDER};
 
 /// The methods are unsafe for the reasons that those of [`Vector`] are.
 pub(crate) trait Floats: Vector<Lane = f32> {
+    unsafe fn sub(self, other: Self) -> Self;
     unsafe fn mul(self, other: Self) -> Self;
     /// `other` where either is NaN.
     unsafe fn max(self, other: Self) -> Self;
@@ -37,6 +38,11 @@ pub(crate) trait Floats: Vector<Lane = f32> {
 }
 
 impl<const N: usize> Floats for Lanes<f32, N> {
+    #[inline(always)]
+    unsafe fn sub(self, other: Self) -> Self {
+        Self(std::array::from_fn(|i| self.0[i] - other.0[i]))
+    }
+
     #[inline(always)]
     unsafe fn mul(self, other: Self) -> Self {
         Self(std::array::from_fn(|i| self.0[i] * other.0[i]))
@@ -77,6 +83,7 @@ mod x86 {
 
     floats! {
         __m256,
+        sub(a, b) = _mm256_sub_ps(a, b);
         mul(a, b) = _mm256_mul_ps(a, b);
         max(a, b) = _mm256_max_ps(a, b);
         if_below(a, b, less, rest) = _mm256_blendv_ps(rest, less, _mm256_cmp_ps::<_CMP_LT_OQ>(a, b));
@@ -85,6 +92,7 @@ mod x86 {
 
     floats! {
         __m512,
+        sub(a, b) = _mm512_sub_ps(a, b);
         mul(a, b) = _mm512_mul_ps(a, b);
         max(a, b) = _mm512_max_ps(a, b);
         if_below(a, b, less, rest) = _mm512_mask_blend_ps(_mm512_cmp_ps_mask::<_CMP_LT_OQ>(a, b), rest, less);

@@ -4,7 +4,7 @@ use unipool_ir::Result;
 use unipool_runtime::Scratch;
 
 use super::{Pass, Weights};
-use crate::memory::{Address, Converter, Grid, Workspace};
+use crate::memory::{Address, Converter, Grid, Workspace, collect};
 use crate::routines::matmul::{HEIGHT, Kernels, Patch, pack_panels};
 use crate::threads::{share, share_ranges};
 
@@ -46,8 +46,8 @@ pub(super) unsafe fn run(pass: &Pass, weights: &Weights, scratch: &dyn Scratch) 
     let joined = 1 + pass.taps.windows(2).take_while(|pair| follows(pair)).count();
     let even = pass.taps.chunks(joined).all(|taps| taps.len() == joined && taps.windows(2).all(follows));
     let joined = if even { joined } else { 1 };
-    let (segments, length): (Vec<isize>, _) =
-        (pass.taps.iter().step_by(joined).map(|tap| tap.0).collect(), joined * pass.depth);
+    let segments = collect(pass.taps.len() / joined, pass.taps.iter().step_by(joined).map(|tap| tap.0))?;
+    let length = joined * pass.depth;
     let (together, piece) = ((TERMS / length).max(1), length.div_ceil(length.div_ceil(TERMS)));
 
     let pixels = pass.sources.size();

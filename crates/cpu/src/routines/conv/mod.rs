@@ -6,12 +6,14 @@
 
 mod dense;
 mod depthwise;
+mod pad;
 
-use unipool_ir::{Conv, ConvAxis, ConvRole, Dtype, Layout, ReduceOp, Result, Spec};
-use unipool_runtime::{Launch, Operand, Scratch};
+use unipool_ir::{Conv, ConvAxis, ConvRole, Dtype, Layout, ReduceOp, Result};
+use unipool_runtime::{Launch, Scratch};
 
+use self::pad::pad;
 use crate::loops;
-use crate::memory::{Address, Axes, Converter, Grid, convert, convert_operand};
+use crate::memory::{Address, Axes, Converter, Grid, collect, convert, convert_operand};
 use crate::threads::share_ranges;
 
 /// Pixels of a target, each a sum over taps of a source's pixels times weights.
@@ -67,25 +69,23 @@ struct Sweep {
 }
 
 impl Sweep {
-    fn forward(axis: &ConvAxis) -> Self {
-        let taps = (0..axis.window).map(|tap| (tap * axis.dilation, tap)).collect();
-        Self { count: axis.output, source_step: axis.stride, target_start: 0, target_step: 1, taps }
+    fn forward(axis: &ConvAxis) -> Result<Self> {
+        let taps = collect(axis.window, (0..).map(|tap| (tap * axis.dilation, tap)))?;
+        Ok(Self { count: axis.output, source_step: axis.stride, target_start: 0, target_step: 1, taps })
     }
 
     /// Over the input's pixels `residue`, `residue + stride` and so on.
-    fn backward(axis: &ConvAxis, residue: usize) -> Self {
+    fn backward(axis: &ConvAxis, residue: usize) -> Result<Self> {
         let origin = residue + axis.padding + backward_margin(axis) * axis.stride;
         let taps = (0..axis.window).rev().map(|tap| (origin - tap * axis.dilation, tap));
-        Self {
+        let taps = taps.filter(|(at, _)| at % axis.stride == 0).map(|(at, tap)| (at / axis.stride, tap));
+        Ok(Self {
             count: (axis.input - residue).div_ceil(axis.stride),
             source_step: 1,
             target_start: residue,
             target_step: axis.stride,
-            taps: taps
-                .filter(|(at, _)| at % axis.stride == 0)
-                .map(|(at, tap)| (at / axis.stride, tap))
-                .collect(),
-        }
+            taps: collect(axis.window, taps)?,
+        })
     }
 }
 
@@ -119,7 +119,8 @@ pub(crate) unsafe fn convolve(conv: &Conv, launch: Launch<'_>, scratch: &dyn Scr
         };
         let (depth, width) = if backward { (filters, channels) } else { (channels, filters) };
         let strides = Layout::contiguous(&target.layout.shape).strides;
-        let pass = |sweeps: Vec<Sweep>| {
+        let pass = |sweeps: Result<Vec<Sweep>>| {
+            let sweeps = sweeps?;
             let pixels = |strides: &[isize], step: fn(&Sweep) -> usize| {
                 let spatial = sweeps
                     .iter()
@@ -136,22 +137,13 @@ pub(crate) unsafe fn convolve(conv: &Conv, launch: Launch<'_>, scratch: &dyn Scr
                         .iter()
                         .map(move |&(at, own)| (offset + at as isize * stride, tap * length + own))
                 };
-                taps = taps.iter().flat_map(longer).collect();
+                taps = collect(taps.len() * sweep.taps.len(), taps.iter().flat_map(longer))?;
                 start += sweep.target_start as isize * strides[axis + 1];
             }
             let (sources, targets) =
                 (pixels(&layout.strides, |s| s.source_step), pixels(&strides, |s| s.target_step));
-            Pass {
-                dtype,
-                groups,
-                depth,
-                width,
-                source,
-                sources,
-                target: sums.step(start, dtype.size()),
-                targets,
-                taps,
-            }
+            let target = sums.step(start, dtype.size());
+            Result::Ok(Pass { dtype, groups, depth, width, source, sources, target, targets, taps })
         };
         let by_filter = Grid::rows(Address::of(weight), window * channels);
         let weights = Weights {
@@ -164,7 +156,7 @@ pub(crate) unsafe fn convolve(conv: &Conv, launch: Launch<'_>, scratch: &dyn Scr
         let run = if is_depthwise { depthwise::run } else { dense::run };
         let forward = || pass(conv.axes.iter().map(Sweep::forward).collect());
         match conv.role {
-            ConvRole::Output => run(&forward(), &weights, scratch)?,
+            ConvRole::Output => run(&forward()?, &weights, scratch)?,
             ConvRole::Input => {
                 let residues = conv.axes.iter().map(|axis| axis.stride.min(axis.input));
                 let residues = Layout::contiguous(&residues.collect::<Vec<_>>());
@@ -172,10 +164,10 @@ pub(crate) unsafe fn convolve(conv: &Conv, launch: Launch<'_>, scratch: &dyn Scr
                     let sweeps = conv.axes.iter().zip(residues.axes());
                     let sweeps = sweeps
                         .map(|(axis, (count, step))| Sweep::backward(axis, phase / step as usize % count));
-                    run(&pass(sweeps.collect()), &weights, scratch)?;
+                    run(&pass(sweeps.collect())?, &weights, scratch)?;
                 }
             }
-            ConvRole::Weight => return weight_gradient(&forward(), &weights, is_depthwise, scratch),
+            ConvRole::Weight => return weight_gradient(&forward()?, &weights, is_depthwise, scratch),
         }
         if dtype == target.dtype {
             Ok(())
@@ -214,57 +206,4 @@ unsafe fn weight_gradient(
         }
         Ok(())
     })
-}
-
-/// The signal in its compute type, with the given zeros before it and at least the given length
-/// along each spatial axis.
-unsafe fn pad(
-    signal: &Operand<'_>,
-    margins: &[(usize, usize)],
-    scratch: &dyn Scratch,
-) -> Result<(Address, Layout)> {
-    let (shape, dtype, last) = (&signal.layout.shape, signal.dtype.widened(), margins.len());
-    let mut padded = Spec::new(shape, dtype);
-    padded.shape[1..].iter_mut().zip(margins).for_each(|(length, margin)| *length = margin.1);
-    if margins.iter().zip(&shape[1..]).all(|(&(before, length), &own)| before == 0 && length <= own) {
-        // SAFETY: the caller's promise.
-        return Ok((unsafe { convert_operand(signal, dtype, scratch)? }, Layout::contiguous(shape)));
-    }
-    padded.validate("conv")?;
-    let (from, to) = (Address::of(signal), Address::lent(scratch, padded.size(), dtype.size())?);
-    let (strides, channels) = (Layout::contiguous(shape).strides, shape[last + 1]);
-    let (widen, size) = (Converter::new(signal.dtype, dtype), dtype.size());
-    let (length, before) = (padded.shape[last] * channels, margins[last - 1].0 * channels);
-    // The start of the signal's row behind a padded one.
-    let origin = |mut row: usize| {
-        let mut offset = 0;
-        for axis in (1..last).rev() {
-            let index =
-                (row % padded.shape[axis]).checked_sub(margins[axis - 1].0).filter(|&i| i < shape[axis])?;
-            (offset, row) = (offset + index as isize * strides[axis], row / padded.shape[axis]);
-        }
-        Some(from.step(offset + row as isize * strides[0], signal.dtype.size()))
-    };
-    let piece = length.min(1 << 14);
-    let pieces = length.div_ceil(piece);
-    share_ranges(padded.size() / length * pieces, piece / 2, &|tasks| {
-        for task in tasks {
-            let (row, start) = (task / pieces, task % pieces * piece);
-            let (end, origin) = (length.min(start + piece), origin(row));
-            let filled = if origin.is_some() { shape[last] * channels } else { 0 };
-            let (left, right) = (before.clamp(start, end), (before + filled).clamp(start, end));
-            let at = |column: usize| to.step((row * length + column) as isize, size);
-            // SAFETY: this piece of the row is in bounds and this thread's.
-            unsafe {
-                at(start).ptr::<u8>().write_bytes(0, (left - start) * size);
-                if let Some(origin) = origin.filter(|_| left < right) {
-                    let from = Grid::rows(origin, 0).from(0, left - before, signal.dtype.size());
-                    widen.copy(from, Grid::rows(at(left), 0), 1, right - left);
-                }
-                at(right).ptr::<u8>().write_bytes(0, (end - right) * size);
-            }
-        }
-        Ok(())
-    })?;
-    Ok((to, Layout::contiguous(&padded.shape)))
 }

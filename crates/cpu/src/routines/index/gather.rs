@@ -1,12 +1,11 @@
 //! Copies the slices of a source that indices pick.
 
-use smallvec::SmallVec;
 use unipool_ir::{AxisSet, Result};
 use unipool_runtime::Launch;
 
-use super::{CHUNK, Indices, resolve};
+use super::{CHUNK, resolve, split};
 use crate::math::number::with_size;
-use crate::memory::{Address, Axes, Grid, Workspace, copy_grid, copy_short, prefetch};
+use crate::memory::{Address, Grid, Workspace, copy_grid, copy_short, prefetch};
 use crate::threads::share_ranges;
 
 /// The most elements of a slice that one task copies.
@@ -19,11 +18,7 @@ const ACROSS: usize = 32;
 pub(crate) unsafe fn gather(axes: AxisSet, launch: Launch<'_>) -> Result<()> {
     let (source, layout) = (&launch.inputs[0], &launch.inputs[0].layout);
     let (from, to, size) = (Address::of(source), Address::of(&launch.outputs[0]), source.dtype.size());
-    let indices: SmallVec<[Indices; 2]> = (launch.inputs[1..].iter().zip(axes.iter()))
-        .map(|(operand, axis)| Indices::new(operand, layout.shape[axis], layout.strides[axis]))
-        .collect();
-    let slice =
-        Axes::new(layout.axes().enumerate().filter(|&(axis, _)| !axes.contains(axis)).map(|(_, a)| a));
+    let (indices, slice) = split(layout, axes, &launch.inputs[1..]);
     let (count, length) = (launch.inputs[1].layout.size(), slice.size());
     // Slices whose elements are far apart are copied side by side, in case they share cache lines.
     let scattered = length > 1 && slice.stride.unsigned_abs() * size >= 64;

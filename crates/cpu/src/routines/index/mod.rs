@@ -2,21 +2,23 @@
 
 mod gather;
 mod scatter;
+mod totals;
 
-use unipool_ir::{Dtype, Result, index_error};
+use smallvec::SmallVec;
+use unipool_ir::{AxisSet, Dtype, Layout, Result, index_error};
 use unipool_runtime::Operand;
 
 pub(crate) use self::gather::gather;
 pub(crate) use self::scatter::scatter;
 use crate::math::number::with_type;
-use crate::memory::{Address, Axes};
+use crate::memory::{Address, Axes, collect};
 use crate::simd::vectorized;
 
 /// How many indices are turned into offsets at a time.
 const CHUNK: usize = 512;
 
 /// An index input, and the axis that it indexes.
-pub(crate) struct Indices {
+struct Indices {
     start: Address,
     dtype: Dtype,
     positions: Axes,
@@ -25,7 +27,7 @@ pub(crate) struct Indices {
 }
 
 impl Indices {
-    pub fn new(operand: &Operand<'_>, length: usize, stride: isize) -> Self {
+    fn new(operand: &Operand<'_>, length: usize, stride: isize) -> Self {
         let positions = Axes::new(operand.layout.axes());
         Self { start: Address::of(operand), dtype: operand.dtype, positions, length, stride }
     }
@@ -34,7 +36,7 @@ impl Indices {
     ///
     /// # Safety
     /// These positions must be within the operand.
-    pub unsafe fn add_offsets(&self, first: usize, offsets: &mut [isize]) -> Result<()> {
+    unsafe fn add_offsets(&self, first: usize, offsets: &mut [isize]) -> Result<()> {
         use Dtype::{I32, I64, U32, U64};
         for run in self.positions.runs(first..first + offsets.len()) {
             let offsets = &mut offsets[run.skipped..][..run.length];
@@ -91,4 +93,31 @@ unsafe fn resolve(indices: &[Indices], first: usize, offsets: &mut [isize]) -> R
     offsets.fill(0);
     // SAFETY: the caller's promise.
     indices.iter().try_for_each(|indices| unsafe { indices.add_offsets(first, offsets) })
+}
+
+/// The same for all `count` positions.
+unsafe fn resolve_all(indices: &[Indices], count: usize) -> Result<Vec<isize>> {
+    let mut offsets = collect(count, std::iter::repeat(0))?;
+    // SAFETY: the caller's promise.
+    unsafe { resolve(indices, 0, &mut offsets)? };
+    Ok(offsets)
+}
+
+/// Each of `indices`, checked against an axis of this `length`, times its `stride`.
+///
+/// # Safety
+/// It must be an index input of a launch.
+pub(super) unsafe fn offsets(indices: &Operand<'_>, length: usize, stride: isize) -> Result<Vec<isize>> {
+    // SAFETY: these positions are the whole operand.
+    unsafe { resolve_all(&[Indices::new(indices, length, stride)], indices.layout.size()) }
+}
+
+/// The index inputs for some `axes` of `layout`, and the other axes, which make up a slice.
+fn split(layout: &Layout, axes: AxisSet, inputs: &[Operand<'_>]) -> (SmallVec<[Indices; 2]>, Axes) {
+    let indices = inputs.iter().zip(axes.iter());
+    let others = layout.axes().enumerate().filter(|&(axis, _)| !axes.contains(axis));
+    (
+        indices.map(|(input, axis)| Indices::new(input, layout.shape[axis], layout.strides[axis])).collect(),
+        Axes::new(others.map(|(_, axis)| axis)),
+    )
 }

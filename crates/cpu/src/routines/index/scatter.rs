@@ -1,20 +1,24 @@
 //! Applies updates to the slices of a target that indices pick.
 //!
 //! Each thread owns a part of the target and goes through all the updates in order, so that results
-//! are those of one thread, with no atomics.
+//! are those of one thread, with no atomics. Totals that would lose too much to rounding are kept in a wider
+//! copy of the target.
 
 use std::ops::Range;
 
-use smallvec::SmallVec;
+use num_complex::{Complex32, Complex64};
 use unipool_ir::{AxisSet, Dtype, ReduceOp, Result};
 use unipool_runtime::{Launch, Scratch};
 
-use super::{CHUNK, Indices, resolve};
-use crate::loops;
+use super::totals::{combine_by_slice, is_crowded};
+use super::{CHUNK, resolve, split};
 use crate::math::number::{Number, with_number, with_ring, with_size};
 use crate::memory::{Address, Axes, convert, convert_operand, prefetch};
 use crate::simd::vectorized;
-use crate::threads::{share, share_ranges, team_size};
+use crate::threads::{share, team_size};
+
+/// Copies of the target, each with its dtype.
+type Forms = smallvec::SmallVec<[(Address, Dtype); 3]>;
 
 /// Updates to apply at some offsets: `length` elements each, with the given steps between them.
 struct Batch<'a> {
@@ -38,30 +42,38 @@ pub(crate) unsafe fn scatter(
     let (updates, target) = (&launch.inputs[0], &launch.outputs[0]);
     let (layout, update_layout) = (&target.layout, &updates.layout);
     let rank = launch.inputs[1].layout.shape.len();
-    let indices: SmallVec<[Indices; 2]> = (launch.inputs[1..].iter().zip(axes.iter()))
-        .map(|(operand, axis)| Indices::new(operand, layout.shape[axis], layout.strides[axis]))
-        .collect();
-    let slice =
-        Axes::new(layout.axes().enumerate().filter(|&(axis, _)| !axes.contains(axis)).map(|(_, a)| a));
+    let (indices, slice) = split(layout, axes, &launch.inputs[1..]);
     let (slices, update_slice) =
         (Axes::of(update_layout, 0..rank), Axes::of(update_layout, rank..update_layout.shape.len()));
     let (count, length) = (slices.size(), slice.size());
-    let (mut to, mut from, mut dtype) = (Address::of(target), Address::of(updates), target.dtype);
-    if let Some(op) = combine.filter(|_| dtype.is_half()) {
-        // SAFETY: the target is dense in some order of its axes, so it can be converted as one run.
-        unsafe {
-            if length >= 32
-                && [&slice, &update_slice].iter().all(|axes| (axes.run, axes.stride) == (length, 1))
-            {
-                return combine_half_slices(op, launch, &indices, &slices, length);
-            }
-            (to, dtype) = (Address::lent(scratch, layout.size(), size_of::<f32>())?, Dtype::F32);
-            convert(Address::of(target), target.dtype, to, dtype, layout.size())?;
-            from = convert_operand(updates, dtype, scratch)?;
+    let stored = target.dtype;
+    let sums_singles = combine == Some(ReduceOp::Sum) && matches!(stored.widened(), Dtype::F32 | Dtype::C64);
+    // SAFETY: there is an index for each update.
+    let crowded = sums_singles && unsafe { is_crowded(&indices, count)? };
+    if let Some(op) = combine {
+        let dense = [&slice, &update_slice].iter().all(|axes| (axes.run, axes.stride) == (length, 1));
+        let spares_copy =
+            stored.is_half() || crowded && stored == Dtype::F32 && layout.size() / length > count / 4;
+        if dense && length >= 32 && spares_copy {
+            // SAFETY: the caller's promise, and the slices are contiguous.
+            return unsafe { combine_by_slice(op, launch, &indices, &slices, length) };
         }
     }
-    let (size, widened) = (dtype.size(), dtype != target.dtype);
-    let apply = applier(combine, dtype);
+    let dtype = if combine.is_some() { stored.widened() } else { stored };
+    // The forms that the target passes through. The parts of a complex number are widened one by one.
+    let (mut forms, parts) = match stored {
+        Dtype::C64 => (Forms::from_slice(&[(Address::of(target), Dtype::F32)]), 2 * layout.size()),
+        _ => (Forms::from_slice(&[(Address::of(target), stored)]), layout.size()),
+    };
+    for wider in (dtype != stored).then_some(dtype).into_iter().chain(crowded.then_some(Dtype::F64)) {
+        let ((from, old), to) = (forms[forms.len() - 1], Address::lent(scratch, parts, wider.size())?);
+        // SAFETY: the target is dense in some order of its axes, so it can be converted as one run.
+        unsafe { convert(from, old, to, wider, parts)? };
+        forms.push((to, wider));
+    }
+    // SAFETY: it is an operand of the launch.
+    let (to, from) = (forms[forms.len() - 1].0, unsafe { convert_operand(updates, dtype, scratch)? });
+    let (size, apply) = (dtype.size() << u8::from(crowded), applier(combine, dtype, crowded));
 
     // Long slices are cut among the threads; otherwise each takes the slices that start in its range.
     let cycles = count.saturating_mul(length.div_ceil(4) + 4);
@@ -96,7 +108,7 @@ pub(crate) unsafe fn scatter(
                         let batch = Batch {
                             target: to.step(run.offset + piece.skipped as isize * slice.stride, size),
                             target_step: slice.stride,
-                            updates: from.step(piece.offset, size),
+                            updates: from.step(piece.offset, dtype.size()),
                             update_step: update_slice.stride,
                             length: piece.length,
                             places: &places[..kept],
@@ -109,22 +121,27 @@ pub(crate) unsafe fn scatter(
         }
         Ok(())
     })?;
-    if widened {
+    forms.windows(2).rev().try_for_each(|pair| {
+        let [(to, narrow), (from, wide)] = [pair[0], pair[1]];
         // SAFETY: as for the way there.
-        unsafe { convert(to, dtype, Address::of(target), target.dtype, layout.size()) }
-    } else {
-        Ok(())
-    }
+        unsafe { convert(from, wide, to, narrow, parts) }
+    })
 }
 
-fn applier(combine: Option<ReduceOp>, dtype: Dtype) -> unsafe fn(&Batch<'_>) {
+/// The loop for updates of `dtype`. With `doubled`, it adds them to a target of twice their precision.
+fn applier(combine: Option<ReduceOp>, dtype: Dtype, doubled: bool) -> unsafe fn(&Batch<'_>) {
     macro_rules! by {
         ($type:ty, $join:expr) => {
+            by!($type, $type, $join)
+        };
+        ($total:ty, $update:ty, $join:expr) => {
             // SAFETY: the caller's promise.
-            |batch| unsafe { apply::<$type>(batch, $join) }
+            |batch| unsafe { apply::<$total, $update>(batch, $join) }
         };
     }
     match (combine, dtype) {
+        (_, Dtype::F32) if doubled => by!(f64, f32, |old, update| old + f64::from(update)),
+        _ if doubled => by!(Complex64, Complex32, |old, z| old + Complex64::new(z.re.into(), z.im.into())),
         (None, Dtype::Bool) => by!(u8, |_, update| u8::from(update != 0)),
         (Some(ReduceOp::Max), Dtype::Bool) => by!(u8, |old, update| u8::from(old | update != 0)),
         (Some(_), Dtype::Bool) => by!(u8, |old, update| u8::from(old.min(update) != 0)),
@@ -137,7 +154,7 @@ fn applier(combine: Option<ReduceOp>, dtype: Dtype) -> unsafe fn(&Batch<'_>) {
 }
 
 #[inline(always)]
-unsafe fn apply<T: Copy>(batch: &Batch<'_>, join: impl Fn(T, T) -> T) {
+unsafe fn apply<T: Copy, U: Copy>(batch: &Batch<'_>, join: impl Fn(T, U) -> T) {
     let &Batch { target, target_step, updates, update_step, length, places } = batch;
     let size = size_of::<T>();
     // SAFETY: the caller's promise.
@@ -147,7 +164,7 @@ unsafe fn apply<T: Copy>(batch: &Batch<'_>, join: impl Fn(T, T) -> T) {
                 places.get(i + 4).inspect(|ahead| prefetch(target.step(ahead.0, size).ptr::<u8>()));
                 join_slice(
                     target.step(to, size).slice_mut(0, length),
-                    updates.step(from, size).slice(0, length),
+                    updates.step(from, size_of::<U>()).slice(0, length),
                     &join,
                 );
             }
@@ -155,7 +172,7 @@ unsafe fn apply<T: Copy>(batch: &Batch<'_>, join: impl Fn(T, T) -> T) {
         }
         let update = |&(to, from): &(isize, isize), column: isize| {
             let old = target.ptr::<T>().offset(to + column * target_step);
-            *old = join(*old, *updates.ptr::<T>().offset(from + column * update_step));
+            *old = join(*old, *updates.ptr::<U>().offset(from + column * update_step));
         };
         if length == 1 || target_step.unsigned_abs() * size >= 64 {
             (0..length as isize).for_each(|column| places.iter().for_each(|place| update(place, column)));
@@ -166,50 +183,9 @@ unsafe fn apply<T: Copy>(batch: &Batch<'_>, join: impl Fn(T, T) -> T) {
 }
 
 #[inline(always)]
-fn join_slice<T: Copy>(target: &mut [T], updates: &[T], join: impl Fn(T, T) -> T) {
+fn join_slice<T: Copy, U: Copy>(target: &mut [T], updates: &[U], join: impl Fn(T, U) -> T) {
     vectorized(
         #[inline(always)]
         move || target.iter_mut().zip(updates).for_each(|(old, &update)| *old = join(*old, update)),
     );
-}
-
-/// Combines contiguous slices of 16-bit floats. The updates of each slice are brought together, so
-/// that it is widened and rounded once and no other slice is touched.
-unsafe fn combine_half_slices(
-    op: ReduceOp,
-    launch: Launch<'_>,
-    indices: &[Indices],
-    slices: &Axes,
-    length: usize,
-) -> Result<()> {
-    const PIECE: usize = 2048;
-    let (target, updates, dtype) =
-        (Address::of(&launch.outputs[0]), Address::of(&launch.inputs[0]), launch.inputs[0].dtype);
-    let mut offsets = vec![0; slices.size()];
-    // SAFETY: these positions are all of the indices.
-    unsafe { resolve(indices, 0, &mut offsets)? };
-    let mut order: Vec<(isize, usize)> = offsets.into_iter().zip(0..).collect();
-    order.sort_unstable();
-    let groups: Vec<_> = order.chunk_by(|a, b| a.0 == b.0).collect();
-    let (widen, narrow) = (loops::cast(dtype, Dtype::F32), loops::cast(Dtype::F32, dtype));
-    let (join, pieces) = (loops::accumulate(op, Dtype::F32), length.div_ceil(PIECE));
-    share_ranges(groups.len() * pieces, order.len() / groups.len() * length.min(PIECE), &|tasks| {
-        let mut buffers = [[0f32; PIECE]; 2];
-        let [totals, next] = buffers.each_mut().map(|buffer| Address::new(buffer.as_mut_ptr()));
-        for task in tasks {
-            let (group, first) = (groups[task / pieces], task % pieces * PIECE);
-            let (place, count) = (target.step(group[0].0 + first as isize, 2), PIECE.min(length - first));
-            // SAFETY: the offsets are checked, and this piece of the slice is this thread's.
-            unsafe {
-                widen(totals, place, place, place, count);
-                for &(_, position) in group {
-                    let update = updates.step(slices.locate(position) + first as isize, 2);
-                    widen(next, update, update, update, count);
-                    join(totals, next, 1, count);
-                }
-                narrow(place, totals, totals, totals, count);
-            }
-        }
-        Ok(())
-    })
 }

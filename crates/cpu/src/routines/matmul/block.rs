@@ -1,9 +1,10 @@
 //! One thread's part of a product: packing, conversion and cache blocking around the kernels.
 
-use unipool_ir::{Dtype, Result};
+use unipool_ir::{Dtype, ReduceOp, Result};
 use unipool_linalg::{MatMut, MatRef};
 
 use super::kernels::{Dots, HEIGHT, Kernels, Patch};
+use crate::loops;
 use crate::memory::{Address, Ahead, Converter, Grid, Workspace, copy_grid};
 use crate::simd::amx::{self, Tiles};
 
@@ -20,9 +21,11 @@ pub(super) const FEW_ROWS: usize = 2 * HEIGHT;
 /// The most columns in a block of few rows.
 pub(super) const THIN_WIDTH: usize = 2048;
 const THIN_DEPTH: usize = 8192;
+/// The room for the packed `b` of a block.
+const B_BYTES: usize = BLOCK_WIDTH * DEPTH_BYTES;
 
 /// The dtype that products of `dtype` are summed in.
-pub(crate) fn compute_type(dtype: Dtype) -> Dtype {
+pub(super) fn compute_type(dtype: Dtype) -> Dtype {
     match dtype {
         _ if dtype.is_inexact() => dtype.widened(),
         _ if dtype.size() == 8 => Dtype::U64,
@@ -57,7 +60,7 @@ impl Product {
 }
 
 /// Multiplies blocks of one dtype on one thread.
-pub(crate) struct Multiplier {
+pub(super) struct Multiplier {
     dtype: Dtype,
     /// The bytes of an input's element, and of one in the compute type.
     narrow: usize,
@@ -77,7 +80,6 @@ impl Multiplier {
     /// Takes inputs of `dtype`, and gives results of that or its [`compute_type`].
     pub fn new(dtype: Dtype, result: Dtype) -> Result<Self> {
         const A_BYTES: usize = FEW_ROWS * THIN_DEPTH * 8;
-        const B_BYTES: usize = BLOCK_WIDTH * DEPTH_BYTES;
         let compute = compute_type(dtype);
         let mut memory = Workspace::new(A_BYTES + B_BYTES + BLOCK_HEIGHT * BLOCK_WIDTH * 8)?;
         let (widen, packed) = (Converter::new(dtype, compute), Kernels::new(compute));
@@ -117,7 +119,7 @@ impl Multiplier {
                     let zero = Grid { start: Address::new(&0u64), down: 0, across: 0 };
                     copy_grid(zero, sums, height, width, self.wide);
                 }
-                _ if self.dtype == Dtype::C64 => complex(product),
+                _ if self.dtype == Dtype::C64 => self.complex(product),
                 Some(kernels) if b.down == 1 && depth >= 2 * kernels.lanes => self.by_dots(kernels, product),
                 Some(kernels) if b.across == 1 => self.by_lines(kernels, product),
                 _ => {
@@ -239,6 +241,23 @@ impl Multiplier {
         }
     }
 
+    /// With few rows or columns `faer` keeps one running total, so it is given a long sum in parts.
+    unsafe fn complex(&self, product: Product) {
+        let (Product { a, b, out, height, width, depth }, size) = (product, self.wide);
+        let step = if height * width * size <= B_BYTES { depth.isqrt().max(1024) } else { depth };
+        let (part, add) = (Grid::rows(self.buffers[1], width), loops::accumulate(ReduceOp::Sum, self.dtype));
+        for first in (0..depth).step_by(step) {
+            let (a, b, depth) = (a.from(0, first, size), b.from(first, 0, size), step.min(depth - first));
+            // SAFETY: these terms are in bounds, the buffer holds a part, and lines of the result are contiguous.
+            unsafe {
+                by_library(Product { a, b, out: if first == 0 { out } else { part }, depth, ..product });
+                for row in (0..height).filter(|_| first > 0) {
+                    add(out.from(row, 0, size).start, part.from(row, 0, size).start, 1, width);
+                }
+            }
+        }
+    }
+
     unsafe fn pack(&self, b: Grid, depth: usize, width: usize) -> Grid {
         // SAFETY: the buffer holds the panels of a block.
         unsafe { pack_panels(self.packed, self.widen, b, self.buffers[1], depth, width) }
@@ -311,7 +330,7 @@ pub(crate) unsafe fn pack_panels(
     panel(0)
 }
 
-unsafe fn complex(Product { a, b, out, height, width, depth }: Product) {
+unsafe fn by_library(Product { a, b, out, height, width, depth }: Product) {
     // SAFETY: the caller's promise.
     let (a, b, out) = unsafe {
         (

@@ -4,16 +4,15 @@ mod block;
 mod kernels;
 mod tiny;
 
-use unipool_ir::{Dtype, ReduceOp, Result, index_error};
+use unipool_ir::{Dtype, Layout, ReduceOp, Result, index_error};
 use unipool_runtime::{Launch, Operand, Scratch};
 
-use self::block::{BLOCK_HEIGHT, BLOCK_WIDTH, FEW_ROWS, THIN_WIDTH};
-pub(crate) use self::block::{Multiplier, Product, compute_type, pack_panels, sweep};
+use self::block::{BLOCK_HEIGHT, BLOCK_WIDTH, FEW_ROWS, Multiplier, THIN_WIDTH, compute_type};
+pub(crate) use self::block::{Product, pack_panels, sweep};
 pub(crate) use self::kernels::{HEIGHT, Kernels, Patch};
 use crate::loops;
-use crate::memory::{Address, Axes, Converter, Grid};
-use crate::routines::index::Indices;
-use crate::routines::weights;
+use crate::memory::{Address, Axes, Converter, Grid, collect};
+use crate::routines::{index, weights};
 use crate::simd::{amx, dispatch};
 use crate::threads::{share, share_ranges, team_size};
 
@@ -69,18 +68,15 @@ pub(crate) unsafe fn gather_matmul(launch: Launch<'_>, scratch: &dyn Scratch) ->
     let (first, size) = first_product(launch);
     let [a, b, left, right] = launch.inputs else { unreachable!("shape inference wants four inputs") };
     let count = left.layout.size();
-    let mut offsets = [vec![0; count], vec![0; count]];
-    for ((matrices, indices), offsets) in [(a, left), (b, right)].into_iter().zip(&mut offsets) {
-        let (length, stride) = (matrices.layout.shape[0], matrices.layout.strides[0]);
-        // SAFETY: these positions are the whole operand.
-        unsafe { Indices::new(indices, length, stride).add_offsets(0, offsets)? };
-    }
-    let [left, right] = offsets;
+    // SAFETY: they are index inputs.
+    let offsets =
+        |stack: &Layout, indices| unsafe { index::offsets(indices, stack.shape[0], stack.strides[0]) };
+    let (left, right) = (offsets(&a.layout, left)?, offsets(&b.layout, right)?);
     // Neighbours that share `b` and continue the rows of `a`, as sorted tokens do, are one product.
     let down = if first.height == 1 { a.layout.strides[0] } else { first.a.down };
     let continues =
         |i: usize| right[i] == right[i - 1] && left[i] == left[i - 1] + down * first.height as isize;
-    let starts: Vec<usize> = (0..=count).filter(|&i| i == 0 || i == count || !continues(i)).collect();
+    let starts = collect(count + 1, (0..=count).filter(|&i| i == 0 || i == count || !continues(i)))?;
     let product = |run: usize| Product {
         a: Grid { down, ..shifted(first.a, left[starts[run]], size) },
         b: shifted(first.b, right[starts[run]], size),
@@ -118,12 +114,7 @@ type Products<'a> = dyn Fn(usize) -> Product + Sync + 'a;
 ///
 /// # Safety
 /// Their matrices must be in bounds, and their results overlap nothing.
-pub(crate) unsafe fn multiply(
-    dtype: Dtype,
-    count: usize,
-    product: &Products<'_>,
-    scratch: &dyn Scratch,
-) -> Result<()> {
+unsafe fn multiply(dtype: Dtype, count: usize, product: &Products<'_>, scratch: &dyn Scratch) -> Result<()> {
     let Product { height, width, depth, .. } = product(0);
     let area = height * width;
     if area.saturating_mul(depth) <= tiny::MOST_TERMS

@@ -3,7 +3,7 @@
 use unipool_ir::{Format, Kernel, Layout, Result, Routine};
 use unipool_runtime::{Launch, Operand, Scratch};
 
-use crate::routines::index::Indices;
+use crate::routines::index;
 
 /// # Safety
 /// As for [`crate::run`].
@@ -15,13 +15,11 @@ pub(crate) unsafe fn multiply_gathered(
     let ([x, left, right, weights @ ..], output) = (launch.inputs, &launch.outputs[0]) else {
         unreachable!("checked by shape inference")
     };
-    let mut chosen = [(); 2].map(|()| vec![0; left.layout.size()]);
-    for ((stack, indices), chosen) in [(x, left), (&weights[0], right)].into_iter().zip(&mut chosen) {
-        // SAFETY: these positions are the whole operand.
-        unsafe { Indices::new(indices, stack.layout.shape[0], 1).add_offsets(0, chosen)? };
-    }
+    // SAFETY: they are index inputs.
+    let chosen = |stack: &Layout, indices| unsafe { index::offsets(indices, stack.shape[0], 1) };
+    let (left, right) = (chosen(&x.layout, left)?, chosen(&weights[0].layout, right)?);
     let kernel = &Kernel::Routine(Routine::QuantizedMatmul(format));
-    for (pair, (&left, &right)) in chosen[0].iter().zip(&chosen[1]).enumerate() {
+    for (pair, (&left, &right)) in left.iter().zip(&right).enumerate() {
         let weights = weights.iter().map(|part| matrix(part, right as usize));
         let inputs: Vec<Operand> = [matrix(x, left as usize)].into_iter().chain(weights).collect();
         // SAFETY: the indices were checked, so each matrix lies within its operand.
