@@ -3,12 +3,14 @@
 
     layers.py [gpu] [products] [attention]
 
-Each figure is that of the fastest call. Weights are taken in turn from more copies than the caches hold.
+Each figure is that of the fastest call. The shapes of a line take turns, so that a busy spell slows them
+alike. Weights are taken in turn from more copies than the caches hold.
 """
 
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import unipool.core as mx
@@ -25,13 +27,14 @@ LENGTHS += [(17, 16000), (2001, 2001)] if GPU else [(128, 128), (1000, 1000)]
 BATCH, HEADS, GROUPS = (8, 32, 8) if GPU else (1, 8, 2)
 
 
-def fastest(call: Callable[[], Any]) -> float:
-    times: list[float] = []
-    while len(times) < 3 or sum(times) < 0.1:
-        start = time.perf_counter()
-        mx.eval(call())
-        times.append(time.perf_counter() - start)
-    return min(times)
+def fastest(calls: list[Callable[[], Any]]) -> list[float]:
+    times: list[list[float]] = [[] for _ in calls]
+    while len(times[0]) < 8 or sum(map(sum, times)) < 0.1 * len(calls):
+        for call, own in zip(calls, times):
+            start = time.perf_counter()
+            mx.eval(call())
+            own.append(time.perf_counter() - start)
+    return [min(own) for own in times]
 
 
 def normal(*shape: int) -> Any:
@@ -45,17 +48,14 @@ def product_rates(outputs: int, inputs: int, bits: int) -> None:
     copies = [[part + 0 * mx.ones_like(part) for part in parts] for _ in range(COLD_BYTES // size + 1)]
     mx.eval(copies)
 
-    def seconds(rows: int) -> float:
-        x, count = normal(rows, inputs), max(1, WEIGHTS_A_CALL // (outputs * inputs * (1 + rows // 8)))
+    def multiply(x: Any, count: int) -> list[Any]:
+        taken = [copies.pop(0) for _ in range(count)]
+        copies.extend(taken)
+        return [mx.quantized_matmul(x, *w, bits=bits) if bits < 16 else x @ w[0].T for w in taken]
 
-        def call() -> list[Any]:
-            taken = [copies.pop(0) for _ in range(min(count, len(copies)))]
-            copies.extend(taken)
-            return [mx.quantized_matmul(x, *w, bits=bits) if bits < 16 else x @ w[0].T for w in taken]
-
-        return fastest(call) / min(count, len(copies))
-
-    times = [seconds(rows) for rows in ROWS]
+    counts = [max(1, min(len(copies), WEIGHTS_A_CALL // (weight.size * (1 + rows // 8)))) for rows in ROWS]
+    totals = fastest([partial(multiply, normal(rows, inputs), count) for rows, count in zip(ROWS, counts)])
+    times = [total / count for total, count in zip(totals, counts)]
     rates = "".join(f"{2e-9 * rows * outputs * inputs / each:8.0f}" for rows, each in zip(ROWS, times))
     print(f"{outputs:5} x {inputs:4} {bits:4}{size / times[0] / 1e9:6.1f}{rates}")
 
@@ -68,15 +68,10 @@ def products() -> None:
             product_rates(outputs, inputs, bits)
 
 
-def attention_rate(features: int, queries: int, keys: int) -> float:
-    q, (k, v) = (
-        normal(BATCH, HEADS, queries, features),
-        (normal(BATCH, GROUPS, keys, features) for _ in range(2)),
-    )
-    seconds = fastest(
-        lambda: mx.fast.scaled_dot_product_attention(q, k, v, scale=features**-0.5, mask="causal")
-    )
-    return 4e-9 * BATCH * HEADS * features * queries * (keys - (queries - 1) / 2) / seconds
+def attention_call(features: int, queries: int, keys: int) -> Callable[[], Any]:
+    q = normal(BATCH, HEADS, queries, features)
+    k, v = (normal(BATCH, GROUPS, keys, features) for _ in range(2))
+    return partial(mx.fast.scaled_dot_product_attention, q, k, v, scale=features**-0.5, mask="causal")
 
 
 def attention() -> None:
@@ -84,9 +79,10 @@ def attention() -> None:
     print(f"Causal bf16 attention, {HEADS} heads in {GROUPS} groups: GFLOP/s by head size")
     print("queries  keys" + "".join(f"{size:8}" for size in sizes))
     for queries, keys in LENGTHS:
-        print(
-            f"{queries:7}{keys:6}" + "".join(f"{attention_rate(size, queries, keys):8.0f}" for size in sizes)
-        )
+        times = fastest([attention_call(size, queries, keys) for size in sizes])
+        per_feature = 4e-9 * BATCH * HEADS * queries * (keys - (queries - 1) / 2)
+        rates = "".join(f"{per_feature * size / seconds:8.0f}" for size, seconds in zip(sizes, times))
+        print(f"{queries:7}{keys:6}{rates}")
 
 
 if __name__ == "__main__":
