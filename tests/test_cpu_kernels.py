@@ -9,11 +9,11 @@ import unipool.core as mx
 from support import python, same, to_numpy
 
 
-@pytest.mark.parametrize("length", [2, 4, 6, 10, 60, 64, 250, 400, 2048])
+@pytest.mark.parametrize("length", [6, 16, 18, 30, 60, 64, 250, 400, 2048])
 def test_real_transforms_of_many_lines(length):
     random = np.random.default_rng(length)
-    signal = random.standard_normal((37, length), np.float32)
-    spectrum = random.standard_normal((37, length + 2), np.float32).view(np.complex64)
+    signal = random.standard_normal((69, length), np.float32)
+    spectrum = random.standard_normal((69, length + 2), np.float32).view(np.complex64)
     for got, want in [
         (mx.fft.rfft(mx.array(signal)), np.fft.rfft(signal.astype(float))),
         (mx.fft.irfft(mx.array(spectrum)), np.fft.irfft(spectrum.astype(complex))),

@@ -193,6 +193,19 @@ def test_eigenvectors_where_eigenvalues_repeat(dtype):
         assert_near(np.linalg.norm(vectors, axis=0), np.ones(40), mx.float32)
 
 
+@pytest.mark.parametrize("dtype", [mx.float32, mx.float64, mx.complex64], ids=str)
+def test_spectra_of_matrices_with_elements_of_every_size(dtype):
+    for seed in range(60):
+        rng = np.random.default_rng(seed)
+        sizes = 10 ** -rng.uniform(0, rng.choice([2, 20, 160 if dtype == mx.float64 else 22]), (2, 40))
+        band = np.triu(np.tril(rng.standard_normal((40, 40)), 1), -1) * np.outer(*sizes)
+        a = mx.array(band / np.abs(band).max(), mx.float64).astype(dtype)
+        matrix, values, vectors = wide(a + a.T, *linalg.eigh(a + a.T))
+        assert_near(vectors * values @ vectors.conj().T, matrix, dtype)
+        matrix, values, vectors = wide(a, *linalg.eig(a))
+        assert np.abs(matrix @ vectors - vectors * values).max() <= 5e-5
+
+
 def test_the_ends_of_the_range():
     for size in (3, 30):
         for solve in (linalg.solve, linalg.solve_triangular):

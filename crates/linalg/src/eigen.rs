@@ -1,12 +1,12 @@
 //! Eigenvalues and eigenvectors, of Hermitian matrices and of any.
 
-use faer::Par;
 use faer::dyn_stack::{MemBuffer, MemStack};
 use faer::linalg::evd::{self, ComputeEigenvectors};
+use faer::{MatRef, Par};
 use num_complex::{Complex32, Complex64};
 
 use crate::inverse_iteration::Hessenberg;
-use crate::matrix::{Float, Matrix, Scalar, stack, write};
+use crate::matrix::{Float, Matrix, Scalar, product, stack, write};
 use crate::scaling::{magnitude, scaled, undefined, unscale};
 use crate::{Failure, Input, Outcome, bisection};
 
@@ -33,9 +33,18 @@ pub(crate) fn hermitian<T: Scalar<Real: Float>>(
     let mut basis = vectors.as_ref().map(|_| Matrix::zeros(size, size)).transpose()?;
     let mut memory =
         stack(evd::self_adjoint_evd_scratch::<T>(size, wanted(&basis), par, Default::default()))?;
-    let (diagonal, u) = (found.view_mut().col_mut(0).as_diagonal_mut(), basis.as_mut().map(Matrix::view_mut));
-    evd::self_adjoint_evd(matrix.view(), diagonal, u, par, MemStack::new(&mut memory), Default::default())
-        .map_err(|_| Failure::Diverged)?;
+    let mut solve = |matrix: &Matrix<T>| {
+        let (diagonal, u) =
+            (found.view_mut().col_mut(0).as_diagonal_mut(), basis.as_mut().map(Matrix::view_mut));
+        evd::self_adjoint_evd(matrix.view(), diagonal, u, par, MemStack::new(&mut memory), Default::default())
+    };
+    if solve(&matrix).is_err() {
+        // The iteration stalls where a part of the matrix is so small that it underflows. A shift leaves none.
+        let one = T::one_impl();
+        (0..size).for_each(|step| matrix[(step, step)] += one);
+        solve(&matrix).map_err(|_| Failure::Diverged)?;
+        found.column_mut(0).iter_mut().for_each(|value| *value -= one);
+    }
     unscale(values, &found, magnitude);
     if let Some((out, basis)) = vectors.zip(basis) {
         write(out, size, |i, j| basis[(i, j)]);
@@ -52,19 +61,31 @@ fn widen(z: Complex32) -> Complex64 {
     Complex64::new(z.re.into(), z.im.into())
 }
 
-/// Finds again those of the `vectors` that overflowed, as `faer`'s do where many eigenvalues are alike.
-fn mend_vectors(
+fn narrow(z: Complex64) -> Complex32 {
+    Complex32::new(z.re as f32, z.im as f32)
+}
+
+/// Finds again those `vectors` of a scaled `matrix` that fail their equation. `faer`'s can overflow, or lose all
+/// their digits, where many eigenvalues are alike.
+fn mend_vectors<T: Scalar>(
     vectors: &mut [Complex32],
     values: &[Complex64],
-    matrix: impl FnOnce() -> Outcome<Matrix<Complex64>>,
+    matrix: &Matrix<T>,
+    widen: impl Fn(T) -> Complex64,
+    par: Par,
 ) -> Outcome {
-    if vectors.iter().all(|element| element.is_finite()) {
-        return Ok(());
-    }
-    let (mut reduced, size) = (Hessenberg::new(matrix()?)?, values.len());
-    for (column, &value) in values.iter().enumerate() {
-        if !vectors[column..].iter().step_by(size).all(|element| element.is_finite()) {
-            let vector = reduced.eigenvector(value)?;
+    let (size, single) = (values.len(), Matrix::mapped(matrix.view(), |element| narrow(widen(element)))?);
+    let images = product(single.view(), MatRef::from_row_major_slice(vectors, size, size), par)?;
+    let squares: f32 = (0..size).flat_map(|column| single.column(column)).map(Complex32::norm_sqr).sum();
+    let holds = |column: usize| {
+        let gap = |row| images[(row, column)] - vectors[row * size + column] * narrow(values[column]);
+        (0..size).map(|row| gap(row).norm_sqr()).sum::<f32>() <= 1e-10 * squares
+    };
+    let wrong: Vec<usize> = (0..size).filter(|&column| !holds(column)).collect();
+    if !wrong.is_empty() {
+        let mut reduced = Hessenberg::new(Matrix::mapped(matrix.view(), widen)?)?;
+        for column in wrong {
+            let vector = reduced.eigenvector(values[column])?;
             write_vector(vectors, column, size, |row| vector[row]);
         }
     }
@@ -77,8 +98,7 @@ fn write_vector(out: &mut [Complex32], column: usize, size: usize, element: impl
         (0..size).map(&element).fold(Complex64::ZERO, |a, b| if b.norm() > a.norm() { b } else { a });
     let length = (0..size).map(|row| element(row).fdiv(largest).norm_sqr()).sum::<f64>().sqrt();
     for row in 0..size {
-        let unit = element(row).fdiv(largest) / length;
-        out[row * size + column] = Complex32::new(unit.re as f32, unit.im as f32);
+        out[row * size + column] = narrow(element(row).fdiv(largest) / length);
     }
 }
 
@@ -105,7 +125,7 @@ pub(crate) fn real<T: Float>(
         let signs: &[f64] = if im == 0.0 { &[0.0] } else { &[1.0, -1.0] };
         for (column, sign) in (first..).zip(signs) {
             found.push(Complex64::new(re, sign * im.abs()));
-            values[column] = Complex32::new((re * magnitude) as f32, (sign * im.abs() * magnitude) as f32);
+            values[column] = narrow(found[column] * magnitude);
             if let Some((out, u)) = vectors.as_deref_mut().zip(basis.as_ref()) {
                 let imaginary = |row| sign * im.signum() * u[(row, first + signs.len() - 1)];
                 write_vector(out, column, size, |row| Complex64::new(u[(row, first)], imaginary(row)));
@@ -114,7 +134,7 @@ pub(crate) fn real<T: Float>(
         first += signs.len();
     }
     let Some(vectors) = vectors else { return Ok(()) };
-    mend_vectors(vectors, &found, || Matrix::mapped(matrix.view(), Complex64::from))
+    mend_vectors(vectors, &found, &matrix, Complex64::from, par)
 }
 
 pub(crate) fn complex(
@@ -135,5 +155,5 @@ pub(crate) fn complex(
     values.iter_mut().for_each(|value| *value *= magnitude as f32);
     let Some((vectors, u)) = vectors.zip(basis) else { return Ok(()) };
     (0..size).for_each(|column| write_vector(vectors, column, size, |row| widen(u[(row, column)])));
-    mend_vectors(vectors, &found, || Matrix::mapped(matrix.view(), widen))
+    mend_vectors(vectors, &found, &matrix, widen, par)
 }

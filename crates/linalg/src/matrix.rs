@@ -106,7 +106,7 @@ pub(crate) fn write<T>(out: &mut [T], columns: usize, element: impl Fn(usize, us
 
 /// `target -= factor × source`.
 pub(crate) fn subtract_multiple<T: Scalar>(target: &mut [T], factor: T, source: &[T]) {
-    target.iter_mut().zip(source).for_each(|(target, &source)| *target = *target - factor * source);
+    target.iter_mut().zip(source).for_each(|(target, &source)| *target -= factor * source);
 }
 
 pub(crate) fn stack(size: StackReq) -> Outcome<MemBuffer> {

@@ -20,7 +20,10 @@ const RADICES: [usize; 4] = [4, 2, 3, 5];
 
 /// Whether there are lines enough, with small factors, and short enough to stay in the L2 cache side by side.
 pub(super) fn suits(lines: usize, length: usize) -> bool {
-    lines >= LINES && length <= 2048 && length.is_multiple_of(2) && without_factors(length, &RADICES) == 1
+    lines >= 4 * LINES
+        && (16..=2048).contains(&length)
+        && length.is_multiple_of(2)
+        && without_factors(length, &RADICES) == 1
 }
 
 struct Plan {
