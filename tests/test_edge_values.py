@@ -105,3 +105,18 @@ def test_a_damaged_length_in_a_huge_file_is_refused(tmp_path):
         file.truncate(2**39)
     with pytest.raises(RuntimeError, match="limit"):
         mx.load(path)
+
+
+@isolated
+def test_a_long_broadcast_axis_does_not_become_as_many_nodes():
+    long = mx.broadcast_to(mx.array(0.0), (1, 1, 2**40, 1))
+    short, by_position = long[:, :, :1], long.swapaxes(1, 2)[:, : 2**24]
+    for call in [
+        lambda: mx.diff(long, 2**39, axis=2),
+        lambda: mx.fast.scaled_dot_product_attention(long, short, short, scale=1.0),
+        lambda: mx.fast.gated_delta_update(*[by_position] * 3, *[by_position[..., 0]] * 2),
+    ]:
+        with pytest.raises(ValueError, match="limit"):
+            call()
+    many = [mx.array(number) + 1 for number in range(30_000)]
+    assert mx.depends(many, many)[-1].item() == 30_000

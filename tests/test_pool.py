@@ -1,6 +1,11 @@
 """The pool, by its counters: what is copied, where bytes are kept, and what is accounted for."""
 
 import gc
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -143,3 +148,31 @@ def test_memory_accounts(device):
     assert mx.get_cache_memory() == 0 and mx.set_cache_limit(limit) == 0
     limit = mx.set_memory_limit(1 << 30)
     assert mx.get_memory_limit() == mx.set_memory_limit(limit) == 1 << 30
+
+
+def test_arrays_that_outgrow_a_container_raise_and_the_process_recovers():
+    private_mounts = ["unshare", "--map-root-user", "--mount"]
+    if not shutil.which("unshare") or subprocess.run([*private_mounts, "true"]).returncode:
+        pytest.skip("needs a mount namespace")
+    if "SwapTotal: 0 kB" not in " ".join(Path("/proc/meminfo").read_text().split()):
+        pytest.skip("needs a machine without swap")
+    # Only this child sees the files that say that its container allows 256 MiB.
+    script = """
+        mount -t tmpfs none /sys/fs/cgroup && cd /sys/fs/cgroup && mkdir memory || exit
+        echo 268435456 | tee memory.max > memory/memory.limit_in_bytes
+        exec "$0" -c "$1"
+    """
+    code = """if True:
+        import unipool.core as mx
+        held = []
+        try:
+            while len(held) < 20:
+                mx.eval(block := mx.zeros(32 << 20, mx.uint8))
+                held.append(block)
+        except MemoryError:
+            count, held = len(held), None
+            print(count, mx.ones(200 << 20, mx.uint8).max().item())
+    """
+    command = [*private_mounts, "sh", "-c", script, sys.executable, code]
+    done = subprocess.run(command, env={**os.environ, "UNIPOOL_GPU": "none"}, capture_output=True, text=True)
+    assert done.stdout == "7 1\n", done.stderr

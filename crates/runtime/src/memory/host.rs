@@ -3,25 +3,14 @@
 use std::alloc::{Layout, alloc_zeroed, dealloc};
 use std::fs::File;
 use std::ptr::{NonNull, null_mut};
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
-use crate::{ForeignMemory, Memory};
+use crate::{ForeignMemory, Memory, host_memory_size};
 
 const ALIGNMENT: usize = 64;
 const HUGE_PAGE: usize = 2 << 20;
 /// From this size on a block has pages of its own, which go back to the system when it is freed.
 const MAPPED_FROM: usize = 128 << 10;
-
-/// The bytes of RAM in this machine.
-pub fn host_memory_size() -> usize {
-    static SIZE: LazyLock<usize> = LazyLock::new(|| {
-        // SAFETY: `sysconf` only reads its argument.
-        let [pages, size] =
-            [libc::_SC_PHYS_PAGES, libc::_SC_PAGESIZE].map(|key| unsafe { libc::sysconf(key) });
-        usize::try_from(pages.saturating_mul(size)).ok().filter(|_| pages > 0).unwrap_or(usize::MAX / 4)
-    });
-    *SIZE
-}
 
 /// The pages of `file`, read-only and shared with every process that maps it.
 ///

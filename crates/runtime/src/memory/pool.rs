@@ -8,6 +8,7 @@ use rustc_hash::FxHashMap;
 use unipool_ir::{ErrorKind, Result, error};
 
 use super::block::{Allocation, Block, Kind};
+use super::capacity::host_ceiling;
 use super::host::HostMemory;
 use super::residency;
 use crate::{Memory, Stream, Visibility, counters, fork, gpu, host_memory_size};
@@ -71,6 +72,10 @@ impl Pool {
         self.memory_limit.unwrap_or_else(|| Side::Host.budget() + device())
     }
 
+    fn held(&self, side: Side) -> usize {
+        self.active[side as usize] + self.cached[side as usize]
+    }
+
     fn activate(&mut self, kind: Kind, capacity: usize) {
         self.active[Side::of(kind) as usize] += capacity;
         self.peak = self.peak.max(self.active.iter().sum());
@@ -108,7 +113,7 @@ impl Pool {
 
     /// Makes room for `bytes` more out of the cache. Returns how many bytes are still lacking.
     fn make_room(&mut self, side: Side, bytes: usize) -> usize {
-        let on_side = self.active[side as usize] + self.cached[side as usize] + bytes;
+        let on_side = self.held(side) + bytes;
         let lacking = self.shed(on_side.saturating_sub(side.budget()), Some(side));
         let in_all = self.active.iter().chain(&self.cached).sum::<usize>() + bytes;
         lacking.max(self.shed(in_all.saturating_sub(self.memory_limit()), None))
@@ -199,11 +204,12 @@ fn allocate_or_wait(
 
 fn obtain(kind: Kind, bytes: usize) -> Result<Box<dyn Memory>> {
     let backend = || gpu().expect("GPU memory is asked for only once the GPU is open");
+    let exhausted = || error!(Memory, "[pool] Out of host memory: cannot allocate {bytes} bytes.");
+    if Side::of(kind) == Side::Host && lock().held(Side::Host).saturating_add(bytes) > host_ceiling() {
+        return Err(exhausted());
+    }
     match kind {
-        Kind::Host => match HostMemory::allocate(bytes) {
-            Some(memory) => Ok(Box::new(memory)),
-            None => Err(error!(Memory, "[pool] Out of host memory: cannot allocate {bytes} bytes.")),
-        },
+        Kind::Host => Ok(Box::new(HostMemory::allocate(bytes).ok_or_else(exhausted)?)),
         Kind::Shared => backend().allocate(bytes, Visibility::Shared),
         Kind::Private => backend().allocate(bytes, Visibility::Private),
     }

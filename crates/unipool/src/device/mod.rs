@@ -214,7 +214,7 @@ pub struct CpuInfo {
     pub threads: usize,
     /// The vector instructions in use.
     pub simd: &'static str,
-    /// The bytes of RAM.
+    /// The bytes of RAM, or what a container allows if that is less.
     pub memory: usize,
 }
 

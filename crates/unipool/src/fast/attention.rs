@@ -3,7 +3,7 @@
 
 use unipool_ir::{Attention, Dtype, Primitive, ReduceOp, Result, Routine, Scalar, Tuple, ensure};
 
-use crate::graph::has_kernel;
+use crate::graph::{check_rounds, has_kernel};
 use crate::ops::{
     self, add, astype, broadcast_to, concatenate, exp, index_dtype, iota, matmul, matrix_transpose, maximum,
     multiply, narrow, reshape_to, select, subtract,
@@ -113,6 +113,7 @@ pub(crate) fn gradient_in_bands(settings: &Attention, inputs: &[Array]) -> Resul
 pub(crate) fn attend_in_bands(settings: &Attention, inputs: &[Array]) -> Result<Array> {
     let ([q, k, v], [mask, sinks]) = ([0, 1, 2].map(|input| &inputs[input]), settings.extras(&inputs[3..]));
     let (queries, keys, scale) = (q.shape()[2], k.shape()[2] as isize, settings.scale.to_f64());
+    check_rounds("scaled_dot_product_attention", queries.div_ceil(BAND), "bands of queries")?;
     let sinks = sinks.map(|sinks| ops::expand_dims(sinks, [1, 2])).transpose()?;
     let [before, after] = [settings.before, settings.after].map(|reach| reach.map(|reach| reach as isize));
     // Each band hands these on to the next. In the backward pass it then waits for their gradients so far and

@@ -3,6 +3,7 @@
 use unipool_ir::{Dtype, Result, Tuple, ensure};
 
 use crate::Array;
+use crate::graph::check_rounds;
 use crate::ops::{add, astype, expand_dims, multiply, repeat, select, stack, subtract, sum, unstack, zeros};
 
 /// At each position the state `[B, Hv, Dv, Dk]` decays by `gamma`, moves its answer for the key toward the
@@ -24,6 +25,7 @@ pub fn gated_delta_update(
         key_heads > 0 && heads.is_multiple_of(key_heads),
         "[gated_delta_update] {heads} heads cannot share {key_heads} keys."
     );
+    check_rounds("gated_delta_update", length, "positions")?;
     let (gates, state_shape) = ([batch, length, heads, depth], [batch, heads, width, depth]);
     let expected = [
         ("k", Some(k), q.shape()),

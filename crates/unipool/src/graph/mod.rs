@@ -12,6 +12,17 @@ use parking_lot::{Mutex, MutexGuard};
 pub(crate) use tape::{Step, Tape};
 pub(crate) use template::Template;
 pub(crate) use trace::{Trace, TraceScope};
+use unipool_ir::{Result, ensure};
+
+/// The most rounds of an operation that records nodes for each. A broadcast array can be long at no cost, and
+/// running out of memory for nodes would abort the process.
+const MAX_ROUNDS: usize = 1 << 18;
+
+/// Refuses an operation that would record nodes for each of too many `what`.
+pub(crate) fn check_rounds(op: &str, rounds: usize, what: &str) -> Result<()> {
+    ensure!(rounds <= MAX_ROUNDS, "[{op}] {rounds} {what} are too many: the limit is {MAX_ROUNDS}.");
+    Ok(())
+}
 
 /// Proof that no other thread is walking or scheduling a graph. Building nodes needs no lock.
 pub(crate) struct GraphLock(

@@ -6,7 +6,7 @@ use super::{
     add, astype, broadcast_to, clip, expand_dims, expand_set, flatten, full, index_dtype, iota, minimum,
     narrow, remainder, reshape_to, resolve_axis, squeeze_set, subtract, take,
 };
-use crate::graph::Trace;
+use crate::graph::{Trace, check_rounds};
 use crate::{Array, Operand};
 
 /// The most parts that an array is split into: each is a node, so this bounds the memory for them.
@@ -180,6 +180,7 @@ pub fn diff(a: &Array, order: usize, axis: isize) -> Result<Array> {
     if order >= a.shape()[axis] {
         return narrow(a, axis, 0, 0);
     }
+    check_rounds("diff", order, "rounds")?;
     (0..order).try_fold(a.clone(), |a, _| {
         let length = a.shape()[axis] - 1;
         subtract(narrow(&a, axis, 1, length)?, narrow(&a, axis, 0, length)?)

@@ -237,8 +237,13 @@ pub fn stop_gradient(a: &Array) -> Result<Array> {
 /// The `inputs`, such that evaluating any of them first evaluates the `dependencies`. It only orders the work:
 /// the failure of a dependency stays with that array.
 pub fn depends(inputs: &[Array], dependencies: &[Array]) -> Result<Vec<Array>> {
-    let after = |input| {
+    let after = |input: &Array, dependencies: &[Array]| {
         Array::apply(Primitive::Depends, &[input].into_iter().chain(dependencies).collect::<Vec<_>>())
     };
-    inputs.iter().map(after).collect()
+    // Through one node, so that the edges are not the product of the two counts.
+    let joined = match dependencies {
+        [first, rest @ ..] if inputs.len().min(rest.len()) > 4 => &[after(first, rest)?],
+        _ => dependencies,
+    };
+    inputs.iter().map(|input| after(input, joined)).collect()
 }
