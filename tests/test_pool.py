@@ -158,8 +158,8 @@ def test_arrays_that_outgrow_a_container_raise_and_the_process_recovers():
         pytest.skip("needs a machine without swap")
     # Only this child sees the files that say that its container allows 256 MiB.
     script = """
-        mount -t tmpfs none /sys/fs/cgroup && cd /sys/fs/cgroup && mkdir memory || exit
-        echo 268435456 | tee memory.max > memory/memory.limit_in_bytes
+        mount -t tmpfs none /sys/fs/cgroup && mkdir /sys/fs/cgroup/memory || exit
+        echo 268435456 | tee /sys/fs/cgroup/memory.max > /sys/fs/cgroup/memory/memory.limit_in_bytes
         exec "$0" -c "$1"
     """
     code = """if True:
@@ -176,3 +176,8 @@ def test_arrays_that_outgrow_a_container_raise_and_the_process_recovers():
     command = [*private_mounts, "sh", "-c", script, sys.executable, code]
     done = subprocess.run(command, env={**os.environ, "UNIPOOL_GPU": "none"}, capture_output=True, text=True)
     assert done.stdout == "7 1\n", done.stderr
+
+
+def test_a_limit_may_be_of_any_size():
+    for set_limit in (mx.set_cache_limit, mx.set_memory_limit):
+        assert set_limit(set_limit(2**64 - 1)) >= 2**62

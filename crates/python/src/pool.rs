@@ -1,4 +1,4 @@
-//! Evaluation, the pool's accounts and the process's settings.
+//! Evaluation, and the pool's accounts and storage modes.
 
 use std::collections::HashMap;
 
@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 use unipool::pool::{self, CopyCause, StorageMode};
 
-use crate::arguments::{Arr, Count, argument};
+use crate::arguments::{Arr, argument};
 use crate::declare::operations;
 use crate::error::{Outcome, raise};
 use crate::interpreter::waiting;
@@ -56,9 +56,17 @@ fn clear_cache(py: Python<'_>) {
     py.detach(pool::clear_cache);
 }
 
+/// A number of bytes. Programs say "no limit" with numbers of any size.
+struct Limit(usize);
+
+argument!(Limit, |object| match object.extract::<i128>()? {
+    bytes @ 0.. => Ok(Self(bytes.min(isize::MAX as i128) as usize)),
+    _ => raise!(PyValueError, "a limit cannot be negative: {object}"),
+});
+
 /// Bounds `get_cache_memory`, and returns the bound before.
 #[pyfunction]
-fn set_cache_limit(limit: Count) -> usize {
+fn set_cache_limit(limit: Limit) -> usize {
     pool::set_cache_limit(limit.0)
 }
 
@@ -70,7 +78,7 @@ fn get_memory_limit() -> usize {
 
 /// Sets `get_memory_limit`, and returns the limit before.
 #[pyfunction]
-fn set_memory_limit(limit: Count) -> usize {
+fn set_memory_limit(limit: Limit) -> usize {
     pool::set_memory_limit(limit.0)
 }
 
@@ -145,33 +153,10 @@ operations! {
     fn with_storage_mode(a: Arr, /, mode: Mode, *) => pool::with_storage_mode(&a, mode.0);
 }
 
-/// Whether float32 matrix products and convolutions use TF32 where the hardware has it.
-#[pyfunction]
-fn tf32() -> bool {
-    unipool::tf32()
-}
-
-/// Sets `tf32` for operations recorded from now on. It starts as `MLX_ENABLE_TF32`, or on.
-#[pyfunction]
-fn set_tf32(enabled: bool) {
-    unipool::set_tf32(enabled);
-}
-
-#[pyfunction]
-fn _print_precision() -> Option<usize> {
-    unipool::print_precision()
-}
-
-#[pyfunction]
-fn _set_print_precision(decimals: Option<usize>) {
-    unipool::set_print_precision(decimals);
-}
-
 pub fn register_core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     crate::add!(module, functions: eval, async_eval, get_active_memory, get_peak_memory, reset_peak_memory);
     crate::add!(module, functions: get_cache_memory, clear_cache, set_cache_limit, get_memory_limit);
-    crate::add!(module, functions: set_memory_limit, get_array_buffer_size, tf32, set_tf32);
-    crate::add!(module, functions: _print_precision, _set_print_precision);
+    crate::add!(module, functions: set_memory_limit, get_array_buffer_size);
     Ok(())
 }
 

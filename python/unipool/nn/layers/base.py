@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 import unipool.core as mx
-from unipool.utils import tree_flatten, tree_unflatten
+from unipool.utils import tree_flatten, tree_map_with_path, tree_unflatten
 
 _Filter = Callable[["Module", str, Any], bool]
 
@@ -141,11 +141,14 @@ class Module(dict):
 
     def apply_to_modules(self, apply_fn: Callable[[str, "Module"], Any]) -> Self:
         """Calls `apply_fn(path, module)` on this module and all inside it, parents first."""
-        pending: list[tuple[str, Module]] = [("", self)]
+        pending: list[tuple[str, Module, tuple[int, ...]]] = [("", self, ())]
         while pending:
-            path, module = pending.pop()
+            path, module, ancestors = pending.pop()
+            if id(module) in ancestors:
+                continue  # A reference back to a module that holds this one.
             apply_fn(path, module)
-            tree_flatten(module.children(), path and f".{path}", self.is_module, pending)
+            children = tree_flatten(module.children(), path and f".{path}", self.is_module)
+            pending += [(below, child, (*ancestors, id(module))) for below, child in children]
         return self
 
     def update(self, parameters: Any, strict: bool = True) -> Self:  # type: ignore[override]
@@ -179,9 +182,15 @@ class Module(dict):
         is_file = isinstance(file_or_weights, (str, os.PathLike))
         source: Any = mx.load(file_or_weights) if is_file else file_or_weights
         weights = dict(source)
+        parameters = self.parameters()
+        expected = dict(tree_flatten(parameters))
         if strict:
-            _check_weights(weights, dict(tree_flatten(self.parameters())))
-        return self.update(tree_unflatten(weights), strict=False)
+            _check_weights(weights, expected)
+        # A path cannot always be taken apart again: a dict's key may be a number, or have a dot in it.
+        known = tree_map_with_path(lambda path, _: weights.get(path, {}), parameters)
+        others = {path: weight for path, weight in weights.items() if path not in expected}
+        self.update(known, strict=False)
+        return self.update(tree_unflatten(others), strict=False) if others else self
 
     def save_weights(self, file: str | os.PathLike[str]) -> None:
         """Writes the parameters to a `.npz` or `.safetensors` file."""
