@@ -18,6 +18,7 @@ os.environ.setdefault("MLX_ENABLE_TF32", "0")
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+    parser.addoption("--share", default="0/1", metavar="I/N", help="run every Nth test, from number I on")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -26,6 +27,12 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker("gpu")
         if item.get_closest_marker("slow") and not config.getoption("--slow"):
             item.add_marker(pytest.mark.skip(reason="needs --slow"))
+
+
+@pytest.hookimpl(trylast=True, specname="pytest_collection_modifyitems")
+def pytest_take_a_share(config, items):
+    first, step = map(int, config.getoption("--share").split("/"))
+    items[:] = items[first::step]
 
 
 def find_gpu():

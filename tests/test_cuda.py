@@ -266,3 +266,27 @@ def test_the_libraries_of_the_cuda_extra_are_found_with_no_search_path(cuda):
     for library in ("libnvrtc.so", "libcublasLt.so", "libcudnn.so", "libcufft.so"):
         (file,) = (file for file in mapped if file.name.startswith(library))
         assert file.parents[2].name == "nvidia"
+
+
+@pytest.mark.parametrize("rows", [1, 3, 20])
+@pytest.mark.parametrize("bits", [4, 8, 16])
+def test_launches_that_share_a_kernel_keep_their_order(cuda, rows, bits):
+    def layer(seed, width):
+        weight = (mx.random.normal((width, 512), key=mx.random.key(seed)) / 23).astype(mx.bfloat16)
+        mx.eval(parts := mx.quantize(weight, bits=bits) if bits < 16 else [weight])
+        return lambda x: mx.quantized_matmul(x, *parts, bits=bits) if bits < 16 else x @ parts[0].T
+
+    layers = [layer(seed, width) for seed, width in enumerate([512, 4099, 77, 512, 512, 512])]
+
+    def run(finish):
+        x, kept = sample((rows, 512), "bfloat16"), []
+        for _ in range(8):
+            # Side by side, then each on the one before, in memory that the others have just left.
+            results = [finish(layer(x)) for layer in layers]
+            kept += [finish(result[:, 1:70] * 2) for result in results[1:]]
+            x = finish(layers[4](finish(layers[3](results[0]))))
+        return mx.concatenate([x, *kept], axis=1)
+
+    one_by_one = run(lambda x: (mx.eval(x), x)[1])
+    for _ in range(5):
+        assert mx.array_equal(run(lambda x: x), one_by_one).item()

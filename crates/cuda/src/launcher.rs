@@ -4,15 +4,16 @@ use std::cell::RefCell;
 use std::ffi::CStr;
 
 use unipool_codegen::{WORKGROUP, schedule, temporary};
-use unipool_ir::{Fused, Layout, Result, Scalar, ensure};
+use unipool_ir::{Fused, Layout, Result, Scalar};
 use unipool_runtime::{Operand, Scratch};
 
 use crate::arguments::Arguments;
+use crate::bundle::{Bundle, Footprint, Kind, Member};
 use crate::device::Device;
 use crate::driver::Handle;
 use crate::routines::Vendors;
 use crate::sequence::{Function, Grid, Sequence};
-use crate::source::Module;
+use crate::source::{Module, bundle_room};
 
 /// What a routine needs to run: a stream, whose context is current, and scratch memory.
 #[derive(Clone, Copy)]
@@ -34,7 +35,13 @@ impl<'a> Launcher<'a> {
         schedule(fused, inputs, outputs, &device.machine, self.scratch, &mut |dispatch| {
             let arguments = Arguments::of_dispatch(&dispatch);
             let function = device.generated(&dispatch.variant)?;
-            self.start(function, [dispatch.groups, dispatch.parts], dispatch.threads(), 0, &arguments)
+            let (blocks, layers, threads) = (dispatch.groups, dispatch.parts, dispatch.threads());
+            let Some(room) = bundle_room(&dispatch.variant) else {
+                return self.start(function, [blocks, layers], threads, 0, &arguments);
+            };
+            let (kind, member) =
+                (Kind { function, room, threads, layers }, Member { blocks, shared: 0, arguments });
+            self.start_bundled(Bundle::new(kind, member, Footprint::new(inputs, outputs)), |_| ())
         })
     }
 
@@ -90,21 +97,22 @@ impl<'a> Launcher<'a> {
         self.blocks(module, name, threads.div_ceil(WORKGROUP), WORKGROUP, arguments)
     }
 
+    /// Runs a kernel that takes a bundle; see [`Sequence::push_bundle`].
+    pub(crate) fn start_bundled(self, launch: Bundle, share: impl FnOnce(&mut [Member])) -> Result<()> {
+        // SAFETY: as for `start`, and the footprint was made from the operands that the arguments name.
+        unsafe { self.sequence.borrow_mut().push_bundle(launch, share) }
+    }
+
     /// Runs a kernel on a grid of blocks, each with `shared` bytes of dynamic shared memory.
     pub(crate) fn start(
         self,
         function: Function,
-        [x, y]: [usize; 2],
+        blocks: [usize; 2],
         threads: usize,
         shared: usize,
         arguments: &Arguments,
     ) -> Result<()> {
-        ensure!(
-            i32::try_from(x).is_ok() && u16::try_from(y).is_ok(),
-            "[cuda] A kernel cannot have {x} by {y} blocks."
-        );
-        let grid =
-            Grid { blocks: [x as u32, y as u32, 1], threads: [threads as u32, 1, 1], shared: shared as u32 };
+        let grid = Grid::new(blocks, threads, shared)?;
         self.device.allow_shared_memory(function.handle, grid.shared)?;
         // SAFETY: the arguments are laid out as the kernel declares them, and the caller of
         // `Queue::launch` vouches for the memory that they name.

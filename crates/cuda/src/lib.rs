@@ -6,6 +6,7 @@
 //! This crate is an implementation detail of `unipool` and makes no promise of stability.
 
 mod arguments;
+mod bundle;
 mod compile;
 mod device;
 mod driver;

@@ -9,8 +9,9 @@ use std::ops::Range;
 use std::ptr::{null, null_mut};
 
 use rustc_hash::FxHashMap;
-use unipool_ir::{Error, Result};
+use unipool_ir::{Error, Result, ensure};
 
+use crate::bundle::{Bundle, Member};
 use crate::driver::Handle;
 use crate::event::Stream;
 use crate::library::functions;
@@ -49,6 +50,16 @@ pub(crate) struct Grid {
     pub threads: [u32; 3],
     /// The bytes of dynamic shared memory.
     pub shared: u32,
+}
+
+impl Grid {
+    pub(crate) fn new([x, y]: [usize; 2], threads: usize, shared: usize) -> Result<Self> {
+        ensure!(
+            i32::try_from(x).is_ok() && u16::try_from(y).is_ok(),
+            "[cuda] A kernel cannot have {x} by {y} blocks."
+        );
+        Ok(Self { blocks: [x as u32, y as u32, 1], threads: [threads as u32, 1, 1], shared: shared as u32 })
+    }
 }
 
 /// `CUlaunchConfig`.
@@ -170,6 +181,8 @@ struct Record {
 pub(crate) struct Sequence {
     known: FxHashMap<(usize, Vec<Function>), Record>,
     held: Run,
+    /// What comes after those, and may yet be joined by more.
+    open: Option<Bundle>,
     launches_in_batch: usize,
     /// The job of a kernel that was held back cannot fail any more, so all that come after it do.
     failure: Option<Error>,
@@ -181,6 +194,7 @@ impl Sequence {
         Self {
             known: FxHashMap::default(),
             held: Run::default(),
+            open: None,
             launches_in_batch: 0,
             failure: None,
             stream,
@@ -196,6 +210,44 @@ impl Sequence {
     /// The words must be the function's parameter, and the memory that they name must stay valid until a
     /// later fence has passed.
     pub(crate) unsafe fn push(&mut self, function: Function, grid: Grid, words: &[u64]) -> Result<()> {
+        self.close_bundle();
+        self.add(function, grid, words)
+    }
+
+    /// Adds a launch to the bundle before it, if that admits it. Then `share` may divide the work anew.
+    ///
+    /// # Safety
+    /// As for [`Sequence::push`], and the footprint must cover the memory that the arguments name.
+    pub(crate) unsafe fn push_bundle(
+        &mut self,
+        next: Bundle,
+        share: impl FnOnce(&mut [Member]),
+    ) -> Result<()> {
+        if let Some(open) = self.open.as_mut().filter(|open| open.admits(&next)) {
+            open.absorb(next);
+            share(&mut open.members);
+            return Ok(());
+        }
+        self.close_bundle();
+        if self.launches_in_batch < PROMPT_LAUNCHES {
+            return self.add_bundle(&next);
+        }
+        self.open = Some(next);
+        Ok(())
+    }
+
+    fn close_bundle(&mut self) {
+        if let Some(Err(error)) = self.open.take().map(|open| self.add_bundle(&open)) {
+            self.failure.get_or_insert(error);
+        }
+    }
+
+    fn add_bundle(&mut self, bundle: &Bundle) -> Result<()> {
+        let (function, grid, arguments) = bundle.launch()?;
+        self.add(function, grid, arguments.as_words())
+    }
+
+    fn add(&mut self, function: Function, grid: Grid, words: &[u64]) -> Result<()> {
         self.launches_in_batch += 1;
         if self.launches_in_batch <= PROMPT_LAUNCHES {
             return self.launch(function, grid, words);
@@ -209,6 +261,7 @@ impl Sequence {
 
     /// Starts what was held back, and gives the stream for other work to follow it.
     pub(crate) fn flushed(&mut self) -> Result<&Stream> {
+        self.close_bundle();
         if !self.held.launches.is_empty() {
             self.failure = self.failure.take().or_else(|| self.start_held().err());
             let Run { key, launches, words } = &mut self.held;

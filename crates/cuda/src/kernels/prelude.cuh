@@ -27,6 +27,29 @@ INLINE void follow() {
 #endif
 }
 
+// A parameter that is indexed where it lies, and not copied for each thread.
+#if __CUDA_ARCH__ >= 700
+#define GRID_CONSTANT __grid_constant__
+#else
+#define GRID_CONSTANT
+#endif
+
+// Up to N launches of a kernel, whose blocks follow each other.
+template <class Arguments, int N> struct Bundle {
+    u64 starts[N];
+    Arguments members[N];
+
+    struct Own { const Arguments& arguments; u32 block; };
+
+    // This block's launch, and its number within that.
+    INLINE Own own() const {
+        int member = 0;
+#pragma unroll
+        for (int later = 1; later < N; later++) member += blockIdx.x >= u32(starts[later]);
+        return {members[member], blockIdx.x - u32(starts[member])};
+    }
+};
+
 // Brings elements into the L2 cache. That is safe before `follow`, whoever is still writing them.
 template <class E> INLINE void prefetch(const E* from, i64 count) {
 #if __CUDA_ARCH__ >= 900

@@ -76,12 +76,15 @@ struct Arguments {
     const T* x;
     T* out;
     // `x` has `height` rows, `x_stride` apart. The first `early_rows` of the weights are fetched early.
-    i64 height, width, chunks, x_stride, early_rows, block_rows;
+    i64 height, chunks, x_stride, early_rows;
 #ifdef INDEX
     struct { const INDEX* data; i64 length; } left, right;
     Report report;
 #endif
+    // The rows of the weights, and how many of them a block takes.
+    i64 width, block_rows;
 };
+typedef Bundle<Arguments, ROOM> Products;
 
 struct Origin { i64 of_weights, of_x; };
 
@@ -118,12 +121,13 @@ INLINE u32 matching(const u32 (&words)[CHUNK / 2], int index) {
 // For one row of `x`. A warp keeps 32 neighbouring chunks of it, and passes over the block's rows of weights, LINES
 // at a time. The chunks stand in for the rows of one side of a product and the columns of the other, whose
 // diagonal is what counts.
-extern "C" __global__ void __launch_bounds__(BITS == 16 ? 256 : 512, BITS == 16 ? 4 : 1) multiply_thin(const Arguments p) {
+extern "C" __global__ void __launch_bounds__(BITS == 16 ? 256 : 512, BITS == 16 ? 4 : 1) multiply_thin(const GRID_CONSTANT Products products) {
+    const auto [p, block] = products.own();
     // By row, warp and place on the diagonal.
     extern __shared__ f32 partial[];
     const int lane = threadIdx.x % 32, chunks = p.chunks, terms = blockDim.x / 4;
     // Plain weights need little work, so they are bound by memory even in blocks that are gone at once.
-    const int most_rows = BITS == 16 ? LINES : p.block_rows, first = blockIdx.x * most_rows, rows = min(most_rows, int(p.width) - first);
+    const int most_rows = BITS == 16 ? LINES : p.block_rows, first = block * most_rows, rows = min(most_rows, int(p.width) - first);
     const auto [first_row, first_x] = begin(p, first, rows);
     const Weights weights = p.weights.from(first_row + first);
     const u32 stride = weights.stride;
@@ -175,12 +179,13 @@ extern "C" __global__ void __launch_bounds__(BITS == 16 ? 256 : 512, BITS == 16 
     }
 }
 #else
-extern "C" __global__ void __launch_bounds__(TILES > 1 ? 256 : 512, 2) multiply_thin(const Arguments p) {
+extern "C" __global__ void __launch_bounds__(TILES > 1 ? 256 : 512, 2) multiply_thin(const GRID_CONSTANT Products products) {
+    const auto [p, block] = products.own();
     extern __shared__ f32 partial[];
     const int near = threadIdx.x % 4, far = threadIdx.x % 32 / 4, warp = threadIdx.x / 32, warps = blockDim.x / 32;
     const int height = p.height, width = p.width, chunks = p.chunks, stacked = (height + 8 * TILES - 1) / (8 * TILES);
     // Blocks that read the same weights are neighbours, and so find them in the cache.
-    const int top = blockIdx.x % stacked * 8 * TILES, first = blockIdx.x / stacked * 16 * BANDS;
+    const int top = block % stacked * 8 * TILES, first = block / stacked * 16 * BANDS;
     const Weights& weights = p.weights;
     const auto [first_row, first_x] = begin(p, first, top == 0 ? 16 * BANDS : 0);
     u64 starts[2 * BANDS];

@@ -5,6 +5,7 @@ use unipool_ir::{Dtype, Format, Layout, Mode, Result};
 use unipool_runtime::Operand;
 
 use crate::arguments::Arguments;
+use crate::bundle::{Bundle, Footprint, Kind, Member};
 use crate::device::Device;
 use crate::launcher::Launcher;
 use crate::memory::address;
@@ -13,6 +14,8 @@ use crate::source::{File, Module, element_type};
 
 /// How many bytes of weights are fetched into the cache while the kernels before are still running.
 const AHEAD: usize = 4 << 20;
+/// The most products in a bundle: those for queries, keys and values.
+const ROOM: usize = 3;
 
 pub(super) fn supports(device: &Device, dtype: Dtype, x: &Layout, weights: &Layout) -> bool {
     device.capability >= 80
@@ -28,7 +31,10 @@ pub(crate) fn with_format(module: Module, format: Option<Format>, aligned: bool)
 }
 
 pub(crate) fn module(dtype: Dtype, format: Option<Format>, [bands, tiles]: [usize; 2]) -> Module {
-    with_format(Module::new(File::Thin, []).of(dtype), format, true).with("BANDS", bands).with("TILES", tiles)
+    with_format(Module::new(File::Thin, []).of(dtype), format, true)
+        .with("BANDS", bands)
+        .with("TILES", tiles)
+        .with("ROOM", ROOM)
 }
 
 /// The weights of a product, each row of which gives one column.
@@ -48,19 +54,10 @@ impl Weights<'_> {
         self.format.map_or(16, Format::bits)
     }
 
-    /// The arguments up to the output, for rows that are `stride` weights apart.
-    fn arguments(
-        &self,
-        on: Launcher,
-        stride: usize,
-        x: Option<&Operand>,
-        output: &Operand,
-    ) -> Result<Arguments> {
-        Ok(Arguments::default()
-            .words([aligned(on, &self.parts[0])?])
-            .arrays([self.parts.get(1), self.parts.get(2)])
-            .sizes([stride / self.chunk()])
-            .words([x.map_or(Ok(0), |x| aligned(on, x))?, address(output)]))
+    /// The arguments up to the output, for these `codes` in rows that are `stride` weights apart.
+    fn arguments(&self, codes: &Operand, stride: usize, x: Option<&Operand>, output: &Operand) -> Arguments {
+        let weights = Arguments::default().arrays([Some(codes), self.parts.get(1), self.parts.get(2)]);
+        weights.sizes([stride / self.chunk()]).arrays([x, Some(output)])
     }
 
     /// The values of contiguous, quantized weights.
@@ -71,19 +68,20 @@ impl Weights<'_> {
         shape: [usize; 2],
     ) -> Result<Operand<'a>> {
         let (values, chunks) = (temporary(on.scratch, dtype, &shape)?, shape[0] * shape[1] / self.chunk());
-        let arguments = self.arguments(on, 0, None, &values)?.sizes([0, 0, chunks, 0, 0, 0]);
+        let arguments =
+            self.arguments(&aligned(on, &self.parts[0])?, 0, None, &values).sizes([0, chunks, 0, 0, 0, 0]);
         on.threads(&module(dtype, self.format, [1, 1]), c"decode_weights", chunks, &arguments)
             .map(|()| values)
     }
 }
 
-/// The address of a contiguous operand, or of a copy if that is not a multiple of 16.
-fn aligned(on: Launcher, operand: &Operand) -> Result<u64> {
+/// A contiguous operand, or a copy if its address is not a multiple of 16.
+fn aligned<'a>(on: Launcher<'a>, operand: &Operand<'a>) -> Result<Operand<'a>> {
     if address(operand).is_multiple_of(16) {
-        return Ok(address(operand));
+        return Ok(operand.clone());
     }
     let copy = temporary(on.scratch, operand.dtype, &operand.layout.shape)?;
-    on.copy(operand, &copy).map(|()| address(&copy))
+    on.copy(operand, &copy).map(|()| copy)
 }
 
 /// `x × wᵀ`, or with two index operands those products of their stacks. Rows start at multiples of 16 bytes
@@ -111,6 +109,10 @@ pub(super) fn multiply(
     // The warps that share `steps` evenly, if there may be `most`.
     let sharing = |steps: usize, most: usize| steps.div_ceil(steps.div_ceil(most));
     let to_fill = |blocks: usize| (warps_at_once / 2 / (blocks * products)).next_power_of_two().max(4);
+    // For one row of `x`, the rows of packed weights in each block if one wave of blocks is to take them all.
+    let in_one_wave = |width: usize, warps: usize| {
+        (width * products).div_ceil(warps_at_once / 64 * (16 / warps).max(1)).next_multiple_of(4).min(64)
+    };
     // The rows of weights in a block, its warps, and the sums that each leaves for one such row.
     let (block_rows, warps, sums) = if height == 1 {
         let (steps, lines) = (chunks.div_ceil(32), if (5..16).contains(&weights.bits()) { 2 } else { 4 });
@@ -119,8 +121,7 @@ pub(super) fn multiply(
             (lines, sharing(steps, to_fill(width.div_ceil(lines)).min(8)), 8)
         } else {
             let warps = sharing(steps, 16);
-            let blocks = warps_at_once / 64 * (16 / warps).max(1);
-            ((width * products).div_ceil(blocks).next_multiple_of(4).min(64), warps, 8)
+            (in_one_wave(width, warps), warps, 8)
         }
     } else {
         let unroll = match weights.bits() {
@@ -135,23 +136,47 @@ pub(super) fn multiply(
         });
         (16 * bands, sharing(chunks.div_ceil(4 * unroll), most), height.min(8 * tiles))
     };
-    let blocks = height.div_ceil(8 * tiles) * width.div_ceil(block_rows);
+    let blocks = |width: usize, block_rows: usize| height.div_ceil(8 * tiles) * width.div_ceil(block_rows);
+    let shared = |block_rows: usize| block_rows * warps * sums * size_of::<f32>();
 
+    let (codes, x) = (aligned(on, &weights.parts[0])?, aligned(on, x)?);
     let early_rows = width.min(8 * AHEAD / (depth * weights.bits()));
-    let mut arguments = weights
-        .arguments(on, stride, Some(x), output)?
-        .sizes([height, width, chunks, x_stride, early_rows, block_rows]);
+    let mut arguments =
+        weights.arguments(&codes, stride, Some(&x), output).sizes([height, chunks, x_stride, early_rows]);
     if let Some(([left, right], report)) = indices {
-        let lengths = [x, &weights.parts[0]].map(|stack| stack.layout.shape[0] as u64);
+        let lengths = [&x, &codes].map(|stack| stack.layout.shape[0] as u64);
         arguments = arguments.words([address(left), lengths[0], address(right), lengths[1], report.address]);
         module = module.with("INDEX", element_type(left.dtype));
     }
-    let shared = block_rows * warps * sums * size_of::<f32>();
-    on.start(
-        on.device.hand_written(&module, c"multiply_thin")?,
-        [blocks, products],
-        32 * warps,
-        shared,
-        &arguments,
-    )
+    let inputs = [&x, &codes]
+        .into_iter()
+        .chain(&weights.parts[1..])
+        .chain(indices.into_iter().flat_map(|(both, _)| both));
+    let function = on.device.hand_written(&module, c"multiply_thin")?;
+    let launch = Bundle::new(
+        Kind { function, room: ROOM, threads: 32 * warps, layers: products },
+        Member {
+            blocks: blocks(width, block_rows),
+            shared: shared(block_rows),
+            arguments: arguments.sizes([width, block_rows]),
+        },
+        Footprint::new(inputs, [output]),
+    );
+    on.start_bundled(launch, |members| {
+        if height > 1 || weights.format.is_none() {
+            return;
+        }
+        let block_rows =
+            in_one_wave(members.iter_mut().map(|member| weight_rows(member)[0] as usize).sum(), warps);
+        for member in members {
+            let [width, rows] = weight_rows(member);
+            *rows = block_rows as u64;
+            (member.blocks, member.shared) = (blocks(*width as usize, block_rows), shared(block_rows));
+        }
+    })
+}
+
+/// The rows of a product's weights, and how many of them a block takes.
+fn weight_rows(member: &mut Member) -> &mut [u64; 2] {
+    member.arguments.as_words_mut().last_chunk_mut().expect("a product has these arguments")
 }

@@ -7,6 +7,13 @@ use unipool_ir::{BinaryOp, Dtype, Scalar, UnaryOp, variant_name};
 
 use super::{element_type, start};
 
+/// How many launches the kernel of a small map takes at once: those of queries and keys, or of keys and values.
+pub(crate) fn bundle_room(variant: &Variant) -> Option<usize> {
+    let Variant { strategy, width, unroll, wide, ranks, tracks, .. } = variant;
+    let is_small = (*strategy, *width, *unroll, *wide) == (Strategy::Map, 1, 1, false);
+    (is_small && ranks[0] <= 4 && tracks.len() <= 6).then_some(2)
+}
+
 /// The kernel `fused` of a variant. It takes each operand's address, each constant's bits, and then
 /// the variant's arguments.
 pub(crate) fn generated(variant: &Variant) -> String {
@@ -20,16 +27,21 @@ pub(crate) fn generated(variant: &Variant) -> String {
     variant.arguments(|argument| _ = write!(text, "I {argument}; "));
     let by_rows = matches!(variant.strategy, Strategy::Rows | Strategy::HeldRows);
     let threads = if by_rows && variant.program.revisits_rows() { 1024 } else { WORKGROUP };
+    let (parameter, own) = match bundle_room(variant) {
+        Some(room) => (
+            format!("GRID_CONSTANT Bundle<Arguments, {room}> bundle"),
+            "const auto [p, block] = bundle.own();",
+        ),
+        None => ("Arguments p".to_owned(), "const u32 block = blockIdx.x;"),
+    };
     _ = writeln!(
         text,
-        "\n}};\nextern \"C\" __global__ void __launch_bounds__({threads}) fused(const Arguments p) {{"
+        "\n}};\nextern \"C\" __global__ void __launch_bounds__({threads}) fused(const {parameter}) {{\n{own}"
     );
     for (name, dtype, length) in &body.shared {
         _ = writeln!(text, "__shared__ {} {name}[{length}];", dialect.type_name(Some(*dtype)));
     }
-    text + "const I thread = threadIdx.x, group = blockIdx.x, part = blockIdx.y;\nfollow();\n"
-        + &body.text
-        + "}\n"
+    text + "const I thread = threadIdx.x, group = block, part = blockIdx.y;\nfollow();\n" + &body.text + "}\n"
 }
 
 struct Cuda<'a>(&'a Variant);

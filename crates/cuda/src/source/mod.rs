@@ -3,7 +3,7 @@
 mod generated;
 mod module;
 
-pub(crate) use generated::generated;
+pub(crate) use generated::{bundle_room, generated};
 pub(crate) use module::{File, Module};
 use unipool_ir::Dtype;
 

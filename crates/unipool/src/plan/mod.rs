@@ -6,6 +6,7 @@ mod explain;
 mod function;
 mod fuse;
 mod lower;
+mod neighbours;
 mod place;
 mod prune;
 mod routine;
@@ -70,7 +71,8 @@ impl Plan {
     fn new(tape: &Tape, wanted: &[bool], residence: &dyn Fn(usize) -> Residence) -> Result<Self> {
         let graph = prune::Graph::new(tape, wanted)?;
         let place::Placement { lanes, reasons } = place::place(&graph, residence)?;
-        let tasks = fuse::make_tasks(&graph, &lanes);
+        let mut tasks = fuse::make_tasks(&graph, &lanes);
+        neighbours::gather_products(&graph, &mut tasks);
         let mut uses: Vec<u32> = wanted.iter().map(|&wanted| wanted.into()).collect();
         tasks.iter().flat_map(|task| &task.inputs).for_each(|&input| uses[input] += 1);
         Ok(Self { tasks, uses, reasons })
