@@ -38,35 +38,37 @@ impl File {
     fn texts(self) -> &'static [&'static str] {
         match self {
             Self::AttentionGradient => texts!(
-                "attention.cuh",
+                "attention/common.cuh",
                 "tensor.cuh",
-                "softmax.cuh",
-                "attention_band.cuh",
-                "attention_tiles.cuh",
-                "attention_gradient.cu"
+                "attention/softmax.cuh",
+                "attention/band.cuh",
+                "attention/tiles.cuh",
+                "attention/gradient.cu"
             ),
             Self::AttentionGroups => texts!(
-                "attention.cuh",
+                "attention/common.cuh",
                 "tensor.cuh",
-                "softmax.cuh",
-                "attention_splits.cuh",
-                "attention_groups.cu"
+                "attention/softmax.cuh",
+                "attention/splits.cuh",
+                "attention/groups.cu"
             ),
             Self::AttentionHopper => texts!(
-                "attention.cuh",
+                "attention/common.cuh",
                 "tensor.cuh",
-                "softmax.cuh",
-                "attention_band.cuh",
-                "attention_hopper.cu"
+                "attention/softmax.cuh",
+                "attention/band.cuh",
+                "attention/hopper.cu"
             ),
-            Self::AttentionRows => texts!("attention.cuh", "attention_splits.cuh", "attention_rows.cu"),
+            Self::AttentionRows => {
+                texts!("attention/common.cuh", "attention/splits.cuh", "attention/rows.cu")
+            }
             Self::AttentionTiles => texts!(
-                "attention.cuh",
+                "attention/common.cuh",
                 "tensor.cuh",
-                "softmax.cuh",
-                "attention_band.cuh",
-                "attention_tiles.cuh",
-                "attention_tiles.cu"
+                "attention/softmax.cuh",
+                "attention/band.cuh",
+                "attention/tiles.cuh",
+                "attention/tiles.cu"
             ),
             Self::Conv => texts!("tiles.cuh", "conv.cu"),
             Self::Depthwise => texts!("tiles.cuh", "depthwise.cu"),

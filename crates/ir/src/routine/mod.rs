@@ -164,12 +164,12 @@ impl Routine {
                 let folds = op.identity(a.dtype).is_some() && op.dtype(a.dtype).is_some();
                 (folds && axis < a.shape.len()).then(|| (*a).clone())
             }
-            (&Self::Sort { indices }, [a]) => sorted(a, indices),
-            (&Self::Partition { kth, indices }, [a]) => sorted(a, indices).filter(|_| kth < last(a)),
+            (&Self::Sort { indices }, [a]) => sorted(a, indices)?,
+            (&Self::Partition { kth, indices }, [a]) => sorted(a, indices)?.filter(|_| kth < last(a)),
             (Self::SearchSorted { .. }, [rows, values]) => {
                 let batch = |x: &Spec| x.shape.split_last().map(|(_, batch)| Shape::from_slice(batch));
                 let fits = rows.dtype == values.dtype && batch(rows) == batch(values);
-                sorted(rows, true).filter(|_| fits).map(|_| Spec::new(&values.shape, Dtype::U32))
+                sorted(rows, true)?.filter(|_| fits).map(|_| Spec::new(&values.shape, Dtype::U32))
             }
             (&Self::RandomBits(words), [keys]) => {
                 ensure!(u32::try_from(words).is_ok(), "[random] One key cannot give {words} words.");
@@ -245,7 +245,12 @@ fn gathered(source: &Spec, axes: AxisSet, indices: &[&Spec]) -> Result<Spec> {
     Ok(joined(&shape, &axes.remove(&source.shape), source.dtype))
 }
 
-fn sorted(a: &Spec, indices: bool) -> Option<Spec> {
-    u32::try_from(*a.shape.last()?).ok()?;
-    Some(Spec::new(&a.shape, if indices { Dtype::U32 } else { a.dtype }))
+fn sorted(a: &Spec, indices: bool) -> Result<Option<Spec>> {
+    ensure!(
+        u32::try_from(last(a)).is_ok(),
+        "[sort] An axis of {} is too long: the limit is {}.",
+        last(a),
+        u32::MAX
+    );
+    Ok((!a.shape.is_empty()).then(|| Spec::new(&a.shape, if indices { Dtype::U32 } else { a.dtype })))
 }
