@@ -197,6 +197,23 @@ def test_an_nccl_rank_names_the_culprit(fault, gpu):
     assert_rank_1_is_blamed(launch_nccl(FAULTS, "nccl", fault, **limit), 2, fault)
 
 
+@pytest.mark.parametrize("seconds", [0.05, 0.2, 0.5])
+def test_ranks_that_give_up_on_joining_nccl_exit_cleanly(seconds, gpu):
+    code = f"""if True:
+        import os, time, unipool.core as mx
+        mx.eval(mx.ones(3) + 1)
+        os.environ["{TIMEOUT}"] = "{seconds}"
+        # Both set out at once, so that the time runs out in NCCL and not before.
+        time.sleep(4 - time.time() % 4)
+        try:
+            mx.distributed.init(strict=True, backend="nccl")
+        except RuntimeError as error:
+            print(error)
+        print("went on")
+    """
+    assert launch_nccl("-c", code).count("went on") == 2
+
+
 def test_an_nccl_kernel_whose_peer_dies_is_ended(gpu):
     code = """if True:
         import os, time, unipool.core as mx

@@ -1,5 +1,6 @@
 //! The four back ends, and the choice among them.
 
+mod exit;
 mod jaccl;
 mod mpi;
 #[cfg(feature = "cuda")]

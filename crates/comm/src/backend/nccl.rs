@@ -4,9 +4,11 @@
 //! the host a round trip but the GPU nothing, and a watchdog ends the kernels of an operation that has failed.
 
 use std::collections::{HashMap, VecDeque};
+use std::ffi::{c_int, c_void};
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -15,18 +17,19 @@ use unipool_cuda::nccl::{self, Communicator, UniqueId};
 use unipool_ir::{CollectiveOp, Result, error};
 use unipool_runtime::{Fence, Stream, Transit, Verdict};
 
-use super::Connected;
+use super::{Connected, exit};
 use crate::algorithm::{Call, Host};
 use crate::channel::Span;
 use crate::environment::{self, bad};
 use crate::tcp::{Door, Meeting, Network};
-use crate::watch::{Awaited, TICK, Wait, Watch, bounded};
+use crate::watch::{Awaited, TICK, Wait, Watch, stopped};
 use crate::wire::{Action, Fields, Header, record};
 
 /// How long a call into NCCL may hold up an abort or an exit.
 const CALL_LIMIT: Duration = Duration::from_secs(3);
 
 static NCCL: OnceLock<Nccl> = OnceLock::new();
+static UNFINISHED_CALLS: AtomicU64 = AtomicU64::new(0);
 
 pub(crate) struct Nccl {
     watch: Arc<Watch>,
@@ -84,14 +87,15 @@ pub(super) fn connect(gpu_stream: &dyn Fn() -> Result<&'static Stream>) -> Resul
         first_aborted: AtomicU64::new(u64::MAX),
     });
     let (members, header) = (Vec::from_iter(0..size), Header::joining(1));
-    nccl.communicator(
+    let joined = nccl.communicator(
         &mut host,
         &Call { header, members: &members, position, input: Span::EMPTY, output: Span::EMPTY },
-    )?;
+    );
+    // Only now, so that it runs before those that CUDA and NCCL have registered.
+    exit::register(exit_with, close_at_exit);
+    joined?;
     let watchdog = std::thread::Builder::new().name("unipool-nccl".into()).spawn(|| nccl.guard());
     watchdog.map_err(|cause| nccl.watch.fail_here(&error!(Runtime, "no thread: {cause}")))?;
-    // SAFETY: the handler is a plain function. It runs before CUDA's own, which were registered earlier.
-    unsafe { libc::atexit(at_exit) };
     Ok(Some(Connected { host, nccl: Some(nccl) }))
 }
 
@@ -114,7 +118,7 @@ fn find_each_other(door: &Arc<Door>, coordinator: SocketAddr) -> Result<Vec<Vec<
 }
 
 /// A kernel can end while NCCL's threads still hold data for other ranks.
-extern "C" fn at_exit() {
+extern "C" fn close_at_exit() {
     if let Some(nccl) = NCCL.get().filter(|_| !unipool_runtime::is_forked()) {
         let began = Instant::now();
         let poll = || if began.elapsed() < CALL_LIMIT { Ok(()) } else { Err(error!(Runtime, "")) };
@@ -123,6 +127,41 @@ extern "C" fn at_exit() {
             Ok(())
         };
         _ = bounded(close, poll);
+    }
+}
+
+/// CUDA's own handlers would free what a thread that is still inside NCCL uses, so the process then ends here.
+extern "C" fn exit_with(status: c_int, _: *mut c_void) {
+    close_at_exit();
+    if UNFINISHED_CALLS.load(SeqCst) > 0 && !unipool_runtime::is_forked() {
+        // SAFETY: a null stream stands for all of them.
+        unsafe {
+            libc::fflush(std::ptr::null_mut());
+            libc::_exit(status)
+        }
+    }
+}
+
+/// Runs `work`, a call into NCCL that may never return, on a thread of its own while `poll` allows.
+fn bounded<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+    mut poll: impl FnMut() -> Result<()>,
+) -> Result<T> {
+    let (sender, receiver) = channel();
+    let call = move || {
+        UNFINISHED_CALLS.fetch_add(1, SeqCst);
+        let outcome = work();
+        UNFINISHED_CALLS.fetch_sub(1, SeqCst);
+        sender.send(outcome)
+    };
+    let thread = std::thread::Builder::new().name("unipool-join".into()).stack_size(8 << 20);
+    thread.spawn(call).map_err(|cause| stopped(&format!("No thread: {cause}")))?;
+    loop {
+        match receiver.recv_timeout(TICK) {
+            Ok(outcome) => return outcome,
+            Err(RecvTimeoutError::Timeout) => poll()?,
+            Err(RecvTimeoutError::Disconnected) => return Err(stopped("Internal error, please report it.")),
+        }
     }
 }
 

@@ -14,8 +14,6 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use unipool_ir::{Error, Result, error};
-#[cfg(feature = "cuda")]
-pub(crate) use wait::bounded;
 pub(crate) use wait::{Awaited, TICK, Wait};
 
 use crate::wire::Notice;
@@ -65,7 +63,7 @@ struct Peer {
     waiting: Option<(u32, Instant)>,
 }
 
-fn stopped(cause: &str) -> Error {
+pub(crate) fn stopped(cause: &str) -> Error {
     error!(Runtime, "[distributed] {cause}")
 }
 

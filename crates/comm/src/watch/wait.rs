@@ -116,25 +116,3 @@ fn rank_names<'a>(peers: impl Iterator<Item = &'a Awaited>) -> Option<String> {
     let names: Vec<String> = ranks.iter().map(|rank| format!("rank {rank}")).collect();
     (!names.is_empty()).then(|| names.join(", "))
 }
-
-/// Runs `work`, a call into a library that may never return, on a thread of its own while `poll` allows.
-#[cfg(feature = "cuda")]
-pub(crate) fn bounded<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T> + Send + 'static,
-    mut poll: impl FnMut() -> Result<()>,
-) -> Result<T> {
-    use std::sync::mpsc::{RecvTimeoutError, channel};
-
-    use super::stopped;
-
-    let (sender, receiver) = channel();
-    let thread = std::thread::Builder::new().name("unipool-join".into()).stack_size(8 << 20);
-    thread.spawn(move || sender.send(work())).map_err(|cause| stopped(&format!("No thread: {cause}")))?;
-    loop {
-        match receiver.recv_timeout(TICK) {
-            Ok(outcome) => return outcome,
-            Err(RecvTimeoutError::Timeout) => poll()?,
-            Err(RecvTimeoutError::Disconnected) => return Err(stopped("Internal error, please report it.")),
-        }
-    }
-}

@@ -1,13 +1,13 @@
-// What users' kernels can count on with no file included.
+// What users' kernels can count on with no file included. The integers are those of NVIDIA's own headers.
 
 typedef signed char int8_t;
 typedef short int16_t;
 typedef int int32_t;
-typedef long int64_t;
+typedef long long int64_t;
 typedef unsigned char uint8_t;
 typedef unsigned short uint16_t;
 typedef unsigned int uint32_t;
-typedef unsigned long uint64_t;
+typedef unsigned long long uint64_t;
 struct alignas(8) complex64_t { float real, imag; };
 
 #ifndef INFINITY

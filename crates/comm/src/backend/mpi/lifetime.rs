@@ -12,6 +12,7 @@ use unipool_runtime::call_wait_hook;
 use super::Session;
 use super::library::Mpi;
 use super::mailbox::MAILBOX;
+use crate::backend::exit;
 use crate::environment::TIMEOUT;
 use crate::watch::TICK;
 
@@ -110,12 +111,5 @@ fn end_at_exit() {
             _ = ended.recv();
         }
     }
-    type OnExit = unsafe extern "C" fn(extern "C" fn(c_int, *mut c_void), *mut c_void) -> c_int;
-    // SAFETY: the handlers are plain functions, and `on_exit`, which only glibc has, is of that type.
-    unsafe {
-        match libloading::os::unix::Library::this().get::<OnExit>("on_exit") {
-            Ok(on_exit) => on_exit(exiting_with, std::ptr::null_mut()),
-            Err(_) => libc::atexit(exiting),
-        };
-    }
+    exit::register(exiting_with, exiting);
 }
