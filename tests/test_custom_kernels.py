@@ -42,7 +42,9 @@ def like(x, **more):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
-@pytest.mark.parametrize("files", [[], ["cuda_fp16.h", "cuda_bf16.h", "cooperative_groups.h", "cuda/std/cstdint"]])
+@pytest.mark.parametrize(
+    "files", [[], ["cuda_fp16.h", "cuda_bf16.h", "cooperative_groups.h", "cuda/std/cstdint"]]
+)
 def test_a_kernel_with_template_arguments(dtype, files, cuda):
     header = "".join(f"#include <{file}>\n" for file in files)
     source = f"{RANK} T wide = inp[i]; if constexpr (NEGATE) wide = -wide; out[i] = exp(wide) * N;"

@@ -224,13 +224,16 @@ def test_transforms_of_attention_match_its_formula(device):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mask", [None, "causal"])
-def test_attention_needs_memory_linear_in_the_length(mask, device):
+@pytest.mark.parametrize("mask, dtype", [(None, "float32"), ("causal", "float32"), ("causal", "float64")])
+def test_attention_needs_memory_linear_in_the_length(mask, dtype, device):
+    is_wide = dtype == "float64"
+    if is_wide and device == mx.gpu:
+        pytest.skip("float64 stands for the composite forward pass on the CPU")
     if is_software(device) and not mask:
         pytest.skip("takes a minute on a software device")
 
     def peak(length):
-        x = normal(1, 1, length, 8 if is_software(device) else 128)
+        x = normal(1, 1, length, 8 if is_software(device) or is_wide else 128).astype(getattr(mx, dtype))
         loss = lambda x: mx.fast.scaled_dot_product_attention(x, x, x, scale=0.05, mask=mask).square().sum()
         before = mx.get_active_memory()
         mx.reset_peak_memory()
@@ -238,8 +241,8 @@ def test_attention_needs_memory_linear_in_the_length(mask, device):
         return mx.get_peak_memory() - before
 
     short, long = peak(4096), peak(8192)
-    assert long < 4 * 8192**2 / 2, "half of one matrix of scores"
-    assert long < 2.25 * short
+    assert long < getattr(mx, dtype).size * 8192**2 / 2, "half of one matrix of scores"
+    assert long < (2.05 if is_wide else 2.25) * short
 
 
 @pytest.mark.parametrize("per_feature", [False, True])

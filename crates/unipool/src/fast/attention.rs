@@ -125,10 +125,16 @@ pub(crate) fn attend_in_bands(settings: &Attention, inputs: &[Array]) -> Result<
         let end = after.map_or(keys, |after| (position + count as isize + after).clamp(start, keys));
         let cut = |a: &Array, axis| narrow(a, axis, start as usize, (end - start) as usize);
         let mask = mask.map(|mask| cut(&narrow(mask, 2, first, count)?, 3)).transpose()?;
-        let inputs = (handed.clone(), mask, sinks.clone());
-        let reach = (count > 1).then_some(Reach { own: position - start, before, after });
-        let attend = |([q, k, v], mask, sinks): &([Array; 3], Option<Array>, Option<Array>)| {
-            let scores = scores(&narrow(q, 2, first, count)?, &cut(k, 2)?, scale, mask.as_ref(), reach)?;
+        // As an input, so that what follows from it is computed again and not kept for the backward pass.
+        let dtype = index_dtype((end - start).max((position - start).abs()) as usize + count);
+        let is_limited = count > 1 && before.or(after).is_some();
+        let own = is_limited.then(|| add(iota(count, 1, dtype)?, position - start)).transpose()?;
+        let inputs = (handed.clone(), [mask, sinks.clone(), own]);
+        let attend = |([q, k, v], [mask, sinks, own]): &([Array; 3], [Option<Array>; 3])| {
+            let mut scores = scores(&narrow(q, 2, first, count)?, &cut(k, 2)?, scale, mask.as_ref())?;
+            if let Some(own) = own {
+                scores = within_reach(scores, own, [before, after])?;
+            }
             let weights = weights(scores, sinks.as_ref())?;
             let mixed = grouped_product(&astype(weights, v.dtype())?, &cut(v, 2)?)?;
             Ok([ops::swapaxes(&mixed, 1, 2)?, q.clone(), k.clone(), v.clone()])
@@ -138,15 +144,6 @@ pub(crate) fn attend_in_bands(settings: &Attention, inputs: &[Array]) -> Result<
         Ok(result)
     };
     concatenate(&(0..queries.max(1)).step_by(BAND).map(band).collect::<Result<Vec<_>>>()?, 1)
-}
-
-/// Which of a band's keys its queries reach, by position.
-#[derive(Clone, Copy)]
-struct Reach {
-    /// The key at the position of the first query.
-    own: isize,
-    before: Option<isize>,
-    after: Option<isize>,
 }
 
 /// `a [B, heads, M, K] @ b [B, groups, K, N]`, with the heads of a group as more rows.
@@ -160,7 +157,7 @@ fn grouped_product(a: &Array, b: &Array) -> Result<Array> {
     )
 }
 
-fn scores(q: &Array, k: &Array, scale: f64, mask: Option<&Array>, reach: Option<Reach>) -> Result<Array> {
+fn scores(q: &Array, k: &Array, scale: f64, mask: Option<&Array>) -> Result<Array> {
     // Scores in 16 bits would lose to the exponential what accuracy they have.
     let summed = q.dtype().widened();
     let products = grouped_product(&astype(q, summed)?, &matrix_transpose(&astype(k, summed)?)?)?;
@@ -172,10 +169,12 @@ fn scores(q: &Array, k: &Array, scale: f64, mask: Option<&Array>, reach: Option<
             add(scores, mask)?
         };
     }
-    let Some(Reach { own, before, after }) = reach else { return Ok(scores) };
-    let (queries, keys) = (q.shape()[2], k.shape()[2]);
-    let dtype = index_dtype(keys.max(own.unsigned_abs()) + queries);
-    let ahead = subtract(subtract(iota(keys, 0, dtype)?, iota(queries, 1, dtype)?)?, own)?;
+    Ok(scores)
+}
+
+/// Masks the keys out of each query's reach. `own` is a column with the key at each query's position.
+fn within_reach(mut scores: Array, own: &Array, [before, after]: [Option<isize>; 2]) -> Result<Array> {
+    let ahead = subtract(iota(scores.shape()[3], 0, own.dtype())?, own)?;
     for beyond in before
         .map(|before| ops::less(&ahead, -before))
         .into_iter()
