@@ -45,12 +45,26 @@ def test_numbers_are_the_same_on_the_gpu(gpu, code):
         ("normal((N,), loc=1, scale=2)", scipy.stats.norm(1, 2)),
         ("normal((N,), mx.float64)", scipy.stats.norm()),
         ("truncated_normal(-1, 2, (N,))", scipy.stats.truncnorm(-1, 2)),
+        ("truncated_normal(4.1, 4.3, (N,))", scipy.stats.truncnorm(4.1, 4.3)),
+        ("truncated_normal(mx.array(6), 7, (N,))", scipy.stats.truncnorm(6, 7)),
+        ("truncated_normal(-mx.inf, -20, (N,))", scipy.stats.truncnorm(-np.inf, -20)),
+        ("uniform(-3e38, 3e38, (N,))", scipy.stats.uniform(-3e38, 6e38)),
+        ("uniform(-6e4, 6e4, (N,), mx.float16)", scipy.stats.uniform(-6e4, 12e4)),
         ("gumbel((N,))", scipy.stats.gumbel_r()),
         ("laplace((N,), scale=2)", scipy.stats.laplace(0, 2)),
     ],
 )
 def test_distribution(device, code, law):
-    assert scipy.stats.kstest(np.array(draw(mx, code.replace("N", "20_000"))), law.cdf).pvalue > 1e-3
+    draws = np.array(draw(mx, code.replace("N", "20_000"))).astype(np.float64)
+    assert scipy.stats.kstest(draws, law.cdf).pvalue > 1e-3
+
+
+@pytest.mark.parametrize("deviations", [[1e4, 1e-4], [1e12, 2e12], [1e-13, 2e-13]])
+def test_a_covariance_is_met_at_any_scale(device, deviations):
+    correlation = np.array([[1, 0.5], [0.5, 1]])
+    cov = mx.array(correlation * np.outer(deviations, deviations), mx.float32)
+    draws = mx.random.multivariate_normal(mx.zeros(2), cov, (20_000,), key=mx.random.key(0))
+    np.testing.assert_allclose(np.cov((np.array(draws) / deviations).T), correlation, atol=0.04)
 
 
 @pytest.mark.parametrize(

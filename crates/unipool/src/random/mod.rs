@@ -12,11 +12,13 @@
 //! # Ok::<(), unipool::Error>(())
 //! ```
 
+mod gaussian;
+
 use std::cell::RefCell;
-use std::f64::consts::{FRAC_1_SQRT_2, SQRT_2};
 use std::hash::{BuildHasher, RandomState};
 
-use unipool_ir::{Dtype, Primitive, Result, Routine, Shape, Spec, Tuple, ensure};
+pub use gaussian::{multivariate_normal, normal, truncated_normal};
+use unipool_ir::{Dtype, Primitive, Result, Routine, Scalar, Shape, Spec, Tuple, ensure};
 
 use crate::ops::{
     self, add, astype, broadcast_to, less, log, maximum, minimum, multiply, negative, reshape_to,
@@ -118,6 +120,14 @@ fn parameter(op: &str, value: Arg, shape: &[usize], dtype: Dtype) -> Result<Arra
     Ok(value)
 }
 
+/// The value of a parameter that is a plain number.
+fn known(value: Arg) -> Option<f64> {
+    match value {
+        Arg::Number(number) => number.to_scalar(Dtype::F64).ok().map(Scalar::to_f64),
+        Arg::Array(_) => None,
+    }
+}
+
 /// Uniform from `low` up to `high`, which broadcast to `shape`.
 pub fn uniform(
     low: impl Operand,
@@ -126,63 +136,23 @@ pub fn uniform(
     dtype: Dtype,
     key: Option<&Array>,
 ) -> Result<Array> {
+    let greatest = dtype.float_limits().map_or(0.0, |(greatest, ..)| greatest);
+    let is_modest = |bound: Arg| known(bound).is_some_and(|bound| bound.abs() <= greatest / 2.0);
+    let distance_fits = is_modest(low.arg()) && is_modest(high.arg());
     let (low, high) =
         (parameter("uniform", low.arg(), shape, dtype)?, parameter("uniform", high.arg(), shape, dtype)?);
-    add(multiply(subtract(high, &low)?, unit("uniform", shape, dtype, key)?)?, low)
-}
-
-/// Normal with mean zero and variance one.
-pub fn normal(shape: &[usize], dtype: Dtype, key: Option<&Array>) -> Result<Array> {
-    if dtype == Dtype::C64 {
-        let parts = multiply(normal(&[shape, &[2]].concat(), Dtype::F32, key)?, FRAC_1_SQRT_2)?;
-        return reshape_to(&ops::view(&parts, dtype)?, shape);
+    let draw = unit("uniform", shape, dtype, key)?;
+    if distance_fits {
+        return stretched(&draw, &low, &high);
     }
-    astype(multiply(ops::erfinv(signed_unit("normal", shape, dtype, key)?)?, SQRT_2)?, dtype)
+    // Bounds whose distance overflows are halved, which is exact.
+    let scale = add(astype(ops::isinf(&subtract(&high, &low)?)?, dtype)?, 1)?;
+    multiply(stretched(&draw, &ops::divide(low, &scale)?, &ops::divide(high, &scale)?)?, scale)
 }
 
-/// Normal, but only between `lower` and `upper`, which broadcast to `shape`.
-pub fn truncated_normal(
-    lower: impl Operand,
-    upper: impl Operand,
-    shape: &[usize],
-    dtype: Dtype,
-    key: Option<&Array>,
-) -> Result<Array> {
-    const OP: &str = "truncated_normal";
-    ensure!(dtype.is_float(), "[{OP}] The dtype must be a real float, not {dtype}.");
-    let wide = dtype.widened();
-    let (lower, upper) = (parameter(OP, lower.arg(), shape, wide)?, parameter(OP, upper.arg(), shape, wide)?);
-    let quantile = |bound: &Array| ops::erf(multiply(bound, FRAC_1_SQRT_2)?);
-    let between = uniform(quantile(&lower)?, quantile(&upper)?, shape, wide, key)?;
-    astype(maximum(minimum(multiply(ops::erfinv(between)?, SQRT_2)?, upper)?, lower)?, dtype)
-}
-
-/// Vectors along a new last axis, normal with `mean [.., N]` and covariance `cov [.., N, N]`.
-pub fn multivariate_normal(mean: &Array, cov: &Array, shape: &[usize], key: Option<&Array>) -> Result<Array> {
-    let (&[ref means @ .., size], &[ref covs @ .., rows, columns]) = (mean.shape(), cov.shape()) else {
-        unipool_ir::bail!("[multivariate_normal] The mean needs one axis and the covariance two.");
-    };
-    ensure!(
-        rows == size && columns == size,
-        "[multivariate_normal] The covariance must be {size} by {size}."
-    );
-    let batch = ops::broadcast_shapes([shape, means, covs])?;
-    let noise = normal(&[&batch[..], &[1, size]].concat(), Dtype::F32, key)?;
-    let spread = ops::squeeze(&ops::matmul(&noise, &matrix_root(&astype(cov, Dtype::F32)?)?)?, -2)?;
-    add(astype(mean, Dtype::F32)?, spread)
-}
-
-/// The symmetric square root, by the Newton-Schulz iteration, which also copes with a singular matrix.
-fn matrix_root(matrix: &Array) -> Result<Array> {
-    let exact = |a: &Array, b: &Array| ops::product(Routine::Matmul { tf32: false }, a, b, &[]);
-    let norm = maximum(ops::sqrt(ops::sum(&ops::square(matrix)?, [-2, -1], true)?)?, f32::MIN_POSITIVE)?;
-    let identity = ops::identity(matrix.shape()[matrix.ndim() - 1], Dtype::F32)?;
-    let (mut root, mut inverse) = (ops::divide(matrix, &norm)?, identity.clone());
-    for _ in 0..20 {
-        let step = multiply(subtract(multiply(&identity, 3)?, exact(&inverse, &root)?)?, 0.5)?;
-        (root, inverse) = (exact(&root, &step)?, exact(&step, &inverse)?);
-    }
-    multiply(root, ops::sqrt(norm)?)
+/// A `draw` from zero to one, taken to the range from `low` to `high`.
+fn stretched(draw: &Array, low: &Array, high: &Array) -> Result<Array> {
+    add(multiply(subtract(high, low)?, draw)?, low)
 }
 
 /// Gumbel's distribution, with location zero and scale one.
