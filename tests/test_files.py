@@ -198,3 +198,25 @@ def test_a_file_object_with_an_archives_name_is_known_by_its_contents(tmp_path):
         mx.save(file, mx.arange(3))
     with gzip.open(tmp_path / "x.npy.gz") as file:
         same(mx.load(file), [0, 1, 2])
+
+
+@pytest.mark.parametrize("size", [100, 3_000_000])
+def test_a_changed_bit_in_an_npz_file_is_noticed(tmp_path, size):
+    np.savez(path := tmp_path / "a.npz", x=np.arange(size, dtype=np.int32))
+    same(mx.load(path)["x"], np.arange(size))
+    contents = bytearray(path.read_bytes())
+    contents[len(contents) // 2] ^= 1
+    path.write_bytes(contents)
+    with pytest.raises(RuntimeError, match="checksum"):
+        mx.load(path)["x"].sum().item()
+
+
+def test_a_save_goes_through_links_to_a_file_that_is_not_there_yet(tmp_path):
+    (tmp_path / "first.npy").symlink_to("second.npy")
+    (tmp_path / "second.npy").symlink_to("real.npy")
+    mx.save(tmp_path / "first.npy", mx.ones(2))
+    assert (tmp_path / "first.npy").is_symlink() and (tmp_path / "second.npy").is_symlink()
+    same(mx.load(tmp_path / "real.npy"), [1, 1])
+    (tmp_path / "loop.npy").symlink_to("loop.npy")
+    with pytest.raises(RuntimeError, match="loop.npy"):
+        mx.save(tmp_path / "loop.npy", mx.ones(2))

@@ -23,7 +23,7 @@ const SMALL: u64 = 1 << 20;
 /// opened again for each read.
 const MAX_OPEN: usize = 128;
 pub(crate) const MAX_HEADER: u64 = 1 << 30;
-const CHUNK: usize = 4 << 20;
+pub(super) const CHUNK: usize = 4 << 20;
 /// Writes closer together than this can get the same modification time.
 const CLOCK_TICK: Duration = Duration::from_millis(20);
 
@@ -110,6 +110,10 @@ impl Reader {
             Contents::Bytes(bytes) => bytes.len() as u64,
             Contents::File { version, .. } => version.length,
         }
+    }
+
+    pub(crate) fn is_mapped(&self) -> bool {
+        matches!(&*self.contents, Contents::File { mapping: Some(_), .. })
     }
 
     pub(crate) fn error(&self, cause: impl Display) -> Error {

@@ -1,13 +1,16 @@
 //! NumPy's format for several arrays: a zip archive of npy files.
 
 use std::io::{self, BufReader, Read};
+use std::ops::Range;
 use std::sync::Arc;
 
+use crc32fast::Hasher;
 use parking_lot::Mutex;
 use unipool_ir::{Result, ensure};
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
+use super::input::CHUNK;
 use super::npy::{self, Header};
 use super::{Input, Named, Output, Reader};
 use crate::Array;
@@ -39,12 +42,54 @@ fn member(reader: &Reader, archive: &Archive, number: usize) -> Result<(String, 
     }
     let (archive, skipped) = (archive.clone(), header.length);
     let array = match entry.data_start().filter(|_| entry.compression() == CompressionMethod::Stored) {
-        Some(start) => header.array_at(reader, start.saturating_add(skipped))?,
+        Some(start) if reader.is_mapped() => header.array_at(reader, start.saturating_add(skipped))?,
+        Some(start) => {
+            reader.require(start, entry.size())?;
+            let (stored, name) =
+                (Stored { start, size: entry.size(), checksum: entry.crc32() }, name.clone());
+            header.array_from(reader, move |reader, target| stored.read(reader, &name, skipped, target))?
+        }
         None => header.array_from(reader, move |reader, target| {
             inflate(&archive, number, skipped, target).map_err(|cause| reader.error(cause))
         })?,
     };
     Ok((name.strip_suffix(".npy").unwrap_or(&name).to_owned(), array))
+}
+
+/// A member that is not compressed, and so can be read and checked on all cores.
+struct Stored {
+    start: u64,
+    size: u64,
+    checksum: u32,
+}
+
+impl Stored {
+    fn read(&self, reader: &Reader, name: &str, skipped: u64, target: &mut [u8]) -> Result<()> {
+        reader.read_at(self.start + skipped, target)?;
+        let mut parts = vec![Hasher::new(); target.len().div_ceil(CHUNK)];
+        unipool_cpu::parallel_each(parts.iter_mut().zip(target.chunks(CHUNK)), |(part, chunk)| {
+            part.update(chunk);
+            Ok(())
+        })?;
+        let mut whole = Hasher::new();
+        self.feed(reader, 0..skipped, &mut whole)?;
+        parts.iter().for_each(|part| whole.combine(part));
+        self.feed(reader, skipped + target.len() as u64..self.size, &mut whole)?;
+        match whole.finalize() == self.checksum {
+            true => Ok(()),
+            false => Err(reader.error(format!("{name:?} is damaged: its checksum does not match."))),
+        }
+    }
+
+    /// Adds bytes that lie around the elements to a checksum.
+    fn feed(&self, reader: &Reader, range: Range<u64>, hasher: &mut Hasher) -> Result<()> {
+        for offset in range.clone().step_by(CHUNK) {
+            let mut bytes = vec![0; (range.end - offset).min(CHUNK as u64) as usize];
+            reader.read_at(self.start + offset, &mut bytes)?;
+            hasher.update(&bytes);
+        }
+        Ok(())
+    }
 }
 
 fn inflate(archive: &Archive, number: usize, skipped: u64, target: &mut [u8]) -> io::Result<()> {

@@ -54,8 +54,7 @@ fn replace(path: &Path, contents: impl FnOnce(&mut dyn Write) -> io::Result<()>)
     if old.as_ref().is_some_and(|old| !old.is_file()) {
         return buffered(&mut File::create(path)?, contents);
     }
-    // A link stays, and what it leads to is replaced.
-    let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
+    let path = destination(path)?;
     let folder = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
     let mut file = tempfile::Builder::new()
         .prefix(".unipool-")
@@ -68,6 +67,17 @@ fn replace(path: &Path, contents: impl FnOnce(&mut dyn Write) -> io::Result<()>)
         file.as_file().sync_data()?;
     }
     file.persist(path).map(drop).map_err(|failure| failure.error)
+}
+
+/// Where `path` leads, which need not exist yet: a link stays, and is written through.
+fn destination(path: &Path) -> io::Result<PathBuf> {
+    fs::canonicalize(path).or_else(|cause| match fs::read_link(path) {
+        Ok(target) if cause.kind() == io::ErrorKind::NotFound => {
+            destination(&path.with_file_name("").join(target))
+        }
+        Ok(_) => Err(cause),
+        Err(_) => std::path::absolute(path),
+    })
 }
 
 /// Evaluates `array`, and writes its elements in row-major order.
