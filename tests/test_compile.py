@@ -195,3 +195,13 @@ def test_keys_that_are_tuples_are_compared_by_value():
     for key in (1, 1, True, 1):
         first({(key, "a"): mx.ones(1)}, "\ud800")
     assert len(traced) == 2
+
+
+@pytest.mark.parametrize("keys", [(-1, -2), (-1, 0), (0, 2**61 - 1), (-1.0, -2.0), (("a", -1), ("a", -2))])
+def test_keys_with_one_hash_are_different_places(keys):
+    state = {key: mx.array(value) for value, key in enumerate(keys)}
+    first = mx.compile(lambda x: x + state[keys[0]], inputs=state)
+    assert first(mx.array(10)).item() == 10
+    assert [state[key].item() for key in keys] == [0, 1]
+    state[keys[0]] = state.pop(keys[0])
+    assert first(mx.array(10)).item() == 10

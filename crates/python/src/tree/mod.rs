@@ -6,7 +6,7 @@ use std::collections::HashMap;
 
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyList, PyTuple};
+use pyo3::types::{PyDict, PyFloat, PyList, PyString, PyTuple};
 pub use structure::{_flatten, Structure, is_plain_value};
 use unipool::{Array, random};
 
@@ -40,6 +40,22 @@ pub struct Place(u64);
 impl Place {
     fn child(self, key: u64) -> Self {
         Self((self.0.rotate_left(23) ^ key).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15))
+    }
+}
+
+/// A hash of a dict's key. Python's own is the same for some numbers, such as -1 and -2.
+fn key_code(key: &Object<'_>, depth: usize) -> PyResult<u64> {
+    if key.is_instance_of::<PyString>() {
+        Ok(key.hash()? as u64)
+    } else if let Ok(number) = key.extract::<i128>() {
+        Ok(Place::default().child((number >> 64) as u64).child(number as u64).0)
+    } else if let Ok(number) = key.cast::<PyFloat>() {
+        Ok(number.value().to_bits())
+    } else if let Ok(parts) = key.cast::<PyTuple>() {
+        let add = |code: Place, part| Ok(code.child(key_code(&part, deeper(depth, 0)?)?));
+        parts.iter().try_fold(Place(parts.len() as u64), add).map(|code| code.0)
+    } else {
+        Ok(key.hash()? as u64)
     }
 }
 
@@ -91,7 +107,7 @@ fn replace_below<'py>(
     };
     if let Ok(dict) = node.cast::<PyDict>() {
         for (key, child) in entries(dict) {
-            if let Some(new) = enter(&child, key.hash()? as u64)? {
+            if let Some(new) = enter(&child, key_code(&key, depth)?)? {
                 dict.set_item(key, new)?;
             }
         }
