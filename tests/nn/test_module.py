@@ -142,3 +142,13 @@ def test_keys_that_a_path_cannot_give_back_are_loaded():
     model.table = {"a.b": mx.zeros(1), 3: mx.zeros(1), "07": mx.zeros(1)}
     model.load_weights([(path, mx.ones(1)) for path in paths(model.parameters())])
     same(mx.concatenate(list(model.table.values())), [1, 1, 1])
+
+
+def test_an_update_that_is_refused_changes_nothing():
+    model = nn.Sequential(nn.Linear(2, 2))
+    layer, weight = model.layers[0], model.layers[0].weight
+    with pytest.raises(ValueError):
+        model.update({"layers": [{"weight": mx.zeros((2, 2)), "typo": mx.zeros(2)}]})
+    with pytest.raises(ValueError):
+        model.update_modules({"layers": [nn.ReLU(), nn.ReLU()]})
+    assert model.layers[0] is layer and layer.weight is weight

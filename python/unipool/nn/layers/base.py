@@ -9,6 +9,7 @@ import unipool.core as mx
 from unipool.utils import tree_flatten, tree_map_with_path, tree_unflatten
 
 _Filter = Callable[["Module", str, Any], bool]
+_Write = tuple[Any, Any, Any]  # A container, a key of it, and the value to put there.
 
 
 def _is_floating(dtype: mx.Dtype) -> bool:
@@ -154,14 +155,15 @@ class Module(dict):
     def update(self, parameters: Any, strict: bool = True) -> Self:  # type: ignore[override]
         """Replaces the parameters that the tree `parameters` names.
 
-        With `strict`, an entry that is not an array in the place of a parameter is an error.
+        With `strict`, an entry that is not an array in the place of a parameter is an error, and
+        nothing is changed.
         """
-        _replace(self, parameters, mx.array, strict, "")
+        _replace(self, parameters, mx.array, strict)
         return self
 
     def update_modules(self, modules: Any, strict: bool = True) -> Self:
         """Replaces the modules that the tree `modules` names; otherwise like `update`."""
-        _replace(self, modules, Module, strict, "")
+        _replace(self, modules, Module, strict)
         return self
 
     def apply(self, map_fn: Callable[[mx.array], mx.array], filter_fn: _Filter | None = None) -> Self:
@@ -276,8 +278,15 @@ def _select(
     return [child(index, value) for index, value in enumerate(node)]
 
 
-def _replace(target: Any, source: Any, leaf: type, strict: bool, path: str) -> None:
-    """Puts the leaves of `source` in the same places of `target`."""
+def _replace(target: Any, source: Any, leaf: type, strict: bool) -> None:
+    """Puts the leaves of `source` in the same places of `target`: all of them, or at an error none."""
+    writes: list[_Write] = []
+    _find_writes(target, source, leaf, strict, "", writes)
+    for container, place, new in writes:
+        container[place] = new
+
+
+def _find_writes(target: Any, source: Any, leaf: type, strict: bool, path: str, writes: list[_Write]) -> None:
     kind = "parameter" if leaf is mx.array else "module"
     if not isinstance(source, (dict, list)):
         if strict:
@@ -296,13 +305,13 @@ def _replace(target: Any, source: Any, leaf: type, strict: bool, path: str) -> N
             if strict:
                 raise ValueError(f"[update] the module has no {kind} {f'{path}.{key}'[1:]!r}")
         elif isinstance(target[place], leaf) and isinstance(new, leaf):
-            target[place] = new
+            writes.append((target, place, new))
         elif isinstance(new, leaf) or (leaf is mx.array and isinstance(target[place], leaf) and new != {}):
             if strict:
                 was, given = type(target[place]).__name__, type(new).__name__
                 raise ValueError(f"[update] a {given} cannot replace the {was} at {f'{path}.{key}'[1:]!r}")
         else:
-            _replace(target[place], new, leaf, strict, f"{path}.{key}")
+            _find_writes(target[place], new, leaf, strict, f"{path}.{key}", writes)
 
 
 def _check_weights(given: dict[str, Any], expected: dict[str, mx.array]) -> None:
