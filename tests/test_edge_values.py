@@ -1,5 +1,7 @@
 """Values and gradients at zeros, at the ends of a dtype's range, and where many terms meet."""
 
+import bisect
+import operator
 import struct
 
 import numpy as np
@@ -67,6 +69,75 @@ def test_integers_compare_exactly_with_numbers_beyond_their_dtype(device):
     greatest, one = mx.array([2**63 - 1], mx.int64), mx.array([1], mx.uint8)
     assert (greatest < 2**63).item() and not (greatest == 2**63).item() and (2**63 > greatest).item()
     assert (one > -1).item() and (one != 257).item() and not (one >= 256).item()
+
+
+def test_uint64_compares_exactly_with_signed_integers(device):
+    unsigned, signed = (
+        [0, 5, 2**24 + 1, 2**62 + 1, 2**63, 2**64 - 1],
+        [-(2**63), -1, 5, 2**24, 2**62, 2**63 - 1],
+    )
+    u, s = mx.array(unsigned, mx.uint64), mx.array(signed, mx.int64)
+    for compare in (operator.eq, operator.ne, operator.lt, operator.ge):
+        same(compare(u[:, None], s), [[compare(a, b) for b in signed] for a in unsigned])
+        same(compare(s[:, None], u), [[compare(a, b) for b in unsigned] for a in signed])
+    near = [[abs(a - b) <= 1 for b in signed] for a in unsigned]
+    same(mx.isclose(u[:, None], s, rtol=0, atol=1), near)
+    same(mx.isclose(u[:, None], s, rtol=0, atol=0), [[a == b for b in signed] for a in unsigned])
+    same(mx.searchsorted(u, s), [bisect.bisect_left(unsigned, b) for b in signed])
+    same(mx.searchsorted(s, u, side="right"), [bisect.bisect_right(signed, a) for a in unsigned])
+
+
+def test_a_python_float_is_searched_for_with_all_its_digits():
+    assert mx.searchsorted(mx.array([0.1, 0.2], mx.float64), 0.1).item() == 0
+
+
+def test_large_integers_keep_their_differences_in_a_variance(device):
+    for start, dtype in [(1_700_000_000, mx.int32), (-(2**62), mx.int64), (2**64 - 9, mx.uint64)]:
+        same(mx.var(mx.array([start, start + 2, start + 4], dtype), ddof=1), 4)
+    same(mx.std(mx.array([-(2**31), 2**31 - 1])), 2**31, 1e-6)
+
+
+def test_dividing_at_an_index_keeps_every_digit(device):
+    same(mx.array([2**30 + 3, -7, 7]).at[:2].divide(mx.array([1, 2])), [2**30 + 3, -3, 7])
+    for dtype, start, divisors, wanted in [
+        (mx.int8, 100, [20, 13], 0),
+        (mx.int8, -128, [2, 64], -1),
+        (mx.uint64, 2**63, [2**32 + 1, 2**32], 0),
+        (mx.int64, 2**62 + 1, [-1, 1], -(2**62) - 1),
+        (mx.float16, 2**15, [2**9, 2**9], 0.125),
+    ]:
+        assert (
+            mx.array([start], dtype).at[mx.array([0, 0])].divide(mx.array(divisors, dtype)).item() == wanted
+        )
+
+
+def test_float16_results_that_fit_survive_steps_that_do_not(device):
+    large, small = mx.full((2, 2), 512, mx.float16), mx.full((2, 2), 2**-10, mx.float16)
+    for result, wanted in [
+        (mx.addmm(large, large, large, alpha=2**-10), np.full((2, 2), 1024)),
+        (mx.einsum("ij,jk,kl->il", large, large, small), np.full((2, 2), 1024)),
+        (mx.einsum("ij,k->k", large * 64, small[0]), [128, 128]),
+        (mx.linalg.cross(*mx.array([[512, 512, 0], [512, 513, 0]], mx.float16)), [0, 0, 512]),
+    ]:
+        assert result.dtype == mx.float16
+        same(result, wanted)
+
+
+def test_gradients_of_16_bit_products_and_scans(device):
+    x = mx.array([512, 512, 2**-9, 2**-9], mx.float16)
+    same(slope(lambda x: mx.prod(x) / 64, x), [2**-15, 2**-15, 8, 8])
+    same(slope(lambda x: mx.cumprod(x)[-1] / 64, x), [2**-15, 2**-15, 8, 8])
+    same(slope(lambda x: mx.logcumsumexp(x)[-1], mx.full(4, 1000, mx.bfloat16)), [0.25] * 4, 1e-2)
+
+
+def test_a_gathered_product_checks_its_indices_in_the_gradient_too(device):
+    def gradient(index):
+        product = lambda b: mx.gather_mm(mx.ones((1, 1, 2)), b, rhs_indices=mx.array([index]))
+        return slope(product, mx.ones((3, 2, 1)))[:, 0, 0]
+
+    same(gradient(-1), [0, 0, 1])
+    with pytest.raises(IndexError):
+        gradient(4).tolist()
 
 
 def test_ranges_at_the_ends_of_a_dtype(device):

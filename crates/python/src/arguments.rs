@@ -202,9 +202,12 @@ impl Value {
         self.beside(self)
     }
 
-    /// It as an array of the dtype of an operation on it and `other`.
+    /// It as an array. A number takes the dtype of an operation on it and `other`.
     pub fn beside(&self, other: &Self) -> unipool::Result<Array> {
-        Ok(self.arg().cast(self.arg().promote(other.arg()))?.into_owned())
+        match self {
+            Self::Array(array) => Ok(array.clone()),
+            Self::Number(_) => unipool::ops::astype(self, self.arg().promote(other.arg())),
+        }
     }
 }
 

@@ -111,7 +111,11 @@ operations! {
     fn topk(a: Arr, /, k: Count, axis: Option<isize> = Some(-1), *) => ops::topk(&a, k.0, axis);
     /// Where to insert each of `values` in an ascending vector: on the "left" of its equals, or the "right".
     fn searchsorted(sorted_sequence: Arr, values: Value, /, side: &str = "left", *) => match side {
-        "left" | "right" => ops::searchsorted(&sorted_sequence, &values.array()?, side == "right"),
+        "left" | "right" => {
+            let is_double = sorted_sequence.dtype() == unipool::Dtype::F64;
+            let values = if is_double { values.beside(&Value::Array(Array::clone(&sorted_sequence))) } else { values.array() };
+            ops::searchsorted(&sorted_sequence, &values?, side == "right")
+        }
         _ => raise!(PyValueError, "[searchsorted] The side must be 'left' or 'right', not {side:?}."),
     };
 

@@ -87,7 +87,8 @@ pub fn cross(a: &Array, b: &Array, axis: isize) -> Result<Array> {
         ensure!(matches!(length, 2 | 3), "[linalg.cross] Vectors must have length 2 or 3, not {length}.");
         Ok([part(0)?, part(1)?, if length == 3 { part(2)? } else { zeros_like(&part(0)?)? }])
     };
-    let (left, right) = (parts(a)?, parts(b)?);
+    let dtype = a.dtype().promote(b.dtype());
+    let (left, right) = (parts(&astype(a, dtype.widened())?)?, parts(&astype(b, dtype.widened())?)?);
     ensure!(
         axis < 0 || a.ndim() == b.ndim(),
         "[linalg.cross] Axis {axis} of shapes {} and {} does not line up.",
@@ -95,5 +96,5 @@ pub fn cross(a: &Array, b: &Array, axis: isize) -> Result<Array> {
         Tuple(b.shape())
     );
     let minor = |i: usize, j: usize| subtract(multiply(&left[i], &right[j])?, multiply(&left[j], &right[i])?);
-    concatenate(&[minor(1, 2)?, minor(2, 0)?, minor(0, 1)?], axis)
+    astype(concatenate(&[minor(1, 2)?, minor(2, 0)?, minor(0, 1)?], axis)?, dtype)
 }

@@ -2,11 +2,35 @@
 
 use unipool_ir::{BinaryOp, Dtype, Primitive, Result, UnaryOp};
 
-use super::{abs, add, all, astype, binary, imag, multiply, real, subtract, unary};
+use super::{abs, add, all, astype, binary, imag, maximum, minimum, multiply, real, subtract, unary};
 use crate::{Arg, Array, Number, Operand};
+
+/// Whether one is `uint64` and the other signed. They are promoted to `float32`, which cannot tell large
+/// neighbours apart.
+pub(super) fn lack_common_integer(a: &Array, b: &Array) -> bool {
+    a.dtype().is_integer() && b.dtype().is_integer() && !a.dtype().promote(b.dtype()).is_integer()
+}
+
+/// Where `uint64` does not hold both of two arrays that [`lack_common_integer`].
+fn either_is_negative(a: &Array, b: &Array) -> Result<Array> {
+    less(if a.dtype().is_signed() { a } else { b }, 0)
+}
+
+/// `|a - b|` for integers, exactly: it is unsigned, since it may be beyond their dtype.
+pub(super) fn integer_distance(a: &Array, b: &Array) -> Result<Array> {
+    let wrapped = subtract(maximum(a, b)?, minimum(a, b)?)?;
+    let size = wrapped.dtype().size();
+    let unsigned = Dtype::ALL.into_iter().find(|dtype| dtype.is_unsigned() && dtype.size() == size);
+    astype(&wrapped, unsigned.unwrap_or(wrapped.dtype()))
+}
 
 fn compare(op: BinaryOp, a: Arg, b: Arg) -> Result<Array> {
     let dtype = a.promote(b);
+    if let (Arg::Array(x), Arg::Array(y)) = (a, b)
+        && lack_common_integer(x, y)
+    {
+        return select(either_is_negative(x, y)?, binary(op, a, b, dtype)?, binary(op, a, b, Dtype::U64)?);
+    }
     // An integer that the array's dtype cannot hold is beyond all its elements, as an infinity is.
     let infinity = |arg: Arg| match arg {
         Arg::Number(number @ Number::Int(value)) if number.to_scalar(dtype).is_err() => {
@@ -120,10 +144,10 @@ pub fn isclose(a: &Array, b: &Array, rtol: f64, atol: f64, equal_nan: bool) -> R
     let (x, y) = (astype(a, dtype.inexact().widened())?, astype(b, dtype.inexact().widened())?);
     // Taken in the integers' own type, since floats could not tell large neighbours apart.
     let distance = match dtype {
-        _ if dtype.is_integer() => {
-            let unsigned =
-                Dtype::ALL.into_iter().find(|other| other.is_unsigned() && other.size() == dtype.size());
-            astype(subtract(super::maximum(a, b)?, super::minimum(a, b)?)?, unsigned.unwrap_or(dtype))?
+        _ if dtype.is_integer() => integer_distance(a, b)?,
+        _ if lack_common_integer(a, b) => {
+            let exact = integer_distance(&astype(a, Dtype::U64)?, &astype(b, Dtype::U64)?)?;
+            select(either_is_negative(a, b)?, abs(subtract(&x, &y)?)?, exact)?
         }
         _ => abs(subtract(&x, &y)?)?,
     };

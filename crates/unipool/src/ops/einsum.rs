@@ -1,7 +1,7 @@
 //! Einstein summation, as a greedy sequence of batched matrix products.
 
 use rustc_hash::FxHashMap;
-use unipool_ir::{AxisSet, Layout, ReduceOp, Result, Shape, Tuple, ensure, error};
+use unipool_ir::{AxisSet, Dtype, Layout, ReduceOp, Result, Shape, Tuple, ensure, error};
 
 use super::{as_strided, astype, fold, matmul, multiply, permute, reshape_to, squeeze_set};
 use crate::Array;
@@ -101,6 +101,18 @@ impl Equation {
         labels.into_iter().map(|label| self.lengths[label] as f64).product()
     }
 
+    /// Whether it takes more than one product or sum.
+    fn has_partial_results(&self) -> bool {
+        let is_summed_first = |own: &[Label], other: &[Label]| {
+            own.iter().any(|label| !other.contains(label) && !self.output.contains(label))
+        };
+        match &self.operands[..] {
+            [_] => false,
+            [a, b] => is_summed_first(a, b) || is_summed_first(b, a),
+            _ => true,
+        }
+    }
+
     /// The labels of the `chosen` terms, each once, and those of them that are needed afterwards.
     fn merge(&self, terms: &[Vec<Label>], chosen: &[usize]) -> (Vec<Label>, Vec<Label>) {
         let mut all: Vec<Label> = chosen.iter().flat_map(|&term| terms[term].iter().copied()).collect();
@@ -197,7 +209,7 @@ impl Term {
 
     fn sum_all_but(self, keep: impl Fn(&Label) -> bool) -> Result<Self> {
         let axes: AxisSet = (0..self.labels.len()).filter(|&axis| !keep(&self.labels[axis])).collect();
-        let op = if self.array.dtype() == crate::Dtype::Bool { ReduceOp::Max } else { ReduceOp::Sum };
+        let op = if self.array.dtype() == Dtype::Bool { ReduceOp::Max } else { ReduceOp::Sum };
         Ok(Self { array: fold(&self.array, op, axes, false)?, labels: axes.remove(&self.labels).to_vec() })
     }
 
@@ -238,8 +250,10 @@ impl Term {
 /// The sum of products that `subscripts` describes in NumPy's notation, such as `"bij,bjk->bik"`.
 pub fn einsum(subscripts: &str, operands: &[Array]) -> Result<Array> {
     let equation = Equation::parse(subscripts, operands)?;
-    let dtype = operands.iter().map(Array::dtype).fold(crate::Dtype::Bool, crate::Dtype::promote);
-    let term = |(array, labels): (&Array, &Vec<Label>)| Term::new(&astype(array, dtype)?, labels);
+    let dtype = operands.iter().map(Array::dtype).fold(Dtype::Bool, Dtype::promote);
+    // A result on the way may overflow `float16` although the last one fits.
+    let roomy = if dtype == Dtype::F16 && equation.has_partial_results() { Dtype::F32 } else { dtype };
+    let term = |(array, labels): (&Array, &Vec<Label>)| Term::new(&astype(array, roomy)?, labels);
     let mut terms = operands.iter().zip(&equation.operands).map(term).collect::<Result<Vec<_>>>()?;
     for step in equation.path().steps {
         if let [first, second] = step[..] {
@@ -250,5 +264,5 @@ pub fn einsum(subscripts: &str, operands: &[Array]) -> Result<Array> {
         }
     }
     let last = terms.swap_remove(0).sum_all_but(|label| equation.output.contains(label))?;
-    last.arranged(&equation.output.chunks(1).collect::<Vec<_>>())
+    astype(last.arranged(&equation.output.chunks(1).collect::<Vec<_>>())?, dtype)
 }

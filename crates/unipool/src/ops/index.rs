@@ -326,7 +326,7 @@ pub fn update(a: &Array, items: &[Index], value: impl Operand, how: Update) -> R
         (Update::Add, true) => super::add(old, value)?,
         (Update::Subtract, true) => super::subtract(old, value)?,
         (Update::Multiply, true) => super::multiply(old, value)?,
-        (Update::Divide, true) => super::divide(old, value)?,
+        (Update::Divide, true) => quotient(&old, &value)?,
         (Update::Maximum, true) => super::maximum(old, value)?,
         (Update::Minimum, true) => super::minimum(old, value)?,
         (Update::Set, false) => scattered(&old, &value, None)?,
@@ -338,11 +338,14 @@ pub fn update(a: &Array, items: &[Index], value: impl Operand, how: Update) -> R
         (Update::Subtract, false) => scattered(&old, &super::negative(value)?, Some(ReduceOp::Sum))?,
         (Update::Multiply, false) => scattered(&old, &value, Some(ReduceOp::Prod))?,
         (Update::Divide, false) => {
-            let divisors = scattered(&super::ones_like(&old)?, &value, Some(ReduceOp::Prod))?;
+            let divisors = |dtype| scattered(&super::ones(old.shape(), dtype)?, &value, Some(ReduceOp::Prod));
             if a.dtype().is_inexact() {
-                super::divide(old, divisors)?
+                quotient(&old, &divisors(a.dtype().widened())?)?
             } else {
-                truncated_quotient(&old, &divisors)?
+                // A product that has wrapped around is far from its estimate, and beyond any dividend.
+                let product = divisors(if a.dtype().is_signed() { Dtype::I64 } else { Dtype::U64 })?;
+                let is_whole = super::isclose(&product, &divisors(Dtype::F32)?, 0.25, 0.0, false)?;
+                select(is_whole, quotient(&old, &product)?, 0)?
             }
         }
         (Update::Maximum, false) => scattered(&old, &value, Some(ReduceOp::Max))?,
@@ -352,8 +355,11 @@ pub fn update(a: &Array, items: &[Index], value: impl Operand, how: Update) -> R
     if selection.slice == Slice::whole(a.shape()) { Ok(new) } else { update_slice(a, selection.slice, &new) }
 }
 
-/// Integer division toward zero, which never passes through floats.
-fn truncated_quotient(a: &Array, b: &Array) -> Result<Array> {
+/// `a / b`. Integers never pass through floats, and are rounded toward zero.
+fn quotient(a: &Array, b: &Array) -> Result<Array> {
+    if a.dtype().is_inexact() {
+        return super::divide(a, b);
+    }
     let (quotient, rest) = super::divmod(a, b)?;
     super::add(&quotient, super::logical_and(super::less(&quotient, 0)?, rest)?)
 }

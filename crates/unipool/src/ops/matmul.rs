@@ -52,7 +52,9 @@ pub fn matmul(a: &Array, b: &Array) -> Result<Array> {
 /// `alpha * (a @ b) + beta * c`, where `c` broadcasts to the product. With `beta` zero, `c` is ignored.
 pub fn addmm(c: &Array, a: &Array, b: &Array, alpha: f64, beta: f64) -> Result<Array> {
     let dtype = product_dtype(a, b).promote(c.dtype());
-    let product = matmul(&astype(a, dtype)?, &astype(b, dtype)?)?;
+    // A product that overflows `float16` may fit once it is scaled down.
+    let roomy = if dtype == Dtype::F16 && alpha.abs() < 1.0 { Dtype::F32 } else { dtype };
+    let product = matmul(&astype(a, roomy)?, &astype(b, roomy)?)?;
     let mismatch =
         || format!("[addmm] Shape {} cannot be broadcast to {}.", Tuple(c.shape()), Tuple(product.shape()));
     ensure!(broadcast_to(c, product.shape()).is_ok(), "{}", mismatch());

@@ -3,6 +3,7 @@
 use unipool_ir::{AxisSet, Dtype, Primitive, ReduceOp, Reduction, Result, Tuple, ensure};
 
 use super::axes::resolve_set;
+use super::compare::integer_distance;
 use super::{
     Axes, add, astype, complex_from_parts, diagonal, divide, equal, exp, flat_at_zero, flatten, full, imag,
     iota, isfinite, isnan, log, logical_or, multiply, real, reshape_to, resolve_axis, select, sqrt, square,
@@ -111,7 +112,12 @@ pub fn mean(a: &Array, axes: impl Axes, keepdims: bool) -> Result<Array> {
 /// The variance in the wide type, and the dtype to narrow it to.
 fn wide_variance(a: &Array, axes: Option<&[isize]>, keepdims: bool, ddof: f64) -> Result<(Array, Dtype)> {
     let axes = resolve_set("var", axes, a.ndim())?;
-    let wide = astype(a, a.dtype().inexact().widened())?;
+    // Large integers that lie close together, such as timestamps, keep their differences.
+    let shifted = match a.dtype().is_integer() && a.dtype().size() >= 4 {
+        true => integer_distance(a, &fold(a, ReduceOp::Min, axes, true)?)?,
+        false => a.clone(),
+    };
+    let wide = astype(shifted, a.dtype().inexact().widened())?;
     let deviation = subtract(&wide, mean_over(&wide, axes, true)?)?;
     let (squares, dtype) = match a.dtype().inexact() {
         Dtype::C64 => (add(square(real(&deviation)?)?, square(imag(&deviation)?)?)?, Dtype::F32),

@@ -1,13 +1,15 @@
 //! Sorting and selecting by rank. NaN ranks above everything, and `None` flattens the array first.
 
-use unipool_ir::{AxisSet, Primitive, Result, Routine, Tuple, ensure};
+use unipool_ir::{AxisSet, Dtype, Primitive, Result, Routine, Tuple, ensure};
 
 use super::axes::resolve_set;
+use super::compare::lack_common_integer;
 use super::{
-    Axes, add, any, astype, count, expand_set, flatten, isnan, max, multiply, narrow, permute, reshape_to,
-    resolve_axis, select, squeeze, swapaxes,
+    Axes, add, any, astype, count, expand_set, flatten, greater, isnan, less, max, multiply, narrow, permute,
+    reshape_to, resolve_axis, select, squeeze, swapaxes,
 };
 use crate::Array;
+use crate::graph::Trace;
 
 /// Runs `work`, which looks at the last axis, on `axis` instead.
 fn along(
@@ -95,7 +97,16 @@ pub fn searchsorted(sorted: &Array, values: &Array, right: bool) -> Result<Array
         Tuple(sorted.shape())
     );
     if sorted.size() == 0 {
-        return super::zeros(values.shape(), unipool_ir::Dtype::U32);
+        return super::zeros(values.shape(), Dtype::U32);
+    }
+    if lack_common_integer(sorted, values) {
+        // A value that the sequence's kind of integer cannot hold is beyond one of its ends.
+        Trace::note_fixed_shape();
+        let (dtype, is_beyond, end) = match sorted.dtype() {
+            Dtype::U64 => (Dtype::U64, less(values, 0)?, 0),
+            _ => (Dtype::I64, greater(values, i64::MAX)?, sorted.size()),
+        };
+        return select(is_beyond, end, searchsorted(sorted, &astype(values, dtype)?, right)?);
     }
     let dtype = sorted.dtype().promote(values.dtype());
     let inputs = [&astype(sorted, dtype)?, &flatten(&astype(values, dtype)?, 0, -1)?];

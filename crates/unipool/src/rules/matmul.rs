@@ -107,7 +107,8 @@ fn gathered_vjp(
     }
     // Sorted by the matrix of `b` that they use, the products that sum into one are a segment.
     let matrices = b.shape()[0];
-    let right = remainder(right, matrices)?;
+    // Resolves negative indices, and fails at one that is out of range.
+    let right = take(&iota(matrices, 0, right.dtype())?, &right, None)?;
     let order = argsort(&right, None)?;
     let starts = multiply(
         searchsorted(&take(&right, &order, None)?, &iota(matrices + 1, 0, right.dtype())?, false)?,

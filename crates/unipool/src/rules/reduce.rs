@@ -32,7 +32,7 @@ impl Reduce {
     fn cofactors(&self, x: &Array) -> Result<Array> {
         let order: Vec<usize> =
             (0..x.ndim()).filter(|&axis| !self.axes.contains(axis)).chain(self.axes.iter()).collect();
-        let moved = permute(x, order.iter().copied())?;
+        let moved = permute(&astype(x, x.dtype().widened())?, order.iter().copied())?;
         let rows = flatten(&moved, -(self.axes.len() as isize), -1)?;
         let [before, after] =
             [false, true].map(|reverse| cumprod(&rows, Some(-1), ScanOrder { reverse, inclusive: false }));

@@ -32,9 +32,17 @@ impl Scan {
         Self { inclusive: true, ..self }
     }
 
+    /// The input and the result, before that was narrowed: in 16 bits it has lost what derivatives need.
+    fn widened(self, x: &Array, y: &Array) -> Result<(Array, Array)> {
+        let wide = astype(x, x.dtype().widened())?;
+        let result = if x.dtype().is_half() { self.run(self.op, &wide)? } else { y.clone() };
+        Ok((wide, result))
+    }
+
     /// Two pairs `(p, q)` such that the derivative of running product `j` by a factor `i` within it is the
     /// sum of `p[i] * q[j]`. The second serves the first zero, which cannot be divided out.
     fn product_factors(self, x: &Array, y: &Array) -> Result<[(Array, Array); 2]> {
+        let (x, y) = &self.widened(x, y)?;
         let is_zero = equal(x, 0)?;
         let zeros_so_far =
             self.including_own().run(BinaryOp::Add, &astype(&is_zero, index_dtype(x.shape()[self.axis]))?)?;
@@ -71,11 +79,12 @@ impl Scan {
         let d = astype(d, d.dtype().widened())?;
         subtract(side(&d)?, side(&negative(&d)?)?)
     }
-}
 
-/// `-y`, but zero weight for an empty sum.
-fn log_normaliser(y: &Array) -> Result<Array> {
-    select(isneginf(y)?, y, negative(y)?)
+    /// `-y`, but zero weight for an empty sum.
+    fn log_normaliser(self, x: &Array, y: &Array) -> Result<Array> {
+        let (_, y) = self.widened(x, y)?;
+        select(isneginf(&y)?, &y, negative(&y)?)
+    }
 }
 
 impl Rules for Scan {
@@ -91,7 +100,7 @@ impl Rules for Scan {
                     let [regular, at_zero] = self.product_factors(x, y)?.map(term);
                     add(regular?, at_zero?)
                 }
-                BinaryOp::LogAddExp => self.softly_weighted(tangent, x, &log_normaliser(y)?),
+                BinaryOp::LogAddExp => self.softly_weighted(tangent, x, &self.log_normaliser(x, y)?),
                 _ => {
                     let (holders, exists) = self.holders(x)?;
                     select(exists, take_along_axis(tangent, &holders, Some(self.axis as isize))?, 0)
@@ -116,7 +125,7 @@ impl Rules for Scan {
                     let [regular, at_zero] = self.product_factors(x, y)?.map(term);
                     add(regular?, at_zero?)
                 }
-                BinaryOp::LogAddExp => back.softly_weighted(cotangent, &log_normaliser(y)?, x),
+                BinaryOp::LogAddExp => back.softly_weighted(cotangent, &self.log_normaliser(x, y)?, x),
                 _ => {
                     let (holders, exists) = self.holders(x)?;
                     let passed = broadcast_to(&select(exists, cotangent, 0)?, x.shape())?;
