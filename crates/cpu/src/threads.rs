@@ -3,6 +3,9 @@
 //! A caller posts its loop on a board and starts on it at once; workers join if they are free. So a
 //! loop never waits for a worker to arrive, loops of different streams cannot block each other, and
 //! a forked child, which has no workers, still gets its answers. Nothing here takes a lock.
+//!
+//! Where two threads each write a flag and then read the other's, the write is a `swap`. A `SeqCst` store
+//! should do as well, but QEMU, emulating ARM on x86, lets the read overtake it.
 
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
@@ -176,7 +179,7 @@ impl Notice {
         let notice =
             count << 16 | (job.ranges.len() as u64) << 5 | (index as u64) << 2 | Self::OPEN | Self::OWNED;
         slot.job.store(std::ptr::from_ref(job).cast_mut().cast(), Relaxed);
-        slot.notice.store(notice, SeqCst);
+        slot.notice.swap(notice, SeqCst);
         Some(Self(notice))
     }
 
@@ -191,7 +194,7 @@ impl Notice {
     /// Frees the slot once the last worker has left it.
     fn withdraw(self) {
         let (slot, mut patience) = (&BOARD[self.index()], Patience::default());
-        slot.notice.store(self.0 & !Self::OPEN, SeqCst);
+        slot.notice.swap(self.0 & !Self::OPEN, SeqCst);
         while WORKERS[..self.team() - 1].iter().any(|worker| worker.inside.0.load(SeqCst) == self.0) {
             if !patience.pause(5 * LINGER) {
                 thread::sleep(LINGER / 4);
@@ -202,7 +205,7 @@ impl Notice {
 
     fn visit(self, member: usize) {
         let (slot, inside) = (&BOARD[self.index()], &WORKERS[member - 1].inside.0);
-        inside.store(self.0, SeqCst);
+        inside.swap(self.0, SeqCst);
         if slot.notice.load(SeqCst) == self.0 {
             // SAFETY: the owner set the pointer before opening. It closes before it looks who is inside, and
             // this worker said so before it saw the slot open, so the job stays until the worker has left.
@@ -277,7 +280,7 @@ fn serve(member: usize) {
             notice.visit(member);
             (visited[notice.index()], patience) = (notice, Patience::default());
         } else if !patience.pause(LINGER) {
-            worker.asleep.store(true, SeqCst);
+            worker.asleep.swap(true, SeqCst);
             if wanted(&visited).is_none() {
                 thread::park();
             }

@@ -1,5 +1,6 @@
 //! The thread pool under several callers, nesting and failure.
 
+use std::hint::black_box;
 use std::sync::Barrier;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -23,6 +24,21 @@ fn many_callers_each_get_every_index_once() {
             });
         }
     });
+}
+
+/// Loops so short that the worker arrives just as the caller leaves.
+#[test]
+fn a_loop_ends_after_its_last_task() {
+    let finished = AtomicUsize::new(0);
+    for round in 1..=300_000 {
+        let finish = |_| {
+            (0..round % 11).for_each(|step| _ = black_box(step));
+            finished.fetch_add(1, Relaxed);
+            Ok(())
+        };
+        parallel_for(2, finish).unwrap();
+        assert_eq!(finished.load(Relaxed), 2 * round);
+    }
 }
 
 #[test]

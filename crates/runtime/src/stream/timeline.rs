@@ -95,6 +95,9 @@ pub(crate) struct Timeline {
     issued: AtomicU64,
     done: AtomicU64,
     /// The earliest job that a thread is asleep on, or zero. Changed only under `bed`.
+    ///
+    /// Sleeper and stream each write one of this and `issued`, then read the other. They write with `swap`,
+    /// since QEMU, emulating ARM on x86, lets a read overtake even a `SeqCst` store.
     awaited: AtomicU64,
     bed: Mutex<()>,
     progress: Condvar,
@@ -121,7 +124,7 @@ impl Timeline {
         if self.queue.is_none() {
             self.done.store(job, Release);
         }
-        self.issued.store(job, SeqCst);
+        self.issued.swap(job, SeqCst);
     }
 
     pub(crate) fn wake_sleepers(&self) {
@@ -188,7 +191,7 @@ impl Timeline {
         if self.issued() < job {
             let mut bed = self.bed.lock();
             if !(1..job).contains(&self.awaited.load(SeqCst)) {
-                self.awaited.store(job, SeqCst);
+                self.awaited.swap(job, SeqCst);
             }
             if self.issued() < job {
                 self.progress.wait_for(&mut bed, POLL);
