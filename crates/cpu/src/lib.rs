@@ -15,12 +15,20 @@ mod routines;
 mod simd;
 mod threads;
 
-use unipool_ir::{Kernel, Result};
-use unipool_runtime::{Launch, Scratch};
+use unipool_ir::{Dtype, Kernel, Layout, Linear, Result};
+use unipool_runtime::{Launch, Limits, Scratch};
 
 pub use memory::copy_bytes;
 pub use simd::simd_name;
 pub use threads::{parallel_each, parallel_for, threads};
+
+/// The bounds on fusion.
+pub const LIMITS: Limits = Limits { operands: 16, instructions: 96, linear_rows: 0 };
+
+/// Whether it runs `linear` as one kernel, on inputs and then outputs of these dtypes and layouts.
+pub fn supports_linear(_linear: &Linear, _operands: &[(Dtype, &Layout)]) -> bool {
+    false
+}
 
 /// Runs a launch to its end. Any number of threads may call this at once.
 ///
@@ -33,6 +41,7 @@ pub unsafe fn run(launch: Launch<'_>, scratch: &dyn Scratch) -> Result<()> {
         match launch.kernel {
             Kernel::Fused(fused) => fused::run(fused, launch, scratch),
             Kernel::Routine(routine) => routines::run(routine, launch, scratch),
+            Kernel::Linear(_) => unreachable!("it is not supported"),
         }
     }
 }

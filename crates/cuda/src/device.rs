@@ -86,7 +86,7 @@ impl Device {
             architecture: format!("sm_{capability}"),
             unified: attribute(INTEGRATED)? != 0,
             memory: Some(memory),
-            limits: Limits { operands: 24, instructions: 128 },
+            limits: Limits { operands: 24, instructions: 128, linear_rows: 0 },
         };
         let machine =
             machine((attribute(MULTIPROCESSORS)? * attribute(THREADS_PER_MULTIPROCESSOR)?) as usize);

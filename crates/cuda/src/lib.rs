@@ -59,6 +59,7 @@ impl Backend for Gpu {
     fn supports(&self, kernel: &Kernel, operands: &[(Dtype, &Layout)]) -> bool {
         match kernel {
             Kernel::Fused(_) => true,
+            Kernel::Linear(_) => false,
             Kernel::Routine(routine) => routines::supports(self.device, routine, operands),
         }
     }

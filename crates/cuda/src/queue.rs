@@ -41,12 +41,14 @@ impl Queue for StreamQueue {
         match launch.kernel {
             Kernel::Fused(fused) => launcher.fused(fused, launch.inputs, launch.outputs).map(|()| None),
             Kernel::Routine(routine) => routines::launch(launcher, routine, launch.inputs, launch.outputs),
+            Kernel::Linear(_) => unreachable!("it is not supported"),
         }
     }
 
-    fn end_batch(&mut self) {
+    fn end_batch(&mut self) -> Vec<(usize, unipool_ir::Error)> {
         let _context = self.device.enter();
         self.sequence.get_mut().end_batch();
+        Vec::new()
     }
 
     fn fence(&mut self) -> Result<Arc<dyn Fence>> {

@@ -1,8 +1,8 @@
 //! The vocabulary of unipool: dtypes, layouts, primitives and kernels.
 //!
 //! A graph is made of [`Primitive`]s. The planner turns them into [`Kernel`]s, which is all that a
-//! back end sees: a [`Fused`] scalar program, or one of a few fixed [`Routine`]s. Nothing here does
-//! I/O or starts a thread.
+//! back end sees: a [`Fused`] scalar program, one of a few fixed [`Routine`]s, or a [`Linear`] product
+//! between such programs. Nothing here does I/O or starts a thread.
 //!
 //! This crate is an implementation detail of `unipool` and makes no promise of stability.
 #![forbid(unsafe_code)]
@@ -11,6 +11,7 @@ mod collective;
 mod dtype;
 mod error;
 mod layout;
+mod linear;
 mod op;
 mod primitive;
 mod program;
@@ -25,6 +26,7 @@ pub use dtype::{Category, Dtype, Element};
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
 pub use layout::{Layout, MatrixOrder, Strides};
+pub use linear::{Branch, Linear, Operands, Tap};
 pub use num_complex::Complex32;
 pub use op::{BinaryOp, ReduceOp, UnaryOp, variant_name};
 pub use primitive::{Primitive, Reduction, StorageMode};

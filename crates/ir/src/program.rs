@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use crate::{AxisSet, BinaryOp, Dtype, ReduceOp, Routine, Scalar, Shape, UnaryOp};
+use crate::{AxisSet, BinaryOp, Dtype, Linear, ReduceOp, Routine, Scalar, Shape, UnaryOp};
 
 /// The result of an instruction: its index in [`Program::instructions`].
 pub type Value = usize;
@@ -118,7 +118,8 @@ impl Program {
 /// A [`Program`] with its index space and arguments.
 ///
 /// Every operand of the launch has the layout of [`Fused::shape`], with stride zero where it is
-/// broadcast. Outputs may be strided, and overlap no input.
+/// broadcast. Outputs may be strided. In a plain map that is a launch by itself, an output may be the very
+/// elements of some inputs, in the same places and of the same size; otherwise it overlaps no input.
 #[derive(Clone, Debug)]
 pub struct Fused {
     /// The code.
@@ -159,6 +160,8 @@ pub enum Kernel {
     Fused(Fused),
     /// A hand-written kernel or a vendor's.
     Routine(Routine),
+    /// Products with a generated prologue and epilogues.
+    Linear(Box<Linear>),
 }
 
 /// Assembles a [`Fused`] kernel, working out the stage of each instruction.

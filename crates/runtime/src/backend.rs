@@ -5,7 +5,8 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::Duration;
 
-use unipool_ir::{Dtype, Kernel, Layout, Result, error};
+use parking_lot::Mutex;
+use unipool_ir::{Dtype, Error, Kernel, Layout, Result, error};
 
 /// One allocation, freed when dropped. The runtime drops it only once no work on it is in flight.
 ///
@@ -21,7 +22,7 @@ pub trait Memory: Any + Send + Sync {
 }
 
 /// An input or output of a launch. The layout lies within the memory, whose start is aligned to the
-/// dtype, and to 64 bytes unless it was adopted.
+/// dtype, and to 64 bytes unless it was adopted. Operands may be different parts of one memory, a slab.
 #[derive(Clone)]
 pub struct Operand<'a> {
     /// The bytes, in a form that the launch's processor can address.
@@ -52,7 +53,23 @@ pub struct Launch<'a> {
     pub inputs: &'a [Operand<'a>],
     /// What it writes.
     pub outputs: &'a [Operand<'a>],
+    /// Present if it is replayed: every launch with this memo has the same kernel, dtypes, shapes and
+    /// strides, though perhaps other memory and offsets.
+    pub memo: Option<&'a Memo>,
+    /// A bit for each of the first 64 inputs whose writer is known to have ended, so that a kernel may read
+    /// it while earlier ones are still running. This depends on timing, so no result may depend on it.
+    pub settled: u64,
 }
+
+impl<'a> Launch<'a> {
+    /// A launch that happens once.
+    pub fn new(kernel: &'a Kernel, inputs: &'a [Operand<'a>], outputs: &'a [Operand<'a>]) -> Self {
+        Self { kernel, inputs, outputs, memo: None, settled: 0 }
+    }
+}
+
+/// What a back end keeps of a launch for its replays. It must keep no memory of the pool alive.
+pub type Memo = Mutex<Option<Box<dyn Any + Send>>>;
 
 /// Runs a launch on the CPU, to its end.
 ///
@@ -91,6 +108,8 @@ pub struct Limits {
     pub operands: usize,
     /// Instructions, roughly: the planner adds a few casts around reductions.
     pub instructions: usize,
+    /// The rows of a product that is offered to the back end as a [`Linear`](unipool_ir::Linear).
+    pub linear_rows: usize,
 }
 
 /// Facts about a GPU.
@@ -116,7 +135,8 @@ pub trait Backend: Send + Sync {
     fn info(&self) -> &GpuInfo;
 
     /// Whether it can run `kernel` on inputs and then outputs of these dtypes and layouts. If not,
-    /// the CPU does, and that is counted.
+    /// the CPU does, and that is counted; but a [`Linear`](unipool_ir::Linear) is offered again without its
+    /// prologue, and then taken apart. An offset may yet grow by a multiple of 256 bytes, below 16 MiB.
     fn supports(&self, kernel: &Kernel, operands: &[(Dtype, &Layout)]) -> bool;
 
     /// `bytes` uninitialised bytes, a positive multiple of 64. Exhaustion is an
@@ -151,8 +171,11 @@ pub trait Queue: Send {
     /// must live until a later fence has passed.
     unsafe fn launch(&mut self, launch: Launch<'_>, scratch: &dyn Scratch) -> Result<Option<Verdict>>;
 
-    /// Notes that the work so far ends a batch. In a loop the next one is much the same.
-    fn end_batch(&mut self) {}
+    /// Ends a batch of launches; in a loop the next one is much the same. Returns those that were accepted
+    /// and later refused, each by the number of calls of [`Queue::launch`] before it in the batch.
+    fn end_batch(&mut self) -> Vec<(usize, Error)> {
+        Vec::new()
+    }
 
     /// Starts all the work so far, and marks its end.
     fn fence(&mut self) -> Result<Arc<dyn Fence>>;

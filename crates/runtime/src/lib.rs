@@ -15,8 +15,8 @@ pub mod profile;
 mod stream;
 
 pub use backend::{
-    Backend, Fence, Foreign, GpuInfo, HostKernels, Launch, Limits, Memory, Operand, Queue, Scratch, Verdict,
-    Visibility,
+    Backend, Fence, Foreign, GpuInfo, HostKernels, Launch, Limits, Memo, Memory, Operand, Queue, Scratch,
+    Verdict, Visibility,
 };
 pub use counters::{CopyCause, Stats, count_compilation, count_copy, reset_stats, stats};
 pub use fork::{ensure_not_forked, is_forked};

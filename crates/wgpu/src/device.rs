@@ -84,7 +84,7 @@ impl Device {
             unified,
             memory: native::memory(&raw),
             // Split reductions bind their totals too.
-            limits: Limits { operands: bindings(&limits) / 2, instructions: 96 },
+            limits: Limits { operands: bindings(&limits) / 2, instructions: 96, linear_rows: 0 },
         };
         let most_threads = 1 << threads(&limits).min(native::MAX_THREADS).ilog2();
         let (pipelines, reports, finished, submitted, watches, lost) = Default::default();

@@ -216,6 +216,7 @@ impl Queue for Recorder {
             Kernel::Routine(routine) => {
                 routines::launch(self, routine, launch.inputs, &launch.outputs[0], scratch)
             }
+            Kernel::Linear(_) => unreachable!("it is not supported"),
         }
     }
 

@@ -96,7 +96,8 @@ fn result(device: &'static Device, routine: &Routine, inputs: &[Spec]) -> Vec<f3
         *layout = Layout::contiguous(&[layout.shape[1], layout.shape[0]]).pick([1, 0]);
     }
     let (output, floats) = ([buffers.sample(&spec)], [buffers.sample(&Spec::new(&spec.shape, Dtype::F32))]);
-    let launch = Launch { kernel: &Kernel::Routine(routine.clone()), inputs: &inputs, outputs: &output };
+    let kernel = Kernel::Routine(routine.clone());
+    let launch = Launch::new(&kernel, &inputs, &output);
     // SAFETY: each operand lies within a buffer of its own, which outlives the wait.
     let verdict = unsafe { recorder.launch(launch, &buffers) }.unwrap();
     recorder.fused(&Fused::copy(&spec.shape, spec.dtype, Dtype::F32), &output, &floats, &buffers).unwrap();

@@ -127,7 +127,8 @@ pub fn launch(kernel: Kernel, inputs: &[Host], outputs: &mut [Host]) -> Result<(
     fn operands(hosts: &[Host]) -> Vec<Operand<'_>> {
         hosts.iter().map(|h| Operand { memory: &h.bytes, dtype: h.dtype, layout: h.layout.clone() }).collect()
     }
-    let launch = Launch { kernel: &kernel, inputs: &operands(inputs), outputs: &operands(outputs) };
+    let (inputs, outputs) = (operands(inputs), operands(outputs));
+    let launch = Launch::new(&kernel, &inputs, &outputs);
     // SAFETY: each layout lies within its own memory, and the tests give kernels the shapes they want.
     unsafe { unipool_cpu::run(launch, &Lender::default()) }
 }

@@ -40,7 +40,8 @@ pub enum Routine {
         tf32: bool,
     },
     /// From `a [A, M, K]`, `b [B, K, N]` and two index inputs of one shape and dtype, the products
-    /// `a[left[i]] × b[right[i]]`. The matrices are laid out as for [`Routine::Matmul`].
+    /// `a[left[i]] × b[right[i]]`. The matrices are laid out as for [`Routine::Matmul`], and the
+    /// indices have any strides.
     GatherMatmul {
         /// Whether `float32` inputs may be rounded to TF32.
         tf32: bool,
@@ -118,7 +119,7 @@ pub enum Routine {
     /// The scales and biases of affine weights have the dtype of `x`. A launch has the rows as one matrix.
     QuantizedMatmul(Format),
     /// From `x [A, M, K]`, two index inputs of one shape and dtype, and a stack `[B, N, ..]` of such weights,
-    /// the products `x[left[i]] × w[right[i]]ᵀ`.
+    /// the products `x[left[i]] × w[right[i]]ᵀ`. The indices have any strides.
     GatherQuantizedMatmul(Format),
     /// A user's kernel. It is code that can do anything, so it is never stored in a file.
     #[serde(skip)]

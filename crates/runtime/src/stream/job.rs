@@ -70,7 +70,7 @@ impl Job {
             Kernel::Fused(fused) => {
                 fused.shape.iter().product::<usize>() <= (1 << 28) / fused.program.instructions.len()
             }
-            Kernel::Routine(_) => self.arguments().all(|argument| argument.layout.size() <= 1 << 18),
+            _ => self.arguments().all(|argument| argument.layout.size() <= 1 << 18),
         };
         self.after.iter().all(|event| event.is_done()) && (small || on_gpu())
     }
@@ -194,7 +194,7 @@ impl Job {
         }
         let _span = name.and_then(|name| profile::span(Activity::Kernel, self.traffic(), || name));
         // SAFETY: `Batch::launch` checked the bounds, the inputs are written, and the blocks outlive the call.
-        unsafe { (stream.host_kernels)(Launch { kernel, inputs, outputs }, &Loans::new(None)) }
+        unsafe { (stream.host_kernels)(Launch::new(kernel, inputs, outputs), &Loans::new(None)) }
     }
 
     fn launch_on_gpu(&self, gpu: &dyn Backend, kernel: &Kernel, name: Option<String>) -> Result<()> {
@@ -219,7 +219,7 @@ impl Job {
         let span = name.and_then(|name| profile::span(Activity::Kernel, self.traffic(), || name));
         // SAFETY: `Batch::launch` checked the bounds, the inputs are written earlier in the queue or
         // done, and the pool keeps every block that is marked with this job until that is done.
-        let verdict = unsafe { stream.queue().launch(Launch { kernel, inputs, outputs }, &scratch) }?;
+        let verdict = unsafe { stream.queue().launch(Launch::new(kernel, inputs, outputs), &scratch) }?;
         if span.is_some() {
             self.event.block_on_queued()?;
         }

@@ -12,7 +12,7 @@ use unipool_runtime::Limits;
 use super::prune::{Graph, Role};
 use super::{Extent, Lane, Norm, Task, Work, lower};
 
-const CPU_LIMITS: Limits = Limits { operands: 16, instructions: 96 };
+const CPU_LIMITS: Limits = unipool_cpu::LIMITS;
 /// The most steps that are computed a second time to save storing a value.
 const MAX_RECOMPUTED: usize = 24;
 

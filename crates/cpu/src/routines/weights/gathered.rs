@@ -23,7 +23,7 @@ pub(crate) unsafe fn multiply_gathered(
         let weights = weights.iter().map(|part| matrix(part, right as usize));
         let inputs: Vec<Operand> = [matrix(x, left as usize)].into_iter().chain(weights).collect();
         // SAFETY: the indices were checked, so each matrix lies within its operand.
-        unsafe { crate::run(Launch { kernel, inputs: &inputs, outputs: &[matrix(output, pair)] }, scratch)? };
+        unsafe { crate::run(Launch::new(kernel, &inputs, &[matrix(output, pair)]), scratch)? };
     }
     Ok(())
 }
