@@ -10,6 +10,7 @@
 mod fused;
 mod loops;
 mod math;
+mod memo;
 mod memory;
 mod routines;
 mod simd;

@@ -54,12 +54,12 @@ pub fn parallel_each<T: Send>(
 /// indices from its iterator, so it can set up its buffers once for all of them.
 pub(crate) fn share(count: usize, cycles: usize, work: &Work<'_>) -> Result<()> {
     let team = team_size(cycles).min(count).max(1);
+    if team == 1 {
+        return work(&mut Tasks { ranges: &[Range { next: 0.into(), end: count }], current: 0, left: 1 });
+    }
     let bound = |member: usize| count / team * member + count % team * member / team;
     let ranges = (0..team).map(|member| Range { next: bound(member).into(), end: bound(member + 1) });
     let job = Job { work, ranges: ranges.collect(), error: OnceLock::new(), panic: Default::default() };
-    if team == 1 {
-        return work(&mut Tasks { ranges: &job.ranges, current: 0, left: 1 });
-    }
     let posted = (0..BOARD.len()).find_map(|slot| Notice::post(slot, &job));
     if posted.is_some() {
         wake_children(0, team);

@@ -88,8 +88,8 @@ impl Backend for Gpu {
     }
 
     fn supports(&self, kernel: &Kernel, operands: &[(Dtype, &Layout)]) -> bool {
-        // An import may start up to 64 KiB into its buffer.
-        let reach = self.device.largest_buffer() - (1 << 16);
+        // An import may start up to 64 KiB into its buffer, and a part of a slab up to 16 MiB.
+        let reach = self.device.largest_buffer() - (1 << 16) - (1 << 24);
         operands.iter().all(|(dtype, layout)| layout.span().end * dtype.size() <= reach)
             && match kernel {
                 Kernel::Fused(fused) => self.supports_fused(fused, operands),

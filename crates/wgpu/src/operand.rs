@@ -38,25 +38,57 @@ pub(crate) struct Binding {
     /// The words of one of its vectors.
     words: u8,
     pages: u8,
-    /// Whether the shader writes the same buffer through another binding.
+    /// Whether the shader writes among its bytes through another binding.
     aliased: bool,
+    /// The output that takes its place. It is then read through that one's binding, since a compiler may take
+    /// different bindings for different memory, and reorder their loads and stores.
+    replaced_by: Option<u8>,
 }
 
-/// Where the first page of an operand starts.
-#[derive(Clone, Copy)]
+/// Where an operand lies in its buffer.
+#[derive(Clone)]
 pub(crate) struct Bound<'a> {
     pub memory: &'a Allocation,
+    /// The start of its first page.
     pub start: usize,
+    /// What a dispatch may touch. Other parts of a slab are other operands'.
+    bytes: Range<usize>,
+}
+
+/// Bytes of an allocation that a command reads or writes.
+#[derive(Clone)]
+pub(crate) struct Use {
+    allocation: u64,
+    bytes: Range<usize>,
+    writes: bool,
+}
+
+impl Use {
+    pub(crate) fn whole(memory: &Allocation, writes: bool) -> Self {
+        Self { allocation: memory.id, bytes: 0..usize::MAX, writes }
+    }
+
+    /// Whether the order of the two matters.
+    pub(crate) fn conflicts_with(&self, other: &Self) -> bool {
+        self.allocation == other.allocation
+            && (self.writes || other.writes)
+            && self.bytes.start < other.bytes.end
+            && other.bytes.start < self.bytes.end
+    }
 }
 
 impl<'a> Bound<'a> {
+    pub(crate) fn used_by(&self, binding: &Binding) -> Use {
+        Use { allocation: self.memory.id, bytes: self.bytes.clone(), writes: binding.written }
+    }
+
     /// Pages reach as far as they can, so that a bind group serves again when only sizes change.
     pub(crate) fn pages(
-        self,
+        &self,
         binding: &Binding,
         device: &Device,
     ) -> impl Iterator<Item = (&'a Allocation, Range<usize>)> + use<'a> {
-        let (Self { memory, start }, page) = (self, device.profile.page);
+        let (&Self { memory, start, .. }, page) = (self, device.profile.page);
         let starts = (start..).step_by(page).take(binding.pages.into());
         starts.map(move |start| (memory, start..memory.size.min(start + page)))
     }
@@ -66,7 +98,15 @@ impl Binding {
     /// For an operand that threads take in aligned pieces of `grain` bytes, a power of two up to 16.
     pub(crate) fn new(dtype: Dtype, grain: usize, written: bool) -> Self {
         let words = grain.div_ceil(4) as u8;
-        Self { dtype, written, atomic: written && grain < 4, words, pages: 1, aliased: false }
+        Self {
+            dtype,
+            written,
+            atomic: written && grain < 4,
+            words,
+            pages: 1,
+            aliased: false,
+            replaced_by: None,
+        }
     }
 
     /// For an input or output of a generated kernel.
@@ -86,15 +126,24 @@ impl Binding {
         let page = device.profile.page;
         let start = if bytes.end <= page { 0 } else { bytes.start };
         let pages = u8::try_from((bytes.end - start).div_ceil(page)).unwrap_or(u8::MAX);
-        (Self { pages, ..self }, Bound { memory: Allocation::of(memory), start })
+        (Self { pages, ..self }, Bound { memory: Allocation::of(memory), start, bytes: bytes.clone() })
     }
 
     pub(crate) fn note_aliases(bindings: &mut [Self], bound: &[Bound]) {
-        for reader in 0..bindings.len() {
-            let overwrites =
-                |(other, place): (&Self, &Bound)| other.written && place.memory.id == bound[reader].memory.id;
-            bindings[reader].aliased =
-                !bindings[reader].written && bindings.iter().zip(bound).any(overwrites);
+        for (reader, place) in bound.iter().enumerate() {
+            let own = bindings[reader];
+            if own.written {
+                continue;
+            }
+            let read = place.used_by(&own);
+            let overwrites = |&other: &usize| bound[other].used_by(&bindings[other]).conflicts_with(&read);
+            let writers = || (0..bound.len()).filter(overwrites);
+            let is_alike =
+                |&other: &usize| bound[other].bytes == place.bytes && bindings[other].words == own.words;
+            bindings[reader] = match writers().find(is_alike) {
+                Some(output) => Self { pages: 0, replaced_by: Some(output as u8), ..own },
+                None => Self { aliased: writers().next().is_some(), ..own },
+            };
         }
     }
 
@@ -110,6 +159,9 @@ impl Binding {
     /// Declares operand `index` from binding `*next` on, with the functions that reach its vectors.
     pub(crate) fn declare(&self, index: usize, next: &mut usize, profile: &Profile) -> String {
         let (vector, mut text) = (self.vector(), String::new());
+        if let Some(output) = self.replaced_by {
+            return format!("fn read{index}(at: i32) -> {vector} {{ return read{output}(at); }}\n");
+        }
         let name = |page: u8| if page == 0 { format!("m{index}") } else { format!("m{index}_{page}") };
         let access = if self.written || self.aliased { "read_write" } else { "read" };
         let element = if self.atomic { "atomic<u32>" } else { vector };

@@ -14,7 +14,7 @@ use unipool_runtime::{Fence, Launch, Memory, Operand, Queue, Scratch, Verdict};
 use crate::commands::{Commands, Group, Readers};
 use crate::device::Device;
 use crate::memory::Allocation;
-use crate::operand::{Binding, Bound};
+use crate::operand::{Binding, Bound, Use};
 use crate::pipeline::{ARGUMENT_BYTES, Source};
 use crate::transfer::Staging;
 use crate::{routines, text};
@@ -39,8 +39,8 @@ pub(crate) struct Recorder {
     last: u64,
     /// By the allocation and first byte of each binding.
     groups: FxHashMap<SmallVec<[(u64, usize); 6]>, Group>,
-    /// The allocations that the dispatches since the last barrier use, and whether they write them.
-    unordered: Vec<(u64, bool)>,
+    /// What the dispatches since the last barrier use.
+    unordered: Vec<Use>,
     unordered_dispatches: usize,
 }
 
@@ -119,7 +119,7 @@ impl Recorder {
         );
         let pipeline = device.pipeline(source)?;
         self.commands(if pipeline.immediate { 0 } else { size_of_val(arguments) })?;
-        self.order(bound.iter().zip(bindings).map(|(bound, binding)| (bound.memory.id, binding.written)));
+        self.order(bound.iter().zip(bindings).map(|(bound, binding)| bound.used_by(binding)));
 
         let commands = self.open.as_mut().expect("it has just been opened");
         if self.groups.len() >= MAX_GROUPS {
@@ -138,10 +138,8 @@ impl Recorder {
     }
 
     /// Puts a barrier before a command with these uses, if one conflicts with a command since the last.
-    pub(crate) fn order(&mut self, uses: impl Iterator<Item = (u64, bool)> + Clone) {
-        let conflicts = |(id, writes): (u64, bool)| {
-            self.unordered.iter().any(|&(other, written)| other == id && (writes || written))
-        };
+    pub(crate) fn order(&mut self, uses: impl Iterator<Item = Use> + Clone) {
+        let conflicts = |new: Use| self.unordered.iter().any(|old| old.conflicts_with(&new));
         if self.unordered_dispatches >= MAX_UNORDERED || uses.clone().any(conflicts) {
             self.open.iter_mut().for_each(|commands| commands.barrier(Readers::Device));
             self.unordered.clear();
@@ -196,6 +194,10 @@ impl Recorder {
 impl Recorder {
     pub(crate) fn cached_groups(&self) -> usize {
         self.groups.len()
+    }
+
+    pub(crate) fn dispatches_since_barrier(&self) -> usize {
+        self.unordered_dispatches
     }
 }
 

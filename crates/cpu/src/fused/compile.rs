@@ -6,7 +6,7 @@ use unipool_ir::{BinaryOp, Dtype, Expr, Instruction, Scalar, UnaryOp, Value};
 use super::tiling::{Method, Tiling, walk};
 use super::{Problem, Source};
 use crate::loops::{self, Fold, Loop, Repeat};
-use crate::memory::{Address, Axes};
+use crate::memory::Axes;
 
 /// An index into [`Code::registers`].
 pub(super) type Reg = u32;
@@ -38,7 +38,8 @@ pub(super) struct Register {
 
 /// Where the tiles of an operand lie, and the register that stands for it.
 pub(super) struct Access {
-    pub start: Address,
+    /// As in its [`Source`].
+    pub start: Option<usize>,
     pub lines: Axes,
     pub columns: Axes,
     pub register: Reg,
@@ -242,8 +243,9 @@ impl Compiler<'_> {
                 self.compute(value, instruction);
             }
         }
-        for (store, output) in stores() {
-            let register = self.stored(store.value);
+        // All is computed before the first write, which may replace an input.
+        let results: SmallVec<[Reg; 4]> = stores().map(|(store, _)| self.stored(store.value)).collect();
+        for (register, (_, output)) in results.into_iter().zip(stores()) {
             self.write(output, register);
         }
     }

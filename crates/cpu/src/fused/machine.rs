@@ -5,6 +5,7 @@ use std::ops::Range;
 use smallvec::SmallVec;
 use unipool_ir::Result;
 
+use super::Starts;
 use super::compile::{Access, Code, Extent, Phase, Reg, Step};
 use crate::math::number::with_type;
 use crate::memory::{Address, Grid, Run, Workspace, copy_grid, prefetch};
@@ -29,6 +30,9 @@ impl Tile {
 
 pub(super) struct Machine<'a> {
     code: &'a Code,
+    starts: Starts,
+    /// Whether an output lies where an input does. Outputs are then written only once all of a tile is read.
+    in_place: bool,
     /// Where each register is now: in its slot, or in an operand.
     places: SmallVec<[Address; 32]>,
     slots: Address,
@@ -38,10 +42,15 @@ pub(super) struct Machine<'a> {
 }
 
 impl<'a> Machine<'a> {
-    pub fn new(code: &'a Code) -> Result<Self> {
+    pub fn new(code: &'a Code, starts: &[Address]) -> Result<Self> {
+        let start = |access: &Access| access.start.map(|index| starts[index]);
+        let Phase { reads, writes, .. } = &code.body;
+        let in_place = writes.iter().any(|write| reads.iter().any(|read| start(read) == start(write)));
+        let starts = Starts::from_slice(starts);
         let mut memory = Workspace::new(code.slots.saturating_mul(code.slot_bytes))?;
         let (places, ahead) = (SmallVec::with_capacity(code.registers.len()), SmallVec::new());
-        let mut machine = Self { code, places, slots: memory.address(), ahead, _memory: memory };
+        let mut machine =
+            Self { code, starts, in_place, places, slots: memory.address(), ahead, _memory: memory };
         for register in 0..code.registers.len() {
             machine.places.push(machine.home(register as Reg));
         }
@@ -52,6 +61,10 @@ impl<'a> Machine<'a> {
         let register = &self.code.registers[register as usize];
         let constant = Address::new(&raw const register.bits);
         register.slot.map_or(constant, |slot| self.slots.step(slot as isize, self.code.slot_bytes))
+    }
+
+    fn start(&self, access: &Access) -> Address {
+        access.start.map_or(Address::NULL, |index| self.starts[index])
     }
 
     fn place(&self, register: Reg) -> Address {
@@ -108,10 +121,13 @@ impl<'a> Machine<'a> {
 
     unsafe fn run(&mut self, phase: &Phase, tile: &Tile) {
         self.ahead.clear();
-        for access in phase.reads.iter().filter(|access| !access.start.ptr::<u8>().is_null()) {
+        let in_place = self.in_place;
+        let is_stored = |read: &Access| phase.writes.iter().any(|write| write.register == read.register);
+        for access in phase.reads.iter().filter(|read| read.start.is_some() && !(in_place && is_stored(read)))
+        {
             self.bind(access, tile);
         }
-        for access in phase.writes.iter().filter(|access| access.direct) {
+        for access in phase.writes.iter().filter(|write| write.direct && !in_place) {
             self.bind(access, tile);
         }
         for (index, step) in phase.steps.iter().enumerate() {
@@ -129,7 +145,8 @@ impl<'a> Machine<'a> {
         let (across, columns_left) = access.columns.run_at(tile.columns.start);
         let dense = (columns == 1 || access.columns.stride == 1 && columns <= columns_left)
             && (lines == 1 || access.lines.stride == columns as isize && lines <= lines_left);
-        let place = if dense { access.start.step(down + across, size) } else { self.home(access.register) };
+        let place =
+            if dense { self.start(access).step(down + across, size) } else { self.home(access.register) };
         self.places[access.register as usize] = place;
         let (bytes, more) = (lines * columns * size, columns < columns_left || lines < lines_left);
         if dense && more && self.code.prefetches && (512..=32768).contains(&bytes) {
@@ -206,8 +223,11 @@ impl<'a> Machine<'a> {
         let (down, across) = (access.lines.stride, access.columns.stride);
         for lines in access.lines.runs(tile.lines.start..tile.lines.start + height) {
             for columns in access.columns.runs(tile.columns.start..tile.columns.start + width) {
-                let memory =
-                    Grid { start: access.start.step(lines.offset + columns.offset, size), down, across };
+                let memory = Grid {
+                    start: self.start(access).step(lines.offset + columns.offset, size),
+                    down,
+                    across,
+                };
                 visit(memory, register.from(lines.skipped, columns.skipped, size), lines, columns, size);
             }
         }

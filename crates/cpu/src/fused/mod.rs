@@ -14,18 +14,23 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 use unipool_ir::{Expr, Fused, Result, Strides, Value};
-use unipool_runtime::{Launch, Operand, Scratch};
+use unipool_runtime::{Launch, Scratch};
 
 use self::compile::Code;
 use self::machine::{Machine, Tile};
 use self::tiling::{Method, Tiling};
+use crate::memo::memoized;
 use crate::memory::Address;
 use crate::threads::share;
 
-/// An operand. A counter has no memory: the offsets themselves are its elements.
+/// The element at index zero of each input, then of each output, then of any partial totals.
+pub(crate) type Starts = SmallVec<[Address; 16]>;
+
+/// An operand.
 #[derive(Clone)]
 struct Source {
-    start: Address,
+    /// Its place in the [`Starts`]. A counter has no memory: the offsets themselves are its elements.
+    start: Option<usize>,
     strides: Strides,
 }
 
@@ -41,6 +46,26 @@ struct Problem<'a> {
 }
 
 impl Problem<'_> {
+    /// Calls `visit` with the first pass of `fused`, whose inputs and then outputs have these strides.
+    fn with<'s, R>(
+        fused: &Fused,
+        strides: impl Iterator<Item = &'s [isize]>,
+        visit: impl FnOnce(&Problem<'_>) -> R,
+    ) -> R {
+        let operand = |(index, strides)| Source { start: Some(index), strides: Strides::from_slice(strides) };
+        let counter = |&axis: &usize| Source {
+            start: None,
+            strides: (0..fused.shape.len()).map(|other| isize::from(other == axis)).collect(),
+        };
+        let mut sources = SmallVec::<[Source; 8]>::new();
+        sources.extend(strides.enumerate().map(operand));
+        let loads = sources.len() - fused.program.stores.len();
+        sources.extend(fused.counters.iter().map(counter));
+        let (inputs, rest) = sources.split_at(loads);
+        let (outputs, counters) = rest.split_at(fused.program.stores.len());
+        visit(&Problem { fused, shape: &fused.shape, inputs, outputs, counters, partials: &[] })
+    }
+
     /// The reductions, in the order of their totals.
     fn reductions(&self) -> impl Iterator<Item = Value> {
         let instructions = &self.fused.program.instructions;
@@ -51,60 +76,83 @@ impl Problem<'_> {
 /// # Safety
 /// As for [`crate::run`].
 pub(crate) unsafe fn run(fused: &Fused, launch: Launch<'_>, scratch: &dyn Scratch) -> Result<()> {
-    let source = |operand: &Operand<'_>| Source {
-        start: Address::of(operand),
-        strides: Strides::from_slice(&operand.layout.strides),
-    };
-    let counter = |&axis: &usize| Source {
-        start: Address::NULL,
-        strides: (0..fused.shape.len()).map(|other| isize::from(other == axis)).collect(),
-    };
-    let mut sources = SmallVec::<[Source; 8]>::new();
-    sources.extend(launch.inputs.iter().chain(launch.outputs).map(source));
-    sources.extend(fused.counters.iter().map(counter));
-    let (inputs, rest) = sources.split_at(launch.inputs.len());
-    let (outputs, counters) = rest.split_at(launch.outputs.len());
-    let problem = Problem { fused, shape: &fused.shape, inputs, outputs, counters, partials: &[] };
-    // SAFETY: the sources are the launch's operands.
-    unsafe { solve(&problem, scratch) }
+    let operands = || launch.inputs.iter().chain(launch.outputs);
+    let compile = || Compiled::new(fused, operands().map(|operand| &operand.layout.strides[..]));
+    let mut starts: Starts = operands().map(Address::of).collect();
+    // SAFETY: these are the launch's operands, whose strides are the same for every launch with its memo.
+    memoized(launch.memo, compile, |compiled| unsafe { compiled.run(&mut starts, scratch) })
 }
 
-/// # Safety
-/// Every source but the counters must be in bounds over the shape, and outputs overlap nothing.
-unsafe fn solve(problem: &Problem<'_>, scratch: &dyn Scratch) -> Result<()> {
-    let tiling = Tiling::new(problem);
-    let (kept, along) = tiling.kept_and_along();
-    if kept.total == 0 {
-        return Ok(());
-    }
-    let spans = if tiling.method == Method::Whole { 1 } else { along.count().div_ceil(Tiling::SPAN).max(1) };
-    let mut partials = SmallVec::<[Source; 2]>::new();
-    let first_reduced = problem.fused.reduced.iter().next().unwrap_or(0);
-    for value in problem.reductions().take_while(|_| spans > 1) {
-        let size = problem.fused.program.instructions[value].dtype.size();
-        let strides = tiling.partial_strides(problem.shape, first_reduced, spans);
-        partials.push(Source { start: Address::lent(scratch, spans * kept.total, size)?, strides });
-    }
-    let code = Code::new(problem, &tiling, &partials, (first_reduced, spans));
+/// A kernel, compiled for the strides of its operands but not for their addresses.
+pub(crate) struct Compiled {
+    tiling: Tiling,
+    code: Code,
+    /// The spans of a row.
+    spans: usize,
+    /// The tiles or spans in all, and in one task.
+    units: usize,
+    batch: usize,
+    cycles: usize,
+    /// With several spans: the bytes of one partial total of each reduction, and the pass that folds them.
+    second: Option<Box<(SmallVec<[usize; 2]>, Compiled)>>,
+}
 
-    let cycles = kept.total.saturating_mul(along.total).saturating_mul(code.cost) / 16;
-    let units = kept.count() * if tiling.method == Method::Whole { along.count() } else { spans };
-    let batch = (units * 4096 / cycles.max(1)).clamp(1, units);
-    share(units.div_ceil(batch), cycles, &|tasks| {
-        let mut machine = Machine::new(&code)?;
-        for unit in tasks.flat_map(|task| task * batch..units.min((task + 1) * batch)) {
-            // SAFETY: tiles lie within the shape, and no two units write the same element.
-            unsafe { run_unit(&mut machine, &tiling, unit, spans) };
-        }
-        Ok(())
-    })?;
-    if spans == 1 {
-        return Ok(());
+impl Compiled {
+    /// For inputs and then outputs with these strides.
+    pub fn new<'s>(fused: &Fused, strides: impl Iterator<Item = &'s [isize]>) -> Self {
+        Problem::with(fused, strides, |problem| {
+            Self::pass(problem, problem.inputs.len() + problem.outputs.len())
+        })
     }
-    let mut shape = problem.fused.reduced.collapse(problem.shape);
-    shape[first_reduced] = spans;
-    // SAFETY: the partial totals have this shape, and the operands that are left ignore reduced axes.
-    unsafe { solve(&Problem { shape: &shape, partials: &partials, ..*problem }, scratch) }
+
+    /// Its partial totals follow `known` other starts.
+    fn pass(problem: &Problem<'_>, known: usize) -> Self {
+        let tiling = Tiling::new(problem);
+        let (kept, along) = tiling.kept_and_along();
+        let is_whole = tiling.method == Method::Whole;
+        let spans = if is_whole { 1 } else { along.count().div_ceil(Tiling::SPAN).max(1) };
+        let first_reduced = problem.fused.reduced.iter().next().unwrap_or(0);
+        let partial = |(index, _)| Source {
+            start: Some(known + index),
+            strides: tiling.partial_strides(problem.shape, first_reduced, spans),
+        };
+        let partials: SmallVec<[Source; 2]> =
+            problem.reductions().take_while(|_| spans > 1).enumerate().map(partial).collect();
+        let code = Code::new(problem, &tiling, &partials, (first_reduced, spans));
+        let second = (spans > 1).then(|| {
+            let mut shape = problem.fused.reduced.collapse(problem.shape);
+            shape[first_reduced] = spans;
+            let size = |value: Value| problem.fused.program.instructions[value].dtype.size();
+            let folding = Problem { shape: &shape, partials: &partials, ..*problem };
+            Box::new((problem.reductions().map(size).collect(), Self::pass(&folding, known + partials.len())))
+        });
+        let cycles = kept.total.saturating_mul(along.total).saturating_mul(code.cost) / 16;
+        let units = kept.count() * if is_whole { along.count() } else { spans };
+        let batch = (units * 4096 / cycles.max(1)).min(units).max(1);
+        Self { tiling, code, spans, units, batch, cycles, second }
+    }
+
+    /// # Safety
+    /// The operands at `starts` must be in bounds over the shape, and overlap only as [`Fused`] allows.
+    pub unsafe fn run(&self, starts: &mut Starts, scratch: &dyn Scratch) -> Result<()> {
+        let &Self { spans, units, batch, .. } = self;
+        if units == 0 {
+            return Ok(());
+        }
+        for &size in self.second.iter().flat_map(|second| &second.0) {
+            starts.push(Address::lent(scratch, spans * self.tiling.kept_and_along().0.total, size)?);
+        }
+        share(units.div_ceil(batch), self.cycles, &|tasks| {
+            let mut machine = Machine::new(&self.code, starts)?;
+            for unit in tasks.flat_map(|task| task * batch..units.min((task + 1) * batch)) {
+                // SAFETY: tiles lie within the shape, and no two units write the same element.
+                unsafe { run_unit(&mut machine, &self.tiling, unit, spans) };
+            }
+            Ok(())
+        })?;
+        // SAFETY: the partial totals are written, and the operands that are left ignore reduced axes.
+        self.second.as_ref().map_or(Ok(()), |second| unsafe { second.1.run(starts, scratch) })
+    }
 }
 
 /// Runs one tile, or one span of the tiles of a reduction.

@@ -5,7 +5,7 @@ use unipool_ir::{
     Shape, UnaryOp,
 };
 
-use crate::harness::{Host, Random, launch, seeds};
+use crate::harness::{Host, Random, launch, launch_and_replay, seeds};
 
 fn apply(op: BinaryOp, a: Scalar, b: Scalar) -> Scalar {
     let (x, y) = (a.to_f64(), b.to_f64());
@@ -133,13 +133,40 @@ fn random_programs_match_a_plain_loop() {
             Host::new(random.layout(&own), fused.program.instructions[value].dtype).broadcast(&shape)
         };
         let mut outputs: Vec<Host> = stores.iter().map(output).collect();
-        launch(Kernel::Fused(fused.clone()), &inputs, &mut outputs).unwrap();
+        launch_and_replay(Kernel::Fused(fused.clone()), &inputs, &mut outputs).unwrap();
         let wanted = reference(&fused, &inputs);
         for (output, &(value, _)) in outputs.iter().zip(&stores) {
             let differs = |(a, b): (&Scalar, &Scalar)| a != b && a.get::<Complex32>() != b.get::<Complex32>();
             let fault = output.values().iter().zip(&wanted[value]).position(differs);
             assert_eq!(fault, None, "seed {seed}, value {value} of {fused:?}");
         }
+    }
+}
+
+/// Each output replaces an input that another one still needs, and the sine reads large arguments twice.
+#[test]
+fn maps_in_place_match_those_that_are_not() {
+    for seed in seeds(100) {
+        let random = &mut Random(seed);
+        let shape = random_shape(random);
+        let dtype = random.pick(&[Dtype::F32, Dtype::BF16, Dtype::F64]);
+        let inputs = [dtype, dtype, Dtype::Bool, Dtype::Bool].map(|dtype| {
+            Host::filled(random.layout(&shape), dtype, |_| random.pick(&[0.0, 1.5, -3.0, 3e9]).into())
+        });
+        let mut builder = ProgramBuilder::default();
+        let [a, b, yes, no] = [0, 1, 2, 3].map(|input| builder.load(input, inputs[input].dtype, false));
+        let sine = builder.push(Expr::Unary(UnaryOp::Sin, a), dtype);
+        let sum = builder.push(Expr::Binary(BinaryOp::Add, a, b), dtype);
+        let [first, second] = random.pick(&[[sine, sum], [sum, sine], [b, a], [sine, a], [a, sum]]);
+        [first, second, no, yes].into_iter().for_each(|value| builder.store(value, false));
+        let kernel = Kernel::Fused(builder.finish(&shape, AxisSet::EMPTY));
+        let mut apart = inputs.each_ref().map(|input| Host::new(input.layout.clone(), input.dtype));
+        launch(kernel.clone(), &inputs, &mut apart).unwrap();
+        launch(kernel, &inputs, &mut inputs.clone()).unwrap();
+        assert!(
+            inputs.iter().zip(&apart).all(|(got, wanted)| got.values() == wanted.values()),
+            "seed {seed}"
+        );
     }
 }
 

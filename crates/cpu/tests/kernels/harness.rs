@@ -1,10 +1,11 @@
 //! Host arrays with any layout, a seeded generator, and a way to launch a kernel on them.
 
 use std::ptr::NonNull;
+use std::rc::Rc;
 use std::sync::Mutex;
 
 use unipool_ir::{Dtype, Kernel, Layout, Result, Scalar};
-use unipool_runtime::{Launch, Memory, Operand, Scratch};
+use unipool_runtime::{Launch, Memo, Memory, Operand, Scratch};
 
 /// The seeds of `count` random cases, or of a fifth as many on an emulated processor.
 pub fn seeds(count: u64) -> std::ops::Range<u64> {
@@ -43,11 +44,21 @@ impl Random {
         }
         layout
     }
+
+    /// Indices below `limit`, in order or not, with any layout and perhaps broadcast.
+    pub fn indices(&mut self, shape: &[usize], limit: usize) -> Host {
+        let own: Vec<usize> = shape.iter().map(|&length| self.pick(&[1, length, length, length])).collect();
+        let mut values: Vec<u32> = (0..own.iter().product()).map(|_| self.below(limit) as u32).collect();
+        if self.below(2) == 0 {
+            values.sort_unstable();
+        }
+        Host::filled(self.layout(&own), Dtype::U32, |at| values[at].into()).broadcast(shape)
+    }
 }
 
 struct Bytes(NonNull<[u64]>);
 
-// SAFETY: it owns its allocation, which only launches and `&mut` methods write.
+// SAFETY: it owns its allocation, which only launches and constructors write.
 unsafe impl Send for Bytes {}
 // SAFETY: as above.
 unsafe impl Sync for Bytes {}
@@ -84,21 +95,23 @@ impl Scratch for Lender {
     }
 }
 
+/// A clone is the same memory.
+#[derive(Clone)]
 pub struct Host {
-    bytes: Bytes,
+    bytes: Rc<Bytes>,
     pub dtype: Dtype,
     pub layout: Layout,
 }
 
 impl Host {
     pub fn new(layout: Layout, dtype: Dtype) -> Self {
-        Self { bytes: Bytes::new(layout.span().end * dtype.size()), dtype, layout }
+        Self { bytes: Rc::new(Bytes::new(layout.span().end * dtype.size())), dtype, layout }
     }
 
     pub fn filled(layout: Layout, dtype: Dtype, mut value: impl FnMut(usize) -> Scalar) -> Self {
-        let mut host = Self::new(layout, dtype);
+        let host = Self::new(layout, dtype);
         // SAFETY: nothing else can reach the new allocation.
-        let bytes: &mut [u8] = bytemuck::cast_slice_mut(unsafe { host.bytes.0.as_mut() });
+        let bytes: &mut [u8] = bytemuck::cast_slice_mut(unsafe { &mut *host.bytes.0.as_ptr() });
         for position in 0..host.layout.size() {
             let bits = value(position).cast(dtype).bits().to_le_bytes();
             let at = host.layout.locate(position) * dtype.size();
@@ -123,12 +136,47 @@ impl Host {
     }
 }
 
+/// Copies of `hosts` that are parts of one memory.
+pub fn in_one_slab(hosts: &[Host]) -> Vec<Host> {
+    let bytes = |host: &Host| 8 * host.bytes.0.len();
+    let room = |host: &Host| bytes(host).next_multiple_of(256);
+    let slab = Rc::new(Bytes::new(256 + hosts.iter().map(room).sum::<usize>()));
+    let mut start = 256;
+    let moved = |host: &Host| {
+        // SAFETY: the slab has room for all of them, and no launch is running.
+        unsafe { slab.0.cast::<u8>().add(start).copy_from(host.bytes.0.cast(), bytes(host)) };
+        let layout = Layout { offset: host.layout.offset + start / host.dtype.size(), ..host.layout.clone() };
+        start += room(host);
+        Host { bytes: slab.clone(), dtype: host.dtype, layout }
+    };
+    hosts.iter().map(moved).collect()
+}
+
 pub fn launch(kernel: Kernel, inputs: &[Host], outputs: &mut [Host]) -> Result<()> {
+    launch_with(&kernel, inputs, outputs, None)
+}
+
+/// Launches a kernel, and replays it on copies of its operands in a slab, where it must give the same bits.
+pub fn launch_and_replay(kernel: Kernel, inputs: &[Host], outputs: &mut [Host]) -> Result<()> {
+    let memo = Memo::default();
+    let slab = in_one_slab(&[inputs, outputs].concat());
+    launch_with(&kernel, inputs, outputs, Some(&memo))?;
+    let (moved_inputs, moved_outputs) = slab.split_at(inputs.len());
+    launch_with(&kernel, moved_inputs, moved_outputs, Some(&memo))?;
+    let bits = |host: &Host| host.values().into_iter().map(Scalar::bits);
+    assert!(outputs.iter().flat_map(bits).eq(moved_outputs.iter().flat_map(bits)), "replay of {kernel:?}");
+    Ok(())
+}
+
+fn launch_with(kernel: &Kernel, inputs: &[Host], outputs: &[Host], memo: Option<&Memo>) -> Result<()> {
     fn operands(hosts: &[Host]) -> Vec<Operand<'_>> {
-        hosts.iter().map(|h| Operand { memory: &h.bytes, dtype: h.dtype, layout: h.layout.clone() }).collect()
+        hosts
+            .iter()
+            .map(|h| Operand { memory: &*h.bytes, dtype: h.dtype, layout: h.layout.clone() })
+            .collect()
     }
     let (inputs, outputs) = (operands(inputs), operands(outputs));
-    let launch = Launch::new(&kernel, &inputs, &outputs);
-    // SAFETY: each layout lies within its own memory, and the tests give kernels the shapes they want.
+    let launch = Launch { memo, ..Launch::new(kernel, &inputs, &outputs) };
+    // SAFETY: each layout lies within its memory, and the tests give kernels the shapes they want.
     unsafe { unipool_cpu::run(launch, &Lender::default()) }
 }

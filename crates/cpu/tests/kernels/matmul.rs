@@ -2,7 +2,7 @@
 
 use unipool_ir::{Dtype, Kernel, Layout, Routine, Scalar};
 
-use crate::harness::{Host, Random, launch, seeds};
+use crate::harness::{Host, Random, launch, launch_and_replay, seeds};
 
 fn matrices(random: &mut Random, batch: usize, [rows, columns]: [usize; 2], dtype: Dtype) -> Host {
     let (count, padding) = (random.pick(&[1, batch]), random.pick(&[0, 0, 3]));
@@ -35,6 +35,33 @@ fn random_products_match_a_plain_loop() {
             let (row, column) = (&a[at / n * k..][..k], b[at / (m * n) * k * n + at % n..].iter().step_by(n));
             let wanted = Scalar::from(row.iter().zip(column).map(|(a, b)| a * b).sum::<i32>()).cast(dtype);
             assert_eq!(got.to_f64(), wanted.to_f64(), "seed {seed}: {batch} of {m}×{k}×{n} {dtype}, at {at}");
+        }
+    }
+}
+
+#[test]
+fn gathered_products_take_indices_with_any_strides() {
+    for seed in seeds(100) {
+        let random = &mut Random(seed);
+        let (m, n, k) = (random.pick(&[1, 1, 2, 5]), random.pick(&[3, 40, 70]), random.pick(&[7, 64, 300]));
+        let dtype = random.pick(&[Dtype::F32, Dtype::BF16, Dtype::F16, Dtype::I32]);
+        let pairs = [random.pick(&[1, 4, 30]), random.pick(&[1, 3])];
+        let [left, right] = [9, 4].map(|matrices| random.indices(&pairs, matrices));
+        let inputs = [matrices(random, 9, [m, k], dtype), matrices(random, 4, [k, n], dtype), left, right];
+        let mut outputs = [Host::new(Layout::contiguous(&[pairs[0], pairs[1], m, n]), dtype)];
+        launch_and_replay(Kernel::Routine(Routine::GatherMatmul { tf32: false }), &inputs, &mut outputs)
+            .unwrap();
+        let [a, b, left, right] =
+            inputs.each_ref().map(|x| x.values().into_iter().map(Scalar::get).collect::<Vec<i32>>());
+        for (at, got) in outputs[0].values().into_iter().enumerate() {
+            let row = &a[(left[at / (m * n)] as usize * m + at / n % m) * k..][..k];
+            let column = b[right[at / (m * n)] as usize * k * n + at % n..].iter().step_by(n);
+            let wanted = Scalar::from(row.iter().zip(column).map(|(a, b)| a * b).sum::<i32>()).cast(dtype);
+            assert_eq!(
+                got.to_f64(),
+                wanted.to_f64(),
+                "seed {seed}: {pairs:?} of {m}×{k}×{n} {dtype}, at {at}"
+            );
         }
     }
 }

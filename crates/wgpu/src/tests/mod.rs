@@ -1,15 +1,17 @@
 //! Checks that shaders are valid for every kind of device, and that all kinds compute alike. With the feature
 //! `check-msl` each is also translated to Metal's language, which needs no Mac.
 
-use parking_lot::Mutex;
+mod harness;
+mod slabs;
+
 use unipool_codegen::{Machine, WORKGROUP, samples};
 use unipool_ir::{
     Attention, AxisSet, BinaryOp, Conv, ConvAxis, ConvRole, Dtype, ErrorKind, Format, Fused, Kernel, Layout,
-    Mode, Primitive, ReduceOp, Result, Routine, Scalar, Spec,
+    Mode, Primitive, ReduceOp, Routine, Scalar, Spec,
 };
-use unipool_runtime::{Launch, Memory, Operand, Queue, Scratch};
+use unipool_runtime::Operand;
 
-use crate::device::Device;
+use self::harness::{Buffers, open, values};
 use crate::memory::{Allocation, Placement};
 use crate::operand::Binding;
 use crate::pipeline::{Source, validate};
@@ -33,12 +35,6 @@ fn check(source: &Source) {
     crate::text::check_metal(source).unwrap_or_else(|fault| panic!("{fault}"));
 }
 
-fn open(reduce: fn(Profile) -> Profile) -> Option<&'static Device> {
-    let strict = std::env::var("UNIPOOL_TEST_STRICT").is_ok_and(|value| value == "1");
-    let skip = |cause: &_| if strict { panic!("{cause}") } else { eprintln!("skipped: {cause}") };
-    Device::open_as(true, reduce).inspect_err(skip).ok()
-}
-
 #[test]
 fn generated_shaders_are_valid() {
     let machine = Machine {
@@ -57,55 +53,19 @@ fn generated_shaders_are_valid() {
     }
 }
 
-/// Shared memory that lasts as long as this does.
-struct Buffers(&'static Device, Mutex<Vec<Box<dyn Memory>>>);
-
-impl Scratch for Buffers {
-    fn allocate(&self, bytes: usize) -> Result<&dyn Memory> {
-        let mut all = self.1.lock();
-        all.push(Box::new(Allocation::new(self.0, bytes.next_multiple_of(64), Placement::Shared)?));
-        // SAFETY: the memory is boxed, and no box is dropped before `self`.
-        Ok(unsafe { &*std::ptr::from_ref(&*all[all.len() - 1]) })
-    }
-}
-
-impl Buffers {
-    /// An array of scattered numbers from zero to seven, or for floats eighths of those.
-    fn sample(&self, spec: &Spec) -> Operand<'_> {
-        let (memory, size) = (self.allocate(spec.bytes()).unwrap(), spec.dtype.size());
-        for place in 0..spec.bytes() / size {
-            let number = (place + spec.bytes()).wrapping_mul(2_654_435_761) >> 13 & 7;
-            let value =
-                Scalar::from_f64(number as f64 / if spec.dtype.is_float() { 8.0 } else { 1.0 }, spec.dtype);
-            let (start, bytes) = (memory.host_address().unwrap(), value.bits().to_le_bytes());
-            // SAFETY: the element lies in the memory, which no work uses yet.
-            unsafe { start.add(place * size).as_ptr().copy_from(bytes.as_ptr(), size) };
-        }
-        Operand { memory, dtype: spec.dtype, layout: Layout::contiguous(&spec.shape) }
-    }
-}
-
 /// The result of a routine on sample inputs. A product's right side is stored by columns.
-fn result(device: &'static Device, routine: &Routine, inputs: &[Spec]) -> Vec<f32> {
-    let (buffers, mut recorder) = (Buffers(device, Mutex::default()), Recorder::new(device));
+fn result(buffers: &Buffers, routine: &Routine, inputs: &[Spec]) -> Vec<f32> {
     let spec =
         Primitive::Routine(routine.clone()).infer(&inputs.iter().collect::<Vec<_>>()).unwrap().remove(0);
     let in_place = usize::from(matches!(routine, Routine::Scatter { .. }));
     let mut inputs: Vec<_> = inputs[in_place..].iter().map(|input| buffers.sample(input)).collect();
     if let (Routine::Matmul { .. }, [_, Operand { layout, .. }]) = (routine, &mut inputs[..]) {
-        *layout = Layout::contiguous(&[layout.shape[1], layout.shape[0]]).pick([1, 0]);
+        *layout = Layout { offset: layout.offset, ..Layout::contiguous(&[layout.shape[1], layout.shape[0]]) };
+        *layout = layout.pick([1, 0]);
     }
-    let (output, floats) = ([buffers.sample(&spec)], [buffers.sample(&Spec::new(&spec.shape, Dtype::F32))]);
-    let kernel = Kernel::Routine(routine.clone());
-    let launch = Launch::new(&kernel, &inputs, &output);
-    // SAFETY: each operand lies within a buffer of its own, which outlives the wait.
-    let verdict = unsafe { recorder.launch(launch, &buffers) }.unwrap();
-    recorder.fused(&Fused::copy(&spec.shape, spec.dtype, Dtype::F32), &output, &floats, &buffers).unwrap();
-    assert!(device.wait(recorder.flush().unwrap(), None).unwrap());
-    verdict.map_or(Ok(()), |verdict| verdict()).unwrap();
-    let start = floats[0].memory.host_address().unwrap().cast();
-    // SAFETY: the memory holds so many floats, and their writer has ended.
-    unsafe { std::slice::from_raw_parts(start.as_ptr(), floats[0].layout.size()) }.to_vec()
+    let output = [buffers.sample(&spec)];
+    buffers.run(&Kernel::Routine(routine.clone()), &inputs, &output).unwrap();
+    values(&output[0])
 }
 
 fn routines() -> Vec<(Routine, Vec<Spec>)> {
@@ -152,13 +112,20 @@ fn routines() -> Vec<(Routine, Vec<Spec>)> {
 /// The Python tests compare the device as it is with the CPU. This one takes its features away, and makes its
 /// bindings so small that operands span several.
 #[test]
-fn routines_compute_alike_without_features_and_in_pages() {
+fn routines_compute_alike_without_features_in_pages_and_in_a_slab() {
     let Some(full) = open(|profile| profile) else { return };
     let reduced = open(|profile| Profile { page: 1 << 14, ..profile.plain() }).unwrap();
     for (routine, inputs) in routines() {
-        let [wanted, got] = [full, reduced].map(|device| result(device, &routine, &inputs));
+        let [wanted, got] = [full, reduced].map(|device| result(&Buffers::new(device), &routine, &inputs));
         let close = |(a, b): (&f32, &f32)| (a - b).abs() <= a.abs() / 1024.0;
         assert!(wanted.iter().zip(&got).all(close), "{routine:?} of {inputs:?}");
+        for (device, apart) in [(full, wanted), (reduced, got)] {
+            assert_eq!(
+                result(&Buffers::in_a_slab(device), &routine, &inputs),
+                apart,
+                "{routine:?} in a slab"
+            );
+        }
     }
     full.pipelines.compiled.keys().iter().for_each(check);
 }
@@ -166,7 +133,7 @@ fn routines_compute_alike_without_features_and_in_pages() {
 #[test]
 fn dispatches_share_a_submission_a_pipeline_and_bind_groups() {
     let Some(device) = open(|profile| profile) else { return };
-    let (buffers, mut recorder) = (Buffers(device, Mutex::default()), Recorder::new(device));
+    let (buffers, mut recorder) = (Buffers::new(device), Recorder::new(device));
     let arrays = [Dtype::F32; 2].map(|dtype| buffers.sample(&Spec::new(&[200], dtype)));
     for length in 100..200 {
         let part = |side: usize| [Operand { layout: Layout::contiguous(&[length]), ..arrays[side % 2] }];
@@ -183,6 +150,7 @@ fn a_bad_shader_and_a_huge_buffer_are_errors_that_leave_the_device_usable() {
     let fault = device.compile("fn main() { missing(); }").err().unwrap().to_string();
     assert!(fault.contains("failed to compile") && fault.contains("missing"), "{fault}");
     assert_eq!(Allocation::new(device, 1 << 50, Placement::Private).err().unwrap().kind(), ErrorKind::Memory);
-    let sorted = result(device, &Routine::Sort { indices: false }, &[Spec::new(&[20], Dtype::U32)]);
+    let sorted =
+        result(&Buffers::new(device), &Routine::Sort { indices: false }, &[Spec::new(&[20], Dtype::U32)]);
     assert!(sorted.is_sorted() && sorted[0] < sorted[19]);
 }

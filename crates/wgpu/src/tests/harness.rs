@@ -1,0 +1,97 @@
+//! Operands in shared memory, and a way to launch a kernel on them.
+
+use parking_lot::Mutex;
+use unipool_ir::{Kernel, Layout, Result, Scalar, Spec};
+use unipool_runtime::{Launch, Memory, Operand, Queue, Scratch};
+
+use crate::device::Device;
+use crate::memory::{Allocation, Placement};
+use crate::profile::Profile;
+use crate::queue::Recorder;
+
+const SLAB_BYTES: usize = 1 << 20;
+
+pub(super) fn open(reduce: fn(Profile) -> Profile) -> Option<&'static Device> {
+    let strict = std::env::var("UNIPOOL_TEST_STRICT").is_ok_and(|value| value == "1");
+    let skip = |cause: &_| if strict { panic!("{cause}") } else { eprintln!("skipped: {cause}") };
+    Device::open_as(true, reduce).inspect_err(skip).ok()
+}
+
+/// Shared memory that lasts as long as this does.
+pub(super) struct Buffers {
+    device: &'static Device,
+    lent: Mutex<Vec<Box<dyn Memory>>>,
+    /// The memory of all samples, if they share one, and its bytes in use.
+    slab: Option<(Allocation, Mutex<usize>)>,
+}
+
+impl Scratch for Buffers {
+    fn allocate(&self, bytes: usize) -> Result<&dyn Memory> {
+        let mut all = self.lent.lock();
+        all.push(Box::new(Allocation::new(self.device, bytes.next_multiple_of(64), Placement::Shared)?));
+        // SAFETY: the memory is boxed, and no box is dropped before `self`.
+        Ok(unsafe { &*std::ptr::from_ref(&*all[all.len() - 1]) })
+    }
+}
+
+impl Buffers {
+    pub(super) fn new(device: &'static Device) -> Self {
+        Self { device, lent: Mutex::default(), slab: None }
+    }
+
+    pub(super) fn in_a_slab(device: &'static Device) -> Self {
+        let slab = Allocation::new(device, SLAB_BYTES, Placement::Shared).unwrap();
+        Self { slab: Some((slab, Mutex::new(256))), ..Self::new(device) }
+    }
+
+    /// A contiguous array with `value` of each place.
+    pub(super) fn filled(&self, spec: &Spec, value: impl Fn(usize) -> f64) -> Operand<'_> {
+        let (memory, first): (&dyn Memory, _) = match &self.slab {
+            Some((slab, used)) => {
+                let first = *used.lock();
+                *used.lock() += spec.bytes().next_multiple_of(256);
+                assert!(first + spec.bytes() <= SLAB_BYTES);
+                (slab, first)
+            }
+            None => (self.allocate(spec.bytes()).unwrap(), 0),
+        };
+        let (start, size) = (memory.host_address().unwrap(), spec.dtype.size());
+        for place in 0..spec.bytes() / size {
+            let bytes = Scalar::from_f64(value(place), spec.dtype).bits().to_le_bytes();
+            // SAFETY: the element lies in the memory, and no work uses it yet.
+            unsafe { start.add(first + place * size).as_ptr().copy_from(bytes.as_ptr(), size) };
+        }
+        Operand {
+            memory,
+            dtype: spec.dtype,
+            layout: Layout { offset: first / size, ..Layout::contiguous(&spec.shape) },
+        }
+    }
+
+    /// An array of scattered numbers from zero to seven, or for floats eighths of those.
+    pub(super) fn sample(&self, spec: &Spec) -> Operand<'_> {
+        let unit = if spec.dtype.is_float() { 0.125 } else { 1.0 };
+        self.filled(spec, |place| {
+            ((place + spec.bytes()).wrapping_mul(2_654_435_761) >> 13 & 7) as f64 * unit
+        })
+    }
+
+    /// Runs a kernel on operands from these buffers, to its end.
+    pub(super) fn run(&self, kernel: &Kernel, inputs: &[Operand], outputs: &[Operand]) -> Result<()> {
+        let mut recorder = Recorder::new(self.device);
+        // SAFETY: each operand lies within a buffer, which outlives the wait.
+        let verdict = unsafe { recorder.launch(Launch::new(kernel, inputs, outputs), self) }?;
+        assert!(self.device.wait(recorder.flush()?, None)?);
+        verdict.map_or(Ok(()), |verdict| verdict())
+    }
+}
+
+/// The elements of an operand that no work writes, in row-major order.
+pub(super) fn values(Operand { memory, dtype, layout }: &Operand) -> Vec<f32> {
+    let start = memory.host_address().unwrap().as_ptr();
+    // SAFETY: the layout lies within the memory.
+    let bytes = |at: usize| unsafe { std::slice::from_raw_parts(start.add(at * dtype.size()), dtype.size()) };
+    (0..layout.size())
+        .map(|place| Scalar::from_bytes(*dtype, bytes(layout.locate(place))).to_f64() as f32)
+        .collect()
+}
