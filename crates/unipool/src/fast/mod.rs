@@ -2,15 +2,14 @@
 
 mod attention;
 mod cuda_kernel;
-mod recurrent;
+mod gated_delta;
 mod rope;
 
 pub use attention::{AttentionOptions, Mask, scaled_dot_product_attention};
 pub(crate) use attention::{attend_in_bands, attention_gradient, gradient_in_bands};
 pub use cuda_kernel::{CudaKernel, CudaLaunch, TemplateValue, precompiled_cuda_kernel};
-pub use recurrent::gated_delta_update;
+pub use gated_delta::gated_delta_update;
 pub use rope::{Frequencies, Rope, rope};
-use smallvec::SmallVec;
 use unipool_ir::{Dtype, Result, Tuple, ensure};
 
 use crate::Array;
@@ -40,8 +39,12 @@ fn result_dtype(op: &str, x: &Array, parameters: [Option<&Array>; 2]) -> Result<
 fn normalise(x: &Array, centred: bool, [weight, bias]: [Option<&Array>; 2], eps: f64) -> Result<Array> {
     let shortcut = Shortcut::Norm(Norm { centred, weighted: weight.is_some(), biased: bias.is_some(), eps });
     let dtype = result_dtype(shortcut.name(), x, [weight, bias])?;
-    let inputs: SmallVec<[&Array; 3]> = [Some(x), weight, bias].into_iter().flatten().collect();
-    if let Some(result) = shortcut.record(dtype, &inputs)? {
+    let inputs: &[&Array] = match (weight, bias) {
+        (Some(weight), Some(bias)) => &[x, weight, bias],
+        (Some(only), None) | (None, Some(only)) => &[x, only],
+        (None, None) => &[x],
+    };
+    if let Some(result) = shortcut.record(dtype, inputs)? {
         return Ok(result);
     }
     let mut x = astype(x, dtype.widened())?;
