@@ -49,6 +49,52 @@ def test_attributes_move_between_the_dict_and_the_object():
     assert not hasattr(model, "head")
 
 
+def test_reading_an_entry_leaves_no_trace():
+    class Layer(nn.Module):
+        pass
+
+    layer, other = Layer(), Layer()
+    names = dir(layer)
+    layer.gain = 2 * [mx.ones(1)]
+    assert layer.gain is layer.gain is layer["gain"]
+    assert not hasattr(Layer, "gain") and not hasattr(other, "gain") and dir(layer) == names
+    layer["gain"] = ()
+    assert layer.gain == ()
+    layer.gain = 3
+    assert layer.gain == 3 and "gain" in dir(layer)
+    del layer.gain
+    with pytest.raises(AttributeError, match="'Layer' object has no attribute 'gain'"):
+        _ = layer.gain
+
+
+def test_a_class_comes_before_the_entries_however_often_they_were_read():
+    class Mixin:
+        weight = "mixin"
+
+    class Mixed(nn.Linear, Mixin):
+        pass
+
+    class Wrapping(nn.Linear):
+        def __getattr__(self, name):
+            return [super().__getattr__(name)]
+
+    class Keyed(nn.Linear):
+        def __getitem__(self, name):
+            return name
+
+    class Failing(nn.Linear):
+        ready = False
+        weight = property(lambda self: "property" if self.ready else self.missing)
+
+    plain, failing = nn.Linear(1, 1), Failing(1, 1)
+    for _ in range(2):
+        assert plain.weight is plain["weight"] and failing.weight is failing["weight"]
+        assert Mixed.weight == Mixed(1, 1).weight == "mixin"
+        assert isinstance(Wrapping(1, 1).weight, list) and Keyed(1, 1).weight == "weight"
+    failing.ready = True
+    assert failing.weight == "property"
+
+
 def test_freezing():
     model = Model()
     assert not paths(model.freeze().trainable_parameters())

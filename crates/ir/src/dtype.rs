@@ -75,6 +75,7 @@ impl Dtype {
     };
 
     /// Bytes in one element.
+    #[inline]
     pub const fn size(self) -> usize {
         use Dtype::*;
         match self {
@@ -107,31 +108,37 @@ impl Dtype {
     }
 
     /// Whether it is a signed integer.
+    #[inline]
     pub const fn is_signed(self) -> bool {
         matches!(self, Dtype::I8 | Dtype::I16 | Dtype::I32 | Dtype::I64)
     }
 
     /// Whether it is an unsigned integer.
+    #[inline]
     pub const fn is_unsigned(self) -> bool {
         matches!(self, Dtype::U8 | Dtype::U16 | Dtype::U32 | Dtype::U64)
     }
 
     /// Whether it is an integer; `bool` is not.
+    #[inline]
     pub const fn is_integer(self) -> bool {
         self.is_signed() || self.is_unsigned()
     }
 
     /// Whether it is a real floating-point type.
+    #[inline]
     pub const fn is_float(self) -> bool {
         matches!(self, Dtype::F16 | Dtype::BF16 | Dtype::F32 | Dtype::F64)
     }
 
     /// Whether it is one of the two 16-bit floats.
+    #[inline]
     pub const fn is_half(self) -> bool {
         matches!(self, Dtype::F16 | Dtype::BF16)
     }
 
     /// Whether it is a real or complex floating-point type.
+    #[inline]
     pub const fn is_inexact(self) -> bool {
         self.is_float() || matches!(self, Dtype::C64)
     }
@@ -151,11 +158,15 @@ impl Dtype {
     }
 
     /// The dtype of a binary operation on the two.
+    #[inline]
     pub fn promote(self, other: Dtype) -> Dtype {
+        if self == other { self } else { self.promote_unlike(other) }
+    }
+
+    fn promote_unlike(self, other: Dtype) -> Dtype {
         use Dtype::*;
         let wider = if self.size() >= other.size() { self } else { other };
         match (self, other) {
-            (a, b) if a == b => a,
             (Bool, dtype) | (dtype, Bool) => dtype,
             (C64, _) | (_, C64) => C64,
             (F16, BF16) | (BF16, F16) => F32,
@@ -169,11 +180,13 @@ impl Dtype {
     }
 
     /// Itself if inexact, else `float32`: the dtype of `sqrt`, `exp` and the like.
+    #[inline]
     pub fn inexact(self) -> Dtype {
         if self.is_inexact() { self } else { Dtype::F32 }
     }
 
     /// The dtype that arithmetic on it is carried out in: `float32` for the 16-bit floats.
+    #[inline]
     pub fn widened(self) -> Dtype {
         if self.is_half() { Dtype::F32 } else { self }
     }

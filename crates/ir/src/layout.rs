@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use smallvec::{SmallVec, smallvec};
 
-use crate::Shape;
+use crate::{Shape, small_copy, small_from_fn};
 
 /// The step of each axis, in elements. Zero repeats an element; a negative step runs backwards.
 pub type Strides = SmallVec<[isize; 4]>;
@@ -29,12 +29,11 @@ pub struct MatrixOrder {
     pub leading: usize,
 }
 
-// A derived clone would copy the small vectors one element at a time.
+// A derived clone would collect the small vectors.
 impl Clone for Layout {
     #[inline]
     fn clone(&self) -> Self {
-        let (shape, strides) = (Shape::from_slice(&self.shape), Strides::from_slice(&self.strides));
-        Self { shape, strides, offset: self.offset }
+        Self { shape: small_copy(&self.shape), strides: small_copy(&self.strides), offset: self.offset }
     }
 }
 
@@ -42,13 +41,13 @@ impl Layout {
     /// The row-major layout of `shape`.
     #[inline]
     pub fn contiguous(shape: &[usize]) -> Self {
-        let mut strides: Strides = smallvec![0; shape.len()];
+        let mut strides: Strides = small_from_fn(shape.len(), |_| 0);
         let mut step = 1;
         for (stride, &length) in strides.iter_mut().zip(shape).rev() {
             *stride = step;
             step *= length.max(1) as isize;
         }
-        Self { shape: Shape::from_slice(shape), strides, offset: 0 }
+        Self { shape: small_copy(shape), strides, offset: 0 }
     }
 
     /// The number of elements.

@@ -85,6 +85,7 @@ listed! {
 
 impl UnaryOp {
     /// The dtype of the result, or `None` if back ends need not know this op on `input`.
+    #[inline]
     pub fn dtype(self, input: Dtype) -> Option<Dtype> {
         match self {
             Self::Abs | Self::Sign => (input.is_float() || input.is_integer()).then_some(input),
@@ -137,6 +138,7 @@ listed! {
 
 impl BinaryOp {
     /// The dtype of the result, or `None` if back ends need not know this op on `input`.
+    #[inline]
     pub fn dtype(self, input: Dtype) -> Option<Dtype> {
         use BinaryOp::*;
         match self {

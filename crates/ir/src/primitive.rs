@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 use smallvec::smallvec;
 
+use crate::view::check_broadcast;
 use crate::{
     AxisSet, BinaryOp, Dtype, ReduceOp, Result, Routine, Scalar, Shape, Slice, Spec, Specs, Tuple, UnaryOp,
     View, bail, broadcast_shapes, ensure, error, variant_name,
@@ -102,15 +103,26 @@ impl Primitive {
     pub fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
         let specs = match self {
             Self::Routine(routine) => routine.infer(inputs)?,
-            _ => smallvec![self.infer_one(inputs)?],
+            _ => smallvec![self.unchecked_spec(inputs)?],
         };
-        for spec in &specs {
-            spec.validate("").or_else(|_| spec.validate(&self.name()))?;
-        }
+        specs.iter().try_for_each(|spec| self.validate(spec))?;
         Ok(specs)
     }
 
-    fn infer_one(&self, inputs: &[&Spec]) -> Result<Spec> {
+    /// [`Primitive::infer`] for a primitive with one result.
+    #[inline]
+    pub fn infer_one(&self, inputs: &[&Spec]) -> Result<Spec> {
+        let spec = self.unchecked_spec(inputs)?;
+        self.validate(&spec)?;
+        Ok(spec)
+    }
+
+    #[inline]
+    fn validate(&self, spec: &Spec) -> Result<()> {
+        if spec.is_valid() { Ok(()) } else { spec.validate(&self.name()) }
+    }
+
+    fn unchecked_spec(&self, inputs: &[&Spec]) -> Result<Spec> {
         let refuse = |dtype: Dtype| error!(Value, "[{}] Arrays of {dtype} are not supported.", self.name());
         let broadcast = |a: &[usize], b: &[usize]| {
             broadcast_shapes("", a, b).or_else(|_| broadcast_shapes(&self.name(), a, b))
@@ -139,6 +151,7 @@ impl Primitive {
                 let shape = if keepdims { axes.collapse(&a.shape) } else { axes.remove(&a.shape) };
                 Spec { shape, dtype: dtype.ok_or_else(|| refuse(a.dtype))? }
             }
+            (Self::Routine(routine), _) => routine.infer_one(inputs)?,
             (Self::Collective(collective), _) => collective.infer(inputs)?,
             (Self::View(view), [a]) => view.infer(a)?,
             (Self::Contiguous { .. } | Self::Stored(_), [a]) | (Self::Depends, [a, ..]) => (*a).clone(),
@@ -147,7 +160,7 @@ impl Primitive {
             }
             (Self::SliceUpdate(slice), [a, update]) if a.dtype == update.dtype => {
                 slice.validate(&a.shape)?;
-                View::Broadcast(slice.shape.clone()).infer(update)?;
+                check_broadcast(&update.shape, &slice.shape)?;
                 (*a).clone()
             }
             _ => bail!("[{}] It cannot take the inputs {inputs:?}.", self.name()),

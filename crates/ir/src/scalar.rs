@@ -14,6 +14,7 @@ pub struct Scalar {
 }
 
 impl<T: Element> From<T> for Scalar {
+    #[inline]
     fn from(value: T) -> Self {
         Self::from_bytes(T::DTYPE, bytemuck::bytes_of(&value))
     }
@@ -74,6 +75,7 @@ impl Scalar {
     }
 
     /// Its dtype.
+    #[inline]
     pub fn dtype(self) -> Dtype {
         self.dtype
     }

@@ -13,8 +13,24 @@ pub const MAX_RANK: usize = 64;
 /// The length of each axis.
 pub type Shape = SmallVec<[usize; 4]>;
 
+/// `items` as a small vector. `from_slice` calls `memcpy`, which costs more than a few axes do.
+#[inline]
+pub fn small_copy<T: Copy + Default>(items: &[T]) -> SmallVec<[T; 4]> {
+    small_from_fn(items.len(), |index| items[index])
+}
+
+/// The small vector of `item(0)` up to `item(length - 1)`, without the bookkeeping of `collect`.
+#[inline]
+pub fn small_from_fn<T: Default>(length: usize, item: impl Fn(usize) -> T) -> SmallVec<[T; 4]> {
+    if length > 4 {
+        return SmallVec::from_vec((0..length).map(item).collect());
+    }
+    let at = |index| if index < length { item(index) } else { T::default() };
+    SmallVec::from_buf_and_len([at(0), at(1), at(2), at(3)], length)
+}
+
 /// What is known of an array before it is computed.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Spec {
     /// The length of each axis.
     pub shape: Shape,
@@ -25,25 +41,37 @@ pub struct Spec {
 /// The outputs of a primitive, of which there is nearly always one.
 pub type Specs = SmallVec<[Spec; 1]>;
 
+impl Clone for Spec {
+    #[inline]
+    fn clone(&self) -> Self {
+        Self::new(&self.shape, self.dtype)
+    }
+}
+
 impl Spec {
     /// An unchecked spec; see [`Spec::validate`].
     #[inline]
     pub fn new(shape: &[usize], dtype: Dtype) -> Self {
-        Self { shape: Shape::from_slice(shape), dtype }
+        Self { shape: small_copy(shape), dtype }
     }
 
     /// Refuses a spec so large that arithmetic on its sizes and strides could overflow.
     pub fn validate(&self, op: &str) -> Result<()> {
+        if self.is_valid() {
+            return Ok(());
+        }
         let rank = self.shape.len();
         ensure!(rank <= MAX_RANK, "[{op}] An array has at most {MAX_RANK} axes, not {rank}.");
-        let widest_element = Dtype::F64.size();
-        let bytes = self.shape.iter().try_fold(widest_element, |bytes, &n| bytes.checked_mul(n.max(1)));
-        ensure!(
-            bytes.is_some_and(|bytes| isize::try_from(bytes).is_ok()),
-            "[{op}] Shape {} is too large to allocate.",
-            Tuple(&self.shape)
-        );
-        Ok(())
+        bail!("[{op}] Shape {} is too large to allocate.", Tuple(&self.shape))
+    }
+
+    #[inline]
+    pub(crate) fn is_valid(&self) -> bool {
+        let mut bytes = Dtype::F64.size();
+        for &length in &self.shape {
+            bytes = bytes.saturating_mul(length.max(1));
+        }
+        self.shape.len() <= MAX_RANK && isize::try_from(bytes).is_ok()
     }
 
     /// The number of elements.
@@ -60,9 +88,10 @@ impl Spec {
 }
 
 /// The shape that both broadcast to. `op` opens the error message.
+#[inline]
 pub fn broadcast_shapes(op: &str, a: &[usize], b: &[usize]) -> Result<Shape> {
     let (long, short) = if a.len() >= b.len() { (a, b) } else { (b, a) };
-    let mut shape = Shape::from_slice(long);
+    let mut shape = small_copy(long);
     for (length, &other) in shape.iter_mut().rev().zip(short.iter().rev()) {
         if *length == 1 {
             *length = other;
@@ -92,8 +121,9 @@ impl AxisSet {
     pub const EMPTY: Self = Self(0);
 
     /// Every axis of an array of that rank.
+    #[inline]
     pub fn all(rank: usize) -> Self {
-        (0..rank).collect()
+        Self(!u64::MAX.unbounded_shl(rank.min(MAX_RANK) as u32))
     }
 
     /// Whether `axis` is in the set.
@@ -121,11 +151,13 @@ impl AxisSet {
     }
 
     /// Whether an array of that rank has all of these axes.
+    #[inline]
     pub fn fits(self, rank: usize) -> bool {
         self.0.unbounded_shr(rank as u32) == 0
     }
 
     /// The axes, ascending.
+    #[inline]
     pub fn iter(self) -> impl DoubleEndedIterator<Item = usize> + Clone {
         (0..MAX_RANK - self.0.leading_zeros() as usize).filter(move |&axis| self.contains(axis))
     }
@@ -149,7 +181,7 @@ impl AxisSet {
 
     /// `shape` with these axes at length one.
     pub fn collapse(self, shape: &[usize]) -> Shape {
-        shape.iter().enumerate().map(|(axis, &n)| if self.contains(axis) { 1 } else { n }).collect()
+        small_from_fn(shape.len(), |axis| if self.contains(axis) { 1 } else { shape[axis] })
     }
 }
 

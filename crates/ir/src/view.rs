@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    AxisSet, Dtype, Layout, MAX_RANK, Result, Shape, Spec, Strides, Tuple, broadcast_shapes, ensure,
+    AxisSet, Dtype, Layout, MAX_RANK, Result, Shape, Spec, Strides, Tuple, ensure, small_copy, small_from_fn,
 };
 
 /// A box of evenly spaced elements.
@@ -19,9 +19,18 @@ pub struct Slice {
 
 impl Slice {
     /// All of an array of that shape.
+    #[inline]
     pub fn whole(shape: &[usize]) -> Self {
-        let (start, step) = (Shape::from_elem(0, shape.len()), Strides::from_elem(1, shape.len()));
-        Self { start, step, shape: Shape::from_slice(shape) }
+        let rank = shape.len();
+        Self { start: small_from_fn(rank, |_| 0), step: small_from_fn(rank, |_| 1), shape: small_copy(shape) }
+    }
+
+    /// Whether it is all of an array of that shape, in order.
+    #[inline]
+    pub fn is_whole(&self, shape: &[usize]) -> bool {
+        self.shape.iter().eq(shape)
+            && self.start.iter().all(|&start| start == 0)
+            && self.step.iter().all(|&step| step == 1)
     }
 
     pub(crate) fn validate(&self, of: &[usize]) -> Result<()> {
@@ -93,14 +102,15 @@ impl View {
         let shape = match self {
             Self::StopGradient => input.shape.clone(),
             Self::Reshape(shape) => {
-                Spec::new(shape, input.dtype).validate("reshape")?;
+                let spec = Spec::new(shape, input.dtype);
+                spec.validate("reshape")?;
                 ensure!(
-                    shape.iter().product::<usize>() == input.size(),
+                    spec.size() == input.size(),
                     "[reshape] An array of size {} does not fit shape {}.",
                     input.size(),
                     Tuple(shape)
                 );
-                shape.clone()
+                return Ok(spec);
             }
             &Self::Flatten(start, end) => {
                 ensure!(start <= end && end <= rank, "[flatten] Shape {from} has no axes {start} to {end}.");
@@ -123,12 +133,8 @@ impl View {
                 axes.insert(&input.shape, 1)
             }
             Self::Broadcast(shape) => {
-                ensure!(
-                    broadcast_shapes("", &input.shape, shape).is_ok_and(|joint| joint == *shape),
-                    "[broadcast_to] Shape {from} cannot be broadcast to {}.",
-                    Tuple(shape)
-                );
-                shape.clone()
+                check_broadcast(&input.shape, shape)?;
+                small_copy(shape)
             }
             Self::Transpose(order) => {
                 let named: AxisSet = order.iter().map(|&axis| axis.min(MAX_RANK)).collect();
@@ -137,11 +143,11 @@ impl View {
                     "[transpose] Axes {} are not an ordering of the {rank} axes of shape {from}.",
                     Tuple(order)
                 );
-                order.iter().map(|&axis| input.shape[axis]).collect()
+                small_from_fn(rank, |axis| input.shape[order[axis]])
             }
             Self::Slice(slice) => {
                 slice.validate(&input.shape)?;
-                slice.shape.clone()
+                small_copy(&slice.shape)
             }
             Self::Strided { shape, strides, offset } => {
                 check_strided(shape, strides, *offset, input.size())?;
@@ -176,6 +182,17 @@ impl View {
             }
         }
     }
+}
+
+pub(crate) fn check_broadcast(from: &[usize], to: &[usize]) -> Result<()> {
+    let stretches = |(&from, &to): (&usize, &usize)| from == 1 || from == to;
+    ensure!(
+        from.len() <= to.len() && from.iter().rev().zip(to.iter().rev()).all(stretches),
+        "[broadcast_to] Shape {} cannot be broadcast to {}.",
+        Tuple(from),
+        Tuple(to)
+    );
+    Ok(())
 }
 
 fn check_strided(shape: &[usize], strides: &[isize], offset: usize, size: usize) -> Result<()> {

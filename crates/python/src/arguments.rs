@@ -5,6 +5,7 @@ use std::ops::Deref;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyComplex, PyDict, PyFloat, PyInt, PySequence, PyString, PyTuple};
+use smallvec::SmallVec;
 use unipool::{Arg, Array, Complex32, Dtype, Number, Operand, Shape};
 
 use crate::array::PyArray;
@@ -22,6 +23,7 @@ macro_rules! argument {
         impl<'py> ::pyo3::FromPyObject<'_, 'py> for $type {
             type Error = $crate::error::Failure;
 
+            #[inline]
             fn extract(object: ::pyo3::Borrowed<'_, 'py, ::pyo3::PyAny>) -> $crate::error::Outcome<Self> {
                 let $object: &::pyo3::Bound<'py, ::pyo3::PyAny> = &object;
                 $body
@@ -36,6 +38,7 @@ macro_rules! deref {
         impl Deref for $type {
             type Target = $target;
 
+            #[inline]
             fn deref(&self) -> &$target {
                 &self.0
             }
@@ -48,14 +51,16 @@ deref!(Arr => Array, Arrays => [Array], Ints => [isize], Dims => [usize]);
 /// The array that an object is, if it is one.
 #[inline]
 pub fn as_array(object: &Bound<'_, PyAny>) -> Option<Array> {
-    object.cast::<PyArray>().ok().map(|array| array.get().array())
+    object.cast::<PyArray>().ok().map(|array| array.get().array(object.py()))
 }
 
 /// The array that an object is, or that its `__mlx_array__` method returns.
+#[inline]
 pub fn array_like(object: &Bound<'_, PyAny>) -> Outcome<Option<Array>> {
-    if let Some(array) = as_array(object) {
-        return Ok(Some(array));
-    }
+    as_array(object).map_or_else(|| wrapped_array(object), |array| Ok(Some(array)))
+}
+
+fn wrapped_array(object: &Bound<'_, PyAny>) -> Outcome<Option<Array>> {
     let Some(method) = object.getattr_opt(intern!(object.py(), "__mlx_array__"))? else { return Ok(None) };
     match as_array(&call(&method, (), None)?) {
         None => raise!(PyTypeError, "__mlx_array__ of {} did not return an array", type_name(object)),
@@ -72,6 +77,7 @@ argument!(Arr, |object| match array_like(object)? {
 });
 
 impl Operand for Arr {
+    #[inline]
     fn arg(&self) -> Arg<'_> {
         Arg::Array(&self.0)
     }
@@ -177,15 +183,20 @@ argument!(Value, |object| match Self::of(object)? {
 
 impl Value {
     /// `None` for an object of any other kind.
+    #[inline]
     pub fn of(object: &Bound<'_, PyAny>) -> Outcome<Option<Self>> {
-        if let Some(array) = as_array(object) {
-            return Ok(Some(Self::Array(array)));
+        if let Ok(float) = object.cast_exact::<PyFloat>() {
+            return Ok(Some(Self::float(float.value())));
         }
+        as_array(object).map_or_else(|| Self::of_other(object), |array| Ok(Some(Self::Array(array))))
+    }
+
+    fn of_other(object: &Bound<'_, PyAny>) -> Outcome<Option<Self>> {
         if let Some(number) = as_number(object)?.map_or_else(|| as_foreign_number(object), |n| Ok(Some(n)))? {
             return Ok(Some(Self::Number(number)));
         }
         let array =
-            array_like(object)?.map_or_else(|| exchange::import(object, None, None), |a| Ok(Some(a)))?;
+            wrapped_array(object)?.map_or_else(|| exchange::import(object, None, None), |a| Ok(Some(a)))?;
         Ok(array.map(Self::Array))
     }
 
@@ -193,6 +204,7 @@ impl Value {
         Self::Number(Number::Int(value))
     }
 
+    #[inline]
     pub fn float(value: f64) -> Self {
         Self::Number(Number::Float(value))
     }
@@ -212,6 +224,7 @@ impl Value {
 }
 
 impl Operand for Value {
+    #[inline]
     fn arg(&self) -> Arg<'_> {
         match self {
             Self::Array(array) => Arg::Array(array),
@@ -221,13 +234,33 @@ impl Operand for Value {
 }
 
 /// An integer, or a sequence of them.
-pub struct Ints(pub Vec<isize>);
+pub struct Ints(SmallVec<[isize; 5]>);
 
 argument!(Ints, |object| {
-    let is_sequence =
-        object.is_instance_of::<PyTuple>() || (!object.is_instance_of::<PyInt>() && object.len().is_ok());
-    Ok(Self(if is_sequence { items(object, |item| Ok(item.extract()?))? } else { vec![object.extract()?] }))
+    if let Ok(tuple) = object.cast::<PyTuple>() {
+        Self::of_tuple(tuple)
+    } else if !object.is_instance_of::<PyInt>() && object.len().is_ok() {
+        items(object, |item| Ok(item.extract()?)).map(Self)
+    } else {
+        Ok(Self::of([object.extract()?]))
+    }
 });
+
+impl Ints {
+    #[inline]
+    pub fn of<const COUNT: usize>(ints: [isize; COUNT]) -> Self {
+        Self(SmallVec::from_slice(&ints))
+    }
+
+    #[inline]
+    pub fn of_tuple(tuple: &Bound<'_, PyTuple>) -> Outcome<Self> {
+        let mut ints = SmallVec::new();
+        for item in tuple.iter_borrowed() {
+            ints.push(item.extract()?);
+        }
+        Ok(Self(ints))
+    }
+}
 
 impl unipool::ops::Axes for Ints {
     fn listed(&self) -> Option<&[isize]> {

@@ -5,17 +5,27 @@ use std::sync::Arc;
 
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
+use pyo3::{PyTraverseError, PyVisit};
+use smallvec::SmallVec;
 use unipool::bridge::TraceCache;
 use unipool::{Array, transforms};
 
+use crate::arguments::as_array;
 use crate::callback::call;
 use crate::error::{Outcome, guard, raise, type_name};
+use crate::results::Out;
 use crate::tree::{self, Place, Structure, Writes};
 
 type Object<'py> = Bound<'py, PyAny>;
 
-/// A description of the arguments, and where the captured inputs are.
-type Key = (Vec<u8>, Vec<Place>);
+/// What tells one trace from another, apart from the shapes and dtypes of the arrays.
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum Key {
+    /// There are only positional arrays, and no captured ones: most calls.
+    Arrays,
+    /// A description of the arguments, and where the captured inputs are.
+    Trees(Vec<u8>, Vec<Place>),
+}
 
 /// What a trace remembers apart from its graph.
 struct Note {
@@ -23,33 +33,44 @@ struct Note {
     /// Where the captured outputs go, whose arrays follow the result's.
     output_places: Vec<Place>,
     /// Keeps alive what the key names by its address.
-    _arguments: Structure,
+    _arguments: Option<Structure>,
 }
 
-/// The traces of one compiled function.
-#[pyclass(name = "_Traces", frozen)]
-struct Traces(TraceCache<Key, Arc<Note>>);
+/// `fun` with its traces. It also reads the tree `inputs` and writes the tree `outputs`.
+#[pyclass(name = "_Compiled", frozen, subclass)]
+struct Compiled {
+    fun: Py<PyAny>,
+    inputs: Py<PyAny>,
+    outputs: Py<PyAny>,
+    traces: TraceCache<Key, Arc<Note>>,
+}
 
 #[pymethods]
-impl Traces {
+impl Compiled {
     #[new]
-    fn new(shapeless: bool) -> Self {
-        Self(TraceCache::new(shapeless))
+    fn new(fun: Py<PyAny>, inputs: Py<PyAny>, outputs: Py<PyAny>, shapeless: bool) -> Self {
+        Self { fun, inputs, outputs, traces: TraceCache::new(shapeless) }
     }
 
-    /// `fun(*args, **kwargs)`, which also reads the tree `inputs` and writes the tree `outputs`.
-    fn call<'py>(
+    #[pyo3(signature = (*args, **kwargs))]
+    fn __call__<'py>(
         &self,
-        fun: &Object<'py>,
-        inputs: &Object<'py>,
-        outputs: &Object<'py>,
-        args: Bound<'py, PyTuple>,
-        kwargs: Bound<'py, PyDict>,
+        args: &Bound<'py, PyTuple>,
+        kwargs: Option<&Bound<'py, PyDict>>,
     ) -> Outcome<Object<'py>> {
-        let py = fun.py();
+        let py = args.py();
         if !transforms::is_compile_enabled() {
-            return Ok(call(fun, args, Some(&kwargs))?);
+            return Ok(call(self.fun.bind(py), args.clone(), kwargs)?);
         }
+        if kwargs.is_none_or(|kwargs| kwargs.is_empty())
+            && self.inputs.is_none(py)
+            && let Some(arrays) = only_arrays(args)
+        {
+            return self.replay(py, Key::Arrays, &arrays, |placeholders| {
+                self.trace(PyTuple::new(py, placeholders.iter().cloned().map(Out))?, None, None)
+            });
+        }
+        let kwargs = kwargs.cloned().unwrap_or_else(|| PyDict::new(py));
         let (mut arrays, arguments) = Structure::of((args, kwargs).into_pyobject(py)?.as_any())?;
         if let Some(other) = arguments.constants().find(|constant| !tree::is_plain_value(constant.bind(py))) {
             let allowed = "trees of arrays, numbers, strings, dtypes and None";
@@ -59,24 +80,65 @@ impl Traces {
                 type_name(other.bind(py))
             );
         }
-        let ((captured, input_places), given) = (tree::arrays_and_places(inputs)?, arrays.len());
-        let key = (arguments.describe(py)?, input_places);
+        let inputs = self.inputs.bind(py);
+        let (captured, input_places) = tree::arrays_and_places(inputs)?;
+        let given = arrays.len();
         arrays.extend(captured);
-        let trace = |placeholders: &[Array]| {
+        self.replay(py, Key::Trees(arguments.describe(py)?, input_places), &arrays, |placeholders| {
             let (args, kwargs): (Bound<'_, PyTuple>, Bound<'_, PyDict>) =
                 arguments.with(py, placeholders)?.extract()?;
             tree::with_stand_ins(inputs, &placeholders[given..], Writes::Undone, || {
-                let (mut results, result) = Structure::of(&call(fun, args, Some(&kwargs))?)?;
-                let (written, output_places) = tree::arrays_and_places(outputs)?;
-                results.extend(written);
-                Ok((results, Arc::new(Note { result, output_places, _arguments: arguments })))
+                self.trace(args, Some(&kwargs), Some(arguments))
             })
-        };
+        })
+    }
+
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        [&self.fun, &self.inputs, &self.outputs].into_iter().try_for_each(|object| visit.call(object))
+    }
+}
+
+type Traced = Outcome<(Vec<Array>, Arc<Note>)>;
+
+impl Compiled {
+    /// The result for `arrays` from the trace that fits, which `trace` makes if there is none.
+    fn replay<'py>(
+        &self,
+        py: Python<'py>,
+        key: Key,
+        arrays: &[Array],
+        trace: impl FnOnce(&[Array]) -> Traced,
+    ) -> Outcome<Object<'py>> {
         let (results, note) =
-            guard(|| Ok(self.0.call(key, &arrays, |placeholders| Ok(trace(placeholders)?))?))?;
-        write_back(outputs, &note.output_places, &results[results.len() - note.output_places.len()..])?;
+            guard(|| Ok(self.traces.call(key, arrays, |placeholders| Ok(trace(placeholders)?))?))?;
+        if !self.outputs.is_none(py) {
+            let written = &results[results.len() - note.output_places.len()..];
+            write_back(self.outputs.bind(py), &note.output_places, written)?;
+        }
         Ok(note.result.with(py, &results)?)
     }
+
+    fn trace<'py>(
+        &self,
+        args: Bound<'py, PyTuple>,
+        kwargs: Option<&Bound<'py, PyDict>>,
+        arguments: Option<Structure>,
+    ) -> Traced {
+        let py = args.py();
+        let (mut results, result) = Structure::of(&call(self.fun.bind(py), args, kwargs)?)?;
+        let (written, output_places) = tree::arrays_and_places(self.outputs.bind(py))?;
+        results.extend(written);
+        Ok((results, Arc::new(Note { result, output_places, _arguments: arguments })))
+    }
+}
+
+#[inline]
+fn only_arrays(args: &Bound<'_, PyTuple>) -> Option<SmallVec<[Array; 8]>> {
+    let mut arrays = SmallVec::new();
+    for argument in args.iter_borrowed() {
+        arrays.push(as_array(&argument)?);
+    }
+    Some(arrays)
 }
 
 /// Puts `arrays` at their `places` in the tree `outputs`, whose dicts may have changed their order.
@@ -111,6 +173,6 @@ fn enable_compile() {
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     crate::add!(module, functions: disable_compile, enable_compile);
-    crate::add!(module, classes: Traces);
+    crate::add!(module, classes: Compiled);
     Ok(())
 }

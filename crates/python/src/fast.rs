@@ -1,6 +1,7 @@
 //! `unipool.core.fast`.
 
 use pyo3::prelude::*;
+use pyo3::types::PyString;
 use unipool::fast::{self, AttentionOptions, Frequencies, Mask, Rope};
 
 use crate::arguments::{Arr, Count, Value, argument};
@@ -12,7 +13,7 @@ enum MaskArgument {
     Array(Arr),
 }
 
-argument!(MaskArgument, |object| match object.extract::<String>() {
+argument!(MaskArgument, |object| match object.cast::<PyString>() {
     Ok(name) if name == "causal" => Ok(Self::Causal),
     Ok(name) => raise!(PyValueError, "the only mask with a name is 'causal', not {name:?}"),
     Err(_) => Ok(Self::Array(object.extract()?)),

@@ -24,7 +24,7 @@ fn count(given: Option<Count>) -> Option<usize> {
 }
 
 fn last_two() -> Option<Ints> {
-    Some(Ints(vec![-2, -1]))
+    Some(Ints::of([-2, -1]))
 }
 
 operations! {

@@ -1,5 +1,6 @@
 //! Living beside the interpreter: waiting without its lock, signals, releasing its objects, and exit.
 
+use std::cell::{Ref, RefCell};
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -15,6 +16,30 @@ use crate::error::{Outcome, guard};
 static MAIN_THREAD: AtomicUsize = AtomicUsize::new(0);
 static EXITING: AtomicBool = AtomicBool::new(false);
 static AWAITING_RELEASE: Mutex<Vec<Box<dyn Send>>> = Mutex::new(Vec::new());
+
+/// A cell that the interpreter's lock guards, which spares each argument of each call a mutex.
+pub struct GilCell<T>(RefCell<T>);
+
+// SAFETY: every access takes a `Python` token, which a borrow cannot outlive, and the module declares that it
+// needs the GIL. So one thread at a time touches the cell, and taking the GIL orders them.
+unsafe impl<T: Send + Sync> Sync for GilCell<T> {}
+
+impl<T> GilCell<T> {
+    #[inline]
+    pub fn new(value: T) -> Self {
+        Self(RefCell::new(value))
+    }
+
+    /// No Python code may run while this is held, or a `replace` there would panic.
+    #[inline]
+    pub fn borrow<'a>(&'a self, _: Python<'a>) -> Ref<'a, T> {
+        self.0.borrow()
+    }
+
+    pub fn replace(&self, _: Python<'_>, value: T) -> T {
+        self.0.replace(value)
+    }
+}
 
 /// Runs `work`, which may wait for results, while other Python threads go on.
 pub fn waiting<T: Send>(py: Python<'_>, work: impl FnOnce() -> unipool::Result<T> + Send) -> Outcome<T> {

@@ -12,6 +12,7 @@ mod declare;
 mod device;
 mod distributed;
 mod dtype;
+mod entry;
 mod enums;
 mod error;
 mod exchange;
@@ -96,6 +97,7 @@ fn _unipool(module: &Bound<'_, PyModule>) -> PyResult<()> {
     array::register(module)?;
     transforms::register(module)?;
     compile::register(module)?;
+    entry::register(module)?;
     files::register(module)?;
     export::register(module)?;
     inspect::register(module)?;

@@ -21,6 +21,7 @@ impl<'py, T: Returned> IntoPyObject<'py> for Out<T> {
     type Output = Bound<'py, PyAny>;
     type Error = PyErr;
 
+    #[inline]
     fn into_pyobject(self, py: Python<'py>) -> PyResult<Self::Output> {
         self.0.into_python(py)
     }
@@ -35,6 +36,7 @@ pub struct OneOrTuple(pub Vec<Array>);
 macro_rules! returned {
     ($($type:ty: |$value:pat_param, $py:ident| $body:expr;)*) => {$(
         impl Returned for $type {
+            #[inline]
             fn into_python(self, $py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
                 let $value = self;
                 $body.into_bound_py_any($py)

@@ -49,6 +49,15 @@ class ThreadLocalStream:
     'Stands for a different stream in each thread.'
     @property
     def device(self) -> Device: 'The device that runs it.'
+class _Compiled:
+    '`fun` with its traces. It also reads the tree `inputs` and writes the tree `outputs`.'
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any: ...
+    def __init__(self, fun: Any, inputs: Any, outputs: Any, shapeless: Any) -> None: '`fun` with its traces. It also reads the tree `inputs` and writes the tree `outputs`.'
+class _Entry:
+    "The attribute `name` of the instances of `owner`, which are dicts: their entry, if they have one. Python calls `__getattr__` only after it has raised an `AttributeError`, which takes longer than recording an operation. This has no `__set__`, so an instance's own attributes still come first."
+    def __get__(self, instance: Any, owner: Any = None, /) -> Any: 'Return an attribute of instance, which is of type owner.'
+    def __getnewargs__(self) -> tuple[Any, int]: ...
+    def __init__(self, owner: Any, name: Any) -> None: "The attribute `name` of the instances of `owner`, which are dicts: their entry, if they have one. Python calls `__getattr__` only after it has raised an `AttributeError`, which takes longer than recording an operation. This has no `__set__`, so an instance's own attributes still come first."
 class _Exporter:
     'The traces of a function that is being exported.'
     def __init__(self, shapeless: Any, metadata: Any) -> None: 'The traces of a function that is being exported.'
@@ -64,10 +73,6 @@ class _Profiler:
     'A recording that is under way.'
     def __init__(self) -> None: 'A recording that is under way.'
     def finish(self, file: Any) -> str: 'Stops, writes the trace, and returns the summary.'
-class _Traces:
-    'The traces of one compiled function.'
-    def __init__(self, shapeless: Any) -> None: 'The traces of one compiled function.'
-    def call(self, fun: Any, inputs: Any, outputs: Any, args: Any, kwargs: Any) -> Any: '`fun(*args, **kwargs)`, which also reads the tree `inputs` and writes the tree `outputs`.'
 def _add_library_dirs(folders: Any) -> None: "Names folders in which to look for NVIDIA's libraries."
 def _check_hostfile(path: Any) -> str: 'Checks a hostfile, and returns it as JSON with every field.'
 def _checkpoint(function: Any, arrays: Sequence[array]) -> list[array]: '`function(*arrays)`, whose intermediates are computed again for a gradient.'

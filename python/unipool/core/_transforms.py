@@ -194,13 +194,9 @@ def checkpoint(fun: Callable[P, R]) -> Callable[P, R]:
     return _Checkpointed(fun)
 
 
-class _Compiled(_Transformed):
+class _Compiled(core._Compiled, _Transformed):
     def __init__(self, fun: Callable[..., Any], inputs: Any, outputs: Any, shapeless: bool) -> None:
-        super().__init__(fun)
-        self._inputs, self._outputs, self._traces = inputs, outputs, core._Traces(bool(shapeless))
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._traces.call(self._fun, self._inputs, self._outputs, args, kwargs)
+        _Transformed.__init__(self, fun)
 
 
 def compile(
@@ -212,7 +208,7 @@ def compile(
     traced. `inputs` and `outputs` are lists or dicts of state, `random.state` included, that it reads and
     writes besides. With `shapeless`, one trace serves all shapes of the same rank where it can.
     """
-    return _Compiled(fun, inputs, outputs, shapeless)
+    return _Compiled(fun, inputs, outputs, bool(shapeless))
 
 
 def _with_leaves(tree: Any, values: Any) -> Any:

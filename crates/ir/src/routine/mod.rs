@@ -25,7 +25,7 @@ use smallvec::smallvec;
 
 use crate::{
     AxisSet, BinaryOp, Dtype, Error, ReduceOp, Result, Shape, Spec, Specs, Tuple, bail, broadcast_shapes,
-    ensure, error,
+    ensure, error, small_from_fn,
 };
 
 /// An operation that is not a fused program.
@@ -133,11 +133,28 @@ pub fn index_error(index: i128, length: usize) -> Error {
 
 impl Routine {
     pub(crate) fn infer(&self, inputs: &[&Spec]) -> Result<Specs> {
+        match self {
+            Self::AttentionGradient(attention) => {
+                attention.infer_gradient(inputs).ok_or_else(|| self.refusal(inputs))
+            }
+            Self::Linalg(linalg) => linalg.infer(inputs),
+            Self::Custom(kernel) => Ok(kernel.outputs.iter().cloned().collect()),
+            _ => Ok(smallvec![self.infer_one(inputs)?]),
+        }
+    }
+
+    #[cold]
+    fn refusal(&self, inputs: &[&Spec]) -> Error {
+        error!(Value, "{self:?} cannot take the inputs {inputs:?}.")
+    }
+
+    /// The first result.
+    pub(crate) fn infer_one(&self, inputs: &[&Spec]) -> Result<Spec> {
         let spec = match (self, inputs) {
             (Self::Matmul { .. }, [a, b]) => {
                 let matrix = product_shape(a, b)?;
-                let batch = |x: &Spec| Shape::from_slice(&x.shape[..x.shape.len() - 2]);
-                Some(joined(&broadcast_shapes("matmul", &batch(a), &batch(b))?, &matrix, a.dtype))
+                let [left, right] = [a, b].map(|x| &x.shape[..x.shape.len() - 2]);
+                Some(joined(&broadcast_shapes("matmul", left, right)?, &matrix, a.dtype))
             }
             (Self::GatherMatmul { .. }, [a, b, left, right]) => {
                 let fits = a.shape.len() == 3 && b.shape.len() == 3 && left == right && is_index(left.dtype);
@@ -188,16 +205,12 @@ impl Routine {
                 let columns = format.columns(x, weights, 3).filter(|_| fits);
                 columns.map(|columns| joined(&left.shape, &[x.shape[1], columns], x.dtype))
             }
-            (Self::AttentionGradient(attention), _) => match attention.infer_gradient(inputs) {
-                Some(specs) => return Ok(specs),
-                None => None,
-            },
-            (Self::Linalg(linalg), _) => return linalg.infer(inputs),
-            (Self::Custom(kernel), _) => return Ok(kernel.outputs.iter().cloned().collect()),
+            (Self::AttentionGradient(_) | Self::Linalg(_) | Self::Custom(_), _) => {
+                self.infer(inputs)?.into_iter().next()
+            }
             _ => None,
         };
-        let spec = spec.ok_or_else(|| error!(Value, "{self:?} cannot take the inputs {inputs:?}."))?;
-        Ok(smallvec![spec])
+        spec.ok_or_else(|| self.refusal(inputs))
     }
 }
 
@@ -209,10 +222,10 @@ fn last(a: &Spec) -> usize {
     a.shape.last().copied().unwrap_or(0)
 }
 
+#[inline]
 fn joined(outer: &[usize], inner: &[usize], dtype: Dtype) -> Spec {
-    let mut shape = Shape::from_slice(outer);
-    shape.extend_from_slice(inner);
-    Spec { shape, dtype }
+    let length = |axis| if axis < outer.len() { outer[axis] } else { inner[axis - outer.len()] };
+    Spec { shape: small_from_fn(outer.len() + inner.len(), length), dtype }
 }
 
 fn product_shape(a: &Spec, b: &Spec) -> Result<[usize; 2]> {

@@ -21,6 +21,7 @@ pub enum Mode {
 impl std::str::FromStr for Mode {
     type Err = Error;
 
+    #[inline]
     fn from_str(name: &str) -> Result<Self> {
         Ok(match name {
             "affine" => Self::Affine,
@@ -43,6 +44,7 @@ pub struct Format {
 
 impl Format {
     /// `None` is the mode's default; for affine, groups of 64 and 4 bits.
+    #[inline]
     pub fn new(mode: Mode, group_size: Option<usize>, bits: Option<usize>) -> Result<Self> {
         let (groups, widths): (&[usize], &[usize]) = match mode {
             Mode::Affine => (&[64, 32, 128], &[4, 1, 2, 3, 5, 6, 8]),
@@ -60,16 +62,19 @@ impl Format {
     }
 
     /// What the codes mean.
+    #[inline]
     pub fn mode(self) -> Mode {
         self.mode
     }
 
     /// The number of neighbours that share a scale.
+    #[inline]
     pub fn group_size(self) -> usize {
         self.group_size
     }
 
     /// The width of a code.
+    #[inline]
     pub fn bits(self) -> usize {
         self.bits
     }

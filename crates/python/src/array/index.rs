@@ -3,10 +3,11 @@
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use pyo3::exceptions::PyOverflowError;
-use pyo3::intern;
+use pyo3::exceptions::{PyOverflowError, PyValueError};
+use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyEllipsis, PyInt, PyList, PySlice, PyTuple};
+use smallvec::SmallVec;
 use unipool::ops::{self, Index, Update};
 use unipool::{Array, Dtype};
 
@@ -29,27 +30,49 @@ fn integer(object: &Bound<'_, PyAny>) -> Option<isize> {
     }
 }
 
-fn item(object: &Bound<'_, PyAny>) -> Outcome<Index> {
-    let py = object.py();
-    if object.is_instance_of::<PySlice>() {
-        let bound = |name| {
-            let bound = object.getattr(name)?;
-            match (!bound.is_none()).then(|| integer(&bound)) {
-                Some(None) => {
-                    raise!(PyValueError, "[index] A slice takes integers, not {}.", type_name(&bound))
-                }
-                integer => Outcome::Ok(integer.flatten()),
-            }
-        };
-        let (start, stop) = (bound(intern!(py, "start"))?, bound(intern!(py, "stop"))?);
-        return Ok(Index::Slice { start, stop, step: bound(intern!(py, "step"))?.unwrap_or(1) });
+#[inline]
+fn slice(object: &Bound<'_, PySlice>) -> Outcome<Index> {
+    let [mut start, mut stop, mut step] = [0; 3];
+    // SAFETY: it is a slice, and the three results have places.
+    if unsafe { ffi::PySlice_Unpack(object.as_ptr(), &mut start, &mut stop, &mut step) } < 0 {
+        return Err(bad_slice(object, PyErr::fetch(object.py())).into());
     }
+    // Bounds that were left out come back as the extremes, or as zero for the start of a forward slice.
+    let (first, last) = if step > 0 { (0, isize::MAX) } else { (isize::MAX, isize::MIN) };
+    Ok(Index::Slice { start: (start != first).then_some(start), stop: (stop != last).then_some(stop), step })
+}
+
+#[cold]
+fn bad_slice(object: &Bound<'_, PySlice>, error: PyErr) -> PyErr {
+    let mut bounds = ["start", "stop", "step"].into_iter().filter_map(|name| object.getattr(name).ok());
+    match bounds.find(|bound| !bound.is_none() && integer(bound).is_none()) {
+        Some(bound) => {
+            PyValueError::new_err(format!("[index] A slice takes integers, not {}.", type_name(&bound)))
+        }
+        None if error.is_instance_of::<PyValueError>(object.py()) => {
+            PyValueError::new_err("[index] The step of a slice cannot be zero.")
+        }
+        None => error,
+    }
+}
+
+#[inline]
+fn item(object: &Bound<'_, PyAny>) -> Outcome<Index> {
+    if let Ok(object) = object.cast_exact::<PySlice>() {
+        slice(object)
+    } else if object.is_none() {
+        Ok(Index::NewAxis)
+    } else if object.is(PyEllipsis::get(object.py())) {
+        Ok(Index::Ellipsis)
+    } else {
+        indices(object)
+    }
+}
+
+/// An integer, or anything that can be an array of them or a mask.
+fn indices(object: &Bound<'_, PyAny>) -> Outcome<Index> {
     Ok(if let Some(array) = as_array(object) {
         Index::Array(array)
-    } else if object.is_none() {
-        Index::NewAxis
-    } else if object.is(PyEllipsis::get(py)) {
-        Index::Ellipsis
     } else if object.is_instance_of::<PyBool>()
         || object.is_instance_of::<PyList>()
         || object.is_instance_of::<PyTuple>()
@@ -70,11 +93,20 @@ fn item(object: &Bound<'_, PyAny>) -> Outcome<Index> {
     })
 }
 
-fn items(key: &Bound<'_, PyAny>) -> Outcome<Vec<Index>> {
+type Items = SmallVec<[Index; 4]>;
+
+#[inline]
+fn items(key: &Bound<'_, PyAny>) -> Outcome<Items> {
+    let mut items = Items::new();
     match key.cast::<PyTuple>() {
-        Ok(tuple) => tuple.iter_borrowed().map(|each| item(&each)).collect(),
-        Err(_) => Ok(vec![item(key)?]),
+        Ok(tuple) => {
+            for each in tuple.iter_borrowed() {
+                items.push(item(&each)?);
+            }
+        }
+        Err(_) => items.push(item(key)?),
     }
+    Ok(items)
 }
 
 /// Runs an indexing operation, which may evaluate a mask.
@@ -90,28 +122,30 @@ fn run(
 #[pymethods]
 impl PyArray {
     fn __getitem__(&self, key: &Bound<'_, PyAny>) -> Outcome<Out> {
-        let (array, items) = (self.array(), items(key)?);
+        let py = key.py();
+        let (array, items) = (self.array(py), items(key)?);
         run(key.py(), &items, || ops::index(&array, &items)).map(Out)
     }
 
     fn __setitem__(&self, key: &Bound<'_, PyAny>, value: &Bound<'_, PyAny>) -> Outcome<()> {
-        let (array, items) = (self.array(), items(key)?);
+        let py = key.py();
+        let (array, items) = (self.array(py), items(key)?);
         let value = match Value::of(value)? {
             Some(value) => value,
             None => Value::Array(convert(value, Some(array.dtype()), None)?),
         };
-        self.rebind(run(key.py(), &items, || ops::assign(&array, &items, value))?);
+        self.rebind(py, run(key.py(), &items, || ops::assign(&array, &items, value))?);
         Ok(())
     }
 
-    fn __iter__(&self) -> PyResult<ArrayIterator> {
-        self.__len__().map(|_| ArrayIterator { array: self.array(), next: AtomicUsize::new(0) })
+    fn __iter__(&self, py: Python<'_>) -> PyResult<ArrayIterator> {
+        self.__len__(py).map(|_| ArrayIterator { array: self.array(py), next: AtomicUsize::new(0) })
     }
 
     /// Updates by index that return a new array, such as `a.at[index].add(value)`.
     #[getter]
-    fn at(&self) -> ArrayAt {
-        ArrayAt { array: self.array(), items: None }
+    fn at(&self, py: Python<'_>) -> ArrayAt {
+        ArrayAt { array: self.array(py), items: None }
     }
 }
 
@@ -119,7 +153,7 @@ impl PyArray {
 #[pyclass(module = "unipool.core", frozen)]
 pub struct ArrayAt {
     array: Array,
-    items: Option<Vec<Index>>,
+    items: Option<Items>,
 }
 
 impl ArrayAt {

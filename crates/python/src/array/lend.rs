@@ -24,7 +24,7 @@ impl PyArray {
         dtype: Option<Object<'py>>,
         copy: Option<bool>,
     ) -> Outcome<Object<'py>> {
-        let (array, numpy) = (self.array(), py.import("numpy")?);
+        let (array, numpy) = (self.array(py), py.import("numpy")?);
         let view =
             |array| numpy.call_method1("asarray", (PyMemoryView::from(&Array::into_python(array, py)?)?,));
         let view = match (array.dtype(), buffer::numpy_bfloat16(py)) {
@@ -40,7 +40,7 @@ impl PyArray {
 
     unsafe fn __getbuffer__(slf: Bound<'_, Self>, view: *mut ffi::Py_buffer, flags: c_int) -> PyResult<()> {
         // SAFETY: the caller passes a view for us to fill.
-        Ok(buffer::lend(&slf, &slf.get().array(), unsafe { &mut *view }, flags)?)
+        Ok(buffer::lend(&slf, &slf.get().array(slf.py()), unsafe { &mut *view }, flags)?)
     }
 
     unsafe fn __releasebuffer__(&self, view: *mut ffi::Py_buffer) {
@@ -62,14 +62,14 @@ impl PyArray {
         let (names_a_stream, versioned) = (stream.is_some(), max_version >= Some((1, 0)));
         dlpack::lend(
             py,
-            &self.array(),
+            &self.array(py),
             dlpack::Request { names_a_stream, versioned, device: dl_device, copy },
         )
     }
 
     /// Evaluates the array, and says where DLPack can lend it without a copy.
     fn __dlpack_device__(&self, py: Python<'_>) -> Outcome<(i32, i32)> {
-        let array = self.array();
+        let array = self.array(py);
         waiting(py, || dlpack::device_of(&array))
     }
 }

@@ -10,7 +10,6 @@ mod to_python;
 
 pub use from_python::convert;
 use index::{ArrayAt, ArrayIterator};
-use parking_lot::Mutex;
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -20,7 +19,7 @@ use unipool::{Array, Dtype, ops};
 use crate::arguments::{Ints, Type};
 use crate::error::{Outcome, guard, raise, type_name};
 use crate::exchange;
-use crate::interpreter::waiting;
+use crate::interpreter::{GilCell, waiting};
 use crate::results::Out;
 use crate::stream::StreamArgument;
 
@@ -34,43 +33,47 @@ type Object<'py> = Bound<'py, PyAny>;
 /// `val` is a number, nested lists, or an array of any library, whose values are copied. Python's and
 /// NumPy's floats become float32 unless `dtype` says otherwise.
 #[pyclass(name = "array", module = "unipool.core", frozen, sequence, subclass, weakref)]
-pub struct PyArray(Mutex<Array>);
+pub struct PyArray(GilCell<Array>);
 
 impl From<Array> for PyArray {
+    #[inline]
     fn from(array: Array) -> Self {
-        Self(Mutex::new(array))
+        Self(GilCell::new(array))
     }
 }
 
 impl PyArray {
     #[inline]
-    pub fn array(&self) -> Array {
-        self.0.lock().clone()
+    pub fn array(&self, py: Python<'_>) -> Array {
+        self.0.borrow(py).clone()
     }
 
     /// Makes this object name another array.
-    pub fn rebind(&self, array: Array) {
-        let old = std::mem::replace(&mut *self.0.lock(), array);
-        drop(old);
+    pub fn rebind(&self, py: Python<'_>, array: Array) {
+        drop(self.0.replace(py, array));
     }
 
-    fn map(&self, function: impl FnOnce(&Array) -> unipool::Result<Array>) -> Outcome<Out> {
-        guard(|| Ok(Out(function(&self.array())?)))
+    /// Records an operation, which must neither wait nor call Python.
+    #[inline]
+    fn map(&self, py: Python<'_>, function: impl FnOnce(&Array) -> unipool::Result<Array>) -> Outcome<Out> {
+        guard(|| Ok(Out(function(&self.0.borrow(py))?)))
     }
 
+    #[inline]
     fn map_on(
         &self,
+        py: Python<'_>,
         stream: Option<StreamArgument>,
         function: impl FnOnce(&Array) -> unipool::Result<Array>,
     ) -> Outcome<Out> {
         let _scope = stream.map(|stream| stream.0.enter());
-        self.map(function)
+        self.map(py, function)
     }
 }
 
 /// Lengths or axes, given one by one or as a sequence.
 fn listed(arguments: &Bound<'_, PyTuple>) -> Outcome<Ints> {
-    if arguments.len() == 1 { arguments.get_borrowed_item(0)?.extract() } else { arguments.extract() }
+    if arguments.len() == 1 { arguments.get_borrowed_item(0)?.extract() } else { Ints::of_tuple(arguments) }
 }
 
 #[pymethods]
@@ -85,92 +88,103 @@ impl PyArray {
 
     #[pyo3(signature = (val, dtype = None))]
     fn __init__(&self, val: &Object<'_>, dtype: Option<Type>) -> PyResult<()> {
-        self.rebind(guard(|| convert(val, dtype.map(|dtype| dtype.0), Some(true)))?);
+        let py = val.py();
+        self.rebind(py, guard(|| convert(val, dtype.map(|dtype| dtype.0), Some(true)))?);
         Ok(())
     }
 
     /// The length of each axis.
     #[getter]
     fn shape<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
-        PyTuple::new(py, self.array().shape())
+        PyTuple::new(py, self.array(py).shape().iter().copied())
     }
 
     /// The type of the elements.
     #[getter]
-    fn dtype(&self) -> Out<Dtype> {
-        Out(self.0.lock().dtype())
+    fn dtype(&self, py: Python<'_>) -> Out<Dtype> {
+        Out(self.0.borrow(py).dtype())
     }
 
     /// The number of axes.
     #[getter]
-    fn ndim(&self) -> usize {
-        self.0.lock().ndim()
+    fn ndim(&self, py: Python<'_>) -> usize {
+        self.0.borrow(py).ndim()
     }
 
     /// The number of elements.
     #[getter]
-    fn size(&self) -> usize {
-        self.0.lock().size()
+    fn size(&self, py: Python<'_>) -> usize {
+        self.0.borrow(py).size()
     }
 
     /// The bytes in one element.
     #[getter]
-    fn itemsize(&self) -> usize {
-        self.0.lock().dtype().size()
+    fn itemsize(&self, py: Python<'_>) -> usize {
+        self.0.borrow(py).dtype().size()
     }
 
     /// The bytes in all elements.
     #[getter]
-    fn nbytes(&self) -> usize {
-        self.0.lock().nbytes()
+    fn nbytes(&self, py: Python<'_>) -> usize {
+        self.0.borrow(py).nbytes()
     }
 
     /// The array with its axes reversed.
     #[getter(T)]
-    fn transposed(&self) -> Outcome<Out> {
-        self.map(|a| ops::transpose(a, ..))
+    fn transposed(&self, py: Python<'_>) -> Outcome<Out> {
+        self.map(py, |a| ops::transpose(a, ..))
     }
 
     /// The array with its last two axes exchanged.
     #[getter(mT)]
-    fn matrix_transposed(&self) -> Outcome<Out> {
-        self.map(ops::matrix_transpose)
+    fn matrix_transposed(&self, py: Python<'_>) -> Outcome<Out> {
+        self.map(py, ops::matrix_transpose)
     }
 
     /// The real part.
     #[getter]
-    fn real(&self) -> Outcome<Out> {
-        self.map(|a| ops::real(a))
+    fn real(&self, py: Python<'_>) -> Outcome<Out> {
+        self.map(py, |a| ops::real(a))
     }
 
     /// The imaginary part.
     #[getter]
-    fn imag(&self) -> Outcome<Out> {
-        self.map(|a| ops::imag(a))
+    fn imag(&self, py: Python<'_>) -> Outcome<Out> {
+        self.map(py, |a| ops::imag(a))
     }
 
     /// The elements converted to `dtype`.
     #[pyo3(signature = (dtype, stream = None))]
-    fn astype(&self, dtype: Type, stream: Option<StreamArgument>) -> Outcome<Out> {
-        self.map_on(stream, |a| ops::astype(a, dtype.0))
+    fn astype(&self, py: Python<'_>, dtype: Type, stream: Option<StreamArgument>) -> Outcome<Out> {
+        self.map_on(py, stream, |a| ops::astype(a, dtype.0))
     }
 
     /// As the function `reshape`; the lengths may also be given one by one.
     #[pyo3(signature = (*shape, stream = None))]
-    fn reshape(&self, shape: &Bound<'_, PyTuple>, stream: Option<StreamArgument>) -> Outcome<Out> {
+    fn reshape(
+        &self,
+        py: Python<'_>,
+        shape: &Bound<'_, PyTuple>,
+        stream: Option<StreamArgument>,
+    ) -> Outcome<Out> {
         let shape = listed(shape)?;
-        self.map_on(stream, |a| ops::reshape(a, &shape))
+        self.map_on(py, stream, |a| ops::reshape(a, &shape))
     }
 
     /// As the function `transpose`; the axes may also be given one by one.
     #[pyo3(signature = (*axes, stream = None))]
-    fn transpose(&self, axes: &Bound<'_, PyTuple>, stream: Option<StreamArgument>) -> Outcome<Out> {
+    fn transpose(
+        &self,
+        py: Python<'_>,
+        axes: &Bound<'_, PyTuple>,
+        stream: Option<StreamArgument>,
+    ) -> Outcome<Out> {
         let axes = (!axes.is_empty()).then(|| listed(axes)).transpose()?;
-        self.map_on(stream, |a| ops::transpose(a, axes))
+        self.map_on(py, stream, |a| ops::transpose(a, axes))
     }
 
-    fn __len__(&self) -> PyResult<usize> {
-        match self.0.lock().shape().first() {
+    fn __len__(&self, py: Python<'_>) -> PyResult<usize> {
+        match self.0.borrow(py).shape().first() {
             Some(&length) => Ok(length),
             None => raise!(PyTypeError, "an array without axes has no length, and nothing to iterate over"),
         }
@@ -181,12 +195,12 @@ impl PyArray {
     }
 
     fn __repr__(&self, py: Python<'_>) -> Outcome<String> {
-        let array = self.array();
+        let array = self.array(py);
         waiting(py, || array.try_to_string())
     }
 
     fn __format__<'py>(&self, py: Python<'py>, format: &str) -> Outcome<Object<'py>> {
-        Ok(match self.ndim() {
+        Ok(match self.ndim(py) {
             0 => self.item(py)?.call_method1("__format__", (format,))?,
             _ if format.is_empty() => self.__repr__(py)?.into_bound_py_any(py)?,
             _ => raise!(PyTypeError, "the format {format:?} needs an array without axes"),
@@ -194,7 +208,7 @@ impl PyArray {
     }
 
     fn __copy__(&self, py: Python<'_>) -> Outcome<Out> {
-        exchange::detached(py, self.array()).map(Out)
+        exchange::detached(py, self.array(py)).map(Out)
     }
 
     fn __deepcopy__(&self, memo: &Object<'_>) -> Outcome<Out> {

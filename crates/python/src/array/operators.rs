@@ -8,7 +8,7 @@ use unipool::{Arg, Array, Operand, ops};
 
 use super::{Object, PyArray};
 use crate::arguments::Value;
-use crate::error::{Outcome, guard, raise};
+use crate::error::{Outcome, raise};
 use crate::results::{Out, Returned};
 
 /// An array, or `NotImplemented`.
@@ -19,6 +19,7 @@ fn matmul(a: Arg<'_>, b: Arg<'_>) -> unipool::Result<Array> {
 }
 
 /// The other operand of an operator; `None` if its type has arithmetic of its own to try.
+#[inline]
 fn operand(other: &Object<'_>) -> Outcome<Option<Value>> {
     match Value::of(other)? {
         None if !other.hasattr(intern!(other.py(), "__radd__"))? => other.extract().map(Some),
@@ -36,7 +37,7 @@ impl PyArray {
         operation: impl FnOnce(Arg, Arg) -> unipool::Result<Array>,
     ) -> Answer {
         let Some(other) = other else { return Ok(py.NotImplemented()) };
-        guard(|| Ok(operation(self.array().arg(), other.arg())?.into_python(py)?.unbind()))
+        Ok(self.map(py, |own| operation(own.arg(), other.arg()))?.0.into_python(py)?.unbind())
     }
 
     fn operator(&self, other: &Object<'_>, operation: Binary) -> Answer {
@@ -48,8 +49,9 @@ impl PyArray {
     }
 
     fn in_place(&self, other: &Object<'_>, operation: Binary) -> Outcome<()> {
+        let py = other.py();
         let other = other.extract::<Value>()?;
-        self.rebind(self.map(|own| operation(own.arg(), other.arg()))?.0);
+        self.rebind(py, self.map(py, |own| operation(own.arg(), other.arg()))?.0);
         Ok(())
     }
 }
@@ -93,7 +95,8 @@ operators! {
 #[pymethods]
 impl PyArray {
     fn __itruediv__(&self, other: &Object<'_>) -> Outcome<()> {
-        let dtype = self.0.lock().dtype();
+        let py = other.py();
+        let dtype = self.0.borrow(py).dtype();
         if !dtype.is_inexact() {
             raise!(PyValueError, "[divide] An array of {dtype} cannot hold the result of /=.");
         }
@@ -127,19 +130,19 @@ impl PyArray {
         }
     }
 
-    fn __neg__(&self) -> Outcome<Out> {
-        self.map(|a| ops::negative(a))
+    fn __neg__(&self, py: Python<'_>) -> Outcome<Out> {
+        self.map(py, |a| ops::negative(a))
     }
 
-    fn __pos__(&self) -> Out {
-        Out(self.array())
+    fn __pos__(&self, py: Python<'_>) -> Out {
+        Out(self.array(py))
     }
 
-    fn __abs__(&self) -> Outcome<Out> {
-        self.map(|a| ops::abs(a))
+    fn __abs__(&self, py: Python<'_>) -> Outcome<Out> {
+        self.map(py, |a| ops::abs(a))
     }
 
-    fn __invert__(&self) -> Outcome<Out> {
-        self.map(|a| ops::bitwise_invert(a))
+    fn __invert__(&self, py: Python<'_>) -> Outcome<Out> {
+        self.map(py, |a| ops::bitwise_invert(a))
     }
 }

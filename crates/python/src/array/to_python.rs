@@ -17,13 +17,13 @@ use crate::results::Returned;
 impl PyArray {
     /// Evaluates an array of one element, and returns that as a Python number.
     pub(super) fn item<'py>(&self, py: Python<'py>) -> Outcome<Object<'py>> {
-        let array = self.array();
+        let array = self.array(py);
         Ok(Number::from(waiting(py, || array.to_scalar())?).into_python(py)?)
     }
 
     /// Evaluates the array, and returns nested lists of Python numbers; without axes, one number.
     fn tolist<'py>(&self, py: Python<'py>) -> Outcome<Object<'py>> {
-        let array = self.array();
+        let array = self.array(py);
         check_list_size("tolist", array.shape(), size_of::<usize>())?;
         let view = waiting(py, || array.read())?;
         Ok(nest(py, array.shape(), &mut view.iter())?)
@@ -46,7 +46,7 @@ impl PyArray {
     }
 
     fn __index__<'py>(&self, py: Python<'py>) -> Outcome<Object<'py>> {
-        let array = self.array();
+        let array = self.array(py);
         if array.ndim() > 0 || !array.dtype().is_integer() {
             raise!(PyTypeError, "only an integer array without axes can be an index, not {array:?}");
         }
@@ -54,7 +54,7 @@ impl PyArray {
     }
 
     fn __bytes__<'py>(&self, py: Python<'py>) -> Outcome<Bound<'py, PyBytes>> {
-        let array = self.array();
+        let array = self.array(py);
         let view = waiting(py, || array.read_contiguous())?;
         let source = view.as_bytes().unwrap_or_default();
         Ok(PyBytes::new_with(py, source.len(), |target| {
@@ -65,13 +65,14 @@ impl PyArray {
 
     // The bytes in row-major order, the dtype's name and the shape. Later releases must read this.
     fn __getstate__<'py>(&self, py: Python<'py>) -> Outcome<Bound<'py, PyTuple>> {
-        let array = self.array();
+        let array = self.array(py);
         let bytes = Self::from(array.clone()).__bytes__(py)?;
         Ok((bytes, array.dtype().name(), PyTuple::new(py, array.shape())?).into_pyobject(py)?)
     }
 
     fn __setstate__(&self, state: &Object<'_>) -> Outcome<()> {
-        self.rebind(guard(|| from_state(state))?);
+        let py = state.py();
+        self.rebind(py, guard(|| from_state(state))?);
         Ok(())
     }
 }

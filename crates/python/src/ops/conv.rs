@@ -53,7 +53,7 @@ fn options<'a, const N: usize>(
 }
 
 fn one() -> Ints {
-    Ints(vec![1])
+    Ints::of([1])
 }
 
 operations! {
@@ -96,7 +96,7 @@ operations! {
     ///
     /// `padding` may be a pair of lists, for before and after. `input_dilation` spreads the input among zeros.
     fn conv_general(
-        input: Arr, weight: Arr, /, stride: Ints = (one(), "1"), padding: Padding = (Padding(Ints(vec![0]), None), "0"),
+        input: Arr, weight: Arr, /, stride: Ints = (one(), "1"), padding: Padding = (Padding(Ints::of([0]), None), "0"),
         kernel_dilation: Ints = (one(), "1"), input_dilation: Ints = (one(), "1"), groups: Count = (Count(1), "1"),
         flip: bool = false, *
     ) => ops::conv(&input, &weight, ConvOptions {

@@ -36,7 +36,8 @@ impl Structure {
     fn record(&mut self, node: &Object<'_>, depth: usize, arrays: &mut Vec<Array>) -> PyResult<()> {
         let (recorded, children): (Node, Vec<Object<'_>>) = if let Some(array) = as_array(node) {
             arrays.push(array);
-            (Node::Array, Vec::new())
+            self.0.push(Node::Array);
+            return Ok(());
         } else if let Ok(tuple) = node.cast::<PyTuple>() {
             (Node::Tuple(tuple.len(), named_tuple_class(tuple)?.map(Bound::unbind)), tuple.iter().collect())
         } else if let Ok(list) = node.cast::<PyList>() {

@@ -23,21 +23,25 @@ pub struct Array(pub(crate) Arc<Node>);
 
 impl Array {
     /// The length of each axis.
+    #[inline]
     pub fn shape(&self) -> &[usize] {
         &self.0.spec.shape
     }
 
     /// The type of the elements.
+    #[inline]
     pub fn dtype(&self) -> Dtype {
         self.0.spec.dtype
     }
 
     /// The number of axes.
+    #[inline]
     pub fn ndim(&self) -> usize {
         self.shape().len()
     }
 
     /// The number of elements.
+    #[inline]
     pub fn size(&self) -> usize {
         self.0.spec.size()
     }
@@ -48,6 +52,7 @@ impl Array {
     }
 
     /// A number that its clones share, and that no other living array has.
+    #[inline]
     pub fn id(&self) -> usize {
         Arc::as_ptr(&self.0).addr()
     }
@@ -62,6 +67,7 @@ impl Array {
         crate::plan::schedule(&[self])?.wait()
     }
 
+    #[inline]
     pub(crate) fn spec(&self) -> &Spec {
         &self.0.spec
     }

@@ -70,6 +70,7 @@ pub enum Arg<'a> {
 
 impl<'a> Arg<'a> {
     /// The dtype of an operation on it and `other`.
+    #[inline]
     pub fn promote(self, other: Arg<'_>) -> Dtype {
         match (self, other) {
             (Arg::Array(a), Arg::Array(b)) => a.dtype().promote(b.dtype()),
@@ -84,6 +85,7 @@ impl<'a> Arg<'a> {
     }
 
     /// It as an array of `dtype`.
+    #[inline]
     pub fn cast(self, dtype: Dtype) -> Result<Cow<'a, Array>> {
         Ok(match self {
             Self::Array(array) if array.dtype() == dtype => Cow::Borrowed(array),
@@ -107,30 +109,35 @@ pub trait Operand {
 }
 
 impl Operand for Array {
+    #[inline]
     fn arg(&self) -> Arg<'_> {
         Arg::Array(self)
     }
 }
 
 impl Operand for Cow<'_, Array> {
+    #[inline]
     fn arg(&self) -> Arg<'_> {
         Arg::Array(self)
     }
 }
 
 impl Operand for Arg<'_> {
+    #[inline]
     fn arg(&self) -> Arg<'_> {
         *self
     }
 }
 
 impl<T: Operand> Operand for &T {
+    #[inline]
     fn arg(&self) -> Arg<'_> {
         (**self).arg()
     }
 }
 
 impl Operand for Number {
+    #[inline]
     fn arg(&self) -> Arg<'_> {
         Arg::Number(*self)
     }
@@ -145,6 +152,7 @@ macro_rules! numbers {
         }
 
         impl Operand for $type {
+            #[inline]
             fn arg(&self) -> Arg<'_> {
                 Arg::Number((*self).into())
             }

@@ -71,11 +71,13 @@ thread_local! {
 
 impl Stream {
     /// The stream that this thread records operations on now.
+    #[inline]
     pub fn current() -> Result<Self> {
         default_stream(default_device()?)
     }
 
     /// Its device.
+    #[inline]
     pub fn device(self) -> Device {
         self.0.device
     }
@@ -156,12 +158,14 @@ impl Drop for StreamScope {
 /// The device that runs operations unless told otherwise: at first the GPU, if there is one.
 ///
 /// It fails if `UNIPOOL_GPU` asks for a GPU that is not there.
+#[inline]
 pub fn default_device() -> Result<Device> {
-    if let Some(device) =
-        SCOPED_DEVICE.get().or(Device::ALL.get(DEFAULT_DEVICE.load(Relaxed) as usize).copied())
-    {
-        return Ok(device);
-    }
+    let chosen = SCOPED_DEVICE.get().or(Device::ALL.get(DEFAULT_DEVICE.load(Relaxed) as usize).copied());
+    chosen.map_or_else(choose_default_device, Ok)
+}
+
+#[cold]
+fn choose_default_device() -> Result<Device> {
     let device = if gpu::open_if_present()? { Device::Gpu } else { Device::Cpu };
     let chosen = DEFAULT_DEVICE.compare_exchange(u8::MAX, device as u8, Relaxed, Relaxed);
     Ok(chosen.map_or_else(|other| Device::ALL[other as usize], |_| device))
@@ -180,6 +184,7 @@ pub fn set_default_device(device: Device) -> Result<()> {
 }
 
 /// This thread's default stream for `device`. All threads start with the same one.
+#[inline]
 pub fn default_stream(device: Device) -> Result<Stream> {
     DEFAULT_STREAMS.with(|streams| streams[device as usize].get()).map_or_else(|| first_stream(device), Ok)
 }
@@ -238,6 +243,7 @@ pub fn shut_down() -> Result<()> {
 
 static FIRST_STREAMS: [OnceLock<Stream>; 3] = [const { OnceLock::new() }; 3];
 
+#[inline]
 fn first_stream(device: Device) -> Result<Stream> {
     let first = &FIRST_STREAMS[device as usize];
     match first.get() {

@@ -9,7 +9,7 @@ use crate::ops::{
     multiply, narrow, reshape_to, select, subtract,
 };
 use crate::transforms::{checkpoint, vjp};
-use crate::{Array, Device, Stream};
+use crate::{Array, Device, Operand, Stream};
 
 /// The most queries in a band. Their scores against all keys exist at one time.
 const BAND: usize = 512;
@@ -83,15 +83,24 @@ pub fn scaled_dot_product_attention(
     let after = if matches!(options.mask, Mask::Causal) { Some(0) } else { before };
     let scale = Scalar::from_f64(scale, dtype.widened());
     let settings = Attention { scale, before, after, masked: mask.is_some(), sinks: options.sinks.is_some() };
-    let mut inputs = vec![astype(q, dtype)?, astype(k, dtype)?, astype(v, dtype)?];
-    if let Some(mask) = mask {
-        let mask = if mask.dtype() == Dtype::Bool { mask.clone() } else { astype(mask, dtype)? };
-        inputs.push(broadcast_to(&mask, &[batch, heads, queries, keys])?);
-    }
-    inputs.extend(options.sinks.map(|sinks| astype(sinks, dtype.widened())).transpose()?);
-    let fused = Array::try_kernel(Routine::Attention(settings), &inputs.iter().collect::<Vec<_>>())?;
+    let (q, k, v) = (q.arg().cast(dtype)?, k.arg().cast(dtype)?, v.arg().cast(dtype)?);
+    let spread = |mask: &Array| {
+        let mask = mask.arg().cast(if mask.dtype() == Dtype::Bool { Dtype::Bool } else { dtype })?;
+        broadcast_to(&mask, &[batch, heads, queries, keys])
+    };
+    let mask = mask.map(spread).transpose()?;
+    let sinks = options.sinks.map(|sinks| astype(sinks, dtype.widened())).transpose()?;
+    let inputs: &[&Array] = match (&mask, &sinks) {
+        (Some(mask), Some(sinks)) => &[&q, &k, &v, mask, sinks],
+        (Some(only), None) | (None, Some(only)) => &[&q, &k, &v, only],
+        (None, None) => &[&q, &k, &v],
+    };
+    let result = match Array::try_kernel(Routine::Attention(settings), inputs)? {
+        Some(fused) => fused,
+        None => attend_in_bands(&settings, &inputs.iter().copied().cloned().collect::<Vec<_>>())?,
+    };
     // Stored by position, the heads can be joined without a copy.
-    ops::swapaxes(&fused.map_or_else(|| attend_in_bands(&settings, &inputs), Ok)?, 1, 2)
+    ops::swapaxes(&result, 1, 2)
 }
 
 /// The results of [`Routine::AttentionGradient`], from its kernel if the current device has one.

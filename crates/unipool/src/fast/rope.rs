@@ -3,7 +3,6 @@
 use std::cell::RefCell;
 use std::sync::{Arc, Weak};
 
-use smallvec::SmallVec;
 use unipool_ir::{Dtype, Result, Tuple, ensure};
 
 use crate::graph::Node;
@@ -123,9 +122,10 @@ impl Rope<'_> {
             Frequencies::Base(_) => (self.signed_rates()?, false),
             Frequencies::Periods(periods) => (astype(periods, Dtype::F32)?, true),
         };
-        let inputs: SmallVec<[&Array; 3]> = [x, &rates].into_iter().chain(positions).collect();
+        let inputs: &[&Array] =
+            if let Some(positions) = positions { &[x, &rates, positions] } else { &[x, &rates] };
         Shortcut::Rotation(Rotation { traditional: self.traditional, periods, position })
-            .record(x.dtype(), &inputs)
+            .record(x.dtype(), inputs)
     }
 
     fn pair_shape(&self) -> [usize; 2] {

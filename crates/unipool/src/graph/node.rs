@@ -6,9 +6,10 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 use unipool_ir::{Dtype, Kernel, Layout, Primitive, Result, Routine, Spec};
-use unipool_runtime::{Backend, Tensor};
+use unipool_runtime::Tensor;
 
-use super::Trace;
+use super::order::next_turn;
+use super::{InOrder, Trace};
 use crate::plan::{Function, Shortcut};
 use crate::transforms::CustomRules;
 use crate::{Array, Device, Stream};
@@ -40,6 +41,7 @@ pub(crate) enum Op {
 }
 
 impl Op {
+    #[inline]
     pub(crate) fn is_collective(&self) -> bool {
         matches!(self, Self::Primitive(Primitive::Collective(_)))
     }
@@ -83,37 +85,64 @@ pub(crate) struct Joint {
 #[derive(Default)]
 pub(crate) struct State {
     /// Dropped once the node is scheduled, unless a transform still needs them.
-    pub(crate) inputs: SmallVec<[Array; 2]>,
+    pub(crate) inputs: SmallVec<[Array; 4]>,
     pub(crate) tensor: Option<Tensor>,
 }
 
 impl Node {
-    #[inline]
+    // Inlined, so that a node is built where it will stay.
+    #[inline(always)]
     fn new(op: Op, spec: Spec, stream: Option<Stream>, inputs: &[&Array]) -> Self {
-        let trace =
-            inputs.iter().filter_map(|input| input.0.live_trace()).max_by_key(|trace| trace.id()).cloned();
-        // A collective reads other processes, so it is no constant of any transform, and it keeps its turn.
-        let trace = if op.is_collective() { Trace::innermost().or(trace) } else { trace };
-        let _in_order = op.is_collective().then(super::InOrder::begin);
-        let mut state = State { inputs: SmallVec::with_capacity(inputs.len()), tensor: None };
-        inputs.iter().for_each(|&input| state.inputs.push(input.clone()));
-        Self {
-            op,
-            spec,
-            stream,
-            trace,
-            joint: None,
-            turn: super::order::next_turn(),
-            state: Mutex::new(state),
-        }
+        let (trace, turn) = trace_and_turn(op.is_collective(), inputs);
+        let state = State { inputs: handles(inputs), tensor: None };
+        Self { op, spec, stream, trace, joint: None, turn, state: Mutex::new(state) }
     }
 
+    #[inline]
     pub(crate) fn live_trace(&self) -> Option<&Arc<Trace>> {
         self.trace.as_ref()?.live()
     }
 
+    #[inline]
     pub(crate) fn primitive(&self) -> Option<&Primitive> {
         if let Op::Primitive(primitive) = &self.op { Some(primitive) } else { None }
+    }
+}
+
+fn trace_and_turn(is_collective: bool, inputs: &[&Array]) -> (Option<Arc<Trace>>, Option<NonZeroU64>) {
+    let mut trace: Option<&Arc<Trace>> = None;
+    for live in inputs.iter().filter_map(|input| input.0.live_trace()) {
+        if trace.is_none_or(|known| known.id() < live.id()) {
+            trace = Some(live);
+        }
+    }
+    if !is_collective {
+        return (trace.cloned(), next_turn());
+    }
+    // A collective reads other processes, so it is no constant of any transform, and it keeps its turn.
+    let _in_order = InOrder::begin();
+    (Trace::innermost().or(trace.cloned()), next_turn())
+}
+
+#[inline]
+fn handles(arrays: &[&Array]) -> SmallVec<[Array; 4]> {
+    let mut handles = SmallVec::new();
+    for &array in arrays {
+        handles.push(array.clone());
+    }
+    handles
+}
+
+/// Calls `work` with the arrays' specs.
+#[inline(always)]
+fn with_specs<T>(arrays: &[&Array], work: impl FnOnce(&[&Spec]) -> T) -> T {
+    match arrays {
+        [] => work(&[]),
+        [a] => work(&[a.spec()]),
+        [a, b] => work(&[a.spec(), b.spec()]),
+        [a, b, c] => work(&[a.spec(), b.spec(), c.spec()]),
+        [a, b, c, d] => work(&[a.spec(), b.spec(), c.spec(), d.spec()]),
+        _ => work(&arrays.iter().map(|array| array.spec()).collect::<Vec<_>>()),
     }
 }
 
@@ -121,9 +150,19 @@ impl Drop for Node {
     /// Unlinks the nodes that only this one holds with a loop, since a chain can outgrow any stack.
     fn drop(&mut self) {
         let orphans = &mut self.state.get_mut().inputs;
-        while let Some(Array(input)) = orphans.pop() {
-            if let Some(mut node) = Arc::into_inner(input) {
-                orphans.append(&mut node.state.get_mut().inputs);
+        while let Some(Array(mut input)) = orphans.pop() {
+            let mut adopt = |node: &mut Node| {
+                while let Some(orphan) = node.state.get_mut().inputs.pop() {
+                    orphans.push(orphan);
+                }
+            };
+            // Nodes are large, so one is moved only if others may still reach it.
+            if Arc::strong_count(&input) == 1
+                && let Some(node) = Arc::get_mut(&mut input)
+            {
+                adopt(node);
+            } else if let Some(node) = &mut Arc::into_inner(input) {
+                adopt(node);
             }
         }
     }
@@ -132,16 +171,16 @@ impl Drop for Node {
 impl Array {
     /// Records a primitive with one result on the current stream.
     pub(crate) fn apply(primitive: Primitive, inputs: &[&Array]) -> Result<Self> {
-        let specs: SmallVec<[&Spec; 4]> = inputs.iter().map(|input| &input.0.spec).collect();
-        let spec = primitive.infer(&specs)?.swap_remove(0);
-        Ok(Self::record(Op::Primitive(primitive), spec, Some(Stream::current()?), inputs))
+        let spec = with_specs(inputs, |specs| primitive.infer_one(specs))?;
+        let stream = Stream::current()?;
+        Ok(Self(Arc::new(Node::new(Op::Primitive(primitive), spec, Some(stream), inputs))))
     }
 
     /// Records a primitive with any number of results on the current stream.
     pub(crate) fn apply_many(primitive: Primitive, inputs: &[&Array]) -> Result<Vec<Self>> {
-        let specs: SmallVec<[&Spec; 3]> = inputs.iter().map(|input| &input.0.spec).collect();
-        let (mut specs, op, stream) =
-            (primitive.infer(&specs)?, Op::Primitive(primitive), Some(Stream::current()?));
+        let mut specs = with_specs(inputs, |specs| primitive.infer(specs))?;
+        let op = Op::Primitive(primitive);
+        let stream = Some(Stream::current()?);
         Ok(match specs.len() {
             1 => vec![Self::record(op, specs.swap_remove(0), stream, inputs)],
             _ => Self::record_joint(op, specs.into_vec(), stream, inputs),
@@ -157,6 +196,7 @@ impl Array {
     }
 
     /// Whether a running transform may come to look at how it was made.
+    #[inline]
     pub(crate) fn is_traced(&self) -> bool {
         self.0.live_trace().is_some()
     }
@@ -187,9 +227,15 @@ impl Array {
     }
 
     pub(crate) fn from_tensor(tensor: Tensor) -> Self {
-        let mut node = Node::new(Op::Data, Spec::new(&tensor.layout.shape, tensor.dtype), None, &[]);
-        node.state.get_mut().tensor = Some(tensor);
-        Self(Arc::new(node))
+        Self(Arc::new(Node {
+            op: Op::Data,
+            spec: Spec::new(&tensor.layout.shape, tensor.dtype),
+            stream: None,
+            trace: None,
+            joint: None,
+            turn: next_turn(),
+            state: Mutex::new(State { inputs: SmallVec::new(), tensor: Some(tensor) }),
+        }))
     }
 
     /// A result of this joint node: the one that is still held, or a new one.
@@ -218,20 +264,24 @@ impl Array {
 
 /// Whether the current device can run `routine` on these arrays by itself.
 pub(crate) fn has_kernel(routine: Routine, inputs: &[&Array], results: &[Array]) -> Result<bool> {
-    let (device, arrays) = (Stream::current()?.device(), || inputs.iter().copied().chain(results));
-    let supports = |gpu: &dyn Backend| {
-        let (mut layouts, mut operands) = (SmallVec::<[Layout; 6]>::new(), SmallVec::<[_; 6]>::new());
-        for array in arrays() {
-            layouts.push(match (&routine, array.shape()) {
-                (Routine::QuantizedMatmul(_), [rows @ .., columns]) => {
-                    Layout::contiguous(&[rows.iter().product(), *columns])
-                }
-                (_, shape) => Layout::contiguous(shape),
-            });
-        }
-        arrays().zip(&layouts).for_each(|(array, layout)| operands.push((array.dtype(), layout)));
-        gpu.supports(&Kernel::Routine(routine), &operands)
-    };
-    let gpu = unipool_runtime::gpu().filter(|_| device != Device::Cpu);
-    Ok(arrays().all(|array| array.size() > 0) && gpu.is_none_or(supports))
+    let arrays = || inputs.iter().copied().chain(results);
+    if arrays().any(|array| array.shape().contains(&0)) {
+        return Ok(false);
+    }
+    let device = Stream::current()?.device();
+    let Some(gpu) = unipool_runtime::gpu().filter(|_| device != Device::Cpu) else { return Ok(true) };
+    let mut layouts = SmallVec::<[Layout; 7]>::new();
+    for array in arrays() {
+        layouts.push(match (&routine, array.shape()) {
+            (Routine::QuantizedMatmul(_), [rows @ .., columns]) => {
+                Layout::contiguous(&[rows.iter().product(), *columns])
+            }
+            (_, shape) => Layout::contiguous(shape),
+        });
+    }
+    let mut operands = SmallVec::<[_; 7]>::new();
+    for (array, layout) in arrays().zip(&layouts) {
+        operands.push((array.dtype(), layout));
+    }
+    Ok(gpu.supports(&Kernel::Routine(routine), &operands))
 }

@@ -30,6 +30,7 @@ impl Drop for InOrder {
     }
 }
 
+#[inline]
 pub(super) fn next_turn() -> Option<NonZeroU64> {
     static COUNT: AtomicU64 = AtomicU64::new(1);
     ACTIVE.get().then(|| NonZeroU64::new(COUNT.fetch_add(1, Relaxed))).flatten()

@@ -43,6 +43,7 @@ impl Trace {
     }
 
     /// Tells this thread's running traces that an operation has built a length into the graph.
+    #[inline]
     pub(crate) fn note_fixed_shape() {
         INNERMOST.with_borrow(|innermost| {
             let traces = std::iter::successors(innermost.as_ref(), |trace| trace.outer.as_ref());

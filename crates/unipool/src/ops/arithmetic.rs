@@ -19,6 +19,7 @@ pub fn astype(a: impl Operand, dtype: Dtype) -> Result<Array> {
 }
 
 /// `op`, or `logical` where the operands are `bool`.
+#[inline]
 fn promoted(op: BinaryOp, logical: BinaryOp, a: Arg, b: Arg) -> Result<Array> {
     let dtype = a.promote(b);
     binary(if dtype == Dtype::Bool { logical } else { op }, a, b, dtype)

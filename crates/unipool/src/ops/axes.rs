@@ -11,47 +11,55 @@ pub trait Axes {
 }
 
 impl Axes for RangeFull {
+    #[inline]
     fn listed(&self) -> Option<&[isize]> {
         None
     }
 }
 
 impl Axes for isize {
+    #[inline]
     fn listed(&self) -> Option<&[isize]> {
         Some(std::slice::from_ref(self))
     }
 }
 
 impl Axes for [isize] {
+    #[inline]
     fn listed(&self) -> Option<&[isize]> {
         Some(self)
     }
 }
 
 impl<const N: usize> Axes for [isize; N] {
+    #[inline]
     fn listed(&self) -> Option<&[isize]> {
         Some(self)
     }
 }
 
 impl Axes for Vec<isize> {
+    #[inline]
     fn listed(&self) -> Option<&[isize]> {
         Some(self)
     }
 }
 
 impl<T: Axes> Axes for Option<T> {
+    #[inline]
     fn listed(&self) -> Option<&[isize]> {
         self.as_ref()?.listed()
     }
 }
 
 impl<T: Axes + ?Sized> Axes for &T {
+    #[inline]
     fn listed(&self) -> Option<&[isize]> {
         (**self).listed()
     }
 }
 
+#[inline]
 pub(crate) fn resolve_axis(op: &str, axis: isize, rank: usize) -> Result<usize> {
     let resolved = if axis < 0 { rank.checked_add_signed(axis) } else { Some(axis.unsigned_abs()) };
     let invalid = || error!(Axis, "[{op}] Axis {axis} is out of range for an array with {rank} axes.");

@@ -109,10 +109,8 @@ impl Selection {
                     place += 1;
                 }
                 Some(Index::At(index)) => {
-                    Trace::note_fixed_shape();
                     let length = a.shape()[axis];
-                    let at = super::resolve_axis("", index, length)
-                        .map_err(|_| unipool_ir::index_error(index as i128, length))?;
+                    let at = entry(index, length)?;
                     if has_arrays {
                         this.push(axis, astype(at, index_dtype(length))?);
                     } else {
@@ -169,6 +167,7 @@ impl Selection {
     }
 }
 
+#[inline]
 fn cut(slice: &mut Slice, axis: usize, start: Option<isize>, stop: Option<isize>, step: isize) -> Result<()> {
     ensure!(step != 0, "[index] The step of a slice cannot be zero.");
     if (start, stop, step) == (None, None, 1) {
@@ -186,21 +185,68 @@ fn cut(slice: &mut Slice, axis: usize, start: Option<isize>, stop: Option<isize>
     Ok(())
 }
 
-/// What the items select if they are slices around at most one ellipsis, as with a cache of keys.
-fn plain_slice(a: &Array, items: &[Index]) -> Result<Option<Slice>> {
-    let slices = items.iter().filter(|item| matches!(item, Index::Slice { .. })).count();
-    let ellipsis = items.iter().position(|item| matches!(item, Index::Ellipsis));
-    if slices > a.ndim() || slices + usize::from(ellipsis.is_some()) != items.len() {
-        return Ok(None);
-    }
-    let mut slice = Slice::whole(a.shape());
-    for (place, item) in items.iter().enumerate() {
-        if let &Index::Slice { start, stop, step } = item {
-            let is_late = ellipsis.is_some_and(|ellipsis| ellipsis < place);
-            cut(&mut slice, if is_late { a.ndim() + place - items.len() } else { place }, start, stop, step)?;
+/// An indexing expression without arrays, which is a view.
+struct Basic {
+    slice: Slice,
+    /// The axes that integers pick from.
+    dropped: AxisSet,
+    /// The new axes, by their places in the result.
+    inserted: AxisSet,
+}
+
+impl Basic {
+    /// `None` if there is an array among the items, or they do not fit the axes of `a`.
+    #[inline]
+    fn new(a: &Array, items: &[Index]) -> Result<Option<Self>> {
+        let mut named = 0;
+        let mut ellipses = 0;
+        for item in items {
+            match item {
+                Index::Array(_) => return Ok(None),
+                Index::At(_) | Index::Slice { .. } => named += 1,
+                Index::Ellipsis => ellipses += 1,
+                Index::NewAxis => {}
+            }
         }
+        if named > a.ndim() || ellipses > 1 {
+            return Ok(None);
+        }
+        let mut this =
+            Self { slice: Slice::whole(a.shape()), dropped: AxisSet::EMPTY, inserted: AxisSet::EMPTY };
+        let mut axis = 0;
+        for item in items {
+            match *item {
+                Index::Slice { start, stop, step } => {
+                    cut(&mut this.slice, axis, start, stop, step)?;
+                    axis += 1;
+                }
+                Index::At(index) => {
+                    this.slice.start[axis] = entry(index, a.shape()[axis])?;
+                    this.slice.shape[axis] = 1;
+                    this.dropped = this.dropped.with(axis);
+                    axis += 1;
+                }
+                Index::NewAxis => {
+                    let place = axis + this.inserted.len() - this.dropped.len();
+                    ensure!(place < MAX_RANK, "[index] An array has at most {MAX_RANK} axes.");
+                    this.inserted = this.inserted.with(place);
+                }
+                Index::Ellipsis => axis += a.ndim() - named,
+                Index::Array(_) => unreachable!("ruled out above"),
+            }
+        }
+        Ok(Some(this))
     }
-    Ok(Some(slice))
+
+    fn is_slice(&self) -> bool {
+        self.dropped.is_empty() && self.inserted.is_empty()
+    }
+}
+
+/// The entry that `index` names on an axis of `length`.
+fn entry(index: isize, length: usize) -> Result<usize> {
+    Trace::note_fixed_shape();
+    super::resolve_axis("", index, length).map_err(|_| unipool_ir::index_error(index as i128, length))
 }
 
 /// The items with one for each axis of `a`: the ellipsis spelled out and masks turned into indices.
@@ -262,8 +308,11 @@ fn sole_mask(items: &[Index]) -> Option<&Array> {
 /// # Ok::<(), unipool::Error>(())
 /// ```
 pub fn index(a: &Array, items: &[Index]) -> Result<Array> {
-    if let Some(slice) = plain_slice(a, items)? {
-        return take_slice(a, slice);
+    if let Some(basic) = Basic::new(a, items)? {
+        return match basic.is_slice() {
+            true => take_slice(a, basic.slice),
+            false => expand_set(&squeeze_set(&take_slice(a, basic.slice)?, basic.dropped)?, basic.inserted),
+        };
     }
     if let Some(mask) = sole_mask(items).filter(|mask| mask.ndim() == 0) {
         return index(&super::expand_dims(a, 0)?, &[super::expand_dims(mask, 0)?.into()]);
@@ -305,13 +354,14 @@ pub fn assign(a: &Array, items: &[Index], value: impl Operand) -> Result<Array> 
 
 /// `a` with `value` applied at `items`. A place that is named several times takes every update.
 pub fn update(a: &Array, items: &[Index], value: impl Operand, how: Update) -> Result<Array> {
-    let value = astype(value, a.dtype())?;
+    let value = value.arg().cast(a.dtype())?;
     if how == Update::Set
-        && let Some(slice) = plain_slice(a, items)?
-        && slice.shape[..] == *value.shape()
-        && slice.shape[..] != *a.shape()
+        && let Some(basic) = Basic::new(a, items)?
+        && basic.is_slice()
+        && basic.slice.shape[..] == *value.shape()
+        && basic.slice.shape[..] != *a.shape()
     {
-        return update_slice(a, slice, &value);
+        return update_slice(a, basic.slice, &value);
     }
     if let Some(mask) = sole_mask(items).filter(|_| how == Update::Set) {
         return assign_masked(a, mask, &value);
@@ -352,7 +402,7 @@ pub fn update(a: &Array, items: &[Index], value: impl Operand, how: Update) -> R
         (Update::Minimum, false) => scattered(&old, &value, Some(ReduceOp::Min))?,
     };
     let new = astype(new, a.dtype())?;
-    if selection.slice == Slice::whole(a.shape()) { Ok(new) } else { update_slice(a, selection.slice, &new) }
+    if selection.slice.is_whole(a.shape()) { Ok(new) } else { update_slice(a, selection.slice, &new) }
 }
 
 /// `a / b`. Integers never pass through floats, and are rounded toward zero.

@@ -1,5 +1,6 @@
 //! Joining, splitting, repeating and padding.
 
+use smallvec::SmallVec;
 use unipool_ir::{AxisSet, Primitive, Result, Shape, Slice, Spec, Tuple, ensure, error};
 
 use super::{
@@ -17,10 +18,13 @@ pub fn concatenate(arrays: &[Array], axis: isize) -> Result<Array> {
     let dtype = arrays.iter().map(Array::dtype).reduce(unipool_ir::Dtype::promote);
     let dtype = dtype.ok_or_else(|| error!(Value, "[concatenate] At least one array is needed."))?;
     let axis = resolve_axis("concatenate", axis, arrays[0].ndim())?;
-    let arrays = arrays.iter().map(|array| astype(array, dtype)).collect::<Result<Vec<_>>>()?;
-    match &arrays[..] {
+    if arrays.iter().any(|array| array.dtype() != dtype) {
+        let promoted = arrays.iter().map(|array| astype(array, dtype)).collect::<Result<Vec<_>>>()?;
+        return concatenate(&promoted, axis as isize);
+    }
+    match arrays {
         [only] => Ok(only.clone()),
-        _ => Array::apply(Primitive::Concatenate(axis), &arrays.iter().collect::<Vec<_>>()),
+        _ => Array::apply(Primitive::Concatenate(axis), &arrays.iter().collect::<SmallVec<[_; 4]>>()),
     }
 }
 

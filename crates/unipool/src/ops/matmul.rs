@@ -9,7 +9,8 @@ use super::{
     index_dtype, iota, moveaxis, multiply, narrow, not_equal, permute, repeat, reshape_to, resolve_axis,
     select, squeeze, sum, zeros,
 };
-use crate::{Array, tf32};
+use crate::graph::Trace;
+use crate::{Array, Operand, tf32};
 
 fn product_dtype(a: &Array, b: &Array) -> Dtype {
     a.dtype().promote(b.dtype())
@@ -54,10 +55,12 @@ pub fn addmm(c: &Array, a: &Array, b: &Array, alpha: f64, beta: f64) -> Result<A
     let dtype = product_dtype(a, b).promote(c.dtype());
     // A product that overflows `float16` may fit once it is scaled down.
     let roomy = if dtype == Dtype::F16 && alpha.abs() < 1.0 { Dtype::F32 } else { dtype };
-    let product = matmul(&astype(a, roomy)?, &astype(b, roomy)?)?;
+    let product = matmul(&*a.arg().cast(roomy)?, &*b.arg().cast(roomy)?)?;
     let mismatch =
         || format!("[addmm] Shape {} cannot be broadcast to {}.", Tuple(c.shape()), Tuple(product.shape()));
-    ensure!(broadcast_to(c, product.shape()).is_ok(), "{}", mismatch());
+    let joint = unipool_ir::broadcast_shapes("addmm", c.shape(), product.shape());
+    Trace::note_fixed_shape();
+    ensure!(joint.is_ok_and(|joint| joint[..] == *product.shape()), "{}", mismatch());
     let scaled = |x: &Array, by: f64| {
         if by == 1.0 { Ok(x.clone()) } else { multiply(astype(x, dtype.widened())?, by) }
     };

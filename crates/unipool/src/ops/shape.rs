@@ -2,6 +2,7 @@
 
 use unipool_ir::{
     AxisSet, Dtype, Layout, MAX_RANK, Primitive, Result, Shape, Slice, Tuple, View, ensure, error,
+    small_copy, small_from_fn,
 };
 
 use super::axes::resolve_set;
@@ -9,17 +10,21 @@ use super::{Axes, resolve_axis};
 use crate::Array;
 use crate::graph::Trace;
 
+#[inline]
 pub(crate) fn view_as(a: &Array, view: View) -> Result<Array> {
     Array::apply(Primitive::View(view), &[a])
 }
 
 pub(crate) fn reshape_to(a: &Array, shape: &[usize]) -> Result<Array> {
     Trace::note_fixed_shape();
-    if a.shape() == shape { Ok(a.clone()) } else { view_as(a, View::Reshape(Shape::from_slice(shape))) }
+    if a.shape() == shape { Ok(a.clone()) } else { view_as(a, View::Reshape(small_copy(shape))) }
 }
 
 pub(crate) fn permute(a: &Array, order: impl IntoIterator<Item = usize>) -> Result<Array> {
-    let order: Shape = order.into_iter().collect();
+    reorder(a, order.into_iter().collect())
+}
+
+fn reorder(a: &Array, order: Shape) -> Result<Array> {
     if order.iter().copied().eq(0..a.ndim()) {
         return Ok(a.clone());
     }
@@ -27,9 +32,11 @@ pub(crate) fn permute(a: &Array, order: impl IntoIterator<Item = usize>) -> Resu
         order.len() == a.ndim() && order.iter().copied().collect::<AxisSet>() == AxisSet::all(a.ndim());
     if is_ordering && !a.is_traced() {
         // Layers transpose their weights at every call, which need not cost the planner a step.
-        if let Some(mut tensor) = a.tensor() {
-            tensor.layout = tensor.layout.pick(order);
-            return Ok(Array::from_tensor(tensor));
+        if let Some(tensor) = &a.0.state.lock().tensor {
+            let Layout { shape, strides, offset } = &tensor.layout;
+            let shape = small_from_fn(order.len(), |axis| shape[order[axis]]);
+            let strides = small_from_fn(order.len(), |axis| strides[order[axis]]);
+            return Ok(Array::from_tensor(tensor.with_layout(Layout { shape, strides, offset: *offset })));
         }
         // Nor need undoing a transposition, as callers of attention do.
         if let Some(Primitive::View(View::Transpose(first))) = a.0.primitive()
@@ -52,8 +59,9 @@ pub(crate) fn expand_set(a: &Array, axes: AxisSet) -> Result<Array> {
     if axes.is_empty() { Ok(a.clone()) } else { view_as(a, View::ExpandDims(axes)) }
 }
 
+#[inline]
 pub(crate) fn take_slice(a: &Array, slice: Slice) -> Result<Array> {
-    if slice == Slice::whole(a.shape()) { Ok(a.clone()) } else { view_as(a, View::Slice(slice)) }
+    if slice.is_whole(a.shape()) { Ok(a.clone()) } else { view_as(a, View::Slice(slice)) }
 }
 
 /// `length` elements of `axis`, from `start` on.
@@ -78,7 +86,8 @@ fn complete(op: &str, lengths: &[isize], size: usize) -> Result<Shape> {
         "[{op}] The -1 in the empty shape {} could be anything.",
         Tuple(lengths)
     );
-    let shape: Shape = lengths.iter().map(|&n| usize::try_from(n).unwrap_or_else(|_| size / known)).collect();
+    let shape =
+        small_from_fn(lengths.len(), |axis| usize::try_from(lengths[axis]).unwrap_or_else(|_| size / known));
     let fits = if unknown == 0 { known == size } else { size.is_multiple_of(known) };
     ensure!(fits, "[{op}] An array of size {size} does not fit shape {}.", Tuple(lengths));
     Ok(shape)
@@ -127,23 +136,28 @@ pub fn expand_dims(a: &Array, axes: impl Axes) -> Result<Array> {
 
 /// Puts the axes in the listed order, or with `..` reverses them.
 pub fn transpose(a: &Array, axes: impl Axes) -> Result<Array> {
-    let Some(axes) = axes.listed() else { return permute(a, (0..a.ndim()).rev()) };
-    permute(a, axes.iter().map(|&axis| resolve_axis("transpose", axis, a.ndim())).collect::<Result<Shape>>()?)
+    let rank = a.ndim();
+    let Some(axes) = axes.listed() else { return reorder(a, small_from_fn(rank, |axis| rank - 1 - axis)) };
+    let mut order = Shape::new();
+    for &axis in axes {
+        order.push(resolve_axis("transpose", axis, rank)?);
+    }
+    reorder(a, order)
 }
 
 /// Exchanges two axes.
 pub fn swapaxes(a: &Array, first: isize, second: isize) -> Result<Array> {
-    let mut order: Shape = (0..a.ndim()).collect();
+    let mut order = small_from_fn(a.ndim(), |axis| axis);
     order.swap(resolve_axis("swapaxes", first, a.ndim())?, resolve_axis("swapaxes", second, a.ndim())?);
-    permute(a, order)
+    reorder(a, order)
 }
 
 /// Moves one axis, keeping the order of the others.
 pub fn moveaxis(a: &Array, source: isize, destination: isize) -> Result<Array> {
-    let mut order: Shape = (0..a.ndim()).collect();
+    let mut order = small_from_fn(a.ndim(), |axis| axis);
     let moved = order.remove(resolve_axis("moveaxis", source, a.ndim())?);
     order.insert(resolve_axis("moveaxis", destination, a.ndim())?, moved);
-    permute(a, order)
+    reorder(a, order)
 }
 
 /// Exchanges the last two axes.
@@ -155,7 +169,7 @@ pub fn matrix_transpose(a: &Array) -> Result<Array> {
 /// Repeats `a` to fill `shape`, without copying.
 pub fn broadcast_to(a: &Array, shape: &[usize]) -> Result<Array> {
     Trace::note_fixed_shape();
-    if a.shape() == shape { Ok(a.clone()) } else { view_as(a, View::Broadcast(Shape::from_slice(shape))) }
+    if a.shape() == shape { Ok(a.clone()) } else { view_as(a, View::Broadcast(small_copy(shape))) }
 }
 
 /// The shape that all of `shapes` broadcast to.
@@ -191,7 +205,7 @@ pub fn atleast_3d(a: &Array) -> Result<Array> {
 pub fn as_strided(a: &Array, shape: &[usize], strides: Option<&[isize]>, offset: usize) -> Result<Array> {
     unipool_ir::Spec::new(shape, a.dtype()).validate("as_strided")?;
     let strides = strides.map_or_else(|| Layout::contiguous(shape).strides, Into::into);
-    view_as(a, View::Strided { shape: Shape::from_slice(shape), strides, offset })
+    view_as(a, View::Strided { shape: small_copy(shape), strides, offset })
 }
 
 /// The same bytes as `dtype`. If its size differs, the last axis grows or shrinks.

@@ -2,7 +2,6 @@
 
 use std::borrow::Cow;
 
-use smallvec::SmallVec;
 use unipool_ir::{Dtype, Result, Routine, ensure};
 
 use super::{Format, Quantized, quantize};
@@ -51,17 +50,16 @@ fn with_values(
 }
 
 impl Quantized {
-    /// Its parts as a kernel takes them, beside rows of `dtype`.
-    fn operands(&self, dtype: Dtype) -> Result<SmallVec<[Cow<'_, Array>; 3]>> {
-        let mut parts: SmallVec<_> = [&self.packed, &self.scales].into_iter().map(Cow::Borrowed).collect();
-        if let Some(biases) = &self.biases {
-            parts[1] = Arg::Array(&self.scales).cast(dtype)?;
-            parts.push(Arg::Array(biases).cast(dtype)?);
-        }
-        Ok(parts)
+    /// Its scales and biases as a kernel takes them, beside rows of `dtype`.
+    #[inline]
+    fn factors(&self, dtype: Dtype) -> Result<(Cow<'_, Array>, Option<Cow<'_, Array>>)> {
+        Ok(match &self.biases {
+            Some(biases) => (Arg::Array(&self.scales).cast(dtype)?, Some(Arg::Array(biases).cast(dtype)?)),
+            None => (Cow::Borrowed(&self.scales), None),
+        })
     }
 
-    /// The transposed values of what [`Quantized::operands`] gave.
+    /// The transposed values of the packed weights and their [`Quantized::factors`].
     fn decoded(format: Format, parts: &[Array], dtype: Dtype) -> Result<Array> {
         let (packed, scales, biases) = (parts[0].clone(), parts[1].clone(), parts.get(2).cloned());
         matrix_transpose(
@@ -74,9 +72,13 @@ impl Quantized {
 pub fn quantized_matmul(x: &Array, w: &Quantized, transpose: bool) -> Result<Array> {
     let dtype = product_dtype("quantized_matmul", x, w)?;
     if transpose && w.global_scale.is_none() && w.packed.ndim() == 2 {
-        let (x, weights) = (Arg::Array(x).cast(dtype)?, w.operands(dtype)?);
-        let inputs: SmallVec<[&Array; 4]> = [&x].into_iter().chain(&weights).map(|input| &**input).collect();
-        if let Some(product) = Array::try_kernel(Routine::QuantizedMatmul(w.format), &inputs)? {
+        let x = Arg::Array(x).cast(dtype)?;
+        let (scales, biases) = w.factors(dtype)?;
+        let inputs: &[&Array] = match &biases {
+            Some(biases) => &[&x, &w.packed, &scales, biases],
+            None => &[&x, &w.packed, &scales],
+        };
+        if let Some(product) = Array::try_kernel(Routine::QuantizedMatmul(w.format), inputs)? {
             return Ok(product);
         }
     }
@@ -106,8 +108,9 @@ fn gather_packed(
         return Ok(None);
     }
     let mut inputs = [vec![astype(x, dtype)?], indices].concat();
-    for part in w.operands(dtype)? {
-        inputs.push(reshape_to(&part, &[&packed.shape()[..2], &part.shape()[part.ndim() - 1..]].concat())?);
+    let (scales, biases) = w.factors(dtype)?;
+    for part in [&w.packed, &scales].into_iter().chain(biases.as_deref()) {
+        inputs.push(reshape_to(part, &[&packed.shape()[..2], &part.shape()[part.ndim() - 1..]].concat())?);
     }
     Array::try_kernel(Routine::GatherQuantizedMatmul(w.format), &inputs.iter().collect::<Vec<_>>())
 }

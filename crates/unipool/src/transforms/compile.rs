@@ -1,12 +1,13 @@
 //! Traces a function once, and from then on replays its plan.
 
-use std::hash::Hash;
+use std::hash::{Hash, Hasher};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, LazyLock, OnceLock};
 
+use hashbrown::HashTable;
 use parking_lot::Mutex;
-use rustc_hash::FxHashMap;
+use rustc_hash::FxHasher;
 use unipool_ir::{Result, Spec};
 
 use super::Tree;
@@ -77,14 +78,32 @@ fn compiled<T: Tree, U: Tree>(
     }
 }
 
-#[derive(Clone, PartialEq, Eq, Hash)]
+#[derive(PartialEq)]
 struct Key<K> {
-    structure: K,
+    context: Context<K>,
     specs: Vec<Spec>,
+}
+
+/// What a trace depends on, apart from its arrays.
+#[derive(Clone, PartialEq, Hash)]
+struct Context<K> {
+    structure: K,
     /// Whether the specs give only ranks, with every length at zero.
     any_shape: bool,
     stream: Stream,
     tf32: bool,
+}
+
+impl<K: Hash> Context<K> {
+    fn hash_with<'a>(&self, specs: impl Iterator<Item = &'a Spec>) -> u64 {
+        let mut hasher = FxHasher::default();
+        self.hash(&mut hasher);
+        for spec in specs {
+            hasher.write_u8(spec.dtype as u8);
+            spec.shape.iter().for_each(|&length| hasher.write_usize(length));
+        }
+        hasher.finish()
+    }
 }
 
 struct Entry<M> {
@@ -100,7 +119,7 @@ struct Entry<M> {
 /// the caller wants to remember of a trace, such as the structure of the result.
 pub struct TraceCache<K, M> {
     shapeless: bool,
-    entries: Mutex<FxHashMap<Key<K>, Arc<Entry<M>>>>,
+    entries: Mutex<HashTable<(Key<K>, Arc<Entry<M>>)>>,
     clock: AtomicU64,
 }
 
@@ -120,17 +139,23 @@ impl<K: Clone + Eq + Hash, M: Clone> TraceCache<K, M> {
         if !is_compile_enabled() {
             return run(inputs);
         }
-        let specs = inputs.iter().map(|input| input.spec().clone()).collect();
-        let key = Key { structure, specs, any_shape: false, stream: Stream::current()?, tf32: tf32() };
-        let entry = match self.find(&key) {
+        let context = Context { structure, any_shape: false, stream: Stream::current()?, tf32: tf32() };
+        let specs = inputs.iter().map(Array::spec);
+        let entry = match self.find(&context, specs.clone()) {
             Some(entry) => entry,
-            None => self.make_entry(key, run)?,
+            None => self.make_entry(Key { context, specs: specs.cloned().collect() }, run)?,
         };
         Ok((entry.apply(inputs)?, entry.note.clone()))
     }
 
-    fn find(&self, key: &Key<K>) -> Option<Arc<Entry<M>>> {
-        let entry = self.entries.lock().get(key)?.clone();
+    /// Takes the key in parts, so that a hit copies nothing.
+    fn find<'a>(
+        &self,
+        context: &Context<K>,
+        specs: impl Iterator<Item = &'a Spec> + Clone,
+    ) -> Option<Arc<Entry<M>>> {
+        let matches = |(key, _): &(Key<K>, _)| key.context == *context && key.specs.iter().eq(specs.clone());
+        let entry = self.entries.lock().find(context.hash_with(specs.clone()), matches)?.1.clone();
         entry.last_use.store(self.clock.fetch_add(1, Relaxed), Relaxed);
         Some(entry)
     }
@@ -144,9 +169,13 @@ impl<K: Clone + Eq + Hash, M: Clone> TraceCache<K, M> {
         let generic_key = (self.shapeless && key.specs.iter().all(|spec| spec.size() > 0)).then(|| {
             let blank =
                 |spec: &Spec| Spec { shape: spec.shape.iter().map(|_| 0).collect(), dtype: spec.dtype };
-            Key { specs: key.specs.iter().map(blank).collect(), any_shape: true, ..key.clone() }
+            Key {
+                context: Context { any_shape: true, ..key.context.clone() },
+                specs: key.specs.iter().map(blank).collect(),
+            }
         });
-        if let Some(generic) = generic_key.as_ref().and_then(|key| self.find(key)) {
+        if let Some(generic) = generic_key.as_ref().and_then(|key| self.find(&key.context, key.specs.iter()))
+        {
             let specs = key.specs.iter().chain(generic.constants.iter().map(Array::spec)).cloned().collect();
             let template = Template::build(specs, |parameters| generic.template.instantiate(parameters))?;
             return Ok(
@@ -180,19 +209,21 @@ impl<K: Clone + Eq + Hash, M: Clone> TraceCache<K, M> {
     fn insert(&self, key: Key<K>, entry: Arc<Entry<M>>) -> Arc<Entry<M>> {
         let mut entries = self.entries.lock();
         let mut sizes: Vec<(u64, usize)> =
-            entries.values().map(|old| (old.last_use.load(Relaxed), old.bytes())).collect();
+            entries.iter().map(|(_, old)| (old.last_use.load(Relaxed), old.bytes())).collect();
         sizes.sort_unstable_by_key(|&(last_use, _)| std::cmp::Reverse(last_use));
         let totals = sizes.iter().scan(0, |total, &(last_use, bytes)| {
             *total += bytes.max(CACHE_BYTES / CACHE_ENTRIES);
             Some((last_use, *total))
         });
         let cutoff = totals.skip(1).find(|&(_, total)| total > CACHE_BYTES).map(|(last_use, _)| last_use);
-        let evicted: Vec<_> =
-            entries.extract_if(|_, old| Some(old.last_use.load(Relaxed)) <= cutoff).collect();
-        let replaced = entries.insert(key, entry.clone());
+        let evicted: Vec<_> = entries
+            .extract_if(|(other, old)| Some(old.last_use.load(Relaxed)) <= cutoff || *other == key)
+            .collect();
+        let hash = |key: &Key<K>| key.context.hash_with(key.specs.iter());
+        entries.insert_unique(hash(&key), (key, entry.clone()), |(key, _)| hash(key));
         // Dropping a note may run the caller's code, which may call this function.
         drop(entries);
-        drop((evicted, replaced));
+        drop(evicted);
         entry
     }
 }

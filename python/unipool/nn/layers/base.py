@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 import unipool.core as mx
+from unipool._unipool import _Entry
 from unipool.utils import tree_flatten, tree_map_with_path, tree_unflatten
 
 _Filter = Callable[["Module", str, Any], bool]
@@ -32,12 +33,14 @@ class Module(dict):
         self._training = True
 
     def __getattr__(self, name: str) -> Any:
-        try:
-            return self[name]
-        except KeyError:
-            pass
-        # Raises the usual error, or the one from the property that failed.
-        return object.__getattribute__(self, name)
+        if name not in self:
+            # Raises the usual error, or the one from the property that failed.
+            return object.__getattribute__(self, name)
+        _read_directly(type(self), name)
+        return self[name]
+
+    def __dir__(self) -> list[str]:
+        return [name for name in super().__dir__() if name in vars(self) or not _is_entry(type(self), name)]
 
     def __setattr__(self, name: str, value: Any) -> None:
         if isinstance(value, (mx.array, dict, list, tuple)):
@@ -255,6 +258,29 @@ class Module(dict):
     def eval(self) -> Self:
         """The same as `train(False)`."""
         return self.train(False)
+
+
+def _declarations(cls: type, name: str) -> list[Any]:
+    return [vars(base)[name] for base in cls.__mro__ if name in vars(base)]
+
+
+def _is_entry(cls: type, name: str) -> bool:
+    declared = _declarations(cls, name)
+    return bool(declared) and all(isinstance(each, _Entry) for each in declared)
+
+
+def _read_directly(cls: type[Module], name: str) -> None:
+    """Spares later reads of an entry the way through `__getattr__`, unless the class has a say in them."""
+    is_plain = cls.__getattr__ is _PLAIN_GETATTR and cls.__getitem__ is dict.__getitem__
+    if (
+        is_plain
+        and not name.startswith("__")
+        and all(isinstance(d, _Entry) for d in _declarations(cls, name))
+    ):
+        type.__setattr__(cls, name, _Entry(cls, name))
+
+
+_PLAIN_GETATTR = Module.__getattr__
 
 
 def _select(
