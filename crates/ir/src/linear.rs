@@ -68,6 +68,8 @@ pub struct Operands {
 impl Linear {
     /// The most branches.
     pub const MAX_BRANCHES: usize = 4;
+    /// The most inputs of a launch.
+    pub const MAX_INPUTS: usize = 64;
     /// The most taps of a branch.
     pub const MAX_TAPS: usize = 2;
 
@@ -100,20 +102,18 @@ impl Linear {
         })
     }
 
-    /// The inputs of a launch that its `output` depends on.
-    pub fn inputs_behind(&self, output: usize) -> Vec<usize> {
-        let behind = |fused: &Fused, store: usize| -> Vec<usize> {
-            fused.program.loads_behind(fused.program.stores[store].value).collect()
-        };
-        let of_prologue = |store| self.prologue.as_ref().map_or(vec![0], |fused| behind(fused, store));
-        let Some((branch, own)) = self.operands().find(|(_, own)| own.outputs.contains(&output)) else {
-            return of_prologue(output + 1);
-        };
-        let inputs = |load: usize| match branch.taps.get(load) {
-            Some(tap) => of_prologue(0).into_iter().chain(self.matrix(tap.matrix)).collect(),
-            None => vec![own.inputs.start + load - branch.taps.len()],
-        };
-        behind(&branch.epilogue, output - own.outputs.start).into_iter().flat_map(inputs).collect()
+    /// For each output of a launch, a bit for each input that it depends on.
+    pub fn dependencies(&self) -> SmallVec<[u64; 8]> {
+        let prologue = self.prologue.as_ref().map(|fused| fused.program.dependencies(|input| 1 << input));
+        let mut outputs = prologue.unwrap_or_else(|| SmallVec::from_slice(&[1]));
+        let rows = outputs.remove(0);
+        for (branch, own) in self.operands() {
+            outputs.extend(branch.epilogue.program.dependencies(|load| match branch.taps.get(load) {
+                Some(tap) => self.matrix(tap.matrix).fold(rows, |bits, part| bits | 1 << part),
+                None => 1 << (own.inputs.start + load - branch.taps.len()),
+            }));
+        }
+        outputs
     }
 }
 

@@ -4,8 +4,6 @@
 //! form. The space has kept axes and reduced axes; a *row* is the points that differ only in the
 //! reduced ones. Without reduced axes the kernel is a plain map.
 
-use std::cell::RefCell;
-use std::collections::VecDeque;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
@@ -51,6 +49,18 @@ impl Expr {
         };
         values.into_iter().take(count)
     }
+
+    /// The same of other values.
+    pub fn map_operands(self, other: impl Fn(Value) -> Value) -> Self {
+        match self {
+            Self::Load(_) | Self::Constant(_) | Self::Counter(_) => self,
+            Self::Unary(op, a) => Self::Unary(op, other(a)),
+            Self::Cast(a) => Self::Cast(other(a)),
+            Self::Reduce(op, a) => Self::Reduce(op, other(a)),
+            Self::Binary(op, a, b) => Self::Binary(op, other(a), other(b)),
+            Self::Select(condition, a, b) => Self::Select(other(condition), other(a), other(b)),
+        }
+    }
 }
 
 /// One step of a [`Program`].
@@ -91,15 +101,16 @@ impl Program {
         self.instructions.iter().map(|instruction| instruction.stage).max().unwrap_or(0)
     }
 
-    /// The inputs that `value` depends on.
-    pub fn loads_behind(&self, value: Value) -> impl Iterator<Item = usize> {
-        let mut needed = vec![false; value + 1];
-        needed[value] = true;
-        (0..=value).rev().filter_map(move |value| {
-            let expr = needed[value].then_some(self.instructions[value].expr)?;
-            expr.operands().for_each(|operand| needed[operand] = true);
-            if let Expr::Load(input) = expr { Some(input) } else { None }
-        })
+    /// For each store, the union of the bits that `of_input` gives the inputs behind it.
+    pub fn dependencies(&self, of_input: impl Fn(usize) -> u64) -> SmallVec<[u64; 8]> {
+        let mut behind = SmallVec::<[u64; 64]>::with_capacity(self.instructions.len());
+        for instruction in &self.instructions {
+            behind.push(match instruction.expr {
+                Expr::Load(input) => of_input(input),
+                expr => expr.operands().fold(0, |bits, operand| bits | behind[operand]),
+            });
+        }
+        self.stores.iter().map(|store| behind[store.value]).collect()
     }
 
     /// Whether work at every point of a row follows a reduction, as in a softmax.
@@ -222,30 +233,8 @@ impl ProgramBuilder {
     pub fn finish(&self, shape: &[usize], reduced: AxisSet) -> Fused {
         let (constants, counters) =
             (SmallVec::from_slice(&self.constants), SmallVec::from_slice(&self.counters));
-        Fused { program: self.program(), shape: Shape::from_slice(shape), reduced, constants, counters }
-    }
-
-    /// Loops write the same few programs over and over, and finding one costs less than allocating it.
-    fn program(&self) -> Arc<Program> {
-        const KEPT: usize = 16;
-        thread_local! {
-            static RECENT: RefCell<VecDeque<(usize, Arc<Program>)>> = const { RefCell::new(VecDeque::new()) };
-        }
-        let Self { instructions, stores, .. } = self;
-        let is_same = |(length, known): &&(usize, Arc<Program>)| {
-            *length == instructions.len()
-                && known.instructions[..] == instructions[..]
-                && known.stores[..] == stores[..]
-        };
-        RECENT.with_borrow_mut(|recent| {
-            if let Some((_, known)) = recent.iter().find(is_same) {
-                return known.clone();
-            }
-            let program = Arc::new(Program { instructions: instructions.to_vec(), stores: stores.to_vec() });
-            recent.truncate(KEPT - 1);
-            recent.push_front((instructions.len(), program.clone()));
-            program
-        })
+        let program = Arc::new(Program { instructions: self.instructions.to_vec(), stores: self.stores.to_vec() });
+        Fused { program, shape: Shape::from_slice(shape), reduced, constants, counters }
     }
 
     fn append(&mut self, instruction: Instruction) -> Value {

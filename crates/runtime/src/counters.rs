@@ -39,6 +39,8 @@ pub struct Stats {
     pub cpu_fallbacks: u64,
     /// GPU kernels compiled.
     pub compilations: u64,
+    /// Plans made: graphs of a structure that was not in the cache.
+    pub plans: u64,
     /// Bytes handed out by the pool, cached blocks included.
     pub allocated_bytes: u64,
     copies: [u64; 4],
@@ -53,6 +55,7 @@ impl Stats {
 
 static COPIES: [AtomicU64; 4] = [const { AtomicU64::new(0) }; 4];
 static COMPILATIONS: AtomicU64 = AtomicU64::new(0);
+static PLANS: AtomicU64 = AtomicU64::new(0);
 pub(crate) static KERNELS: AtomicU64 = AtomicU64::new(0);
 pub(crate) static CPU_FALLBACKS: AtomicU64 = AtomicU64::new(0);
 pub(crate) static ALLOCATED: AtomicU64 = AtomicU64::new(0);
@@ -65,6 +68,7 @@ pub fn stats() -> Stats {
         kernels: KERNELS.load(Relaxed),
         cpu_fallbacks: CPU_FALLBACKS.load(Relaxed),
         compilations: COMPILATIONS.load(Relaxed),
+        plans: PLANS.load(Relaxed),
         allocated_bytes: ALLOCATED.load(Relaxed),
         copies,
     }
@@ -72,7 +76,7 @@ pub fn stats() -> Stats {
 
 /// Sets the counters to zero.
 pub fn reset_stats() {
-    for counter in COPIES.iter().chain([&KERNELS, &CPU_FALLBACKS, &COMPILATIONS, &ALLOCATED]) {
+    for counter in COPIES.iter().chain([&KERNELS, &CPU_FALLBACKS, &COMPILATIONS, &PLANS, &ALLOCATED]) {
         counter.store(0, Relaxed);
     }
 }
@@ -80,6 +84,11 @@ pub fn reset_stats() {
 /// Notes that a back end compiled a kernel.
 pub fn count_compilation() {
     COMPILATIONS.fetch_add(1, Relaxed);
+}
+
+/// Notes that a graph was planned.
+pub fn count_plan() {
+    PLANS.fetch_add(1, Relaxed);
 }
 
 /// Runs `copy`, counting the `bytes` that it moves.

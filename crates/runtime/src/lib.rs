@@ -1,8 +1,9 @@
 //! The memory pool, streams and back-end interface of unipool.
 //!
-//! A [`Buffer`] is the bytes of an array, wherever they are. A [`Batch`] puts jobs on [`Stream`]s;
-//! when a job's turn comes it waits for its inputs' [`Event`]s, brings their bytes within reach of
-//! its processor, takes its outputs from the [`pool`] and calls the [`Backend`].
+//! A [`Buffer`] is the bytes of an array, wherever they are. A [`Batch`] puts jobs on [`Stream`]s.
+//! Most are the [`Command`]s of a plan with their [`Wiring`]. When a command's turn comes it waits for its
+//! inputs' [`Event`]s, brings their bytes within reach of its processor, takes its outputs from the [`pool`]
+//! and calls the [`Backend`].
 //!
 //! This crate is an implementation detail of `unipool` and makes no promise of stability.
 
@@ -18,15 +19,17 @@ pub use backend::{
     Backend, Fence, Foreign, GpuInfo, HostKernels, Launch, Limits, Memo, Memory, Operand, Queue, Scratch,
     Verdict, Visibility,
 };
-pub use counters::{CopyCause, Stats, count_compilation, count_copy, reset_stats, stats};
+pub use counters::{CopyCause, Stats, count_compilation, count_copy, count_plan, reset_stats, stats};
 pub use fork::{ensure_not_forked, is_forked};
 pub use gpu::{default_storage_mode, gpu, install_gpu, set_default_storage_mode};
 pub use memory::access::{Export, ForeignMemory, HostBytes};
-pub use memory::buffer::{Buffer, Residence, Tensor};
+pub use memory::buffer::{Buffer, Donation, Residence, Tensor};
 pub use memory::capacity::host_memory_size;
 pub use memory::host::map_file;
 pub use memory::pool;
 pub use stream::Stream;
 pub use stream::batch::Batch;
+pub use stream::command::{Command, Views};
+pub use stream::wiring::Wiring;
 pub use stream::exchange::{Exchange, Transit, give_way};
 pub use stream::timeline::{Event, call_wait_hook, set_wait_hook};

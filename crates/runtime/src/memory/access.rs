@@ -137,7 +137,7 @@ impl Buffer {
     /// Lets outside code use the bytes on the CUDA device, where a finished job has just read them.
     pub fn export_to_cuda(&self) -> Result<Export> {
         let mut contents = self.0.contents.lock();
-        contents.health()?;
+        contents.health.status()?;
         ensure!(!contents.read_only, "[dlpack] Read-only memory cannot be shared with CUDA.");
         let block = contents.device.as_ref().or(contents.host.as_ref()).cloned();
         let address =

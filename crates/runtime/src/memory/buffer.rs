@@ -30,11 +30,34 @@ pub(crate) struct Storage {
 #[derive(Default)]
 pub(crate) struct Schedule {
     pub(crate) last_write: Option<Event>,
-    /// The first stream to touch it, and whether any other has.
-    first_user: Option<&'static Stream>,
-    many_users: bool,
+    donation: Donation,
     /// Where its bytes will be once the queued jobs have run.
     pub(crate) residence: Residence,
+}
+
+/// Which streams may overwrite some bytes that nothing will read again. Only its own order protects a stream's
+/// earlier readers.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Donation {
+    /// No stream has used them.
+    #[default]
+    Anywhere,
+    /// Only this one has.
+    On(&'static Stream),
+    /// None may.
+    Nowhere,
+}
+
+impl Donation {
+    /// Whether `stream` may.
+    pub fn allows(self, stream: &'static Stream) -> bool {
+        self == Self::Anywhere || self == Self::On(stream)
+    }
+
+    /// What holds once `stream` has used them.
+    pub fn after_use(self, stream: &'static Stream) -> Self {
+        if self.allows(stream) { Self::On(stream) } else { Self::Nowhere }
+    }
 }
 
 /// Which processors can read a buffer without a transfer.
@@ -51,7 +74,7 @@ pub struct Residence {
 impl Schedule {
     pub(crate) fn note_use(&mut self, stream: &'static Stream) {
         self.residence.reads = self.residence.reads.saturating_add(1);
-        self.many_users |= *self.first_user.get_or_insert(stream) != stream;
+        self.donation = self.donation.after_use(stream);
         *(if stream.is_gpu() { &mut self.residence.gpu } else { &mut self.residence.host }) = true;
     }
 }
@@ -115,12 +138,17 @@ impl Buffer {
         self.0.schedule.lock().residence
     }
 
-    /// Whether a job on `stream` may overwrite it: this is its only owner, and only that stream,
-    /// whose order protects earlier readers, has used it.
-    pub fn can_donate(&self, stream: &Stream) -> bool {
-        let schedule = self.0.schedule.lock();
-        let ordered = !schedule.many_users && schedule.first_user.is_none_or(|user| user == stream);
-        ordered && !self.0.adopted && self.0.owners.load(Acquire) == 1
+    /// Which streams may overwrite it, if its only owners are the caller's `known` ones.
+    pub fn donation(&self, known: usize) -> Donation {
+        if self.0.adopted || self.0.owners.load(Acquire) != known {
+            return Donation::Nowhere;
+        }
+        self.0.schedule.lock().donation
+    }
+
+    /// Its storage mode, if that is not the one that new buffers get.
+    pub fn unusual_mode(&self) -> Option<StorageMode> {
+        (self.0.chosen_mode != gpu::chosen_mode()).then(|| self.mode())
     }
 
     /// Waits until its job has ended, well or not. An error means that the wait was cut short.
@@ -132,7 +160,7 @@ impl Buffer {
     /// Waits until it is written, and returns the error if that failed.
     pub fn wait(&self) -> Result<()> {
         self.settle()?;
-        self.0.contents.lock().health()
+        self.0.contents.lock().health.status()
     }
 }
 

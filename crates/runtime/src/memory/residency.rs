@@ -5,24 +5,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
-use smallvec::SmallVec;
 use unipool_ir::{Error, Result, StorageMode};
 
 use super::block::{Block, Kind};
 use super::buffer::Storage;
+use super::health::{Checks, Health, add_checks};
 use super::pool::{self, Side};
-use crate::stream::timeline::Check;
 use crate::{Backend, CopyCause, Event, count_copy, gpu};
-
-pub(crate) type Checks = SmallVec<[Arc<Check>; 1]>;
-
-pub(crate) fn add_checks(checks: &mut Checks, more: &Checks) {
-    for check in more {
-        if !checks.iter().any(|known| Arc::ptr_eq(known, check)) {
-            checks.push(check.clone());
-        }
-    }
-}
 
 #[derive(Default)]
 pub(crate) struct Contents {
@@ -38,27 +27,13 @@ pub(crate) struct Contents {
     pub(crate) aliases: usize,
     /// Adopted memory that must not be written.
     pub(crate) read_only: bool,
-    pub(crate) failure: Option<Error>,
-    /// GPU launches, its own or its inputs', that may yet turn out to have failed.
-    pub(crate) checks: Checks,
+    pub(crate) health: Health,
     last_use: u64,
 }
 
 impl Contents {
     pub(crate) fn on_host(block: Arc<Block>) -> Self {
         Self { host: Some(block), ..Self::default() }
-    }
-
-    /// The failure of this buffer as far as that is known.
-    pub(crate) fn health(&mut self) -> Result<()> {
-        self.checks.retain(|check| match check.outcome.get() {
-            Some(Err(error)) => {
-                self.failure.get_or_insert_with(|| error.clone());
-                false
-            }
-            outcome => outcome.is_none(),
-        });
-        self.failure.clone().map_or(Ok(()), Err)
     }
 
     fn touch(&mut self) {
@@ -77,12 +52,23 @@ pub(crate) fn host_kind(mode: StorageMode, bytes: usize) -> Kind {
     if small && gpu_reads_in_place { Kind::Shared } else { Kind::Host }
 }
 
+/// The kind of block for bytes that the GPU writes.
+pub(crate) fn gpu_kind(mode: StorageMode) -> Kind {
+    if mode == StorageMode::Shared { Kind::Shared } else { Kind::Private }
+}
+
 impl Storage {
+    pub(crate) fn fail(&self, error: &Error) {
+        let mut contents = self.contents.lock();
+        (contents.host, contents.device) = (None, None);
+        contents.health.fail(error);
+    }
+
     /// The bytes for the CPU to read. Their writer has been issued, and is waited for.
     pub(crate) fn read_on_host(self: &Arc<Self>) -> Result<Arc<Block>> {
         let mut contents = self.contents.lock();
         contents.gpu_write.map_or(Ok(()), Event::block_on_queued)?;
-        contents.health()?;
+        contents.health.status()?;
         contents.staged = false;
         contents.touch();
         if let Some(block) = &contents.host {
@@ -106,7 +92,7 @@ impl Storage {
     pub(crate) fn write_on_host(self: &Arc<Self>) -> Result<Arc<Block>> {
         let mut contents = self.contents.lock();
         let block = if contents.host.is_none() && contents.device.is_none() {
-            contents.health()?;
+            contents.health.status()?;
             pool::allocate(host_kind(self.mode(), self.bytes), self.bytes, None)?
         } else {
             drop(contents);
@@ -119,17 +105,19 @@ impl Storage {
         Ok(block)
     }
 
-    /// The bytes for the GPU job `job` to read. Unsettled checks on them are added to `checks`.
+    /// The bytes for the GPU job `job` to read, and whether their writer is known to have ended. Unsettled
+    /// checks on them are added to `checks`.
     pub(crate) fn read_on_gpu(
         self: &Arc<Self>,
         gpu: &dyn Backend,
         job: Event,
         checks: &mut Checks,
-    ) -> Result<Arc<Block>> {
+    ) -> Result<(Arc<Block>, bool)> {
         let mut contents = self.contents.lock();
         let block = self.bring_to_gpu(&mut contents, gpu, job, checks)?;
         block.mark_used(job);
-        Ok(block)
+        let settled = contents.aliases == 0 && contents.gpu_write.is_none_or(Event::is_done);
+        Ok((block, settled))
     }
 
     /// The only copy from now on, for the GPU job `job` to write, in part if some was written before.
@@ -141,9 +129,9 @@ impl Storage {
     ) -> Result<Arc<Block>> {
         let mut contents = self.contents.lock();
         let block = if contents.host.is_none() && contents.device.is_none() {
-            contents.health()?;
-            let kind = if self.mode() == StorageMode::Shared { Kind::Shared } else { Kind::Private };
-            pool::allocate(kind, self.bytes, Some(job.stream))?
+            contents.health.status()?;
+            add_checks(checks, &contents.health.checks);
+            pool::allocate(gpu_kind(self.mode()), self.bytes, Some(job.stream))?
         } else {
             self.bring_to_gpu(&mut contents, gpu, job, checks)?
         };
@@ -166,8 +154,8 @@ impl Storage {
             .gpu_write
             .filter(|write| write.stream != job.stream)
             .map_or(Ok(()), Event::block_on_queued)?;
-        contents.health()?;
-        add_checks(checks, &contents.checks);
+        contents.health.status()?;
+        add_checks(checks, &contents.health.checks);
         contents.touch();
         if let Some(block) = &contents.device {
             return Ok(block.clone());

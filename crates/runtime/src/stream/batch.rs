@@ -1,10 +1,15 @@
 //! Puts jobs on streams.
 
-use smallvec::SmallVec;
-use unipool_ir::{Kernel, Result};
+use std::sync::Arc;
 
-use super::job::Work;
-use crate::{Residence, Stream, Tensor, profile};
+use smallvec::SmallVec;
+use unipool_ir::Result;
+
+use super::job::{Job, Work};
+use super::sequence::Sequence;
+use super::wiring::Home;
+use crate::memory::buffer::Storage;
+use crate::{Buffer, Command, Event, Residence, Stream, Tensor, Wiring};
 
 /// The jobs of one evaluation. They start when it is dropped, or with [`Batch::assist`].
 ///
@@ -16,23 +21,34 @@ pub struct Batch {
 }
 
 impl Batch {
-    /// Queues a kernel.
+    /// Queues commands that were made for `stream`, as one job, with a buffer for each slot that takes one.
     ///
-    /// The operands must be as the kernel describes them, and an output must be either new or
-    /// [donated](crate::Buffer::can_donate). The planner sees to that; bounds are checked here once more.
-    pub fn launch(
+    /// A buffer that they write must be new or [donated](crate::Buffer::donation).
+    pub fn run<'a>(
         &mut self,
         stream: &'static Stream,
-        kernel: Kernel,
-        inputs: &[Tensor],
-        outputs: &[Tensor],
-        name: impl FnOnce() -> String,
+        commands: Vec<Arc<Command>>,
+        wiring: &Arc<Wiring>,
+        buffers: impl Iterator<Item = &'a Buffer> + Clone,
     ) {
-        let name = profile::is_recording().then(name);
-        let sound = |tensor: &Tensor| tensor.is_in_bounds() && tensor.layout.size() > 0;
-        let work =
-            if inputs.iter().chain(outputs).all(sound) { Work::Launch(kernel, name) } else { Work::Invalid };
-        self.push(stream, work, inputs, outputs);
+        let steps = commands.len();
+        let storages = buffers.clone().map(|buffer| buffer.0.clone()).collect();
+        let work = Work::Sequence(Sequence::new(commands, wiring.clone(), storages));
+        self.push(stream, steps, work, |job| {
+            let slots = wiring.slots.iter().filter(|slot| slot.home == Home::Bound).zip(buffers);
+            let first = job.event.job;
+            slots.clone().for_each(|(slot, buffer)| job.reads(&buffer.0, first + slot.first_use as u64));
+            job.after.reverse();
+            for (written, buffer) in slots.filter_map(|(slot, buffer)| Some((slot.last_write?, buffer))) {
+                let mut step = first + written as u64;
+                if stream.is_gpu() {
+                    // Only where the job pauses or ends does a GPU say which launches it has refused.
+                    let later = job.after.partition_point(|&(waiter, _)| waiter > step);
+                    step = job.after[..later].last().map_or(job.last, |&(waiter, _)| waiter - 1);
+                }
+                note_write(&buffer.0, Event { stream, job: step }, stream.is_gpu());
+            }
+        });
     }
 
     /// Queues the writing of a new buffer by `fill`, in host memory. The host copy is dropped if the
@@ -40,25 +56,24 @@ impl Batch {
     pub fn fill(
         &mut self,
         stream: &'static Stream,
-        output: &Tensor,
+        output: &Buffer,
         fill: impl FnOnce(&mut [u8]) -> Result<()> + Send + 'static,
     ) {
-        self.push(stream, Work::Fill(Box::new(fill)), &[], std::slice::from_ref(output));
-    }
-
-    /// Queues a job that only waits for `inputs`, and hands their failure on to `outputs`.
-    pub fn join(&mut self, stream: &'static Stream, inputs: &[Tensor], outputs: &[Tensor]) {
-        self.push(stream, Work::Join, inputs, outputs);
+        self.push(stream, 1, Work::Fill(Box::new(fill), output.0.clone()), |job| {
+            output.0.schedule.lock().note_use(stream);
+            note_write(&output.0, job.event, false);
+        });
     }
 
     /// Queues a job that brings `input` within reach of the stream's processor.
     pub fn fetch(&mut self, stream: &'static Stream, input: &Tensor) {
-        self.push(stream, Work::Fetch, std::slice::from_ref(input), &[]);
+        let storage = &input.buffer.0;
+        self.push(stream, 1, Work::Fetch(storage.clone()), |job| job.reads(storage, job.last));
     }
 
     /// Queues a call, which the stream's later jobs wait for.
     pub fn call(&mut self, stream: &'static Stream, function: impl FnOnce() + Send + 'static) {
-        self.push(stream, Work::Call(Box::new(function)), &[], &[]);
+        self.push(stream, 1, Work::Call(Box::new(function)), |_| ());
     }
 
     /// Queues a trade with other processes, after all earlier ones. The operands must be contiguous.
@@ -70,8 +85,12 @@ impl Batch {
         output: &Tensor,
         exchange: crate::Exchange,
     ) {
-        let inputs = input.map_or(&[][..], std::slice::from_ref);
-        self.push(stream, Work::Exchange(name, exchange), inputs, std::slice::from_ref(output));
+        let work = Work::Exchange(Box::new((name, exchange, input.map(Into::into), output.into())));
+        self.push(stream, 1, work, |job| {
+            job.after.extend(super::exchange::take_turn(job.event).map(|earlier| (job.last, earlier)));
+            input.into_iter().chain([output]).for_each(|tensor| job.reads(&tensor.buffer.0, job.last));
+            note_write(&output.buffer.0, job.event, stream.is_gpu());
+        });
     }
 
     /// Starts the jobs, and runs short ones on this thread, which is about to wait for them anyway.
@@ -81,35 +100,30 @@ impl Batch {
         last.map_or(Ok(()), Stream::assist)
     }
 
-    fn push(&mut self, stream: &'static Stream, work: Work, inputs: &[Tensor], outputs: &[Tensor]) {
+    fn push(&mut self, stream: &'static Stream, steps: usize, work: Work, connect: impl FnOnce(&mut Job)) {
         if self.streams.last() != Some(&stream) {
             self.streams.retain(|known| *known != stream);
             self.streams.push(stream);
         }
-        let gpu = stream.is_gpu() && !matches!(work, Work::Fill(_));
-        stream.enqueue(work, |job| {
-            if matches!(job.work, Work::Exchange(..)) {
-                job.after.extend(super::exchange::take_turn(job.event));
-            }
-            for input in inputs {
-                let mut schedule = input.buffer.0.schedule.lock();
-                schedule.note_use(stream);
-                if let Some(write) =
-                    schedule.last_write.filter(|write| write.stream != stream && !write.is_done())
-                {
-                    job.after.push(write);
-                }
-            }
-            for output in outputs {
-                let mut schedule = output.buffer.0.schedule.lock();
-                schedule.note_use(stream);
-                schedule.last_write = Some(job.event);
-                schedule.residence = Residence { host: !gpu, gpu, reads: 0 };
-            }
-            inputs.iter().for_each(|input| job.inputs.push(input.into()));
-            outputs.iter().for_each(|output| job.outputs.push(output.into()));
-        });
+        stream.enqueue(steps as u64, work, connect);
     }
+}
+
+impl Job {
+    /// Has `step` wait for whichever other stream is writing `storage`.
+    fn reads(&mut self, storage: &Storage, step: u64) {
+        let stream = self.event.stream;
+        let mut schedule = storage.schedule.lock();
+        schedule.note_use(stream);
+        let write = schedule.last_write.filter(|write| write.stream != stream && !write.is_done());
+        self.after.extend(write.map(|write| (step, write)));
+    }
+}
+
+fn note_write(storage: &Storage, event: Event, gpu: bool) {
+    let mut schedule = storage.schedule.lock();
+    schedule.last_write = Some(event);
+    schedule.residence = Residence { host: !gpu, gpu, reads: 0 };
 }
 
 impl Drop for Batch {

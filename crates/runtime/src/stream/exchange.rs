@@ -11,7 +11,7 @@ use unipool_ir::Result;
 
 use super::job::Argument;
 use crate::memory::block::Block;
-use crate::memory::residency::Checks;
+use crate::memory::health::Checks;
 use crate::profile::{self, Activity};
 use crate::{Event, Queue, Stream, Verdict};
 
@@ -106,7 +106,7 @@ pub(crate) fn run(
             job.block_on_queued()?;
         }
         let check = job.stream.timeline.expect_verdict(job, verdict);
-        output.storage.contents.lock().checks.push(check);
+        output.storage.contents.lock().health.checks.push(check);
     }
     Ok(())
 }
@@ -114,9 +114,9 @@ pub(crate) fn run(
 fn gather(job: Event, input: Option<&Argument>, output: &Argument) -> Result<Transit> {
     if let Some(input) = input {
         // What has left cannot be called back, so a kernel that may yet fail is waited for.
-        let checks = input.storage.contents.lock().checks.clone();
+        let checks = input.storage.contents.lock().health.checks.clone();
         checks.iter().try_for_each(|check| check.event.block())?;
-        input.storage.contents.lock().health()?;
+        input.storage.contents.lock().health.status()?;
     }
     let mut blocks = Vec::new();
     let mut locate = |argument: Option<&Argument>, writes: bool| -> Result<usize> {
@@ -128,7 +128,7 @@ fn gather(job: Event, input: Option<&Argument>, output: &Argument) -> Result<Tra
         let block = match (job.stream.gpu, writes) {
             (None, false) => storage.read_on_host(),
             (None, true) => storage.write_on_host(),
-            (Some(gpu), false) => storage.read_on_gpu(gpu, job, &mut Checks::new()),
+            (Some(gpu), false) => storage.read_on_gpu(gpu, job, &mut Checks::new()).map(|read| read.0),
             (Some(gpu), true) => storage.write_on_gpu(gpu, job, &mut Checks::new()),
         }?;
         let start = match job.stream.gpu {

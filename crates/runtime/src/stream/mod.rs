@@ -1,9 +1,14 @@
 //! A queue of jobs that run in order, on a thread of its own or on the thread that waits for them.
 
 pub(crate) mod batch;
+pub(crate) mod command;
 pub(crate) mod exchange;
 mod job;
+mod scratch;
+mod sequence;
+mod slots;
 pub(crate) mod timeline;
+pub(crate) mod wiring;
 
 use std::collections::VecDeque;
 use std::fmt;
@@ -21,7 +26,7 @@ static EXITING: std::sync::OnceLock<std::thread::ThreadId> = std::sync::OnceLock
 
 /// A stream's thread ends after this long without work, so that unused streams cost next to nothing.
 const IDLE_LIFETIME: Duration = Duration::from_secs(5);
-/// A GPU is started on its work at least once in this many jobs.
+/// A GPU is started on its work at least once in this many steps.
 const FLUSH_EVERY: u64 = 64;
 /// What a GPU has been handed cannot be taken back, so an exit would have to wait for all of it.
 const MAX_BACKLOG: u64 = 8 * FLUSH_EVERY;
@@ -52,7 +57,7 @@ struct Staging {
 #[derive(Default)]
 struct Inbox {
     jobs: VecDeque<Job>,
-    /// The jobs that have run since the GPU was last started on its work.
+    /// The steps that have run since the GPU was last started on its work.
     unflushed: u64,
     /// Whether some thread is running this stream's jobs.
     claimed: bool,
@@ -108,19 +113,19 @@ impl Stream {
         Event { stream: self, job: self.timeline.issued() }
     }
 
-    /// Adds a job without starting it. `connect` gives it its operands.
-    pub(crate) fn enqueue(&'static self, work: Work, connect: impl FnOnce(&mut Job)) {
+    /// Adds a job without starting it. `connect` tells it and its buffers of each other.
+    fn enqueue(&'static self, steps: u64, work: Work, connect: impl FnOnce(&mut Job)) {
         let mut staging = self.staging.lock();
-        staging.enqueued += 1;
-        let (event, (inputs, outputs, after)) =
-            (Event { stream: self, job: staging.enqueued }, Default::default());
-        staging.jobs.push_back(Job { event, work, inputs, outputs, after, ends_batch: false });
-        let job = staging.jobs.back_mut().expect("it was just added");
-        connect(job);
-        prefetch_to_write(std::ptr::from_ref(job).wrapping_add(2));
-        if EXITING.get().is_some_and(|&thread| thread != std::thread::current().id()) {
+        let event = Event { stream: self, job: staging.enqueued + 1 };
+        staging.enqueued += steps;
+        let outlasts_exit = EXITING.get().is_some_and(|&thread| thread == std::thread::current().id());
+        let mut job =
+            Job { event, last: staging.enqueued, work, after: Default::default(), ends_batch: false, outlasts_exit };
+        connect(&mut job);
+        if EXITING.get().is_some() && !outlasts_exit {
             job.cancel();
         }
+        staging.jobs.push_back(job);
     }
 
     /// The inbox, with the staged jobs moved into it.
@@ -159,7 +164,7 @@ impl Stream {
     pub(crate) fn assist(&'static self) -> Result<()> {
         let (mut outcome, mut polled) = (Ok(()), Instant::now());
         let mut inbox = self.admit();
-        let last = inbox.jobs.back().map_or(0, |job| job.event.job);
+        let last = inbox.jobs.back().map_or(0, |job| job.last);
         while outcome.is_ok() {
             let mut due = false;
             self.drain(&mut inbox, |job| {
@@ -198,48 +203,47 @@ impl Stream {
         }
     }
 
-    /// Runs jobs for as long as `accept` takes them, unless another thread is doing that.
+    /// Runs steps for as long as `accept` takes them, unless another thread is doing that.
     fn drain(&'static self, inbox: &mut MutexGuard<'_, Inbox>, mut accept: impl FnMut(&Job) -> bool) {
         if std::mem::replace(&mut inbox.claimed, true) {
             return;
         }
         let outer_lane = profile::LANE.replace(Some(self));
-        while let Some(job) = inbox.jobs.pop_front_if(|job| accept(job)) {
-            // Counted from the start of a batch, so that a batch which repeats is cut in the same places.
-            let flush = job.ends_batch || inbox.unflushed + 1 == FLUSH_EVERY;
-            inbox.unflushed = if flush { 0 } else { inbox.unflushed + 1 };
-            MutexGuard::unlocked(inbox, || {
-                let (number, ends_batch) = (job.event.job, job.ends_batch);
-                if self.timeline.backlog() >= MAX_BACKLOG {
-                    // A lost device fails the job itself.
-                    _ = Event { stream: self, job: number - MAX_BACKLOG }.block();
+        let mut unflushed = inbox.unflushed;
+        while let Some(mut job) = inbox.jobs.pop_front_if(|job| accept(job)) {
+            let unfinished = MutexGuard::unlocked(inbox, || {
+                self.step(&mut job, &mut unflushed);
+                while !job.is_over() && accept(&job) {
+                    self.step(&mut job, &mut unflushed);
                 }
-                job.run();
-                if ends_batch && self.is_gpu() {
-                    self.queue().end_batch();
-                }
-                self.timeline.mark_issued(number);
-                if flush {
-                    // A lost device is reported to whoever waits.
-                    _ = self.timeline.flush();
-                }
-                self.timeline.wake_sleepers();
+                (!job.is_over()).then_some(job)
             });
+            if let Some(job) = unfinished {
+                inbox.jobs.push_front(job);
+                break;
+            }
         }
         profile::LANE.set(outer_lane);
+        inbox.unflushed = unflushed;
         inbox.claimed = false;
     }
-}
 
-/// The place of a coming job was last read by the stream's thread, and is slow to get back from its core.
-fn prefetch_to_write(place: *const Job) {
-    for line in (0..size_of::<Job>()).step_by(64).map(|offset| place.wrapping_byte_add(offset)) {
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: a prefetch touches no memory, whatever its address.
-        unsafe {
-            std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+    fn step(&'static self, job: &mut Job, unflushed: &mut u64) {
+        let number = job.event.job;
+        if self.timeline.backlog() >= MAX_BACKLOG {
+            // A lost device fails the job itself.
+            _ = Event { stream: self, job: number - MAX_BACKLOG }.block();
         }
-        _ = line;
+        job.step();
+        self.timeline.mark_issued(number);
+        // Counted from the start of a batch, so that a batch which repeats is cut in the same places.
+        *unflushed += 1;
+        if *unflushed == FLUSH_EVERY || job.ends_batch && job.is_over() {
+            *unflushed = 0;
+            // A lost device is reported to whoever waits.
+            _ = self.timeline.flush();
+        }
+        self.timeline.wake_sleepers();
     }
 }
 

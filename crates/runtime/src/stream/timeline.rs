@@ -1,6 +1,7 @@
 //! How far a stream has come, and waiting for it to come further.
 //!
-//! Jobs are numbered from one. A job is *issued* once the stream's thread is through with it, and
+//! Jobs are numbered from one, and here each command of a sequence counts as one. A job is
+//! *issued* once the stream's thread is through with it, and
 //! *done* once its results exist. On the CPU that is the same; a GPU job is done when a later fence
 //! has passed.
 

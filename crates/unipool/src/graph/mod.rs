@@ -6,7 +6,7 @@ mod tape;
 mod template;
 mod trace;
 
-pub(crate) use node::{Node, Op, has_kernel};
+pub(crate) use node::{Node, Op, Source, has_kernel};
 pub(crate) use order::InOrder;
 use parking_lot::{Mutex, MutexGuard};
 pub(crate) use tape::{Step, Tape};

@@ -2,12 +2,17 @@
 
 use std::sync::Arc;
 
+use rustc_hash::FxHashMap;
 use unipool_ir::{Primitive, Result};
-use unipool_runtime::{Batch, Buffer, Residence, Tensor, ensure_not_forked};
+use unipool_runtime::{Batch, Buffer, Donation, Tensor, ensure_not_forked, profile};
 
-use super::Plan;
+use super::cache;
+use super::executable::{Leaves, Request};
+use super::flat::Flat;
+use super::lower::{Region, Value};
+use super::place::{Placement, place};
 use crate::Array;
-use crate::graph::{self, Tape};
+use crate::graph::{self, Op, Tape};
 
 /// Computes the arrays and waits for them. If some fail, the rest are still computed, and the first
 /// error is returned.
@@ -46,61 +51,111 @@ pub fn schedule(arrays: &[&Array]) -> Result<Pending> {
     ensure_not_forked()?;
     let lock = graph::lock();
     let tape = Tape::record(&lock, arrays.iter().copied(), |_, scheduled| scheduled);
-    let wanted = wanted_steps(&tape);
-    let plan = Plan::new(&tape, &wanted, &|leaf| leaf_residence(&tape, leaf))?;
-    let mut values = leaf_values(&tape, &wanted);
-    plan.run(&tape, &mut values, &mut batch);
-    let unlinked = commit(&tape, values);
+    let unlinked = Evaluation::new(&tape)?.queue(&mut batch)?;
     drop(lock);
     // Before any job starts, so that each intermediate is freed by its last reader.
     drop((unlinked, tape));
     Ok(Pending { batch, results: buffers().unwrap_or_default() })
 }
 
+/// The graph of one evaluation, with its leaves and its streams.
+pub(super) struct Evaluation<'a> {
+    tape: &'a Tape,
+    /// The steps of the tape that get a tensor.
+    results: Vec<usize>,
+    pub(super) flat: Flat<'a>,
+    pub(super) placement: Placement,
+    leaves: Leaves,
+}
+
+impl<'a> Evaluation<'a> {
+    pub(super) fn new(tape: &'a Tape) -> Result<Self> {
+        let mut results = wanted_steps(tape);
+        let mut flat = Flat::new(tape, results.iter().copied());
+        results.retain(|&step| !tape.steps[step].is_leaf);
+        let leaves = leaves(&flat, tape.steps.iter().any(|step| step.node().live_trace().is_some()));
+        // Whether a leaf is held decides only whether it can be overwritten, which is no matter for the plan.
+        leaves.values.iter().for_each(|&(step, _)| flat.wanted[step] = false);
+        let residence = |leaf| {
+            flat.node(leaf).state.lock().tensor.as_ref().map(|tensor| tensor.buffer.residence()).unwrap_or_default()
+        };
+        Ok(Self { tape, results, placement: place(&flat, &residence)?, flat, leaves })
+    }
+
+    pub(super) fn request(&self, named: bool) -> Request<'_> {
+        Request { flat: &self.flat, reasons: &self.placement.reasons, leaves: &self.leaves, named }
+    }
+
+    /// Queues the jobs and gives the wanted nodes their tensors. Returns the inputs that they let go of.
+    fn queue(mut self, batch: &mut Batch) -> Result<Vec<Array>> {
+        let buffers = std::mem::take(&mut self.leaves.buffers);
+        let source = |step| match &self.flat.node(step).op {
+            Op::Load(source) => source.clone(),
+            _ => unreachable!("only a load reads a file"),
+        };
+        cache::with_executable(&self.request(profile::is_recording()), &self.placement.lanes, |executable| {
+            let buffers = executable.jobs.queue(&executable.lowered, buffers, source, batch);
+            let mut unlinked = Vec::new();
+            for &step in &self.results {
+                let value = executable.values[self.flat.at[step]].as_ref().expect("a wanted step has a value");
+                commit(&self.tape.steps[step].array, buffers.tensor(value), &mut unlinked);
+            }
+            unlinked
+        })
+    }
+}
+
 /// The roots, and the steps that something outside the tape holds and may ask for later.
-pub(super) fn wanted_steps(tape: &Tape) -> Vec<bool> {
+fn wanted_steps(tape: &Tape) -> Vec<usize> {
     let mut known_references = vec![1; tape.steps.len()];
     tape.steps.iter().flat_map(|step| &step.inputs).for_each(|&input| known_references[input] += 1);
-    let is_held = |(step, known): (&graph::Step, usize)| {
+    tape.roots.iter().for_each(|&root| known_references[root] = 0);
+    let is_wanted = |&index: &usize| {
+        let (step, known) = (&tape.steps[index], known_references[index]);
         // These are as cheap to make again as to load.
-        let generated = matches!(step.node().primitive(), Some(Primitive::Fill(..) | Primitive::Iota(..)));
+        let generated = || matches!(step.node().primitive(), Some(Primitive::Fill(..) | Primitive::Iota(..)));
         // A backward pass may ask for it, and a collective must not run twice.
         let may_return = step.node().op.is_collective() && step.node().live_trace().is_some();
         (may_return || Arc::strong_count(&step.array.0) > known)
             && step.node().joint.is_none()
-            && (step.is_leaf || !generated)
+            && (known == 0 || step.is_leaf || !generated())
     };
-    let mut wanted: Vec<bool> = tape.steps.iter().zip(known_references).map(is_held).collect();
-    tape.roots.iter().for_each(|&root| wanted[root] = true);
-    wanted
+    (0..tape.steps.len()).filter(is_wanted).collect()
 }
 
-pub(super) fn leaf_residence(tape: &Tape, leaf: usize) -> Residence {
-    tape.steps[leaf].array.tensor().map(|tensor| tensor.buffer.residence()).unwrap_or_default()
-}
-
-/// A leaf that is about to be unreachable gives up its tensor, so that its bytes can be reused in place.
-fn leaf_values(tape: &Tape, wanted: &[bool]) -> Vec<Option<Tensor>> {
-    let stays_linked = tape.steps.iter().any(|step| step.node().live_trace().is_some());
-    let value = |(step, &wanted): (&graph::Step, &bool)| {
-        let tensor = &mut step.is_leaf.then(|| step.node().state.lock())?.tensor;
-        if wanted || stays_linked { tensor.clone() } else { tensor.take() }
-    };
-    tape.steps.iter().zip(wanted).map(value).collect()
-}
-
-/// Gives the wanted nodes their tensors. Returns the inputs that they let go of.
-fn commit(tape: &Tape, values: Vec<Option<Tensor>>) -> Vec<Array> {
-    let mut unlinked = Vec::new();
-    for (step, value) in
-        tape.steps.iter().zip(values).filter(|(step, value)| !step.is_leaf && value.is_some())
-    {
-        let mut state = step.node().state.lock();
-        state.tensor.get_or_insert(value.expect("filtered above"));
-        match step.node().live_trace() {
-            Some(trace) => trace.retain(&step.array.0),
-            None => unlinked.extend(state.inputs.drain(..)),
+/// Leaves that are about to be unreachable, unless the graph `stays_linked`, may be overwritten in place.
+fn leaves(flat: &Flat, stays_linked: bool) -> Leaves {
+    let steps = (0..flat.len()).filter(|&step| flat.is_leaf(step));
+    let count = steps.clone().count();
+    let mut leaves = Leaves { values: Vec::with_capacity(count), regions: Vec::with_capacity(count), buffers: Vec::with_capacity(count) };
+    // For each buffer of such leaves: its region, and how many of them own it.
+    let mut dying = FxHashMap::<usize, (usize, usize)>::default();
+    for step in steps {
+        let state = flat.node(step).state.lock();
+        let Tensor { buffer, dtype, layout } = state.tensor.as_ref().expect("the leaves are scheduled");
+        let mut region = leaves.regions.len();
+        if !flat.wanted[step] && !stays_linked {
+            let known = dying.entry(buffer.id()).or_insert((region, 0));
+            known.1 += 1;
+            region = known.0;
         }
+        if region == leaves.regions.len() {
+            leaves.regions.push(Region::of(buffer, Donation::Nowhere));
+            leaves.buffers.push(buffer.clone());
+        }
+        leaves.values.push((step, Value { region, dtype: *dtype, layout: layout.clone() }));
     }
-    unlinked
+    for (region, owners) in dying.into_values() {
+        leaves.regions[region].donation = leaves.buffers[region].donation(owners + 1);
+    }
+    leaves
+}
+
+fn commit(array: &Array, tensor: Tensor, unlinked: &mut Vec<Array>) {
+    let mut state = array.0.state.lock();
+    state.tensor.get_or_insert(tensor);
+    match array.0.live_trace() {
+        Some(trace) => trace.retain(&array.0),
+        None => unlinked.extend(state.inputs.drain(..)),
+    }
 }

@@ -1,36 +1,56 @@
-//! A traced function with its plan, made once and replayed at each call.
+//! A traced function as part of a plan.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use unipool_ir::Result;
-use unipool_runtime::{Batch, Residence};
+use unipool_runtime::Residence;
 
 use super::Plan;
-use super::run::Tensors;
+use super::flat::Flat;
+use super::place::{Placement, Reasons, place};
 use crate::graph::Template;
+
+/// A function of up to this many steps is planned with its caller, so that it fuses with its neighbours.
+const MAX_INLINED: usize = 64;
 
 pub(crate) struct Function {
     pub(super) template: Arc<Template>,
+    /// No other function has had it.
+    pub(super) id: u64,
+    /// Present if it is not inlined. Its callers then lower this plan as one task of theirs.
+    pub(super) planned: Option<Planned>,
+}
+
+pub(super) struct Planned {
     pub(super) plan: Plan,
+    pub(super) reasons: Reasons,
 }
 
 impl Function {
     /// `residences` says where the bytes of each parameter are expected to be.
     pub(crate) fn new(template: Arc<Template>, residences: &[Residence]) -> Result<Self> {
-        let tape = &template.tape;
-        let mut wanted = vec![false; tape.steps.len()];
-        tape.roots.iter().for_each(|&root| wanted[root] = true);
-        let mut leaves = vec![Residence::default(); tape.steps.len()];
-        template.used_parameters().for_each(|(parameter, step)| leaves[step] = residences[parameter]);
-        Ok(Self { plan: Plan::new(tape, &wanted, &|leaf| leaves[leaf])?, template })
+        static COUNT: AtomicU64 = AtomicU64::new(0);
+        let mut function = Self { template, id: COUNT.fetch_add(1, Relaxed), planned: None };
+        if function.template.tape.steps.len() > MAX_INLINED {
+            let flat = function.flat();
+            let mut leaves = vec![Residence::default(); flat.len()];
+            function.template.used_parameters().for_each(|(parameter, step)| leaves[flat.at[step]] = residences[parameter]);
+            let Placement { lanes, reasons } = place(&flat, &|leaf| leaves[leaf])?;
+            let plan = Plan::new(&flat, &lanes)?;
+            unipool_runtime::count_plan();
+            function.planned = Some(Planned { plan, reasons });
+        }
+        Ok(function)
     }
 
-    /// Takes a tensor for each parameter that is used.
-    pub(super) fn run(&self, inputs: Tensors, batch: &mut Batch) -> Tensors {
+    pub(super) fn is_inlined(&self) -> bool {
+        self.planned.is_none()
+    }
+
+    pub(super) fn flat(&self) -> Flat<'_> {
         let tape = &self.template.tape;
-        let mut values = vec![None; tape.steps.len()];
-        self.template.used_parameters().zip(inputs).for_each(|((_, step), input)| values[step] = Some(input));
-        self.plan.run(tape, &mut values, batch);
-        tape.roots.iter().map(|&root| values[root].clone().expect("a root is wanted")).collect()
+        Flat::new(tape, tape.roots.iter().copied())
     }
 }

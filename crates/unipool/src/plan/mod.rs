@@ -1,80 +1,64 @@
-//! From a graph to jobs on streams: prune, place, fuse, run.
+//! From a graph to jobs on streams.
+//!
+//! A [`Plan`] says which steps share a kernel, and in what order those run. It holds for every graph of one
+//! structure, and is cached. An [`Executable`](executable::Executable) is a plan lowered for certain lengths,
+//! layouts and scalars; when those change, only the tasks that they touch are lowered again.
 
-mod collective;
+mod cache;
+mod chain;
+mod emit;
 mod eval;
+mod executable;
 mod explain;
+mod flat;
 mod function;
 mod fuse;
+mod guard;
+mod jobs;
+mod linear;
 mod lower;
-mod neighbours;
+mod order;
 mod place;
 mod prune;
-mod routine;
-mod run;
 mod shortcut;
+mod signature;
+mod task;
 
 pub use eval::{Pending, async_eval, eval, schedule};
 pub use explain::explain;
 pub(crate) use function::Function;
-pub(crate) use run::copy_on;
-use rustc_hash::FxHashMap;
+pub(crate) use jobs::copy_on;
 pub(crate) use shortcut::{Norm, Rotation, Shortcut};
-use smallvec::SmallVec;
-use unipool_ir::{Fused, Result};
-use unipool_runtime::Residence;
+use unipool_ir::Result;
+use unipool_runtime::Limits;
 
-use crate::graph::Tape;
+use self::flat::Flat;
+use self::guard::Guard;
+use self::task::Task;
 
 type Lane = &'static unipool_runtime::Stream;
 
-/// How to compute a tape. It depends on shapes but not on layouts, so a compiled function keeps one.
-pub(crate) struct Plan {
+/// How to compute a graph. It names steps by their place, and holds none of their lengths or scalars.
+struct Plan {
     tasks: Vec<Task>,
     /// For each step, how many tasks read it, plus one if it is wanted afterwards.
     uses: Vec<u32>,
-    reasons: FxHashMap<usize, place::Costs>,
-}
-
-struct Task {
-    lane: Option<Lane>,
-    /// The steps that it reads.
-    inputs: SmallVec<[usize; 4]>,
-    work: Work,
-}
-
-enum Work {
-    /// One step by itself.
-    Step(usize),
-    Fused(Box<FusedWork>),
-}
-
-struct FusedWork {
-    kernel: Fused,
-    /// How each input lines up with the kernel's space.
-    inputs: SmallVec<[Extent; 8]>,
-    outputs: SmallVec<[(usize, Extent); 2]>,
-    /// The steps that it computes.
-    members: SmallVec<[usize; 4]>,
-}
-
-/// Which part of a fused kernel's space an array covers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-enum Extent {
-    /// All of it.
-    Point,
-    /// One element a row, with the reduced axes either at length one or gone.
-    Row { keepdims: bool },
+    /// What it assumes about lengths.
+    guards: Vec<Guard>,
 }
 
 impl Plan {
-    /// Plans the steps that are `wanted`. `residence` says where a leaf's bytes are.
-    fn new(tape: &Tape, wanted: &[bool], residence: &dyn Fn(usize) -> Residence) -> Result<Self> {
-        let graph = prune::Graph::new(tape, wanted)?;
-        let place::Placement { lanes, reasons } = place::place(&graph, residence)?;
-        let mut tasks = fuse::make_tasks(&graph, &lanes);
-        neighbours::gather_products(&graph, &mut tasks);
-        let mut uses: Vec<u32> = wanted.iter().map(|&wanted| wanted.into()).collect();
+    fn new(flat: &Flat, lanes: &[Option<Lane>]) -> Result<Self> {
+        let graph = prune::Graph::new(flat)?;
+        let tasks = fuse::make_tasks(&graph, lanes, &order::arrange(&graph));
+        let tasks = chain::merge_chains(&graph, linear::merge_products(&graph, tasks));
+        let mut uses: Vec<u32> = flat.wanted.iter().map(|&wanted| wanted.into()).collect();
         tasks.iter().flat_map(|task| &task.inputs).for_each(|&input| uses[input] += 1);
-        Ok(Self { tasks, uses, reasons })
+        Ok(Self { tasks, uses, guards: graph.into_guards() })
     }
+}
+
+fn limits(lane: Option<Lane>) -> Limits {
+    let gpu = unipool_runtime::gpu().filter(|_| lane.is_some_and(|lane| lane.is_gpu()));
+    gpu.map_or(unipool_cpu::LIMITS, |gpu| gpu.info().limits)
 }

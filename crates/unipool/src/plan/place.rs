@@ -9,29 +9,31 @@ use unipool_ir::{Primitive, Result, Routine};
 use unipool_runtime::Residence;
 
 use super::Lane;
+use super::flat::Flat;
 use super::prune::{Graph, Role};
 use crate::Device;
 use crate::device::first_lane;
 use crate::inspect::speed::{Rates, known_rates};
 
 /// Seconds on the CPU and on the GPU.
-pub(super) type Costs = [f64; 2];
+type Costs = [f64; 2];
+/// For each step that was placed by cost, the two totals that were compared.
+pub(super) type Reasons = FxHashMap<usize, Costs>;
 
 pub(super) struct Placement {
     pub(super) lanes: Vec<Option<Lane>>,
-    /// For each step that was placed by cost, the two totals that were compared.
-    pub(super) reasons: FxHashMap<usize, Costs>,
+    pub(super) reasons: Reasons,
 }
 
-pub(super) fn place(graph: &Graph, residence: &dyn Fn(usize) -> Residence) -> Result<Placement> {
-    let streams = || graph.tape.steps.iter().map(|step| step.node().stream.filter(|_| !step.is_leaf));
+pub(super) fn place(flat: &Flat, residence: &dyn Fn(usize) -> Residence) -> Result<Placement> {
+    let streams = || (0..flat.len()).map(|index| flat.node(index).stream.filter(|_| !flat.is_leaf(index)));
     let mut placement =
         Placement { lanes: streams().map(|stream| stream?.lane()).collect(), reasons: FxHashMap::default() };
     let is_open = |stream: Option<crate::Stream>| stream.is_some_and(|stream| stream.lane().is_none());
     if streams().any(is_open) {
         let open: Vec<bool> = streams().map(is_open).collect();
         if let Some(rates) = known_rates(Device::Cpu).zip(known_rates(Device::Gpu)) {
-            Model { graph, rates: rates.into(), residence }.decide(&open, &mut placement)?;
+            Model { graph: &Graph::new(flat)?, rates: rates.into(), residence }.decide(&open, &mut placement)?;
         }
         let cpu = first_lane(Device::Cpu)?;
         placement
@@ -54,7 +56,7 @@ impl Model<'_> {
     fn decide(&self, open: &[bool], placement: &mut Placement) -> Result<()> {
         let (graph, lanes) = (self.graph, [first_lane(Device::Cpu)?, first_lane(Device::Gpu)?]);
         let needed = || (0..open.len()).filter(|&index| graph.is_needed(index));
-        let mut stored = graph.wanted.to_vec();
+        let mut stored = graph.flat.wanted.to_vec();
         needed()
             .filter(|&index| graph.roles[index] == Role::Alone)
             .flat_map(|index| &graph.inputs[index])
@@ -64,7 +66,7 @@ impl Model<'_> {
         let mut totals = regrets.clone();
         for index in needed() {
             totals[index] = match placement.lanes[index] {
-                _ if graph.tape.steps[index].is_leaf => self.leaf_costs(index),
+                _ if graph.flat.is_leaf(index) => self.leaf_costs(index),
                 Some(lane) => [lane.is_gpu(), !lane.is_gpu()]
                     .map(|ruled_out| if ruled_out { f64::INFINITY } else { 0.0 }),
                 None => [0, 1].map(|side| {
@@ -80,8 +82,8 @@ impl Model<'_> {
             regrets[index] = totals[index].map(|total| total - totals[index][0].min(totals[index][1]));
         }
         // Waiting for the GPU is paid once an evaluation, however many results it has.
-        let wait = (self.rates[1].round_trip - self.rates[1].launch).max(0.0) / graph.tape.roots.len() as f64;
-        graph.tape.roots.iter().for_each(|&root| totals[root][1] += wait);
+        let wait = (self.rates[1].round_trip - self.rates[1].launch).max(0.0) / graph.flat.roots.len() as f64;
+        graph.flat.roots.iter().for_each(|&root| totals[root][1] += wait);
         let mut read_on = vec![[false; 2]; open.len()];
         for index in needed().rev() {
             if open[index] {
@@ -101,7 +103,7 @@ impl Model<'_> {
 
     /// What it costs for one processor to read what the other has made.
     fn transfer(&self, index: usize) -> f64 {
-        self.rates[1].round_trip + self.graph.spec(index).bytes() as f64 / self.rates[1].transfer
+        self.rates[1].round_trip + self.graph.flat.spec(index).bytes() as f64 / self.rates[1].transfer
     }
 
     /// A mirror stays, so its cost is spread over as many reads as the bytes have had so far.
@@ -114,10 +116,10 @@ impl Model<'_> {
 
     /// The step's share of its kernel's time, supposing that it fuses with its neighbours where it can.
     fn own_cost(&self, index: usize, rates: &Rates, stored: bool) -> f64 {
-        let (graph, spec) = (self.graph, self.graph.spec(index));
-        let inputs = || graph.inputs[index].iter().map(|&input| (graph.roles[input], graph.spec(input)));
+        let (graph, spec) = (self.graph, self.graph.flat.spec(index));
+        let inputs = || graph.inputs[index].iter().map(|&input| (graph.roles[input], graph.flat.spec(input)));
         let size = inputs().map(|(_, input)| input.size()).fold(spec.size(), usize::max) as f64;
-        let is_fused = matches!(graph.roles[index], Role::Generator | Role::Elementwise | Role::Reduction);
+        let is_fused = matches!(graph.roles[index], Role::Elementwise | Role::Reduction);
         let is_loaded = |role| !is_fused || matches!(role, Role::Given | Role::Alone);
         let loaded: usize =
             inputs().filter(|(role, _)| is_loaded(*role)).map(|(_, input)| input.bytes()).sum();
@@ -125,7 +127,7 @@ impl Model<'_> {
         let product = |inner: usize| {
             2.0 * spec.size() as f64 * inner as f64 / rates.matmul[usize::from(spec.dtype.is_half())]
         };
-        let arithmetic = match graph.primitive(index) {
+        let arithmetic = match graph.flat.primitive(index) {
             None | Some(Primitive::View(_) | Primitive::Depends) => return 0.0,
             Some(Primitive::Fill(..) | Primitive::Iota(..)) if !stored => return 0.0,
             Some(Primitive::Routine(routine)) => match (routine, inputs().next_back(), inputs().next()) {
@@ -136,7 +138,7 @@ impl Model<'_> {
                 (Routine::QuantizedMatmul(_) | Routine::GatherQuantizedMatmul(_), _, Some((_, x))) => {
                     product(x.shape[x.shape.len() - 1])
                 }
-                (Routine::Attention(_), ..) => product(2 * graph.spec(graph.inputs[index][1]).shape[2]),
+                (Routine::Attention(_), ..) => product(2 * graph.flat.spec(graph.inputs[index][1]).shape[2]),
                 // The CPU runs these in any case.
                 (Routine::Linalg(_), ..) if std::ptr::eq(rates, &self.rates[1]) => return f64::INFINITY,
                 (Routine::Gather(_), ..) => {

@@ -1,39 +1,63 @@
-//! The part of a tape that must be computed, with edges leading past nodes that do nothing.
+//! The steps that must be computed, with edges leading past those that a kernel works out on the spot.
+
+use std::cell::RefCell;
 
 use smallvec::SmallVec;
-use unipool_ir::{Primitive, Result, Spec, View, error};
+use unipool_ir::{BinaryOp, Primitive, Result, View, error};
 
-use super::{Norm, Shortcut};
-use crate::graph::{Op, Tape};
+use super::Shortcut;
+use super::flat::Flat;
+use super::guard::{Guard, Question};
+use crate::graph::Op;
+
+/// The most steps of one operand that its reader works out for itself.
+const MAX_FORMULA: usize = 12;
 
 /// What the planner can do with a step.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Role {
     /// Its value is there already, or comes with that of a joint node.
     Given,
-    /// It needs no memory to be read, so every kernel that uses it makes its own.
-    Generator,
     Elementwise,
     Reduction,
     /// It runs by itself.
     Alone,
 }
 
+/// The operands of a step that are formulas: index arithmetic, or a cheap function of a small leaf such as a
+/// bias. Working one out at every point costs less than a kernel for it.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Formulas {
+    /// A bit for each such operand.
+    pub(super) operands: u8,
+    pub(super) steps: usize,
+    /// Whether any depends on the index of a point.
+    pub(super) counts: bool,
+}
+
+/// Lengths must be asked about with [`Graph::ask`], never read from `flat`.
 pub(super) struct Graph<'a> {
-    pub(super) tape: &'a Tape,
-    pub(super) wanted: &'a [bool],
+    pub(super) flat: &'a Flat<'a>,
     pub(super) roles: Vec<Role>,
     /// What each needed step reads.
-    pub(super) inputs: Vec<SmallVec<[usize; 2]>>,
+    pub(super) inputs: Vec<SmallVec<[usize; 3]>>,
+    pub(super) formulas: Vec<Formulas>,
     /// How many needed steps read each step.
     pub(super) consumers: Vec<u32>,
+    guards: RefCell<Vec<Guard>>,
 }
 
 impl<'a> Graph<'a> {
-    pub(super) fn new(tape: &'a Tape, wanted: &'a [bool]) -> Result<Self> {
-        let count = tape.steps.len();
-        let (roles, inputs) = (vec![Role::Given; count], vec![SmallVec::new(); count]);
-        let mut graph = Self { tape, wanted, roles, inputs, consumers: vec![0; count] };
+    pub(super) fn new(flat: &'a Flat<'a>) -> Result<Self> {
+        let count = flat.len();
+        let mut graph = Self {
+            flat,
+            roles: vec![Role::Given; count],
+            inputs: (0..count).map(|_| SmallVec::new()).collect(),
+            formulas: vec![Formulas::default(); count],
+            consumers: vec![0; count],
+            guards: RefCell::default(),
+        };
         for index in (0..count).rev() {
             if graph.is_needed(index) {
                 graph.link(index)?;
@@ -42,85 +66,126 @@ impl<'a> Graph<'a> {
         Ok(graph)
     }
 
+    pub(super) fn into_guards(self) -> Vec<Guard> {
+        self.guards.into_inner()
+    }
+
     pub(super) fn is_needed(&self, index: usize) -> bool {
-        self.wanted[index] || self.consumers[index] > 0
+        self.flat.wanted[index] || self.consumers[index] > 0
     }
 
-    pub(super) fn spec(&self, index: usize) -> &'a Spec {
-        &self.tape.steps[index].node().spec
+    pub(super) fn ask(&self, question: Question) -> bool {
+        let answer = question.answer(self.flat);
+        self.guards.borrow_mut().push(Guard { question, answer });
+        answer
     }
 
-    pub(super) fn primitive(&self, index: usize) -> Option<&'a Primitive> {
-        let step = &self.tape.steps[index];
-        step.node().primitive().filter(|_| !step.is_leaf)
+    pub(super) fn same_shape(&self, a: usize, b: usize) -> bool {
+        a == b || self.rank(a) == self.rank(b) && self.ask(Question::SameShape(a, b))
     }
 
-    pub(super) fn norm(&self, index: usize) -> Option<&'a Norm> {
-        if let Op::Shortcut(Shortcut::Norm(norm)) = self.tape.steps[index].op()? { Some(norm) } else { None }
+    pub(super) fn rank(&self, index: usize) -> usize {
+        self.flat.spec(index).shape.len()
+    }
+
+    /// Whether it is a view with all the elements of its input, in the same row-major order.
+    pub(super) fn keeps_order(&self, index: usize) -> bool {
+        match self.flat.view(index) {
+            Some(View::Reshape(_) | View::Flatten(..) | View::Squeeze(_) | View::ExpandDims(_)) => true,
+            Some(View::Transpose(order)) => self.flat.long_axes(index).iter().map(|axis| order[axis]).is_sorted(),
+            _ => false,
+        }
+    }
+
+    /// What a kernel, which broadcasts by itself, reads for `index`.
+    pub(super) fn past_broadcasts(&self, mut index: usize) -> usize {
+        while let Some(View::Broadcast(_)) = self.flat.view(index) {
+            index = self.flat.operands(index)[0];
+        }
+        index
     }
 
     fn link(&mut self, index: usize) -> Result<()> {
-        let step = &self.tape.steps[index];
-        let alias = self.alias(index);
-        let role = match step.op() {
+        let flat = self.flat;
+        let role = match flat.op(index) {
             None => return Ok(()),
             Some(Op::Placeholder(transform)) => {
-                return Err(placeholder_error(transform, step.node().live_trace().is_none()));
+                return Err(placeholder_error(transform, flat.node(index).live_trace().is_none()));
             }
-            Some(Op::Output(_)) if alias.is_none() => Role::Given,
-            Some(Op::Primitive(primitive)) if self.spec(index).size() > 0 => match primitive {
-                Primitive::Fill(..) | Primitive::Iota(..) => Role::Generator,
-                Primitive::Unary(_) | Primitive::Binary(_) | Primitive::Select | Primitive::Cast(_) => {
-                    Role::Elementwise
-                }
+            Some(Op::Output(_)) => Role::Given,
+            Some(Op::Primitive(primitive)) if !flat.spec(index).shape.contains(&0) => match primitive {
+                Primitive::Fill(..)
+                | Primitive::Iota(..)
+                | Primitive::Unary(_)
+                | Primitive::Binary(_)
+                | Primitive::Select
+                | Primitive::Cast(_) => Role::Elementwise,
                 Primitive::Reduce { .. } => Role::Reduction,
                 _ => Role::Alone,
             },
             Some(Op::Shortcut(Shortcut::Norm(_))) => Role::Reduction,
             Some(_) => Role::Alone,
         };
-        let broadcasts = matches!(role, Role::Elementwise | Role::Reduction);
-        let direct = alias.as_ref().map_or(&step.inputs[..], std::slice::from_ref);
-        let source = |&input: &usize| {
-            let source = self.source(input, broadcasts);
-            // Converting as it is read costs less than a kernel for a small operand, such as a bias.
-            let is_small_cast = role == Role::Elementwise
-                && matches!(self.primitive(source), Some(Primitive::Cast(_)))
-                && self.spec(source).size() < self.spec(index).size()
-                && self.tape.steps[self.tape.steps[source].inputs[0]].is_leaf;
-            if is_small_cast { self.tape.steps[source].inputs[0] } else { source }
-        };
-        let inputs: SmallVec<_> = direct.iter().map(source).collect();
+        let mut inputs = SmallVec::new();
+        let mut formulas = Formulas::default();
+        formulas.counts = matches!(flat.primitive(index), Some(Primitive::Iota(..)));
+        for (place, &operand) in flat.operands(index).iter().enumerate() {
+            if !matches!(role, Role::Elementwise | Role::Reduction) {
+                inputs.push(operand);
+                continue;
+            }
+            let source = self.past_broadcasts(operand);
+            let space = if flat.norm(index).is_none() && role == Role::Reduction { operand } else { index };
+            let mut formula = Formula::default();
+            let is_apart = match flat.primitive(source) {
+                // With the reader's shape it fuses as any step does, and is computed once however many read it.
+                Some(Primitive::Cast(_) | Primitive::Binary(_)) => !self.same_shape(source, space),
+                primitive => primitive.is_some(),
+            };
+            let is_formula = is_apart && self.is_formula(source, false, &mut formula);
+            if is_formula {
+                formulas.operands |= 1 << place;
+                formulas.steps += formula.steps;
+                formulas.counts |= formula.counts;
+            }
+            inputs.extend(if is_formula { formula.leaf } else { Some(source) });
+        }
         inputs.iter().for_each(|&input| self.consumers[input] += 1);
-        (self.roles[index], self.inputs[index]) = (role, inputs);
+        (self.roles[index], self.inputs[index], self.formulas[index]) = (role, inputs, formulas);
         Ok(())
     }
 
-    /// The step whose value this one merely hands on.
-    pub(super) fn alias(&self, index: usize) -> Option<usize> {
-        let step = &self.tape.steps[index];
-        match step.op()? {
-            Op::Argument | Op::Primitive(Primitive::View(View::StopGradient)) => Some(step.inputs[0]),
-            Op::Output(output) => {
-                let joint = &self.tape.steps[step.inputs[0]];
-                let first_result = joint.inputs.len().checked_sub(self.tape.outputs(step.inputs[0]).len())?;
-                matches!(joint.node().op, Op::Custom(_)).then(|| joint.inputs[first_result + output])
-            }
-            _ => None,
+    /// Under a view, which can only move the one long axis, nothing may be loaded.
+    fn is_formula(&self, index: usize, under_view: bool, formula: &mut Formula) -> bool {
+        let flat = self.flat;
+        let index = self.past_broadcasts(index);
+        if flat.is_leaf(index) {
+            return !under_view && formula.leaf.replace(index).is_none();
         }
+        formula.steps += 1;
+        let is_line = |step: usize| flat.long_axes(step).len() <= 1;
+        let under_view = match flat.primitive(index) {
+            _ if formula.steps > MAX_FORMULA => return false,
+            Some(Primitive::Fill(..)) => return true,
+            Some(Primitive::Iota(..)) => {
+                formula.counts = true;
+                return true;
+            }
+            Some(
+                Primitive::Cast(_) | Primitive::Binary(BinaryOp::Add | BinaryOp::Subtract | BinaryOp::Multiply),
+            ) => under_view,
+            _ if self.keeps_order(index) && is_line(index) && is_line(flat.operands(index)[0]) => true,
+            _ => return false,
+        };
+        flat.operands(index).iter().all(|&operand| self.is_formula(operand, under_view, formula))
     }
+}
 
-    /// Where the value of `index` really comes from, for a reader that `broadcasts` by itself or not.
-    fn source(&self, mut index: usize, broadcasts: bool) -> usize {
-        loop {
-            let repeats =
-                broadcasts && matches!(self.primitive(index), Some(Primitive::View(View::Broadcast(_))));
-            match if repeats { Some(self.tape.steps[index].inputs[0]) } else { self.alias(index) } {
-                Some(earlier) => index = earlier,
-                None => return index,
-            }
-        }
-    }
+#[derive(Default)]
+struct Formula {
+    steps: usize,
+    leaf: Option<usize>,
+    counts: bool,
 }
 
 /// As in MLX, a placeholder that has outlived its trace is a runtime error.

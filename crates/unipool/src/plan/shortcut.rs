@@ -3,16 +3,12 @@
 //! Their compositions are more than half the nodes of a decoded token. A shortcut gives the same kernel,
 //! operation for operation, so no result depends on which form was recorded.
 
-use smallvec::SmallVec;
-use unipool_ir::{
-    AxisSet, BinaryOp, Dtype, Expr, Kernel, Layout, ProgramBuilder, Reduction, Result, Scalar, Spec, UnaryOp,
-    Value,
-};
-use unipool_runtime::Tensor;
+use unipool_ir::{AxisSet, BinaryOp, Dtype, Expr, Reduction, Result, Spec, UnaryOp, Value};
 
-use super::fuse::Domain;
-use super::lower::reduce;
-use super::run::{Launcher, Tensors};
+use super::emit::Writer;
+use super::flat::Flat;
+use super::guard::allows_revisits;
+use super::task::{Access, Constant, Extent, FusedWork};
 use crate::graph::Op;
 use crate::{Array, Device, Stream};
 
@@ -55,7 +51,7 @@ impl Shortcut {
         let (stream, shape) = (Stream::current()?, inputs[0].shape());
         let fits = stream.device() != Device::Auto
             && inputs.iter().all(|input| !input.is_traced() && input.size() > 0)
-            && Domain { shape, reduced: AxisSet::EMPTY.with(shape.len() - 1) }.allows_revisits();
+            && allows_revisits(shape, AxisSet::EMPTY.with(shape.len() - 1));
         Ok(fits.then(|| Array::record(Op::Shortcut(self), Spec::new(shape, dtype), Some(stream), inputs)))
     }
 }
@@ -64,102 +60,67 @@ impl Norm {
     /// The most that it adds to a kernel, apart from its loads.
     pub(super) const INSTRUCTIONS: usize = 16;
 
-    pub(super) fn emit(&self, builder: &mut ProgramBuilder, inputs: &[Value], result: &Spec) -> Value {
-        let (wide, length) = (result.dtype.widened(), result.shape[result.shape.len() - 1]);
-        let binary = |builder: &mut ProgramBuilder, op, a, b| {
-            let b = builder.cast(b, wide);
-            builder.push(Expr::Binary(op, a, b), wide)
-        };
-        let mut x = builder.cast(inputs[0], wide);
-        if self.centred {
-            let mean = reduce(builder, Reduction::Mean, x, wide, length);
-            x = binary(builder, BinaryOp::Subtract, x, mean);
+    pub(super) fn emit(flat: &Flat, index: usize, writer: &mut Writer, inputs: &[Value]) -> Value {
+        let (norm, result) = (flat.norm(index).expect("it is a norm"), flat.spec(index));
+        let (wide, last) = (result.dtype.widened(), AxisSet::EMPTY.with(result.shape.len() - 1));
+        let mut x = writer.builder.cast(inputs[0], wide);
+        if norm.centred {
+            let mean = writer.reduce(Reduction::Mean, x, wide, index, last);
+            x = writer.binary(BinaryOp::Subtract, x, mean, wide);
         }
-        let square = binary(builder, BinaryOp::Multiply, x, x);
-        let variance = reduce(builder, Reduction::Mean, square, wide, length);
-        let eps = builder.constant(Scalar::from_f64(self.eps, wide));
-        let padded = binary(builder, BinaryOp::Add, variance, eps);
-        let factor = builder.push(Expr::Unary(UnaryOp::Rsqrt, padded), wide);
-        x = binary(builder, BinaryOp::Multiply, x, factor);
-        if self.weighted {
-            x = binary(builder, BinaryOp::Multiply, x, inputs[1]);
+        let square = writer.binary(BinaryOp::Multiply, x, x, wide);
+        let variance = writer.reduce(Reduction::Mean, square, wide, index, last);
+        let eps = writer.constant(Constant::Of(index), wide);
+        let padded = writer.binary(BinaryOp::Add, variance, eps, wide);
+        let factor = writer.builder.push(Expr::Unary(UnaryOp::Rsqrt, padded), wide);
+        x = writer.binary(BinaryOp::Multiply, x, factor, wide);
+        if norm.weighted {
+            x = writer.binary(BinaryOp::Multiply, x, inputs[1], wide);
         }
-        if self.biased {
-            x = binary(builder, BinaryOp::Add, x, inputs[inputs.len() - 1]);
+        if norm.biased {
+            x = writer.binary(BinaryOp::Add, x, inputs[inputs.len() - 1], wide);
         }
-        builder.cast(x, result.dtype)
-    }
-}
-
-impl Launcher<'_> {
-    pub(super) fn rotate(&mut self, rotation: &Rotation, inputs: Tensors, spec: &Spec) -> Tensor {
-        let (batch, pairs) = (spec.shape[0], spec.shape[spec.shape.len() - 1] / 2);
-        let (within, across) = if rotation.traditional { (3, 2) } else { (2, 3) };
-        let mut shape = [batch, spec.size() / (batch * 2 * pairs), pairs, pairs];
-        shape[within] = 2;
-
-        let mut inputs = inputs.into_iter();
-        let mut x = inputs.next().expect("a rotation has an input");
-        match x.layout.reshape(&shape) {
-            Some(layout) => x.layout = layout,
-            None => x = self.copy(&x, None).with_layout(Layout::contiguous(&shape)),
-        }
-        let mut swapped = x.clone();
-        let step = swapped.layout.strides[within];
-        (swapped.layout.strides[within], swapped.layout.offset) =
-            (-step, x.layout.offset.wrapping_add_signed(step));
-        let mut operands: Tensors = SmallVec::new();
-        operands.extend([x, swapped]);
-        for (mut input, axis) in inputs.zip([rotation.periods.then_some(across), Some(0)]) {
-            input.layout = match axis {
-                // Periods and positions run along one axis.
-                Some(axis) if input.layout.size() > 1 => {
-                    let mut spread = input.layout.pick([]).broadcast(&shape);
-                    spread.strides[axis] = input.layout.strides[0];
-                    spread
-                }
-                Some(_) => input.layout.pick([]).broadcast(&shape),
-                None => input.layout.broadcast(&shape),
-            };
-            operands.push(input);
-        }
-
-        let mut builder = ProgramBuilder::default();
-        rotation.emit(&mut builder, spec.dtype, within);
-        let kernel = Kernel::Fused(builder.finish(&shape, AxisSet::EMPTY));
-        let output = Tensor::new(spec, None);
-        let outputs = [output.with_layout(Layout::contiguous(&shape))];
-        self.batch.launch(self.lane, kernel, &operands, &outputs, || "rope".to_owned());
-        output
+        writer.builder.cast(x, result.dtype)
     }
 }
 
 impl Rotation {
-    /// `x * cos + swapped * sin`. The axis `within` goes from the first of a pair to the second.
-    fn emit(&self, builder: &mut ProgramBuilder, dtype: Dtype, within: usize) {
-        let wide = dtype.widened();
-        let mut rate = builder.load(2, Dtype::F32, false);
-        if self.periods {
-            let one = builder.constant(1f32.into());
-            let forward = builder.push(Expr::Binary(BinaryOp::Divide, one, rate), Dtype::F32);
-            let backward = builder.push(Expr::Unary(UnaryOp::Negative, forward), Dtype::F32);
-            let place = builder.counter(within, Dtype::I32);
-            let is_second = builder.cast(place, Dtype::Bool);
-            rate = builder.push(Expr::Select(is_second, forward, backward), Dtype::F32);
+    /// The most that it adds to a kernel.
+    pub(super) const INSTRUCTIONS: usize = 24;
+
+    /// The rotation at `index` as a kernel by itself.
+    pub(super) fn work(flat: &Flat, index: usize) -> FusedWork {
+        let (mut writer, dtype) = (Writer::default(), flat.spec(index).dtype);
+        let access = |step, half| Access { step, over: index, extent: Extent::Half(half) };
+        let pair = [0, 1].map(|half| writer.load(access(flat.operands(index)[0], half), dtype));
+        let turned = Self::emit(flat, index, &mut writer, pair);
+        [0, 1].into_iter().for_each(|half| writer.store(access(index, half), turned[half]));
+        FusedWork { rotation: Some(index), ..writer.finish(index, AxisSet::EMPTY, None) }
+    }
+
+    /// Turns the two features of a pair.
+    pub(super) fn emit(flat: &Flat, index: usize, writer: &mut Writer, pair: [Value; 2]) -> [Value; 2] {
+        let (rotation, dtype) = (flat.rotation(index).expect("it is a rotation"), flat.spec(index).dtype);
+        let access = |operand: usize, extent| Access { step: flat.operands(index)[operand], over: index, extent };
+        let mut rate = writer.load(access(1, Extent::Pair), Dtype::F32);
+        if rotation.periods {
+            let one = writer.constant(Constant::Literal(1f32.into()), Dtype::F32);
+            rate = writer.binary(BinaryOp::Divide, one, rate, Dtype::F32);
         }
-        let position = match self.position {
-            Some(position) => builder.constant(position.into()),
-            None => builder.load(3, Dtype::F32, false),
+        let position = match rotation.position {
+            Some(_) => writer.constant(Constant::Of(index), Dtype::F32),
+            None => writer.load(access(2, Extent::Example), Dtype::F32),
         };
-        let angle = builder.push(Expr::Binary(BinaryOp::Multiply, position, rate), Dtype::F32);
-        let [along, across] = [(0, UnaryOp::Cos), (1, UnaryOp::Sin)].map(|(input, op)| {
-            let factors =
-                [builder.load(input, dtype, false), builder.push(Expr::Unary(op, angle), Dtype::F32)];
-            let [a, b] = factors.map(|factor| builder.cast(factor, wide));
-            builder.push(Expr::Binary(BinaryOp::Multiply, a, b), wide)
-        });
-        let turned = builder.push(Expr::Binary(BinaryOp::Add, along, across), wide);
-        let turned = builder.cast(turned, dtype);
-        builder.store(turned, false);
+        let angle = writer.binary(BinaryOp::Multiply, position, rate, Dtype::F32);
+        let [cos, sin] = [UnaryOp::Cos, UnaryOp::Sin].map(|op| writer.builder.push(Expr::Unary(op, angle), Dtype::F32));
+        let minus_sin = writer.builder.push(Expr::Unary(UnaryOp::Negative, sin), Dtype::F32);
+        let wide = dtype.widened();
+        let [first, second] = pair.map(|feature| writer.builder.cast(feature, wide));
+        [(first, second, minus_sin), (second, first, sin)].map(|(own, other, sin)| {
+            let along = writer.binary(BinaryOp::Multiply, own, cos, wide);
+            let across = writer.binary(BinaryOp::Multiply, other, sin, wide);
+            let turned = writer.binary(BinaryOp::Add, along, across, wide);
+            writer.builder.cast(turned, dtype)
+        })
     }
 }

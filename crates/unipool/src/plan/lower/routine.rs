@@ -1,27 +1,34 @@
 //! Brings the operands of a routine into the form that its kernel is promised.
 
-use unipool_ir::{AxisSet, Kernel, Layout, Primitive, Routine, Shape, Spec, broadcast_shapes};
-use unipool_runtime::Tensor;
+use unipool_ir::{AxisSet, Kernel, Layout, Routine, Shape, Spec, broadcast_shapes};
 
-use super::run::{Launcher, Tensors};
+use super::{Lowerer, Value, Values};
 
-impl Launcher<'_> {
-    pub(super) fn routine(&mut self, routine: &Routine, mut inputs: Tensors, specs: &[&Spec]) -> Tensors {
-        let results: Tensors = match routine {
-            Routine::Scatter { .. } => [self.writable(inputs.remove(0))].into_iter().collect(),
-            _ => specs.iter().map(|spec| Tensor::new(spec, None)).collect(),
+impl Lowerer<'_> {
+    pub(super) fn routine(&mut self, routine: &Routine, mut inputs: Values, specs: &[&Spec]) -> Values {
+        let results: Values = match routine {
+            Routine::Scatter { .. } => [self.writable(inputs.remove(0), &inputs)].into_iter().collect(),
+            _ => specs.iter().map(|spec| self.allocate(spec, None)).collect(),
         };
         let mut outputs = results.clone();
         let inputs = match routine {
             Routine::Matmul { .. } => self.matmul_operands(inputs, &mut outputs[0].layout),
-            Routine::GatherMatmul { .. } | Routine::SegmentedMatmul { .. } => {
+            Routine::GatherMatmul { .. } => {
+                let prepare = |(place, input)| if place < 2 { self.matrices(input) } else { input };
+                inputs.into_iter().enumerate().map(prepare).collect()
+            }
+            Routine::GatherQuantizedMatmul(_) => {
+                let prepare = |(place, input)| if (1..3).contains(&place) { input } else { self.contiguous(input) };
+                inputs.into_iter().enumerate().map(prepare).collect()
+            }
+            Routine::SegmentedMatmul { .. } => {
                 let prepare =
                     |(place, input)| if place < 2 { self.matrices(input) } else { self.contiguous(input) };
                 inputs.into_iter().enumerate().map(prepare).collect()
             }
             Routine::Attention(settings) | Routine::AttentionGradient(settings) => {
                 let lines = if let Routine::Attention(_) = routine { 3 } else { 5 };
-                let prepare = |(place, input): (usize, Tensor)| {
+                let prepare = |(place, input): (usize, Value)| {
                     let is_ready = if place < lines {
                         input.layout.strides[3] == 1
                     } else {
@@ -52,26 +59,26 @@ impl Launcher<'_> {
             }
             _ => inputs.into_iter().map(|input| self.contiguous(input)).collect(),
         };
-        let name = || Primitive::Routine(routine.clone()).name();
-        self.batch.launch(self.lane, Kernel::Routine(routine.clone()), &inputs, &outputs, name);
+        let count = inputs.len();
+        self.launch(None, Kernel::Routine(routine.clone()), inputs.into_iter().chain(outputs), count);
         results
     }
 
-    /// `tensor`, or a copy, with matrices that BLAS can read. A broadcast batch is copied only once.
-    fn matrices(&mut self, tensor: Tensor) -> Tensor {
-        let Layout { shape, strides, .. } = &tensor.layout;
+    /// `value`, or a copy, with matrices that BLAS can read. A broadcast batch is copied only once.
+    fn matrices(&mut self, value: Value) -> Value {
+        let Layout { shape, strides, .. } = &value.layout;
         let batch = 0..shape.len() - 2;
-        if tensor.layout.matrix_order().is_some() && strides[batch.clone()].iter().all(|&stride| stride >= 0)
+        if value.layout.matrix_order().is_some() && strides[batch.clone()].iter().all(|&stride| stride >= 0)
         {
-            return tensor;
+            return value;
         }
         let repeated: AxisSet = batch.filter(|&axis| strides[axis] == 0).collect();
-        let distinct = Layout { shape: repeated.collapse(shape), ..tensor.layout.clone() };
-        let copy = self.copy(&tensor.with_layout(distinct), None);
+        let distinct = Layout { shape: repeated.collapse(shape), ..value.layout.clone() };
+        let copy = self.copy(&value.with_layout(distinct), None);
         copy.with_layout(copy.layout.broadcast(shape))
     }
 
-    fn matmul_operands(&mut self, mut inputs: Tensors, output: &mut Layout) -> Tensors {
+    fn matmul_operands(&mut self, mut inputs: Values, output: &mut Layout) -> Values {
         // What a linear layer does, without the work that batches need.
         if let [rows, weights] = &mut inputs[..]
             && weights.layout.shape.len() == 2
@@ -81,9 +88,9 @@ impl Launcher<'_> {
             (rows.layout, *output) = (rows.layout.as_matrix(), output.as_matrix());
             return inputs;
         }
-        let mut inputs: Tensors = inputs.into_iter().map(|input| self.matrices(input)).collect();
+        let mut inputs: Values = inputs.into_iter().map(|input| self.matrices(input)).collect();
         let batch = output.shape.len() - 2;
-        for Tensor { layout, .. } in &mut inputs {
+        for Value { layout, .. } in &mut inputs {
             let matrix = &layout.shape[layout.shape.len() - 2..];
             *layout = layout.broadcast(&[&output.shape[..batch], matrix].concat());
         }
@@ -105,7 +112,7 @@ impl Launcher<'_> {
 }
 
 /// Gives all index arrays their common shape, and returns it.
-fn broadcast_indices(indices: &mut [Tensor]) -> Shape {
+fn broadcast_indices(indices: &mut [Value]) -> Shape {
     let common = indices
         .iter()
         .try_fold(Shape::new(), |shape, index| broadcast_shapes("", &shape, &index.layout.shape));

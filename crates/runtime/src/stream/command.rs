@@ -1,0 +1,122 @@
+//! One step of a plan, ready to run on any buffers that fit it.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use smallvec::SmallVec;
+use unipool_ir::{Dtype, Kernel, Layout, Routine};
+
+use crate::{Memo, Stream};
+
+/// The dtype and layout of each input and then of each output.
+pub type Views = SmallVec<[(Dtype, Layout); 4]>;
+
+/// A launch or a join, with everything but its memory. A plan shares it between its replays.
+pub struct Command {
+    /// Without one it only hands the failures of its inputs on to its outputs.
+    pub(crate) kernel: Option<Kernel>,
+    pub(crate) views: Views,
+    pub(crate) inputs: usize,
+    pub(crate) on_gpu: bool,
+    pub(crate) name: Option<String>,
+    memo: Memo,
+    has_run: AtomicBool,
+}
+
+impl Command {
+    /// Runs `kernel` on `stream`, or on the CPU if that is a GPU's which lacks it. The first `inputs` views
+    /// are read. They must all be as the kernel describes them; only their bounds are checked.
+    pub fn launch(stream: &Stream, kernel: Kernel, views: Views, inputs: usize, name: Option<String>) -> Self {
+        let on_gpu = stream.gpu.is_some_and(|gpu| {
+            let operands: SmallVec<[_; 8]> = views.iter().map(|(dtype, layout)| (*dtype, layout)).collect();
+            gpu.supports(&kernel, &operands)
+        });
+        Self { kernel: Some(kernel), on_gpu, name, ..Self::join(views, inputs) }
+    }
+
+    /// Waits for the first `inputs` views, and hands their failures on to the others.
+    pub fn join(views: Views, inputs: usize) -> Self {
+        let (memo, has_run) = Default::default();
+        Self { kernel: None, views, inputs, on_gpu: false, name: None, memo, has_run }
+    }
+
+    /// Whether the GPU runs it.
+    pub fn is_on_gpu(&self) -> bool {
+        self.on_gpu
+    }
+
+    /// Whether it has no kernel.
+    pub fn is_join(&self) -> bool {
+        self.kernel.is_none()
+    }
+
+    /// How many of its operands are inputs.
+    pub fn inputs(&self) -> usize {
+        self.inputs
+    }
+
+    /// The bytes that it reads and that it writes. A broadcast element counts once, and an indexed operand
+    /// for no more than the indices can reach.
+    pub fn traffic(&self) -> [usize; 2] {
+        let bytes = |(dtype, layout): &(Dtype, Layout)| {
+            layout.axes().filter(|axis| axis.1 != 0).map(|axis| axis.0).product::<usize>() * dtype.size()
+        };
+        let mut touched: SmallVec<[usize; 8]> = self.views.iter().map(bytes).collect();
+        let size = |operand: usize| self.views[operand].1.size();
+        let mut pick_matrices = |indices: usize| {
+            for operand in (0..self.inputs).filter(|operand| !(indices..indices + 2).contains(operand)) {
+                let stack = self.views[operand].1.shape[0];
+                touched[operand] = touched[operand] / stack * stack.min(size(indices));
+            }
+        };
+        match &self.kernel {
+            None => return [0; 2],
+            Some(Kernel::Routine(Routine::GatherMatmul { .. })) => pick_matrices(2),
+            Some(Kernel::Routine(Routine::GatherQuantizedMatmul(_))) => pick_matrices(1),
+            Some(Kernel::Routine(Routine::Gather(_))) => touched[0] = touched[0].min(touched[self.inputs]),
+            Some(Kernel::Routine(Routine::Scatter { .. })) => {
+                touched[self.inputs] = touched[self.inputs].min(size(0) * self.views[0].0.size());
+            }
+            Some(_) => {}
+        }
+        let (read, written) = touched.split_at(self.inputs);
+        [read, written].map(|operands| operands.iter().copied().fold(0, usize::saturating_add))
+    }
+
+    /// Whether it ends within a moment, so that a thread which must stay interruptible can run it.
+    pub(crate) fn is_short(&self) -> bool {
+        match &self.kernel {
+            _ if self.on_gpu => true,
+            None => true,
+            Some(Kernel::Fused(fused)) => {
+                fused.shape.iter().product::<usize>() <= (1 << 28) / fused.program.instructions.len()
+            }
+            Some(_) => self.views.iter().all(|(_, layout)| layout.size() <= 1 << 18),
+        }
+    }
+
+    /// From the second launch on: most commands that have run only once never run again.
+    pub(crate) fn memo(&self) -> Option<&Memo> {
+        let is_replay = self.has_run.load(Relaxed) || self.has_run.swap(true, Relaxed);
+        is_replay.then_some(&self.memo)
+    }
+
+    /// Which inputs each output depends on. Sharing a kernel must not spread a failure.
+    pub(crate) fn dependencies(&self) -> Dependencies {
+        Dependencies(match &self.kernel {
+            _ if self.views.len() == self.inputs + 1 => None,
+            Some(Kernel::Fused(fused)) => Some(fused.program.dependencies(|input| 1 << input)),
+            Some(Kernel::Linear(linear)) => Some(linear.dependencies()),
+            _ => None,
+        })
+    }
+}
+
+/// For each output a bit for each input, unless every output depends on every input.
+pub(crate) struct Dependencies(Option<SmallVec<[u64; 8]>>);
+
+impl Dependencies {
+    pub(crate) fn includes(&self, output: usize, input: usize) -> bool {
+        self.0.as_ref().is_none_or(|outputs| outputs[output] >> input & 1 == 1)
+    }
+}

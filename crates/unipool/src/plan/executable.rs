@@ -1,0 +1,132 @@
+//! A plan lowered for certain lengths, layouts and scalars, and kept up to date as those change.
+
+use unipool_runtime::Buffer;
+
+use super::Plan;
+use super::flat::Flat;
+use super::jobs::Jobs;
+use super::lower::{Action, Frame, Kind, Lowered, Lowerer, Mark, Region, Value};
+use super::place::Reasons;
+use super::signature::Parameters;
+
+/// The values that a graph starts from.
+#[derive(Default)]
+pub(super) struct Leaves {
+    pub(super) values: Vec<(usize, Value)>,
+    pub(super) regions: Vec<Region>,
+    /// One for each region.
+    pub(super) buffers: Vec<Buffer>,
+}
+
+/// A graph to be run.
+pub(super) struct Request<'a> {
+    pub(super) flat: &'a Flat<'a>,
+    pub(super) reasons: &'a Reasons,
+    pub(super) leaves: &'a Leaves,
+    /// Whether commands need names, as they do in a profile.
+    pub(super) named: bool,
+}
+
+/// It holds no buffer and no array.
+pub(super) struct Executable {
+    parameters: Parameters,
+    named: bool,
+    pub(super) values: Vec<Option<Value>>,
+    pub(super) lowered: Lowered,
+    /// Where each task starts, and the last one ends.
+    marks: Vec<Mark>,
+    pub(super) jobs: Jobs,
+    /// Each action in words, if they are named.
+    pub(super) descriptions: Vec<String>,
+}
+
+impl Executable {
+    pub(super) fn new(plan: &Plan, request: &Request, parameters: Parameters) -> Self {
+        let &Request { flat, reasons, leaves, named } = request;
+        let mut values: Vec<Option<Value>> = (0..flat.len()).map(|_| None).collect();
+        let actions = Vec::with_capacity(plan.tasks.len());
+        let mut lowered = Lowered { regions: leaves.regions.clone(), actions, ..Lowered::default() };
+        let mut lowerer = Lowerer::new(&mut lowered, named);
+        let mut frame = Frame { flat, reasons, values: &mut values, uses: plan.uses.clone() };
+        leaves.values.iter().for_each(|(step, value)| lowerer.define(&mut frame, *step, value.clone()));
+        let mut marks = Vec::with_capacity(plan.tasks.len() + 1);
+        marks.push(lowerer.mark());
+        for task in &plan.tasks {
+            lowerer.task(&mut frame, task);
+            marks.push(lowerer.mark());
+        }
+        let descriptions = lowerer.labels.map(|labels| labels.actions).unwrap_or_default();
+        // Lowering has used up what may be donated, and the next request is compared with this one.
+        lowered.regions[..leaves.regions.len()].copy_from_slice(&leaves.regions);
+        let jobs = wire(&lowered, request, &values);
+        Self { parameters, named, values, lowered, marks, jobs, descriptions }
+    }
+
+    /// The executable for `request`, from that for an earlier one.
+    pub(super) fn update(mut self, plan: &Plan, request: &Request, parameters: Parameters) -> Self {
+        match self.patch(plan, request, parameters.changes(&self.parameters)) {
+            Some(()) => Self { parameters, ..self },
+            None => Self::new(plan, request, parameters),
+        }
+    }
+
+    /// Lowers again the tasks that a `changed` step concerns. It gives up, and leaves a mess, unless they use
+    /// their memory as they did before.
+    fn patch(&mut self, plan: &Plan, request: &Request, mut changed: Vec<bool>) -> Option<()> {
+        let &Request { flat, reasons, leaves, named } = request;
+        (named == self.named && leaves.regions.len() == self.marks[0].regions).then_some(())?;
+        for (step, value) in &leaves.values {
+            let (new, old) = (&leaves.regions[value.region], &self.lowered.regions[value.region]);
+            let known = self.values[*step].as_mut().filter(|known| known.region == value.region)?;
+            (Region { bytes: new.bytes, ..*old } == *new).then_some(())?;
+            if new.bytes != old.bytes || known.layout != value.layout {
+                (changed[*step], known.layout) = (true, value.layout.clone());
+            }
+        }
+        self.lowered.regions[..leaves.regions.len()].copy_from_slice(&leaves.regions);
+        let count = self.lowered.actions.len();
+        let mut before = Vec::new();
+        for (task, marks) in plan.tasks.iter().zip(self.marks.windows(2)) {
+            let concerns = |steps: &[usize]| steps.iter().any(|&step| changed[step]);
+            if !concerns(&task.inputs) && !concerns(&task.members) && !concerns(&task.watched) {
+                continue;
+            }
+            for &output in &task.outputs {
+                let value = self.values[output].take()?;
+                before.push((output, self.lowered.regions[value.region].bytes, value));
+            }
+            let mut lowerer = Lowerer::at(&mut self.lowered, marks[0], named);
+            lowerer.task(&mut Frame { flat, reasons, values: &mut self.values, uses: Vec::new() }, task);
+            let end = lowerer.mark();
+            (Mark { actions: end.actions - count + marks[0].actions, ..end } == marks[1]).then_some(())?;
+            for place in (marks[0].actions..marks[1].actions).rev() {
+                let action = self.lowered.actions.pop().filter(|new| is_wired_alike(new, &self.lowered.actions[place]))?;
+                self.lowered.actions[place] = action;
+            }
+            for (output, bytes, old) in before.drain(..) {
+                let new = self.values[output].as_ref().filter(|new| new.region == old.region)?;
+                // A view or an update has the size of a region that is not its own, and that may have changed.
+                let is_borrowed = new.region < marks[0].regions;
+                changed[output] |= is_borrowed || bytes != self.lowered.regions[new.region].bytes || new.layout != old.layout;
+            }
+        }
+        self.lowered.regions[..leaves.regions.len()].copy_from_slice(&leaves.regions);
+        if !self.jobs.fit(&self.lowered) {
+            self.jobs = wire(&self.lowered, request, &self.values);
+        }
+        Some(())
+    }
+}
+
+fn wire(lowered: &Lowered, request: &Request, values: &[Option<Value>]) -> Jobs {
+    let results = values.iter().zip(&request.flat.wanted).filter(|step| *step.1).filter_map(|step| step.0.as_ref());
+    Jobs::new(lowered, request.leaves.regions.len(), results.map(|value| value.region))
+}
+
+fn is_wired_alike(new: &Action, old: &Action) -> bool {
+    let form = |action: &Action| match &action.kind {
+        Kind::Command(command) => Some((command.inputs(), command.is_join(), command.is_on_gpu())),
+        Kind::Load(_) | Kind::Collective(_) => None,
+    };
+    new.regions == old.regions && form(new) == form(old)
+}
