@@ -24,11 +24,11 @@ pub use simd::simd_name;
 pub use threads::{parallel_each, parallel_for, threads};
 
 /// The bounds on fusion.
-pub const LIMITS: Limits = Limits { operands: 16, instructions: 96, linear_rows: 0 };
+pub const LIMITS: Limits = Limits { operands: 16, instructions: 96, linear_rows: 256 };
 
 /// Whether it runs `linear` as one kernel, on inputs and then outputs of these dtypes and layouts.
-pub fn supports_linear(_linear: &Linear, _operands: &[(Dtype, &Layout)]) -> bool {
-    false
+pub fn supports_linear(linear: &Linear, _operands: &[(Dtype, &Layout)]) -> bool {
+    routines::linear::supports(linear)
 }
 
 /// Runs a launch to its end. Any number of threads may call this at once.
@@ -42,7 +42,7 @@ pub unsafe fn run(launch: Launch<'_>, scratch: &dyn Scratch) -> Result<()> {
         match launch.kernel {
             Kernel::Fused(fused) => fused::run(fused, launch, scratch),
             Kernel::Routine(routine) => routines::run(routine, launch, scratch),
-            Kernel::Linear(_) => unreachable!("it is not supported"),
+            Kernel::Linear(linear) => routines::linear::run(linear, launch, scratch),
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Turns a program into steps on the registers of one tile.
 
 use smallvec::SmallVec;
-use unipool_ir::{BinaryOp, Dtype, Expr, Instruction, Scalar, UnaryOp, Value};
+use unipool_ir::{BinaryOp, Dtype, Expr, Fused, Instruction, Scalar, UnaryOp, Value};
 
 use super::tiling::{Method, Tiling, walk};
 use super::{Problem, Source};
@@ -79,24 +79,37 @@ pub(super) struct Total {
     pub accumulate: Fold,
 }
 
-pub(super) struct Code {
-    pub registers: Vec<Register>,
+pub(crate) struct Code {
+    pub(super) registers: Vec<Register>,
     /// What runs on each tile.
-    pub body: Phase,
+    pub(super) body: Phase,
     /// What runs on the totals after a span of tiles, with one line for each row.
-    pub finish: Phase,
-    pub totals: SmallVec<[Total; 2]>,
-    pub slots: usize,
-    pub slot_bytes: usize,
+    pub(super) finish: Phase,
+    pub(super) totals: SmallVec<[Total; 2]>,
+    pub(super) slots: usize,
+    pub(super) slot_bytes: usize,
     /// Rough cycles for sixteen points.
-    pub cost: usize,
+    pub(super) cost: usize,
     /// Whether there is enough arithmetic to hide the loading of the next tile behind.
-    pub prefetches: bool,
+    pub(super) prefetches: bool,
 }
 
 impl Code {
+    /// A plain map whose caller picks the tiles, of up to `[lines, columns]`. Lines are the first axis, and
+    /// columns all others. The strides are those of the inputs and then the outputs.
+    pub fn for_tiles<'s>(map: &Fused, strides: impl Iterator<Item = &'s [isize]>, size: [usize; 2]) -> Self {
+        Problem::with(map, strides, |problem| {
+            Self::new(problem, &Tiling::by_rows(&map.shape, size), &[], (0, 1))
+        })
+    }
+
     /// With `partials`, totals go there instead of being finished; `spans` is their axis and length.
-    pub fn new(problem: &Problem<'_>, tiling: &Tiling, partials: &[Source], spans: (usize, usize)) -> Self {
+    pub(super) fn new(
+        problem: &Problem<'_>,
+        tiling: &Tiling,
+        partials: &[Source],
+        spans: (usize, usize),
+    ) -> Self {
         let program = &problem.fused.program;
         let mut compiler = Compiler {
             problem,

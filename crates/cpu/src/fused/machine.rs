@@ -11,7 +11,7 @@ use crate::math::number::with_type;
 use crate::memory::{Address, Grid, Run, Workspace, copy_grid, prefetch};
 
 /// A rectangle of the index space.
-pub(super) struct Tile {
+pub(crate) struct Tile {
     pub lines: Range<usize>,
     pub columns: Range<usize>,
 }
@@ -28,7 +28,7 @@ impl Tile {
     }
 }
 
-pub(super) struct Machine<'a> {
+pub(crate) struct Machine<'a> {
     code: &'a Code,
     starts: Starts,
     /// Whether an output lies where an input does. Outputs are then written only once all of a tile is read.
@@ -55,6 +55,11 @@ impl<'a> Machine<'a> {
             machine.places.push(machine.home(register as Reg));
         }
         Ok(machine)
+    }
+
+    /// Gives an input another start, which is no output's.
+    pub fn move_input(&mut self, input: usize, start: Address) {
+        self.starts[input] = start;
     }
 
     fn home(&self, register: Reg) -> Address {

@@ -16,8 +16,8 @@ use smallvec::SmallVec;
 use unipool_ir::{Expr, Fused, Result, Strides, Value};
 use unipool_runtime::{Launch, Scratch};
 
-use self::compile::Code;
-use self::machine::{Machine, Tile};
+pub(crate) use self::compile::Code;
+pub(crate) use self::machine::{Machine, Tile};
 use self::tiling::{Method, Tiling};
 use crate::memo::memoized;
 use crate::memory::Address;

@@ -102,6 +102,12 @@ impl Tiling {
         Self { method, lines: Cut::new(lines, shape, area / columns.step), columns }
     }
 
+    /// For a map whose lines are its first axis.
+    pub fn by_rows(shape: &[usize], [height, width]: [usize; 2]) -> Self {
+        let lines = Cut::new(smallvec![0], shape, height);
+        Self { method: Method::Whole, lines, columns: Cut::new((1..shape.len()).collect(), shape, width) }
+    }
+
     fn for_map(problem: &Problem<'_>, mut lines: AxisList, mut area: usize, long_area: usize) -> Self {
         let shape = problem.shape;
         let columns: AxisList = lines.drain(joint_run(problem, &lines)..).collect();

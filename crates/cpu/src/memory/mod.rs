@@ -15,7 +15,7 @@ pub use self::copy::copy_bytes;
 pub(crate) use self::copy::{copy_grid, copy_short};
 pub(crate) use self::prefetch::{Ahead, prefetch, prefetch_near};
 pub(crate) use self::strided::{Axes, Grid, Run};
-pub(crate) use self::workspace::{Workspace, collect, room_for};
+pub(crate) use self::workspace::{Temporary, Workspace, collect, room_for};
 
 /// A place in an operand. Threads may share it because each writes only its own elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

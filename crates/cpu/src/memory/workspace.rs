@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::mem::MaybeUninit;
 
 use unipool_ir::{Result, error};
+use unipool_runtime::Scratch;
 
 use super::Address;
 
@@ -54,5 +55,19 @@ impl Drop for Workspace {
         if self.0.capacity() * 64 <= Self::LARGEST_KEPT {
             let _ = SPARE.try_with(|spare| spare.borrow_mut().push(std::mem::take(&mut self.0)));
         }
+    }
+}
+
+/// Uninitialised memory for all threads of a launch: the caller's [`Workspace`] if it is small, or else the pool's.
+pub(crate) struct Temporary {
+    pub start: Address,
+    _own: Option<Workspace>,
+}
+
+impl Temporary {
+    pub fn new(bytes: usize, scratch: &dyn Scratch) -> Result<Self> {
+        let mut own = (bytes <= 1 << 20).then(|| Workspace::new(bytes)).transpose()?;
+        let start = own.as_mut().map_or_else(|| Address::lent(scratch, bytes, 1), |own| Ok(own.address()))?;
+        Ok(Self { start, _own: own })
     }
 }

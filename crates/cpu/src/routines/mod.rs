@@ -14,6 +14,8 @@ mod weights;
 use unipool_ir::{Result, Routine, error};
 use unipool_runtime::{Launch, Scratch};
 
+pub(crate) use self::weights::linear;
+
 /// # Safety
 /// As for [`crate::run`].
 pub(crate) unsafe fn run(routine: &Routine, launch: Launch<'_>, scratch: &dyn Scratch) -> Result<()> {
@@ -35,7 +37,7 @@ pub(crate) unsafe fn run(routine: &Routine, launch: Launch<'_>, scratch: &dyn Sc
             Routine::Fft(ref fft) => fft::transform(fft, launch, scratch),
             Routine::Attention(ref settings) => attention::attend(settings, launch, scratch),
             Routine::QuantizedMatmul(format) => weights::multiply_quantized(format, launch, scratch),
-            Routine::GatherQuantizedMatmul(format) => weights::multiply_gathered(format, launch, scratch),
+            Routine::GatherQuantizedMatmul(format) => weights::multiply_gathered_quantized(format, launch),
             Routine::AttentionGradient(_) | Routine::Custom(_) => {
                 Err(error!(Runtime, "[eval] This kernel runs only on a GPU."))
             }

@@ -130,6 +130,10 @@ impl Host {
         (0..self.layout.size()).map(read).collect()
     }
 
+    pub fn numbers(&self) -> Vec<f64> {
+        self.values().into_iter().map(Scalar::to_f64).collect()
+    }
+
     pub fn broadcast(mut self, shape: &[usize]) -> Self {
         self.layout = self.layout.broadcast(shape);
         self

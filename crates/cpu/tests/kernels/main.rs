@@ -6,6 +6,7 @@ mod functions;
 mod fused;
 mod harness;
 mod index;
+mod linear;
 mod matmul;
 mod ordering;
 mod quantized;

@@ -68,6 +68,11 @@ pub(crate) unsafe fn gather_matmul(launch: Launch<'_>, scratch: &dyn Scratch) ->
     let (first, size) = first_product(launch);
     let [a, b, left, right] = launch.inputs else { unreachable!("shape inference wants four inputs") };
     let count = left.layout.size();
+    let rows_each = first.height * count.div_ceil(b.layout.shape[0].max(1));
+    if weights::suits(b.dtype, Product { height: rows_each, ..first }) {
+        // SAFETY: the caller's promise, and `b` has contiguous columns.
+        return unsafe { weights::multiply_gathered(launch) };
+    }
     // SAFETY: they are index inputs.
     let offsets =
         |stack: &Layout, indices| unsafe { index::offsets(indices, stack.shape[0], stack.strides[0]) };
