@@ -233,7 +233,8 @@ impl ProgramBuilder {
     pub fn finish(&self, shape: &[usize], reduced: AxisSet) -> Fused {
         let (constants, counters) =
             (SmallVec::from_slice(&self.constants), SmallVec::from_slice(&self.counters));
-        let program = Arc::new(Program { instructions: self.instructions.to_vec(), stores: self.stores.to_vec() });
+        let program =
+            Arc::new(Program { instructions: self.instructions.to_vec(), stores: self.stores.to_vec() });
         Fused { program, shape: Shape::from_slice(shape), reduced, constants, counters }
     }
 

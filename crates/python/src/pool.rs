@@ -95,7 +95,7 @@ fn get_array_buffer_size(args: &Bound<'_, PyTuple>) -> Outcome<usize> {
 
 /// The counters since the start or `reset_stats`. Work counts when it starts, so evaluate first.
 ///
-/// They are `kernels`, `cpu_fallbacks`, `compilations`, `allocated_bytes`, `copied_bytes`, and its parts
+/// They are `kernels`, `cpu_fallbacks`, `compilations`, `plans`, `allocated_bytes`, `copied_bytes`, and its parts
 /// by cause: `snapshot_bytes`, `export_bytes`, `upload_bytes` and `download_bytes`.
 #[pyfunction]
 fn stats(py: Python<'_>) -> PyResult<Bound<'_, PyDict>> {
@@ -103,6 +103,7 @@ fn stats(py: Python<'_>) -> PyResult<Bound<'_, PyDict>> {
     counters.set_item("kernels", stats.kernels)?;
     counters.set_item("cpu_fallbacks", stats.cpu_fallbacks)?;
     counters.set_item("compilations", stats.compilations)?;
+    counters.set_item("plans", stats.plans)?;
     counters.set_item("allocated_bytes", stats.allocated_bytes)?;
     counters.set_item("copied_bytes", stats.copied_bytes)?;
     for cause in CopyCause::ALL {

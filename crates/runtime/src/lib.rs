@@ -30,6 +30,6 @@ pub use memory::pool;
 pub use stream::Stream;
 pub use stream::batch::Batch;
 pub use stream::command::{Command, Views};
-pub use stream::wiring::Wiring;
 pub use stream::exchange::{Exchange, Transit, give_way};
 pub use stream::timeline::{Event, call_wait_hook, set_wait_hook};
+pub use stream::wiring::Wiring;

@@ -26,7 +26,13 @@ pub struct Command {
 impl Command {
     /// Runs `kernel` on `stream`, or on the CPU if that is a GPU's which lacks it. The first `inputs` views
     /// are read. They must all be as the kernel describes them; only their bounds are checked.
-    pub fn launch(stream: &Stream, kernel: Kernel, views: Views, inputs: usize, name: Option<String>) -> Self {
+    pub fn launch(
+        stream: &Stream,
+        kernel: Kernel,
+        views: Views,
+        inputs: usize,
+        name: Option<String>,
+    ) -> Self {
         let on_gpu = stream.gpu.is_some_and(|gpu| {
             let operands: SmallVec<[_; 8]> = views.iter().map(|(dtype, layout)| (*dtype, layout)).collect();
             gpu.supports(&kernel, &operands)

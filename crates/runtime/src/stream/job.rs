@@ -90,7 +90,8 @@ impl Job {
         let output = self.output();
         let work = std::mem::replace(&mut self.work, Work::Cancelled(None));
         let perform = || ready.and_then(|()| work.perform(event));
-        if let Err(error) = catch_unwind(AssertUnwindSafe(perform)).unwrap_or_else(|panic| Err(bug(&*panic))) {
+        if let Err(error) = catch_unwind(AssertUnwindSafe(perform)).unwrap_or_else(|panic| Err(bug(&*panic)))
+        {
             output.iter().for_each(|output| output.fail(&error));
         }
     }
@@ -101,7 +102,8 @@ impl Job {
             self.after.pop();
             if !event.is_done() {
                 let _span = profile::span(Activity::Wait, 0, || format!("{:?}", event.stream));
-                outcome = outcome.and_then(|()| self.event.stream.timeline.flush()).and_then(|()| event.block());
+                outcome =
+                    outcome.and_then(|()| self.event.stream.timeline.flush()).and_then(|()| event.block());
             }
         }
         outcome

@@ -119,8 +119,14 @@ impl Stream {
         let event = Event { stream: self, job: staging.enqueued + 1 };
         staging.enqueued += steps;
         let outlasts_exit = EXITING.get().is_some_and(|&thread| thread == std::thread::current().id());
-        let mut job =
-            Job { event, last: staging.enqueued, work, after: Default::default(), ends_batch: false, outlasts_exit };
+        let mut job = Job {
+            event,
+            last: staging.enqueued,
+            work,
+            after: Default::default(),
+            ends_batch: false,
+            outlasts_exit,
+        };
         connect(&mut job);
         if EXITING.get().is_some() && !outlasts_exit {
             job.cancel();

@@ -65,7 +65,9 @@ impl Sequence {
         let mut run = Run { command, wires, event, slots: &mut self.slots, reached_queue: false };
         let outcome = match refusal {
             Some(error) => Err(error),
-            None => catch_unwind(AssertUnwindSafe(|| run.perform())).unwrap_or_else(|panic| Err(bug(&*panic))),
+            None => {
+                catch_unwind(AssertUnwindSafe(|| run.perform())).unwrap_or_else(|panic| Err(bug(&*panic)))
+            }
         };
         self.launched.extend(run.reached_queue.then_some(place));
         if let Err(error) = outcome {
@@ -158,7 +160,9 @@ impl Run<'_> {
         for operand in (0..held.len()).filter(|&operand| held[operand].is_err()) {
             let (dtype, layout) = &command.views[operand];
             let layout = match kernel {
-                Kernel::Fused(_) if operand < command.inputs => Layout::contiguous(&[]).broadcast(&layout.shape),
+                Kernel::Fused(_) if operand < command.inputs => {
+                    Layout::contiguous(&[]).broadcast(&layout.shape)
+                }
                 _ => layout.clone(),
             };
             stand_ins.push((Held::anything(reach(*dtype, &layout), command.on_gpu, event)?, layout));
@@ -201,9 +205,12 @@ impl Run<'_> {
         if span.is_some() {
             event.block_on_queued()?;
         }
-        let own: Checks = verdict.map(|verdict| event.stream.timeline.expect_verdict(event, verdict)).into_iter().collect();
+        let own: Checks =
+            verdict.map(|verdict| event.stream.timeline.expect_verdict(event, verdict)).into_iter().collect();
         for (held, slot) in results.filter(|(held, _)| !held.checks.is_empty() || !own.is_empty()) {
-            self.slots.with_health(slot, |health| [&held.checks, &own].map(|more| add_checks(&mut health.checks, more)));
+            self.slots.with_health(slot, |health| {
+                [&held.checks, &own].map(|more| add_checks(&mut health.checks, more))
+            });
         }
         Ok(())
     }

@@ -82,7 +82,14 @@ impl Slots {
     }
 
     /// The first `reach` bytes of a slot, for the command `event`. What it `writes` may hold results already.
-    pub(super) fn hold(&mut self, slot: u32, reach: usize, writes: bool, on_gpu: bool, event: Event) -> Result<Held> {
+    pub(super) fn hold(
+        &mut self,
+        slot: u32,
+        reach: usize,
+        writes: bool,
+        on_gpu: bool,
+        event: Event,
+    ) -> Result<Held> {
         let home = self.wiring.slots[slot as usize].home;
         match (self.open(slot), home) {
             (State::Whole(storage), _) if reach <= storage.bytes => {
@@ -140,7 +147,9 @@ impl Slots {
             let (plan, state) = (&self.wiring.slots[slot as usize], &mut self.states[slot as usize]);
             match state {
                 _ if plan.last_use > place => {}
-                State::Whole(storage) if event.stream.is_gpu() && plan.last_write.is_some() && plan.home == Home::Bound => {
+                State::Whole(storage)
+                    if event.stream.is_gpu() && plan.last_write.is_some() && plan.home == Home::Bound =>
+                {
                     *state = State::Delivered(Arc::downgrade(storage));
                 }
                 State::Delivered(_) => {}

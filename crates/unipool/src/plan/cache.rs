@@ -24,12 +24,18 @@ struct Entry {
 }
 
 /// Calls `run` with an executable for `request`.
-pub(super) fn with_executable<T>(request: &Request, lanes: &[Option<Lane>], run: impl FnOnce(&Executable) -> T) -> Result<T> {
+pub(super) fn with_executable<T>(
+    request: &Request,
+    lanes: &[Option<Lane>],
+    run: impl FnOnce(&Executable) -> T,
+) -> Result<T> {
     let Signature { structure, parameters } = Signature::new(request.flat, lanes);
     let hash = structure.finish();
     let mut cache = CACHE.lock();
     let serves = |(known, entry): &(u64, Box<Entry>)| {
-        *known == hash && entry.structure == structure && entry.plan.guards.iter().all(|guard| guard.holds(request.flat))
+        *known == hash
+            && entry.structure == structure
+            && entry.plan.guards.iter().all(|guard| guard.holds(request.flat))
     };
     if let Some(place) = cache.iter().rposition(serves) {
         cache[place..].rotate_left(1);
@@ -46,7 +52,9 @@ pub(super) fn with_executable<T>(request: &Request, lanes: &[Option<Lane>], run:
     if plan.uses.len() <= MAX_STEPS {
         cache.push((hash, Box::new(Entry { structure, plan, executable: None })));
         let mut room = MAX_STEPS;
-        let fits = |(_, entry): &&(u64, Box<Entry>)| room.checked_sub(entry.plan.uses.len()).inspect(|&left| room = left).is_some();
+        let fits = |(_, entry): &&(u64, Box<Entry>)| {
+            room.checked_sub(entry.plan.uses.len()).inspect(|&left| room = left).is_some()
+        };
         let evicted = cache.len() - cache.iter().rev().take(MAX_PLANS).take_while(fits).count();
         cache.drain(..evicted);
     }

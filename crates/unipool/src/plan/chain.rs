@@ -77,7 +77,12 @@ impl<'a> Links<'a> {
 
     /// Adds the rotation, if that `may_rotate`, and the slice update that follow `chain`, as far as `accept`
     /// takes their other inputs.
-    pub(super) fn extend(&self, chain: &mut Chain, may_rotate: impl Fn(usize) -> bool, mut accept: impl FnMut(&[usize]) -> bool) {
+    pub(super) fn extend(
+        &self,
+        chain: &mut Chain,
+        may_rotate: impl Fn(usize) -> bool,
+        mut accept: impl FnMut(&[usize]) -> bool,
+    ) {
         let flat = self.graph.flat;
         while let (&[tip], None) = (&chain.outputs[..], chain.update)
             && let Some((views, place, read)) = self.next(tip)
@@ -106,11 +111,21 @@ impl<'a> Links<'a> {
 impl Chain<'_> {
     /// One kernel for all of it. The values of some steps are `given`, for both features of a pair if it rotates.
     /// Without a map there is one, from which the chain starts.
-    pub(super) fn compose(&self, graph: &Graph, mut writer: Writer, given: &[(usize, [Value; 2])]) -> FusedWork {
+    pub(super) fn compose(
+        &self,
+        graph: &Graph,
+        mut writer: Writer,
+        given: &[(usize, [Value; 2])],
+    ) -> FusedWork {
         let flat = graph.flat;
         let extents = if self.rotates() { [Extent::Half(0), Extent::Half(1)] } else { [Extent::Point; 2] };
         let mut results: SmallVec<[(usize, [Value; 2]); 2]> = match self.map {
-            Some(map) => map.stores.iter().map(|store| store.step).zip(inline(&mut writer, map, extents, given)).collect(),
+            Some(map) => map
+                .stores
+                .iter()
+                .map(|store| store.step)
+                .zip(inline(&mut writer, map, extents, given))
+                .collect(),
             None => SmallVec::from_slice(given),
         };
         let mut space = self.map.map_or(results[0].0, |map| map.space);
@@ -126,7 +141,8 @@ impl Chain<'_> {
             }
         }
         let reduces = self.map.is_some_and(|map| !map.kernel.reduced.is_empty());
-        let mut work = writer.finish(space, if reduces { AxisSet::EMPTY.with(2) } else { AxisSet::EMPTY }, self.update);
+        let mut work =
+            writer.finish(space, if reduces { AxisSet::EMPTY.with(2) } else { AxisSet::EMPTY }, self.update);
         work.rotation = self.rotation;
         work
     }
@@ -138,7 +154,12 @@ impl Chain<'_> {
 
 /// Writes the program of `map` for each of the two extents, sharing what they have in common. A reduction runs
 /// over both.
-fn inline(writer: &mut Writer, map: &FusedWork, extents: [Extent; 2], given: &[(usize, [Value; 2])]) -> SmallVec<[[Value; 2]; 2]> {
+fn inline(
+    writer: &mut Writer,
+    map: &FusedWork,
+    extents: [Extent; 2],
+    given: &[(usize, [Value; 2])],
+) -> SmallVec<[[Value; 2]; 2]> {
     let program = &map.kernel.program;
     let mut values = SmallVec::<[[Value; 2]; 32]>::new();
     for instruction in &program.instructions {
@@ -175,7 +196,10 @@ pub(super) fn merge_chains(graph: &Graph, tasks: Vec<Task>) -> Vec<Task> {
     let mut links = Links::new(graph, &tasks);
     let mut merges = Vec::new();
     for place in 0..tasks.len() {
-        let Some((chain, work)) = links.moved[place].is_none().then(|| chain_from(&links, place)).flatten() else { continue };
+        let Some((chain, work)) = links.moved[place].is_none().then(|| chain_from(&links, place)).flatten()
+        else {
+            continue;
+        };
         chain.places.iter().for_each(|&part| links.moved[part] = chain.places.last().copied());
         merges.push((chain.places, chain.outputs, work));
     }
@@ -197,9 +221,15 @@ fn chain_from<'a>(links: &Links<'a>, place: usize) -> Option<(Chain<'a>, FusedWo
         is_simple
             && 2 * work.loads.len() + 4 <= limits.operands
             && 2 * kernel.program.instructions.len() + Rotation::INSTRUCTIONS <= limits.instructions
-            && (kernel.reduced.is_empty() || kernel.reduced == last() && graph.ask(Question::SameColumns(work.space, rotation)))
+            && (kernel.reduced.is_empty()
+                || kernel.reduced == last() && graph.ask(Question::SameColumns(work.space, rotation)))
     };
-    let mut chain = Chain { places: Places::from_slice(&[place]), map: Some(work), outputs: task.outputs.clone(), ..Chain::default() };
+    let mut chain = Chain {
+        places: Places::from_slice(&[place]),
+        map: Some(work),
+        outputs: task.outputs.clone(),
+        ..Chain::default()
+    };
     links.extend(&mut chain, may_rotate, |_| true);
     if chain.rotates() {
         let work = chain.compose(graph, Writer::default(), &[]);
@@ -208,6 +238,7 @@ fn chain_from<'a>(links: &Links<'a>, place: usize) -> Option<(Chain<'a>, FusedWo
     let part = graph.flat.operands(chain.update?)[1];
     // Strides can always express the splitting of an axis, but not always a merging.
     let is_finer = is_simple && kernel.reduced.is_empty() && graph.rank(part) > graph.rank(work.space);
-    let work = FusedWork { update: chain.update, space: if is_finer { part } else { work.space }, ..work.clone() };
+    let work =
+        FusedWork { update: chain.update, space: if is_finer { part } else { work.space }, ..work.clone() };
     Some((chain, work))
 }

@@ -56,7 +56,14 @@ impl Writer {
     }
 
     /// Folds the `axes` of `space` in the wide type, and divides a mean before narrowing it.
-    pub(super) fn reduce(&mut self, reduction: Reduction, value: Value, dtype: Dtype, space: usize, axes: AxisSet) -> Value {
+    pub(super) fn reduce(
+        &mut self,
+        reduction: Reduction,
+        value: Value,
+        dtype: Dtype,
+        space: usize,
+        axes: AxisSet,
+    ) -> Value {
         let wide = dtype.widened();
         let value = self.builder.cast(value, wide);
         let folded = match reduction {
@@ -72,7 +79,15 @@ impl Writer {
 
     pub(super) fn finish(self, space: usize, reduced: AxisSet, update: Option<usize>) -> FusedWork {
         let Self { builder, constants, loads, stores, .. } = self;
-        FusedWork { kernel: builder.finish(&[], reduced), constants, space, rotation: None, loads, stores, update }
+        FusedWork {
+            kernel: builder.finish(&[], reduced),
+            constants,
+            space,
+            rotation: None,
+            loads,
+            stores,
+            update,
+        }
     }
 }
 
@@ -148,7 +163,8 @@ impl<'a> Emitter<'a> {
 
     fn member(&mut self, index: usize, extent: Extent) -> Value {
         let (graph, flat) = (self.graph, self.graph.flat);
-        let reads = if let Some(Primitive::Reduce { .. }) = flat.primitive(index) { Extent::Point } else { extent };
+        let reads =
+            if let Some(Primitive::Reduce { .. }) = flat.primitive(index) { Extent::Point } else { extent };
         let mut operands = SmallVec::<[Value; 3]>::new();
         for (place, &operand) in flat.operands(index).iter().enumerate() {
             let source = graph.past_broadcasts(operand);

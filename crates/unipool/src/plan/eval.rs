@@ -77,7 +77,13 @@ impl<'a> Evaluation<'a> {
         // Whether a leaf is held decides only whether it can be overwritten, which is no matter for the plan.
         leaves.values.iter().for_each(|&(step, _)| flat.wanted[step] = false);
         let residence = |leaf| {
-            flat.node(leaf).state.lock().tensor.as_ref().map(|tensor| tensor.buffer.residence()).unwrap_or_default()
+            flat.node(leaf)
+                .state
+                .lock()
+                .tensor
+                .as_ref()
+                .map(|tensor| tensor.buffer.residence())
+                .unwrap_or_default()
         };
         Ok(Self { tape, results, placement: place(&flat, &residence)?, flat, leaves })
     }
@@ -97,7 +103,8 @@ impl<'a> Evaluation<'a> {
             let buffers = executable.jobs.queue(&executable.lowered, buffers, source, batch);
             let mut unlinked = Vec::new();
             for &step in &self.results {
-                let value = executable.values[self.flat.at[step]].as_ref().expect("a wanted step has a value");
+                let value =
+                    executable.values[self.flat.at[step]].as_ref().expect("a wanted step has a value");
                 commit(&self.tape.steps[step].array, buffers.tensor(value), &mut unlinked);
             }
             unlinked
@@ -127,7 +134,11 @@ fn wanted_steps(tape: &Tape) -> Vec<usize> {
 fn leaves(flat: &Flat, stays_linked: bool) -> Leaves {
     let steps = (0..flat.len()).filter(|&step| flat.is_leaf(step));
     let count = steps.clone().count();
-    let mut leaves = Leaves { values: Vec::with_capacity(count), regions: Vec::with_capacity(count), buffers: Vec::with_capacity(count) };
+    let mut leaves = Leaves {
+        values: Vec::with_capacity(count),
+        regions: Vec::with_capacity(count),
+        buffers: Vec::with_capacity(count),
+    };
     // For each buffer of such leaves: its region, and how many of them own it.
     let mut dying = FxHashMap::<usize, (usize, usize)>::default();
     for step in steps {

@@ -100,14 +100,20 @@ impl Executable {
             let end = lowerer.mark();
             (Mark { actions: end.actions - count + marks[0].actions, ..end } == marks[1]).then_some(())?;
             for place in (marks[0].actions..marks[1].actions).rev() {
-                let action = self.lowered.actions.pop().filter(|new| is_wired_alike(new, &self.lowered.actions[place]))?;
+                let action = self
+                    .lowered
+                    .actions
+                    .pop()
+                    .filter(|new| is_wired_alike(new, &self.lowered.actions[place]))?;
                 self.lowered.actions[place] = action;
             }
             for (output, bytes, old) in before.drain(..) {
                 let new = self.values[output].as_ref().filter(|new| new.region == old.region)?;
                 // A view or an update has the size of a region that is not its own, and that may have changed.
                 let is_borrowed = new.region < marks[0].regions;
-                changed[output] |= is_borrowed || bytes != self.lowered.regions[new.region].bytes || new.layout != old.layout;
+                changed[output] |= is_borrowed
+                    || bytes != self.lowered.regions[new.region].bytes
+                    || new.layout != old.layout;
             }
         }
         self.lowered.regions[..leaves.regions.len()].copy_from_slice(&leaves.regions);
@@ -119,7 +125,8 @@ impl Executable {
 }
 
 fn wire(lowered: &Lowered, request: &Request, values: &[Option<Value>]) -> Jobs {
-    let results = values.iter().zip(&request.flat.wanted).filter(|step| *step.1).filter_map(|step| step.0.as_ref());
+    let results =
+        values.iter().zip(&request.flat.wanted).filter(|step| *step.1).filter_map(|step| step.0.as_ref());
     Jobs::new(lowered, request.leaves.regions.len(), results.map(|value| value.region))
 }
 

@@ -21,7 +21,8 @@ pub fn explain<'a>(arrays: impl IntoIterator<Item = &'a Array>) -> Result<String
     let tape = Tape::record(&lock, arrays, |_, scheduled| scheduled);
     let evaluation = Evaluation::new(&tape)?;
     let plan = Plan::new(&evaluation.flat, &evaluation.placement.lanes)?;
-    let Executable { lowered, descriptions, .. } = Executable::new(&plan, &evaluation.request(true), Default::default());
+    let Executable { lowered, descriptions, .. } =
+        Executable::new(&plan, &evaluation.request(true), Default::default());
     let (mut lines, mut count, mut total) = (String::new(), 0, 0usize);
     for (action, description) in lowered.actions.iter().zip(descriptions) {
         let bytes = |operand: usize| lowered.regions[action.regions[operand] as usize].bytes;
@@ -29,13 +30,21 @@ pub fn explain<'a>(arrays: impl IntoIterator<Item = &'a Array>) -> Result<String
             Kind::Command(command) if command.is_join() => continue,
             Kind::Command(command) => command.traffic(),
             Kind::Load(_) => [0, bytes(0)],
-            Kind::Collective(trade) => {
-                [trade.1.as_ref(), Some(&trade.2)].map(|value| value.map_or(0, |value| value.layout.size() * value.dtype.size()))
-            }
+            Kind::Collective(trade) => [trade.1.as_ref(), Some(&trade.2)]
+                .map(|value| value.map_or(0, |value| value.layout.size() * value.dtype.size())),
         };
         count += 1;
         total = total.saturating_add(read).saturating_add(written);
-        _ = writeln!(lines, "{count:4}. {description}; reads {}, writes {}", readable_size(read), readable_size(written));
+        _ = writeln!(
+            lines,
+            "{count:4}. {description}; reads {}, writes {}",
+            readable_size(read),
+            readable_size(written)
+        );
     }
-    Ok(format!("{count} kernel{}, moving {}\n{lines}", if count == 1 { "" } else { "s" }, readable_size(total)))
+    Ok(format!(
+        "{count} kernel{}, moving {}\n{lines}",
+        if count == 1 { "" } else { "s" },
+        readable_size(total)
+    ))
 }

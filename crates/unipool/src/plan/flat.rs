@@ -34,7 +34,8 @@ impl<'a> Flat<'a> {
         let count = tape.steps.len();
         let (at, roots, pinned) = Default::default();
         let steps = Vec::with_capacity(count + count / 2);
-        let mut flat = Self { steps, edges: Vec::with_capacity(2 * count), at, wanted: Vec::new(), roots, pinned };
+        let mut flat =
+            Self { steps, edges: Vec::with_capacity(2 * count), at, wanted: Vec::new(), roots, pinned };
         let mut at = vec![NONE; count];
         flat.append(tape, &mut at);
         flat.wanted = vec![false; flat.len()];
@@ -67,7 +68,11 @@ impl<'a> Flat<'a> {
                     let first = self.edges.len();
                     self.edges.extend(step.inputs.iter().map(|&input| at[input]));
                     at[index] = self.steps.len();
-                    self.steps.push(Step { node: step.node(), is_leaf: step.is_leaf, edges: first..self.edges.len() });
+                    self.steps.push(Step {
+                        node: step.node(),
+                        is_leaf: step.is_leaf,
+                        edges: first..self.edges.len(),
+                    });
                 }
             }
             if !step.is_leaf && step.node().turn.is_some() {
@@ -95,7 +100,10 @@ impl<'a> Flat<'a> {
 
     /// The steps that hold the results of the op at `index`.
     pub(super) fn outputs(&self, index: usize) -> Range<usize> {
-        self.node(index).joint.as_ref().map_or(index..index + 1, |joint| index + 1..index + 1 + joint.specs.len())
+        self.node(index)
+            .joint
+            .as_ref()
+            .map_or(index..index + 1, |joint| index + 1..index + 1 + joint.specs.len())
     }
 
     pub(super) fn spec(&self, index: usize) -> &'a Spec {

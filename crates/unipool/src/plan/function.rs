@@ -36,7 +36,10 @@ impl Function {
         if function.template.tape.steps.len() > MAX_INLINED {
             let flat = function.flat();
             let mut leaves = vec![Residence::default(); flat.len()];
-            function.template.used_parameters().for_each(|(parameter, step)| leaves[flat.at[step]] = residences[parameter]);
+            function
+                .template
+                .used_parameters()
+                .for_each(|(parameter, step)| leaves[flat.at[step]] = residences[parameter]);
             let Placement { lanes, reasons } = place(&flat, &|leaf| leaves[leaf])?;
             let plan = Plan::new(&flat, &lanes)?;
             unipool_runtime::count_plan();

@@ -78,7 +78,9 @@ pub(super) fn make_tasks(graph: &Graph, lanes: &[Option<Lane>], order: &[usize])
             outputs: flat.outputs(index).collect(),
             members: Steps::from_slice(&[index]),
             watched: Steps::new(),
-            work: flat.rotation(index).map_or(Work::Step, |_| Work::Fused(Box::new(Rotation::work(flat, index)))),
+            work: flat
+                .rotation(index)
+                .map_or(Work::Step, |_| Work::Fused(Box::new(Rotation::work(flat, index)))),
             parts: Vec::new(),
         }),
         Slot::Group(group) => {
@@ -156,7 +158,8 @@ impl Fuser<'_> {
         for &input in &graph.inputs[index] {
             let Some((group, own)) = self.open_home(input) else { continue };
             let domain = self.groups[group].domain;
-            let is_row = own != Extent::Point && !graph.formulas[index].counts && graph.same_shape(input, index);
+            let is_row =
+                own != Extent::Point && !graph.formulas[index].counts && graph.same_shape(input, index);
             let is_point = !domain.reduced.is_empty() && graph.same_shape(domain.space, index);
             let mut extents = is_row.then_some(own).into_iter().chain(is_point.then_some(Extent::Point));
             if let Some(extent) = extents.find(|&extent| self.can_join(index, group, domain, extent)) {
@@ -224,12 +227,18 @@ impl Fuser<'_> {
         for (id, _) in inputs.iter().filter_map(|&input| self.open_home(input)) {
             let group = &self.groups[id];
             // The input that led here is counted already, and stays an operand only if it is still live.
-            let live =
-                group.live.iter().filter(|&&member| self.graph.flat.wanted[member] || self.unread[member] > 0);
+            let live = group
+                .live
+                .iter()
+                .filter(|&&member| self.graph.flat.wanted[member] || self.unread[member] > 0);
             let more_operands = operands + group.inputs.len() + live.count() - 1;
             let fits =
                 more_operands <= limits.operands && instructions + group.instructions <= limits.instructions;
-            if fits && !joined.contains(&id) && self.can_join(index, id, domain, reads) && !self.holds_enough(group) {
+            if fits
+                && !joined.contains(&id)
+                && self.can_join(index, id, domain, reads)
+                && !self.holds_enough(group)
+            {
                 (operands, instructions) = (more_operands, instructions + group.instructions);
                 joined.push(id);
             }

@@ -18,7 +18,10 @@ pub(super) enum Question {
     SameColumns(usize, usize),
     IsLarge(usize),
     AllowsRevisits(usize, AxisSet),
-    HasFewRows { step: usize, most: usize },
+    HasFewRows {
+        step: usize,
+        most: usize,
+    },
     /// Whether a slice takes neighbouring columns of every row.
     TakesColumns(usize),
     /// Whether the new part of a slice update has an element for each place.
@@ -53,7 +56,7 @@ impl Question {
             }
             Self::FillsSlice(step) => {
                 let given = flat.spec(flat.operands(step)[1]).size();
-                matches!(flat.primitive(step), Some(Primitive::SliceUpdate(slice)) if given == slice.shape.iter().product())
+                matches!(flat.primitive(step), Some(Primitive::SliceUpdate(slice)) if given == slice.shape.iter().product::<usize>())
             }
         }
     }

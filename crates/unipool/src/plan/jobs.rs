@@ -84,7 +84,11 @@ impl Jobs {
             };
             let operands = run.iter().flat_map(|action| &action.regions).map(slot).collect();
             let commands = run.iter().filter_map(Action::command).map(Arc::as_ref);
-            jobs.push(Job::Commands(places, Arc::new(Wiring::new(run[0].lane, commands, operands, slots)), bound));
+            jobs.push(Job::Commands(
+                places,
+                Arc::new(Wiring::new(run[0].lane, commands, operands, slots)),
+                bound,
+            ));
         }
         Self { jobs, shared: (leaves..regions.len()).filter(|&region| is_shared[region]).collect(), private }
     }
@@ -95,7 +99,13 @@ impl Jobs {
     }
 
     /// `source` gives the file of a step that is loaded.
-    pub(super) fn queue(&self, lowered: &Lowered, leaves: Vec<Buffer>, source: impl Fn(usize) -> Source, batch: &mut Batch) -> Buffers {
+    pub(super) fn queue(
+        &self,
+        lowered: &Lowered,
+        leaves: Vec<Buffer>,
+        source: impl Fn(usize) -> Source,
+        batch: &mut Batch,
+    ) -> Buffers {
         let Lowered { actions, regions, .. } = lowered;
         let mut buffers = Buffers(leaves.into_iter().map(Some).collect());
         buffers.0.resize(regions.len(), None);
@@ -107,7 +117,12 @@ impl Jobs {
                 Job::Commands(places, wiring, bound) => {
                     let mut commands = Vec::with_capacity(places.len());
                     commands.extend(actions[places.clone()].iter().filter_map(Action::command).cloned());
-                    batch.run(actions[places.start].lane, commands, wiring, bound.iter().map(|&region| buffers.get(region)));
+                    batch.run(
+                        actions[places.start].lane,
+                        commands,
+                        wiring,
+                        bound.iter().map(|&region| buffers.get(region)),
+                    );
                 }
                 &Job::Other(place) => match &actions[place] {
                     &Action { lane, kind: Kind::Load(step), ref regions } => {
@@ -117,7 +132,13 @@ impl Jobs {
                     Action { lane, kind: Kind::Collective(trade), .. } => {
                         let (collective, input, output) = &**trade;
                         let input = input.as_ref().map(|input| buffers.tensor(input));
-                        Group::numbered(collective.group).enqueue(batch, lane, &collective.op, input.as_ref(), &buffers.tensor(output));
+                        Group::numbered(collective.group).enqueue(
+                            batch,
+                            lane,
+                            &collective.op,
+                            input.as_ref(),
+                            &buffers.tensor(output),
+                        );
                     }
                     Action { kind: Kind::Command(_), .. } => unreachable!("commands run in sequences"),
                 },
@@ -137,7 +158,9 @@ pub(crate) fn copy_on(lane: Lane, from: &Tensor) -> Result<Tensor> {
     let jobs = Jobs::new(&lowered, 1, [copy.region].into_iter());
     let mut batch = Batch::default();
     let lock = crate::graph::lock();
-    let copy = jobs.queue(&lowered, vec![from.buffer.clone()], |_| unreachable!("nothing is loaded"), &mut batch).tensor(&copy);
+    let copy = jobs
+        .queue(&lowered, vec![from.buffer.clone()], |_| unreachable!("nothing is loaded"), &mut batch)
+        .tensor(&copy);
     drop(lock);
     batch.assist()?;
     copy.buffer.wait().map(|()| copy)

@@ -37,9 +37,18 @@ pub(super) fn merge_products(graph: &Graph, tasks: Vec<Task>) -> Vec<Task> {
     let mut links = Links::new(graph, &tasks);
     let mut clusters = Vec::new();
     for &place in &products {
-        let Some(cluster) = links.moved[place].is_none().then(|| Cluster::new(&links, place, &products)).flatten() else { continue };
+        let Some(cluster) =
+            links.moved[place].is_none().then(|| Cluster::new(&links, place, &products)).flatten()
+        else {
+            continue;
+        };
         let prologue = cluster.prologue.as_ref().map(|_| &cluster.place);
-        cluster.parts.iter().chain(&cluster.hoisted).chain(prologue).for_each(|&part| links.moved[part] = Some(cluster.place));
+        cluster
+            .parts
+            .iter()
+            .chain(&cluster.hoisted)
+            .chain(prologue)
+            .for_each(|&part| links.moved[part] = Some(cluster.place));
         clusters.push(cluster);
     }
     clusters.sort_unstable_by_key(|cluster| cluster.place);
@@ -94,7 +103,8 @@ impl Cluster {
             Some(Primitive::Routine(Routine::QuantizedMatmul(format))) => Some(format),
             _ => None,
         };
-        let (mut products, mut parts, mut sources) = (Steps::new(), Places::new(), SmallVec::<[Columns; 4]>::new());
+        let (mut products, mut parts, mut sources) =
+            (Steps::new(), Places::new(), SmallVec::<[Columns; 4]>::new());
         for place in links.readers[rows].iter().map(|&place| place as usize).filter(|&place| place >= first) {
             let task = &links.tasks[place];
             if sources.len() == Linear::MAX_BRANCHES {
@@ -106,7 +116,12 @@ impl Cluster {
             if is_sibling && builder.accept(&task.inputs[1..]) {
                 let slices = column_slices(links, task, Linear::MAX_BRANCHES - sources.len());
                 let steps = if slices.is_empty() { &[place][..] } else { &slices };
-                sources.extend(steps.iter().map(|&place| Columns { matrix: products.len(), step: links.tasks[place].members[0] }));
+                sources.extend(
+                    steps.iter().map(|&place| Columns {
+                        matrix: products.len(),
+                        step: links.tasks[place].members[0],
+                    }),
+                );
                 products.push(task.members[0]);
                 parts.extend(slices.into_iter().chain([place]));
             }
@@ -124,7 +139,8 @@ impl Cluster {
             return None;
         }
         parts.sort_unstable();
-        let prologue = prologue.and_then(|place| links.group(place)).map(|work| as_prologue(work, rows, is_read_apart));
+        let prologue =
+            prologue.and_then(|place| links.group(place)).map(|work| as_prologue(work, rows, is_read_apart));
         let work = LinearWork { rows, prologue: None, products, branches };
         Some(Self { place: builder.place, parts, hoisted: builder.hoisted, outputs, work, prologue })
     }
@@ -160,9 +176,12 @@ impl<'a> Builder<'a> {
             return true;
         }
         let task = &links.tasks[place];
-        let is_cheap = task.fused().is_some() || task.step().is_some_and(|step| links.graph.flat.view(step).is_some());
+        let is_cheap =
+            task.fused().is_some() || task.step().is_some_and(|step| links.graph.flat.view(step).is_some());
         let can_move = is_cheap && place != self.place && links.moved[place].is_none() && depth > 0;
-        let moves = can_move && task.inputs.iter().all(|&input| self.hoist(input, depth - 1)) && self.hoisted.len() < MAX_HOISTED;
+        let moves = can_move
+            && task.inputs.iter().all(|&input| self.hoist(input, depth - 1))
+            && self.hoisted.len() < MAX_HOISTED;
         self.hoisted.extend(moves.then_some(place));
         moves
     }
@@ -178,17 +197,21 @@ impl<'a> Builder<'a> {
             && let Some(map) = links.group(place).filter(|map| map.kernel.reduced.is_empty())
         {
             let mut taps = Steps::from_slice(&[read]);
-            let meets = |(other, source): (usize, &Columns)| Some((other, links.next(source.step).filter(|next| next.1 == place)?));
+            let meets = |(other, source): (usize, &Columns)| {
+                Some((other, links.next(source.step).filter(|next| next.1 == place)?))
+            };
             let partner = sources.iter().enumerate().find_map(meets);
             taps.extend(partner.as_ref().map(|(_, next)| next.2));
-            let others: Steps = links.tasks[place].inputs.iter().copied().filter(|input| !taps.contains(input)).collect();
+            let others: Steps =
+                links.tasks[place].inputs.iter().copied().filter(|input| !taps.contains(input)).collect();
             if taps.iter().all(|&tap| graph.same_shape(tap, map.space)) && self.accept(&others) {
                 if let Some((other, (more_views, ..))) = partner {
                     own.push(sources.remove(other));
                     views.extend(more_views);
                 }
                 views.push(place);
-                (chain.places, chain.map, chain.outputs, reads) = (views, Some(map), links.tasks[place].outputs.clone(), taps);
+                (chain.places, chain.map, chain.outputs, reads) =
+                    (views, Some(map), links.tasks[place].outputs.clone(), taps);
             }
         }
         links.extend(&mut chain, |_| own.len() == 1, |steps| self.accept(steps));
@@ -209,7 +232,9 @@ fn can_be_prologue(links: &Links, place: usize, product: &Task) -> bool {
         work.stores.iter().any(|store| (store.step, store.extent) == (rows, Extent::Point))
             && [AxisSet::EMPTY, last].contains(&work.kernel.reduced)
     };
-    links.moved[place].is_none() && links.tasks[place].lane == product.lane && links.group(place).is_some_and(fits)
+    links.moved[place].is_none()
+        && links.tasks[place].lane == product.lane
+        && links.group(place).is_some_and(fits)
 }
 
 /// `work` with a first store of `rows` that goes to no memory, and the steps that it does store.
@@ -241,7 +266,10 @@ fn column_slices(links: &Links, product: &Task, room: usize) -> Places {
                 && graph.ask(Question::TakesColumns(slice))
         })
     };
-    let slices: Option<Steps> = (readers.len() <= room && !graph.flat.wanted[step]).then(|| readers.iter().map(slice).collect()).flatten();
-    let leads_on = |&slice: &usize| links.next(slice).is_some_and(|(_, place, _)| links.tasks[place].fused().is_some());
+    let slices: Option<Steps> = (readers.len() <= room && !graph.flat.wanted[step])
+        .then(|| readers.iter().map(slice).collect())
+        .flatten();
+    let leads_on =
+        |&slice: &usize| links.next(slice).is_some_and(|(_, place, _)| links.tasks[place].fused().is_some());
     if slices.is_some_and(|slices| slices.iter().any(leads_on)) { readers } else { Places::new() }
 }

@@ -14,8 +14,10 @@ const MIN_KERNELS: usize = 8;
 /// The needed steps that are not leaves.
 pub(super) fn arrange(graph: &Graph) -> Vec<usize> {
     let flat = graph.flat;
-    let needed: Vec<usize> = (0..flat.len()).filter(|&index| graph.is_needed(index) && !flat.is_leaf(index)).collect();
-    let ends_kernel = |&&index: &&usize| graph.roles[index] != Role::Elementwise && flat.view(index).is_none();
+    let needed: Vec<usize> =
+        (0..flat.len()).filter(|&index| graph.is_needed(index) && !flat.is_leaf(index)).collect();
+    let ends_kernel =
+        |&&index: &&usize| graph.roles[index] != Role::Elementwise && flat.view(index).is_none();
     if needed.iter().filter(ends_kernel).nth(MIN_KERNELS).is_none() {
         return needed;
     }
@@ -56,7 +58,8 @@ impl Walk<'_> {
         while let Some(&index) = self.stack.last() {
             let first = self.stack.len();
             if !self.placed[index] {
-                self.stack.extend(self.graph.inputs[index].iter().rev().filter(|&&input| !self.placed[input]));
+                self.stack
+                    .extend(self.graph.inputs[index].iter().rev().filter(|&&input| !self.placed[input]));
             }
             if self.stack.len() == first {
                 self.stack.pop();
@@ -86,8 +89,10 @@ impl Walk<'_> {
     fn early_reader(&self, value: usize) -> Option<usize> {
         let (graph, reader) = (self.graph, self.readers[value]);
         let flat = graph.flat;
-        let is_last = self.unread[value] == 1 && !self.placed[reader] && !flat.wanted[value] && !flat.is_leaf(value);
-        let can_run = is_last && reader >= flat.pinned && graph.inputs[reader].iter().all(|&input| self.placed[input]);
+        let is_last =
+            self.unread[value] == 1 && !self.placed[reader] && !flat.wanted[value] && !flat.is_leaf(value);
+        let can_run =
+            is_last && reader >= flat.pinned && graph.inputs[reader].iter().all(|&input| self.placed[input]);
         let saves = || match graph.roles[reader] {
             Role::Elementwise => graph.same_shape(reader, value),
             Role::Reduction | Role::Given => true,

@@ -92,7 +92,9 @@ impl<'a> Graph<'a> {
     pub(super) fn keeps_order(&self, index: usize) -> bool {
         match self.flat.view(index) {
             Some(View::Reshape(_) | View::Flatten(..) | View::Squeeze(_) | View::ExpandDims(_)) => true,
-            Some(View::Transpose(order)) => self.flat.long_axes(index).iter().map(|axis| order[axis]).is_sorted(),
+            Some(View::Transpose(order)) => {
+                self.flat.long_axes(index).iter().map(|axis| order[axis]).is_sorted()
+            }
             _ => false,
         }
     }
@@ -172,7 +174,8 @@ impl<'a> Graph<'a> {
                 return true;
             }
             Some(
-                Primitive::Cast(_) | Primitive::Binary(BinaryOp::Add | BinaryOp::Subtract | BinaryOp::Multiply),
+                Primitive::Cast(_)
+                | Primitive::Binary(BinaryOp::Add | BinaryOp::Subtract | BinaryOp::Multiply),
             ) => under_view,
             _ if self.keeps_order(index) && is_line(index) && is_line(flat.operands(index)[0]) => true,
             _ => return false,

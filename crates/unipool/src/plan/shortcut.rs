@@ -101,7 +101,8 @@ impl Rotation {
     /// Turns the two features of a pair.
     pub(super) fn emit(flat: &Flat, index: usize, writer: &mut Writer, pair: [Value; 2]) -> [Value; 2] {
         let (rotation, dtype) = (flat.rotation(index).expect("it is a rotation"), flat.spec(index).dtype);
-        let access = |operand: usize, extent| Access { step: flat.operands(index)[operand], over: index, extent };
+        let access =
+            |operand: usize, extent| Access { step: flat.operands(index)[operand], over: index, extent };
         let mut rate = writer.load(access(1, Extent::Pair), Dtype::F32);
         if rotation.periods {
             let one = writer.constant(Constant::Literal(1f32.into()), Dtype::F32);
@@ -112,7 +113,8 @@ impl Rotation {
             None => writer.load(access(2, Extent::Example), Dtype::F32),
         };
         let angle = writer.binary(BinaryOp::Multiply, position, rate, Dtype::F32);
-        let [cos, sin] = [UnaryOp::Cos, UnaryOp::Sin].map(|op| writer.builder.push(Expr::Unary(op, angle), Dtype::F32));
+        let [cos, sin] =
+            [UnaryOp::Cos, UnaryOp::Sin].map(|op| writer.builder.push(Expr::Unary(op, angle), Dtype::F32));
         let minus_sin = writer.builder.push(Expr::Unary(UnaryOp::Negative, sin), Dtype::F32);
         let wide = dtype.widened();
         let [first, second] = pair.map(|feature| writer.builder.cast(feature, wide));

@@ -76,7 +76,8 @@ impl Signature {
             let (spec, operands) = (flat.spec(index), flat.operands(index));
             let flags = [flat.is_leaf(index), flat.wanted[index], spec.shape.contains(&0)];
             let flags = flags.into_iter().fold(0, |bits, flag| bits << 1 | u64::from(flag));
-            let form = (spec.dtype as u64) << 8 | (spec.shape.len() as u64) << 16 | (operands.len() as u64) << 24;
+            let form =
+                (spec.dtype as u64) << 8 | (spec.shape.len() as u64) << 16 | (operands.len() as u64) << 24;
             structure.0.push(flags | form);
             flat.long_axes(index).hash(&mut structure);
             bounds.push(words.0.len());

@@ -34,7 +34,13 @@ impl Lowerer<'_> {
     }
 
     /// The operands of `work`, which is all of `task` or some of it. Its results are added to `results`.
-    pub(super) fn bind(&mut self, frame: &Frame, task: &Task, work: &FusedWork, results: &mut Results) -> Option<Bound> {
+    pub(super) fn bind(
+        &mut self,
+        frame: &Frame,
+        task: &Task,
+        work: &FusedWork,
+        results: &mut Results,
+    ) -> Option<Bound> {
         let flat = frame.flat;
         let kernel = Fused {
             program: work.kernel.program.clone(),
@@ -43,28 +49,36 @@ impl Lowerer<'_> {
             constants: work.constants.iter().map(|constant| constant.value(flat)).collect(),
             counters: work.kernel.counters.clone(),
         };
-        let line_up = |value: &Value, access| Some(value.with_layout(fit(flat, work, &kernel, &value.layout, access)?));
+        let line_up =
+            |value: &Value, access| Some(value.with_layout(fit(flat, work, &kernel, &value.layout, access)?));
         let (mut inputs, mut copy) = (Values::with_capacity(work.loads.len()), None);
         for load in &work.loads {
             let value = frame.value(load.step);
             inputs.push(match line_up(value, load) {
                 // Only the lines of a rotation can fail to fit a kernel that has replaced no others.
-                None if task.parts.is_empty() => line_up(copy.get_or_insert_with(|| self.copy(value, None)), load)?,
+                None if task.parts.is_empty() => {
+                    line_up(copy.get_or_insert_with(|| self.copy(value, None)), load)?
+                }
                 input => input?,
             });
         }
         let mut outputs = Values::new();
         if let Some(update) = work.update {
-            let Some(Primitive::SliceUpdate(slice)) = flat.primitive(update) else { unreachable!("it is an update") };
+            let Some(Primitive::SliceUpdate(slice)) = flat.primitive(update) else {
+                unreachable!("it is an update")
+            };
             let target = frame.value(flat.operands(update)[0]);
             let is_shared = |&&input: &&usize| frame.value(input).region == target.region;
-            if task.inputs.iter().filter(is_shared).count() > 1 || inputs.iter().any(|input| input.region == target.region) {
+            if task.inputs.iter().filter(is_shared).count() > 1
+                || inputs.iter().any(|input| input.region == target.region)
+            {
                 return None;
             }
             let target = self.writable(target.clone(), &[]);
             let part = slice.apply(&target.layout);
             for store in &work.stores {
-                outputs.push(line_up(&target.with_layout(part.reshape(&flat.spec(store.over).shape)?), store)?);
+                outputs
+                    .push(line_up(&target.with_layout(part.reshape(&flat.spec(store.over).shape)?), store)?);
             }
             results.push((update, target));
             return Some(Bound { kernel, inputs, outputs });
@@ -72,9 +86,16 @@ impl Lowerer<'_> {
         for (place, store) in work.stores.iter().enumerate() {
             let spec = flat.spec(store.step);
             if store.extent != Extent::Half(1) {
-                let is_map = task.parts.is_empty() && kernel.reduced.is_empty() && store.extent == Extent::Point;
-                let dead = is_map.then(|| self.dead_input(&kernel, place, spec.bytes(), &inputs, &outputs)).flatten();
-                let taken = dead.map(|region| Value { region, dtype: spec.dtype, layout: Layout::contiguous(&spec.shape) });
+                let is_map =
+                    task.parts.is_empty() && kernel.reduced.is_empty() && store.extent == Extent::Point;
+                let dead = is_map
+                    .then(|| self.dead_input(&kernel, place, spec.bytes(), &inputs, &outputs))
+                    .flatten();
+                let taken = dead.map(|region| Value {
+                    region,
+                    dtype: spec.dtype,
+                    layout: Layout::contiguous(&spec.shape),
+                });
                 results.push((store.step, taken.unwrap_or_else(|| self.allocate(spec, None))));
             }
             outputs.push(line_up(&results[results.len() - 1].1, store)?);
@@ -84,10 +105,19 @@ impl Lowerer<'_> {
 
     /// A region that a store of a plain map can take over, since each of its elements is read only at the point
     /// that writes it. The store depends on it, so it has no failure that the result would not have anyway.
-    fn dead_input(&mut self, kernel: &Fused, store: usize, bytes: usize, inputs: &[Value], taken: &[Value]) -> Option<usize> {
-        let fills = |input: &Value| input.layout.is_contiguous() && input.layout.size() * input.dtype.size() == bytes;
+    fn dead_input(
+        &mut self,
+        kernel: &Fused,
+        store: usize,
+        bytes: usize,
+        inputs: &[Value],
+        taken: &[Value],
+    ) -> Option<usize> {
+        let fills =
+            |input: &Value| input.layout.is_contiguous() && input.layout.size() * input.dtype.size() == bytes;
         let is_behind = |place: usize| {
-            kernel.program.stores.len() == 1 || kernel.program.dependencies(|input| u64::from(input == place))[store] == 1
+            kernel.program.stores.len() == 1
+                || kernel.program.dependencies(|input| u64::from(input == place))[store] == 1
         };
         inputs.iter().enumerate().find_map(|(place, &Value { region, .. })| {
             let memory = self.lowered.regions[region];
@@ -112,7 +142,8 @@ fn space(flat: &Flat, work: &FusedWork) -> Shape {
 /// `layout` over the space of `kernel`.
 fn fit(flat: &Flat, work: &FusedWork, kernel: &Fused, layout: &Layout, access: &Access) -> Option<Layout> {
     let Fused { shape, reduced, .. } = kernel;
-    let is_traditional = || work.rotation.and_then(|step| flat.rotation(step)).is_some_and(|rotation| rotation.traditional);
+    let is_traditional =
+        || work.rotation.and_then(|step| flat.rotation(step)).is_some_and(|rotation| rotation.traditional);
     // The given feature of each pair, where the last two axes are those within and across pairs.
     let half = |pairs: Layout, half: usize| {
         let within = pairs.shape.len() - if is_traditional() { 1 } else { 2 };
@@ -128,7 +159,11 @@ fn fit(flat: &Flat, work: &FusedWork, kernel: &Fused, layout: &Layout, access: &
             Layout { shape: shape.clone(), strides: reduced.insert(&strides, 0), offset }
         }
         Extent::Half(which) => {
-            let pairs = if is_traditional() { [shape[0], shape[1], shape[2], 2] } else { [shape[0], shape[1], 2, shape[2]] };
+            let pairs = if is_traditional() {
+                [shape[0], shape[1], shape[2], 2]
+            } else {
+                [shape[0], shape[1], 2, shape[2]]
+            };
             half(layout.broadcast(&flat.spec(access.over).shape).reshape(&pairs)?, which)
         }
         // Of signed rates, the second feature has the positive one.
@@ -142,13 +177,18 @@ impl Constant {
     fn value(self, flat: &Flat) -> Scalar {
         match self {
             Self::Literal(value) => value,
-            Self::Count(step, axes, dtype) => {
-                Scalar::from_i128(axes.select(&flat.spec(step).shape).iter().product::<usize>() as i128, dtype)
-            }
+            Self::Count(step, axes, dtype) => Scalar::from_i128(
+                axes.select(&flat.spec(step).shape).iter().product::<usize>() as i128,
+                dtype,
+            ),
             Self::Of(step) => match (flat.primitive(step), flat.norm(step)) {
                 (Some(&Primitive::Fill(value, _)), _) => value,
                 (_, Some(norm)) => Scalar::from_f64(norm.eps, flat.spec(step).dtype.widened()),
-                _ => flat.rotation(step).and_then(|rotation| rotation.position).expect("no other step has a scalar").into(),
+                _ => flat
+                    .rotation(step)
+                    .and_then(|rotation| rotation.position)
+                    .expect("no other step has a scalar")
+                    .into(),
             },
         }
     }

@@ -16,7 +16,8 @@ impl Lowerer<'_> {
             Some(&Primitive::Routine(Routine::QuantizedMatmul(format))) => Some(format),
             _ => None,
         };
-        let (mut inputs, mut outputs, mut results) = (Vec::with_capacity(24), SmallVec::<[Value; 8]>::new(), Results::new());
+        let (mut inputs, mut outputs, mut results) =
+            (Vec::with_capacity(24), SmallVec::<[Value; 8]>::new(), Results::new());
         let prologue = match &work.prologue {
             Some(prologue) => {
                 let mut bound = self.bind(frame, task, prologue, &mut results)?.reshape(&[rows, depth])?;
@@ -48,7 +49,10 @@ impl Lowerer<'_> {
             let features = inner * (1 + usize::from(branch.epilogue.rotation.is_some()));
             let width = |step: usize| flat.spec(step).shape.last().copied();
             // The views between a product and its readers may have made rows of several of its rows.
-            if !branch.sources.iter().all(|source| width(source.step).is_some_and(|width| width % features == 0 && width / features * inner == columns)) {
+            if !branch.sources.iter().all(|source| {
+                width(source.step)
+                    .is_some_and(|width| width % features == 0 && width / features * inner == columns)
+            }) {
                 return None;
             }
             let bound = bound.reshape(&[rows, columns / inner, inner])?;
@@ -56,11 +60,13 @@ impl Lowerer<'_> {
             outputs.extend(bound.outputs);
             branches.push(Branch { taps: taps(flat, branch, inner), epilogue: bound.kernel });
         }
-        let linear = Linear { rows, depth, dtype: x.dtype, format, prologue, matrices: work.products.len(), branches };
+        let linear =
+            Linear { rows, depth, dtype: x.dtype, format, prologue, matrices: work.products.len(), branches };
         let count = inputs.len();
         inputs.extend(outputs);
         let on_cpu = || {
-            let operands: SmallVec<[_; 24]> = inputs.iter().map(|value| (value.dtype, &value.layout)).collect();
+            let operands: SmallVec<[_; 24]> =
+                inputs.iter().map(|value| (value.dtype, &value.layout)).collect();
             unipool_cpu::supports_linear(&linear, &operands)
         };
         let is_offered = count <= Linear::MAX_INPUTS && (self.lane().is_gpu() || on_cpu());
@@ -86,7 +92,9 @@ fn taps(flat: &Flat, branch: &BranchWork, inner: usize) -> SmallVec<[Tap; 2]> {
         let tap = |offset, steps| Tap { matrix: source.matrix, first: first + offset, steps };
         match branch.epilogue.rotation.and_then(|step| flat.rotation(step)) {
             None => taps.push(tap(0, [inner, 1])),
-            Some(rotation) if rotation.traditional => taps.extend([0, 1].map(|offset| tap(offset, [2 * inner, 2]))),
+            Some(rotation) if rotation.traditional => {
+                taps.extend([0, 1].map(|offset| tap(offset, [2 * inner, 2])))
+            }
             Some(_) => taps.extend([0, inner].map(|offset| tap(offset, [2 * inner, 1]))),
         }
     }

@@ -179,7 +179,8 @@ impl<'a> Lowerer<'a> {
         for &step in steps {
             let before = frame.uses[step];
             frame.uses[step] = before.wrapping_add_signed(change);
-            if let Some(value) = frame.values[step].as_ref().filter(|_| before == 0 || frame.uses[step] == 0) {
+            if let Some(value) = frame.values[step].as_ref().filter(|_| before == 0 || frame.uses[step] == 0)
+            {
                 holders[value.region] = holders[value.region].wrapping_add_signed(change);
             }
         }
@@ -199,7 +200,8 @@ impl<'a> Lowerer<'a> {
                 answer
             }
             Liveness::Recalled(next) => {
-                let known = next.and_then(|next| self.lowered.answers.get(next)).filter(|known| known.0 == region);
+                let known =
+                    next.and_then(|next| self.lowered.answers.get(next)).filter(|known| known.0 == region);
                 *next = next.zip(known).map(|(next, _)| next + 1);
                 known.is_some_and(|known| known.1)
             }
@@ -236,7 +238,13 @@ impl<'a> Lowerer<'a> {
     }
 
     /// `operands` are the inputs and then the outputs. Returns whether the stream's own processor runs it.
-    fn launch(&mut self, name: Option<&str>, kernel: Kernel, operands: impl IntoIterator<Item = Value>, inputs: usize) -> bool {
+    fn launch(
+        &mut self,
+        name: Option<&str>,
+        kernel: Kernel,
+        operands: impl IntoIterator<Item = Value>,
+        inputs: usize,
+    ) -> bool {
         let (regions, views) = split(operands);
         let profiled = self.labels.as_ref().map(|labels| name.unwrap_or(&labels.task.0).to_owned());
         let command = Arc::new(Command::launch(self.lane(), kernel, views, inputs, profiled));
@@ -256,7 +264,11 @@ impl<'a> Lowerer<'a> {
     /// `value` itself if nothing else can see its bytes, not even the task's `other` inputs; else a copy.
     fn writable(&mut self, value: Value, others: &[Value]) -> Value {
         let is_alone = others.iter().all(|other| other.region != value.region);
-        if is_alone && value.layout.is_dense() && self.can_overwrite(value.region) { value } else { self.copy(&value, None) }
+        if is_alone && value.layout.is_dense() && self.can_overwrite(value.region) {
+            value
+        } else {
+            self.copy(&value, None)
+        }
     }
 
     fn contiguous(&mut self, value: Value) -> Value {
@@ -306,10 +318,13 @@ fn label(frame: &Frame, task: &Task) -> (String, String) {
             names.push(name);
         }
     }
-    let (step, result) = (task.members[0], flat.spec(task.outputs.first().copied().unwrap_or(task.members[0])));
+    let (step, result) =
+        (task.members[0], flat.spec(task.outputs.first().copied().unwrap_or(task.members[0])));
     let why = match frame.reasons.get(&step) {
         Some([cpu, gpu]) => format!("chosen: cpu {:.1} us, gpu {:.1} us", cpu * 1e6, gpu * 1e6),
-        None if flat.node(step).stream.is_some_and(|stream| stream.device() == Device::Auto) => "there is no GPU".to_owned(),
+        None if flat.node(step).stream.is_some_and(|stream| stream.device() == Device::Auto) => {
+            "there is no GPU".to_owned()
+        }
         None => "as recorded".to_owned(),
     };
     let lane = task.lane.map_or(String::new(), |lane| format!("{lane:?}"));

@@ -18,7 +18,8 @@ impl Lowerer<'_> {
                 inputs.into_iter().enumerate().map(prepare).collect()
             }
             Routine::GatherQuantizedMatmul(_) => {
-                let prepare = |(place, input)| if (1..3).contains(&place) { input } else { self.contiguous(input) };
+                let prepare =
+                    |(place, input)| if (1..3).contains(&place) { input } else { self.contiguous(input) };
                 inputs.into_iter().enumerate().map(prepare).collect()
             }
             Routine::SegmentedMatmul { .. } => {
@@ -68,8 +69,7 @@ impl Lowerer<'_> {
     fn matrices(&mut self, value: Value) -> Value {
         let Layout { shape, strides, .. } = &value.layout;
         let batch = 0..shape.len() - 2;
-        if value.layout.matrix_order().is_some() && strides[batch.clone()].iter().all(|&stride| stride >= 0)
-        {
+        if value.layout.matrix_order().is_some() && strides[batch.clone()].iter().all(|&stride| stride >= 0) {
             return value;
         }
         let repeated: AxisSet = batch.filter(|&axis| strides[axis] == 0).collect();

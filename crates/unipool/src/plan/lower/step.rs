@@ -63,7 +63,11 @@ impl Lowerer<'_> {
 
     fn view(&mut self, view: &View, input: &Value, spec: &Spec) -> Value {
         let over = |value: &Value| {
-            Some(Value { region: value.region, dtype: spec.dtype, layout: view.apply(&value.layout, value.dtype, spec)? })
+            Some(Value {
+                region: value.region,
+                dtype: spec.dtype,
+                layout: view.apply(&value.layout, value.dtype, spec)?,
+            })
         };
         let aligned = spec.dtype.size() <= input.dtype.size() || !self.lowered.regions[input.region].adopted;
         let in_place = over(input).filter(|_| aligned);
@@ -102,7 +106,8 @@ impl Lowerer<'_> {
         let (flat, planned) = (function.flat(), function.planned.as_ref().expect("other calls are inlined"));
         let is_counted = matches!(self.liveness, Liveness::Counted(_));
         let uses = if is_counted { planned.plan.uses.clone() } else { Vec::new() };
-        let mut frame = Frame { flat: &flat, reasons: &planned.reasons, values: &mut vec![None; flat.len()], uses };
+        let mut frame =
+            Frame { flat: &flat, reasons: &planned.reasons, values: &mut vec![None; flat.len()], uses };
         for ((_, leaf), argument) in function.template.used_parameters().zip(arguments) {
             self.define(&mut frame, flat.at[leaf], argument);
         }
