@@ -1,13 +1,14 @@
 """What a token costs when unmodified mlx-lm decodes, by the pool's counters."""
 
 import json
+import os
 import subprocess
 import sys
 
 import pytest
 
 import unipool.core as mx
-from support import require
+from support import is_software, require
 
 PROGRAM = """
 import json, sys, mlx.core as mx, mlx.nn as nn
@@ -52,3 +53,65 @@ def test_a_token_updates_the_cache_in_place_and_the_weights_exist_once(weights, 
     assert stats["copied_bytes"] <= 16 * TOKENS, "only the tokens themselves"
     assert stats["allocated_bytes"] < TOKENS * stats["keys"] / 2, "less than any copy of a cache"
     assert stats["held"] <= stats["active"] <= 1.15 * stats["held"]
+
+
+COUNTS = """
+import importlib, json, os, sys, mlx.core as mx, mlx.nn as nn
+from unipool import pool
+
+mx.set_default_device(getattr(mx, sys.argv[1]))
+from mlx_lm.generate import generate_step
+from mlx_lm.models import cache
+
+def model_of(family, layers, bits):
+    module = importlib.import_module(f"mlx_lm.models.{family}")
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": layers, "vocab_size": 256}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
+    model = module.Model(module.ModelArgs(model_type=family, rms_norm_eps=1e-5, **sizes, **heads))
+    model.set_dtype(mx.bfloat16)
+    if bits:
+        nn.quantize(model, bits=bits)
+    mx.eval(model.parameters())
+    return model
+
+def decode(model, tokens, **options):
+    for count, _ in enumerate(generate_step(mx.arange(5), model, max_tokens=tokens, **options)):
+        if count in (0, tokens // 2, tokens - 1):
+            mx.synchronize(generate_step.__globals__["generation_stream"])
+            resident = int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGESIZE")
+            yield {**pool.stats(), "resident": resident, "active": mx.get_active_memory()}
+"""
+
+
+def counted(device, code):
+    require("mlx_lm")
+    if not os.path.exists("/proc/self/statm"):
+        pytest.skip("needs /proc")
+    command = [sys.executable, "-m", "unipool", "-c", COUNTS + code, "cpu" if device == mx.cpu else "gpu"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return json.loads(done.stdout)
+
+
+@pytest.mark.slow
+def test_a_decoder_layer_is_five_kernels_and_a_hundred_tokens_need_few_plans(device):
+    code = """
+runs = [(family, bits) for family in ("llama", "qwen2") for bits in (None, 4)]
+print(json.dumps([[list(decode(model_of(family, n, bits), 101)) for n in (1, 2)] for family, bits in runs]))
+"""
+    for shallow, deep in counted(device, code):
+        kernels = [(last["kernels"] - middle["kernels"]) / 50 for _, middle, last in (shallow, deep)]
+        assert kernels[1] - kernels[0] == 5
+        assert deep[-1]["plans"] - deep[0]["plans"] <= 4
+
+
+@pytest.mark.slow
+def test_memory_is_flat_over_ten_thousand_tokens(device):
+    tokens = 1000 if is_software(device) else 10_000
+    code = f"""
+window = [cache.RotatingKVCache(64)]
+print(json.dumps(list(decode(model_of("llama", 1, 4), {tokens}, prompt_cache=window))))
+"""
+    _, middle, last = counted(device, code)
+    assert last["plans"] == middle["plans"]
+    assert last["active"] == middle["active"] and last["resident"] - middle["resident"] < 2**22

@@ -82,6 +82,61 @@ def test_an_activation_keeps_only_its_input_for_the_backward_pass(device):
     assert cost(long) == cost(short)
 
 
+def test_an_elementwise_result_takes_over_an_input_that_was_dropped(device):
+    x = mx.ones((256, 256))
+    mx.eval(x)
+    x = mx.exp(x) + 1
+    assert cost(x) == (1, 0)
+    same(x, np.full((256, 256), np.e + 1), rtol=1e-6)
+
+
+@pytest.mark.parametrize("other", [lambda x: x.T, lambda x: x[::-1], lambda x: x[0]])
+def test_an_input_that_is_also_read_elsewhere_is_not_taken_over(other, device):
+    values = np.arange(256 * 256, dtype=np.float32).reshape(256, 256)
+    x = mx.array(values)
+    x = x + other(x)
+    same(x, values + other(values))
+
+
+def gradients(terms, w):
+    total = mx.zeros_like(w)
+    for term in range(terms):
+        total = total + mx.grad(lambda w, term=term: mx.tanh(w[:8] * term @ w).sum())(w) / terms
+    return total
+
+
+def new_term_first(terms, w):
+    mean = mx.zeros_like(w)
+    for term in range(terms):
+        mean = 0.1 * (w[:, :8] * term @ w[:8]) + 0.9 * mean
+    return mean
+
+
+@pytest.mark.parametrize("accumulate", [gradients, new_term_first])
+def test_the_peak_of_an_accumulation_is_a_few_terms(accumulate, device):
+    w = evaluated(256, 256)
+    total = accumulate(200, w)
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    mx.eval(total)
+    assert mx.get_peak_memory() - before < 10 * w.nbytes
+
+
+def test_index_arithmetic_launches_nothing_of_its_own(device):
+    x = evaluated(5, 7)
+    masked = mx.where(mx.arange(2, 7)[:, None] >= mx.arange(0, 14, 2)[None], x, mx.zeros(7)[None])
+    assert cost(masked) == (1, 192)
+    same(masked, np.where(np.arange(2, 7)[:, None] >= np.arange(0, 14, 2), np.array(x), 0))
+
+
+def test_explain_counts_only_the_bytes_that_are_touched(device):
+    table, row = mx.zeros((1000, 250)), evaluated(250)
+    mx.eval(table)
+    assert explained(table[mx.array([3, 4])]).startswith("1 kernel, moving 4.0 kB")
+    table[5] = row
+    assert explained(table).startswith("1 kernel, moving 2.0 kB")
+
+
 def test_changing_sizes_and_scalars_compile_nothing_new(gpu):
     def step(n):
         x = mx.array(np.ones((3, n), np.float32))
