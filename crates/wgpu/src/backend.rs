@@ -94,7 +94,7 @@ impl Backend for Gpu {
             && match kernel {
                 Kernel::Fused(fused) => self.supports_fused(fused, operands),
                 Kernel::Routine(routine) => routines::supports(self.device, routine, operands),
-                Kernel::Linear(_) => false,
+                Kernel::Linear(linear) => routines::linear::supports(self.device, linear, operands),
             }
     }
 

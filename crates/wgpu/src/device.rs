@@ -84,7 +84,11 @@ impl Device {
             unified,
             memory: native::memory(&raw),
             // Split reductions bind their totals too.
-            limits: Limits { operands: bindings(&limits) / 2, instructions: 96, linear_rows: 0 },
+            limits: Limits {
+                operands: bindings(&limits) / 2,
+                instructions: 96,
+                linear_rows: crate::routines::FEW,
+            },
         };
         let most_threads = 1 << threads(&limits).min(native::MAX_THREADS).ilog2();
         let (pipelines, reports, finished, submitted, watches, lost) = Default::default();

@@ -218,7 +218,9 @@ impl Queue for Recorder {
             Kernel::Routine(routine) => {
                 routines::launch(self, routine, launch.inputs, &launch.outputs[0], scratch)
             }
-            Kernel::Linear(_) => unreachable!("it is not supported"),
+            Kernel::Linear(linear) => {
+                routines::linear::launch(self, linear, launch.inputs, launch.outputs).map(|()| None)
+            }
         }
     }
 

@@ -5,6 +5,7 @@ use unipool_codegen::{WORKGROUP, merged};
 use unipool_ir::{BinaryOp, Dtype, Layout, Result};
 use unipool_runtime::Operand;
 
+use super::linear::{Argument, Programs};
 use super::shader::{Code, Run, SHORT_TABLE, Shader};
 use crate::device::Device;
 use crate::memory::Allocation;
@@ -118,6 +119,13 @@ impl<'a> Call<'a> {
     pub(super) fn with(mut self, arguments: &[(&'static str, usize)]) -> Self {
         self.shader.names.extend(arguments.iter().map(|&(name, _)| name));
         self.arguments.extend(arguments.iter().map(|&(_, value)| value as u32));
+        self
+    }
+
+    /// Adds generated code, with the `value` of each of its arguments. No named one may follow.
+    pub(super) fn generating(mut self, programs: Programs, value: impl Fn(Argument) -> u32) -> Self {
+        programs.arguments(|argument| self.arguments.push(value(argument)));
+        self.shader.programs = Some(Box::new(programs));
         self
     }
 

@@ -2,8 +2,9 @@
 
 mod attention;
 mod call;
-mod few_rows;
+mod gemv;
 mod index;
+pub(crate) mod linear;
 mod order;
 mod product;
 mod report;
@@ -11,6 +12,7 @@ mod sequence;
 mod shader;
 mod tiles;
 
+pub(crate) use gemv::FEW;
 pub(crate) use shader::Shader;
 use unipool_ir::{Dtype, Layout, Result, Routine, error};
 use unipool_runtime::{Operand, Scratch, Verdict};
@@ -41,7 +43,7 @@ pub(crate) fn supports(device: &Device, routine: &Routine, operands: &[(Dtype, &
                 && tiles::can_multiply(device, operands, last, 1)
         }
         Routine::Conv(conv) => product::can_convolve(device, conv, operands),
-        Routine::QuantizedMatmul(_) if first.size() > few_rows::FEW * last => false,
+        Routine::QuantizedMatmul(_) if first.size() > gemv::FEW * last => false,
         Routine::QuantizedMatmul(_) | Routine::GatherQuantizedMatmul(_) => {
             let (scales_dtype, scales) = operands[operands.len() - 2];
             bindable(&[(scales.size(), scales_dtype.size())])
@@ -113,7 +115,7 @@ pub(crate) fn launch(
                 let rows = [x, &weights[0]].map(|stack| Layout::contiguous(&stack.layout.shape[..2]));
                 let chosen =
                     index::resolve_both(recorder, [&rows[0], &rows[1]], [left, right], report, scratch)?;
-                few_rows::quantized(recorder, format, x, weights, &chosen, output)
+                gemv::quantized(recorder, format, x, weights, &chosen, output)
             });
         }
         (Routine::SegmentedMatmul { .. }, [a, b, segments]) => {
@@ -124,7 +126,7 @@ pub(crate) fn launch(
         (Routine::Matmul { .. }, [left, right]) => product::matmul(recorder, left, right, output, scratch),
         (Routine::Conv(conv), [a, b]) => product::convolve(recorder, conv, [a, b], output, scratch),
         (&Routine::QuantizedMatmul(format), [x, weights @ ..]) => {
-            few_rows::quantized(recorder, format, x, weights, &[], output)
+            gemv::quantized(recorder, format, x, weights, &[], output)
         }
         (Routine::Attention(settings), _) => attention::attend(recorder, settings, inputs, output, scratch),
         (&Routine::RandomBits(words), [keys]) => sequence::random_bits(recorder, words, keys, output),

@@ -5,7 +5,7 @@ use unipool_ir::{Conv, ConvAxis, ConvRole, Dtype, Layout, Result};
 use unipool_runtime::{Operand, Scratch};
 
 use super::call::{Along, Call};
-use super::few_rows::{self, FEW_ROWS, MATVEC};
+use super::gemv::{self, FETCH_FLOATS, FLOATS, GEMV};
 use super::index::resolve_both;
 use super::report::Report;
 use super::tiles::{Products, TILES, can_multiply, multiply};
@@ -42,10 +42,10 @@ pub(super) fn matmul<'a>(
     let operands = [left, right, output].map(|operand| (operand.dtype, &operand.layout));
     let bindable = output.dtype != Dtype::C64 && can_multiply(recorder.device, &operands, product.k, 0);
     let batches = |call: Call<'a>| call.walking(&product.batch_of(0)).walking(&product.batch_of(1));
-    if bindable && few_rows::suits(&product, output.dtype) {
-        let call = Call::new(recorder, &[FEW_ROWS, MATVEC, BATCHED], output.dtype);
-        let call = batches(few_rows::bind(call, with_terms([left, right]), output));
-        return few_rows::floats(recorder, call, &product, output);
+    if bindable && gemv::suits(&product, output.dtype) {
+        let call = Call::new(recorder, &[GEMV, FLOATS, FETCH_FLOATS, BATCHED], output.dtype);
+        let call = batches(gemv::bind(call, with_terms([left, right]), output));
+        return gemv::floats(recorder, call, &product, output);
     }
     if !bindable || product.m.min(product.n) <= 4 {
         let (fused, operands) = product_as_reduction(left, right, output);
@@ -66,10 +66,10 @@ pub(super) fn gathered<'a>(
 ) -> Result<()> {
     let [left, right] = resolve_both(recorder, sides.map(|side| &side.layout), indices, report, scratch)?;
     let product = Product::new(&sides[0].layout.pick(1..3), &sides[1].layout.pick(1..3));
-    if few_rows::suits(&product, output.dtype) {
-        let call = Call::new(recorder, &[FEW_ROWS, MATVEC, GATHERED], output.dtype);
-        let call = few_rows::bind(call, with_terms(sides), output).reads(&left).reads(&right);
-        return few_rows::floats(recorder, call, &product, output);
+    if gemv::suits(&product, output.dtype) {
+        let call = Call::new(recorder, &[GEMV, FLOATS, FETCH_FLOATS, GATHERED], output.dtype);
+        let call = gemv::bind(call, with_terms(sides), output).reads(&left).reads(&right);
+        return gemv::floats(recorder, call, &product, output);
     }
     let inputs = |call| strided(call, sides, &product, true).reads(&left).reads(&right);
     if output.dtype == Dtype::C64 {

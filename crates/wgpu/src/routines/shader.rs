@@ -15,6 +15,7 @@ use smallvec::SmallVec;
 use unipool_codegen::Dialect;
 use unipool_ir::{BinaryOp, Dtype};
 
+use super::linear::Programs;
 use crate::operand::Binding;
 use crate::profile::{Matrices, Profile};
 use crate::text::library::{suffix, type_name};
@@ -46,7 +47,7 @@ impl Hash for Code {
 
 /// Neighbouring elements that a thread takes together.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct Run {
+pub(crate) struct Run {
     pub length: u8,
     /// Whether all runs are complete and aligned, so that they move as vectors.
     pub whole: bool,
@@ -65,6 +66,8 @@ pub(crate) struct Shader {
     pub(super) names: Vec<&'static str>,
     /// The entries of its table of walks.
     pub(super) table: usize,
+    /// What its generated part computes, whose arguments follow the named ones.
+    pub(super) programs: Option<Box<Programs>>,
 }
 
 impl Shader {
@@ -80,6 +83,7 @@ impl Shader {
             constants,
             names: Vec::with_capacity(32),
             table: 0,
+            programs: None,
         }
     }
 
@@ -105,6 +109,7 @@ impl Shader {
         if self.tiled {
             written += &self.multiplier(profile, &mut constants);
         }
+        written.extend(self.programs.as_ref().map(|programs| programs.text(&dialect, &self.runs)));
         constants.iter().for_each(|(name, value)| _ = writeln!(code, "const {name} = {value};"));
         code += &unroll(&written, &constants);
         code += if self.names.contains(&"places") { EACH } else { "" };
@@ -117,6 +122,9 @@ impl Shader {
         let offsets = (0..self.bindings.len()).map(|index| format!("offset{index}: i32"));
         let mut fields: Vec<_> =
             offsets.chain(self.names.iter().map(|name| format!("{name}: i32"))).collect();
+        if let Some(programs) = &self.programs {
+            programs.arguments(|argument| fields.push(argument.field()));
+        }
         let mut bytes = 4 + 4 * fields.len();
         // Immediate arguments cannot be arrays.
         if self.table == SHORT_TABLE {

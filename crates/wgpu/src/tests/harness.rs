@@ -9,7 +9,7 @@ use crate::memory::{Allocation, Placement};
 use crate::profile::Profile;
 use crate::queue::Recorder;
 
-const SLAB_BYTES: usize = 1 << 20;
+const SLAB_BYTES: usize = 2 << 20;
 
 pub(super) fn open(reduce: fn(Profile) -> Profile) -> Option<&'static Device> {
     let strict = std::env::var("UNIPOOL_TEST_STRICT").is_ok_and(|value| value == "1");

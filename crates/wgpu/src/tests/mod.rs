@@ -2,6 +2,7 @@
 //! `check-msl` each is also translated to Metal's language, which needs no Mac.
 
 mod harness;
+mod linear;
 mod slabs;
 
 use unipool_codegen::{Machine, WORKGROUP, samples};

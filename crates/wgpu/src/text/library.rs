@@ -63,7 +63,7 @@ pub(crate) fn link(mut shader: String) -> String {
 }
 
 /// Pieces of `text` that are each a name, perhaps empty, and the one character after it.
-fn words(text: &str) -> impl Iterator<Item = &str> {
+pub(crate) fn words(text: &str) -> impl Iterator<Item = &str> {
     text.split_inclusive(|letter: char| !letter.is_ascii_alphanumeric() && letter != '_')
 }
 

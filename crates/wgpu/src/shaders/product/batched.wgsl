@@ -1,4 +1,4 @@
-// For matmul.wgsl and matvec.wgsl: matrices along batch axes, which are the two walks.
+// For matmul.wgsl and gemv.wgsl: matrices along batch axes, which are the two walks.
 
 fn select_batch(batch: i32) -> vec2i {
     starts = vec2i(walk(0, batch), walk(1, batch));

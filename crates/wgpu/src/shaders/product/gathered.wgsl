@@ -1,4 +1,4 @@
-// For matmul.wgsl and matvec.wgsl: matrices at checked offsets, which are two more operands.
+// For matmul.wgsl and gemv.wgsl: matrices at checked offsets, which are two more operands.
 
 fn select_batch(batch: i32) -> vec2i {
     starts = max(vec2i(load3(batch), load4(batch)), vec2i());

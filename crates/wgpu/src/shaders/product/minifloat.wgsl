@@ -1,6 +1,6 @@
-// For quantized.wgsl: E2M1 or E4M3 floats. One more operand: their scales, E4M3 for chunks of 16 and
-// else E8M0.
+// Quantized weights that are E2M1 or E4M3 floats. Their scales are E4M3 for chunks of 16, and else E8M0.
 
+alias Scale = u32;
 const LOW = 0u;
 
 // Small floats with so many bits after the sign, and in the mantissa.
@@ -16,10 +16,7 @@ fn widened(codes: vec4u, bits: u32, mantissa: u32) -> vec4f {
 
 fn weights(codes: vec4u) -> vec4f { return widened(codes, BITS - 1u, select(3u, 1u, BITS == 4)); }
 
-fn grid_at(at: vec4i) -> vec4f {
-    let bytes = vec4u(load3(at.x), load3(at.y), load3(at.z), load3(at.w));
-    if OCTETS == 2 { return widened(bytes, 7u, 3u); }
-    return bitcast<vec4f>(max(bytes << vec4u(23u), vec4u(1u << 22u)));
+fn rescaled(products: vec4f, sum: f32, scales: vec4u, biases: vec4u) -> vec4f {
+    if OCTETS == 2 { return products * widened(scales, 7u, 3u); }
+    return products * bitcast<vec4f>(max(scales << vec4u(23u), vec4u(1u << 22u)));
 }
-
-fn rescaled(products: vec4f, sum: f32, scales: vec4f) -> vec4f { return products * scales; }

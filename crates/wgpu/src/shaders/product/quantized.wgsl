@@ -1,9 +1,15 @@
-// Quantized weights for few_rows.wgsl, read as they are stored. A chunk is OCTETS times eight codes of BITS
-// bits, which fill WORDS words, and CHUNKS of them share a scale. The shader that follows says what codes
+// Quantized weights for gemv.wgsl and linear.wgsl, read as they are stored. A chunk is OCTETS times eight codes
+// of BITS bits, which fill WORDS words, and CHUNKS of them share a scale. The shader that follows says what codes
 // mean: `weights` of those whose lowest bit is bit LOW, and `rescaled`.
 
-// The rows and the columns that come before those of this batch.
-var<private> skipped: vec2i;
+alias Totals = array<vec4f, ROWS>;
+
+// One of each of four columns.
+struct Chunks {
+    words: array<array<vec4u, (WORDS + 3) / 4>, 4>,
+    scales: vec4<Scale>,
+    biases: vec4<Scale>,
+}
 
 // The codes that start at bit `start` of `words`, and may end in `next`, moved to bit LOW.
 fn codes(words: vec4u, next: vec4u, start: u32) -> vec4u {
@@ -12,10 +18,8 @@ fn codes(words: vec4u, next: vec4u, start: u32) -> vec4u {
     return moved & vec4u(((1u << BITS) - 1u) << LOW);
 }
 
-fn accumulate(totals: ptr<function, Totals>, first_row: i32, columns: vec4i, chunk: i32) {
-    let at = (skipped.y + columns) * p.chunks + chunk;
-    let stored = array(run2(at.x * WORDS, WORDS), run2(at.y * WORDS, WORDS), run2(at.z * WORDS, WORDS), run2(at.w * WORDS, WORDS));
-    let grid = grid_at(vec4i(vec4u(at) / CHUNKS));
+fn accumulate(totals: ptr<function, Totals>, first_row: i32, chunks: Chunks, chunk: i32) {
+    let stored = chunks.words;
     var words: array<vec4u, WORDS + 1>;
     unroll word < WORDS {
         const quad = word / 4;
@@ -27,7 +31,7 @@ fn accumulate(totals: ptr<function, Totals>, first_row: i32, columns: vec4i, chu
     unroll octet < OCTETS {
         var x: array<array<vec4f, 2>, ROWS>;
         unroll row < ROWS {
-            x[row] = run1((((skipped.x + min(first_row + row, p.m - 1)) * p.chunks + chunk) * OCTETS + octet) * 8, 8);
+            x[row] = features(first_row, row, (chunk * OCTETS + octet) * 8);
             sums[row] += dot(x[row][0] + x[row][1], vec4f(1.0));
         }
         unroll term < 8 {
@@ -36,5 +40,5 @@ fn accumulate(totals: ptr<function, Totals>, first_row: i32, columns: vec4i, chu
             unroll row < ROWS { products[row] = fma(vec4f(x[row][term / 4][term % 4]), values, products[row]); }
         }
     }
-    unroll row < ROWS { (*totals)[row] += rescaled(products[row], sums[row], grid); }
+    unroll row < ROWS { (*totals)[row] += rescaled(products[row], sums[row], chunks.scales, chunks.biases); }
 }

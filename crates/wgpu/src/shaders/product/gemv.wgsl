@@ -1,8 +1,13 @@
-// A batch of products of a few rows with a matrix that is stored by columns, as a layer's weights are.
+// GEMV: a batch of products of a few rows with a matrix that is stored by columns, as a layer's weights are.
 // A team of `p.lanes` threads takes ROWS rows and four columns, and each lane a chunk of their terms at a
-// time. The shader that follows defines `select_batch` and `accumulate`. Operands: result, rows, matrix.
+// time. The shaders that follow define `fetch`, `accumulate` and `select_batch`. Operands: result, rows, matrix.
 
-alias Totals = array<vec4f, ROWS>;
+// Where the rows and the matrix of this batch start.
+var<private> starts: vec2i;
+
+fn features(first_row: i32, row: i32, term: i32) -> array<vec4f, QUADS> {
+    return run1(starts.x + min(first_row + row, p.m - 1) * p.left_row + term, p.k - term);
+}
 
 fn run(thread: i32, group: i32, part: i32) {
     // Workgroups that read the same columns are neighbours, and so find them in the cache.
@@ -16,7 +21,7 @@ fn run(thread: i32, group: i32, part: i32) {
     let lane = thread & (p.lanes - 1);
     var totals = Totals();
     for (var chunk = lane; chunk < p.chunks; chunk += p.lanes) {
-        accumulate(&totals, first_row, columns, chunk);
+        accumulate(&totals, first_row, fetch(columns, chunk), chunk);
     }
     unroll row < ROWS {
         let total = sum_lanes(totals[row], thread, p.lanes);
