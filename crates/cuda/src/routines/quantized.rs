@@ -26,7 +26,9 @@ pub(super) fn supports(device: &Device, operands: &[(Dtype, &Layout)]) -> bool {
 
 pub(super) fn supports_gathered(device: &Device, operands: &[(Dtype, &Layout)]) -> bool {
     let ((dtype, x), (_, indices), (_, packed)) = (operands[0], operands[1], operands[3]);
-    thin::supports(device, dtype, x, packed) && indices.size() <= MOST_GATHERED
+    // Each pair reads its matrix by itself, so with many it pays to decode the weights once.
+    let is_few = x.shape[1] <= FEW_ROWS && indices.size() <= MOST_GATHERED.min(FEW_ROWS * packed.shape[0]);
+    is_few && thin::supports(device, dtype, x, packed)
 }
 
 pub(super) fn multiply(on: Launcher, format: Format, inputs: &[Operand], output: &Operand) -> Result<()> {

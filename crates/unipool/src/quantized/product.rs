@@ -12,9 +12,6 @@ use crate::rules::or_zeros;
 use crate::transforms::{CustomRules, Tree, checkpoint, custom_function};
 use crate::{Arg, Array};
 
-/// Beyond this many rows for each matrix it pays to decode the weights once, and multiply as usual.
-const FEW_ROWS: usize = 8;
-
 impl Tree for Quantized {
     fn map(&self, replace: &mut dyn FnMut(&Array) -> Array) -> Self {
         let (packed, scales) = (replace(&self.packed), replace(&self.scales));
@@ -96,7 +93,7 @@ pub(crate) fn decode_and_gather(format: Format, inputs: &[Array]) -> Result<Arra
     gather_mm(&inputs[0], &values, Some(&inputs[1]), Some(&inputs[2]))
 }
 
-/// [`gather_qmm`] straight from the packed weights, if they are read few enough times for that to pay.
+/// [`gather_qmm`] straight from the packed weights, if the device has a kernel for that.
 fn gather_packed(
     x: &Array,
     w: &Quantized,
@@ -104,9 +101,6 @@ fn gather_packed(
     dtype: Dtype,
 ) -> Result<Option<Array>> {
     let ([x, packed], indices) = stacks_and_indices([x, &w.packed], indices)?;
-    if x.shape()[1] > FEW_ROWS || indices[0].size() > FEW_ROWS * packed.shape()[0] {
-        return Ok(None);
-    }
     let mut inputs = [vec![astype(x, dtype)?], indices].concat();
     let (scales, biases) = w.factors(dtype)?;
     for part in [&w.packed, &scales].into_iter().chain(biases.as_deref()) {

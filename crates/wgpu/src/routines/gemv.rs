@@ -47,7 +47,7 @@ impl Chunk {
         let call = call.constants(&[("QUADS", self.features / 4)]);
         let Some(format) = self.format else { return call };
         call.constants(&[("BITS", format.bits()), ("WORDS", self.stored)])
-            .constants(&[("OCTETS", self.terms / 8), ("CHUNKS", format.group_size() / self.terms)])
+            .constants(&[("OCTETS", self.terms / 8), ("GROUP", format.group_size())])
     }
 }
 

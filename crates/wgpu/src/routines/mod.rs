@@ -3,6 +3,7 @@
 mod attention;
 mod call;
 mod gemv;
+mod grouped;
 mod index;
 pub(crate) mod linear;
 mod order;
@@ -33,8 +34,6 @@ pub(crate) fn supports(device: &Device, routine: &Routine, operands: &[(Dtype, &
         can_bind(device, spans.chain(temporaries.iter().copied()))
     };
     let countable = |layout: &Layout| layout.size() <= MAX_ELEMENTS;
-    // A sort merges keys of two words, and their positions, from one pair of arrays to another.
-    let sortable = |size: usize| can_bind(device, [(2 * size, 4), (size, 4)].repeat(2));
     let last = first.shape.last().copied().unwrap_or(1);
     match routine {
         Routine::Matmul { .. } => device.has(dtype),
@@ -44,6 +43,9 @@ pub(crate) fn supports(device: &Device, routine: &Routine, operands: &[(Dtype, &
         }
         Routine::Conv(conv) => product::can_convolve(device, conv, operands),
         Routine::QuantizedMatmul(_) if first.size() > gemv::FEW * last => false,
+        Routine::GatherQuantizedMatmul(_) if grouped::pays(first, operands[3].1, operands[1].1.size()) => {
+            grouped::can_multiply(device, operands, operands[3].1.shape[0])
+        }
         Routine::QuantizedMatmul(_) | Routine::GatherQuantizedMatmul(_) => {
             let (scales_dtype, scales) = operands[operands.len() - 2];
             bindable(&[(scales.size(), scales_dtype.size())])
@@ -64,7 +66,7 @@ pub(crate) fn supports(device: &Device, routine: &Routine, operands: &[(Dtype, &
             let positions = operands[1].1.size();
             let totals = (combine.map_or(1, |_| first.size()), dtype.widened().size());
             countable(first)
-                && sortable(positions)
+                && order::can_sort(device, positions)
                 && bindable(&[totals, (2 * positions, 4), (positions, 4)])
                 && (combine.is_none() || device.has(dtype))
         }
@@ -74,7 +76,7 @@ pub(crate) fn supports(device: &Device, routine: &Routine, operands: &[(Dtype, &
         }
         Routine::Sort { .. } | Routine::Partition { .. } => {
             let size = first.size();
-            device.has(dtype) && sortable(size) && bindable(&[(2 * size, 4), (size, 4)])
+            device.has(dtype) && order::can_sort(device, size) && bindable(&[(2 * size, 4), (size, 4)])
         }
         Routine::SearchSorted { .. } => last <= 1 << 30 && bindable(&[]) && device.has(dtype),
         _ => false,
@@ -112,6 +114,10 @@ pub(crate) fn launch(
         }
         (&Routine::GatherQuantizedMatmul(format), [x, left, right, weights @ ..]) => {
             return checked(left, &|recorder, report| {
+                if grouped::pays(&x.layout, &weights[0].layout, left.layout.size()) {
+                    let stack = (Some(format), weights);
+                    return grouped::multiply(recorder, x, stack, [left, right], output, report, scratch);
+                }
                 let rows = [x, &weights[0]].map(|stack| Layout::contiguous(&stack.layout.shape[..2]));
                 let chosen =
                     index::resolve_both(recorder, [&rows[0], &rows[1]], [left, right], report, scratch)?;

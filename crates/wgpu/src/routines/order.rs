@@ -5,6 +5,8 @@ use unipool_ir::{Dtype, Fused, Result};
 use unipool_runtime::{Operand, Scratch};
 
 use super::call::Call;
+use crate::device::Device;
+use crate::operand::can_bind;
 use crate::queue::Recorder;
 
 /// The length of the runs that the first pass leaves.
@@ -12,6 +14,11 @@ const RUN: usize = 32;
 
 fn last(operand: &Operand) -> usize {
     operand.layout.shape.last().copied().unwrap_or(1)
+}
+
+/// A sort merges keys of two words, and their positions, from one pair of arrays to another.
+pub(super) fn can_sort(device: &Device, size: usize) -> bool {
+    can_bind(device, [(2 * size, 4), (size, 4)].repeat(2))
 }
 
 /// The keys of each row in order, two words to each, and the positions that they came from.

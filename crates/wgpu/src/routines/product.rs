@@ -6,9 +6,10 @@ use unipool_runtime::{Operand, Scratch};
 
 use super::call::{Along, Call};
 use super::gemv::{self, FETCH_FLOATS, FLOATS, GEMV};
+use super::grouped;
 use super::index::resolve_both;
 use super::report::Report;
-use super::tiles::{Products, TILES, can_multiply, multiply};
+use super::tiles::{ALL_ROWS, Products, RIGHT_FLOATS, TILES, can_multiply, multiply};
 use crate::device::Device;
 use crate::queue::Recorder;
 
@@ -51,9 +52,14 @@ pub(super) fn matmul<'a>(
         let (fused, operands) = product_as_reduction(left, right, output);
         return recorder.fused(&fused, &operands[..2], &operands[2..], scratch);
     }
-    multiply(recorder, &[TILES, MATMUL, BATCHED], dense(&product, output), output, scratch, |call| {
-        batches(strided(call, [left, right], &product, true))
-    })
+    multiply(
+        recorder,
+        &[TILES, RIGHT_FLOATS, ALL_ROWS, MATMUL, BATCHED],
+        dense(&product, output),
+        output,
+        scratch,
+        |call| batches(strided(call, [left, right], &product, true)),
+    )
 }
 
 pub(super) fn gathered<'a>(
@@ -64,6 +70,17 @@ pub(super) fn gathered<'a>(
     report: &Report,
     scratch: &'a dyn Scratch,
 ) -> Result<()> {
+    let (pairs, each, matrices) =
+        (indices[0].layout.size(), sides[0].layout.shape[1], sides[1].layout.shape[0]);
+    let operands = [sides[0], sides[1], output].map(|operand| (operand.dtype, &operand.layout));
+    // Pairs that fill tiles by themselves need no sorting.
+    if each <= gemv::FEW
+        && pairs * each > grouped::FEW_ROWS * matrices
+        && grouped::can_multiply(recorder.device, &operands, matrices)
+    {
+        let weights = (None, std::slice::from_ref(sides[1]));
+        return grouped::multiply(recorder, sides[0], weights, indices, output, report, scratch);
+    }
     let [left, right] = resolve_both(recorder, sides.map(|side| &side.layout), indices, report, scratch)?;
     let product = Product::new(&sides[0].layout.pick(1..3), &sides[1].layout.pick(1..3));
     if gemv::suits(&product, output.dtype) {
@@ -75,7 +92,14 @@ pub(super) fn gathered<'a>(
     if output.dtype == Dtype::C64 {
         return complex(recorder, &[COMPLEX, MATMUL, GATHERED], &product, output, inputs);
     }
-    multiply(recorder, &[TILES, MATMUL, GATHERED], dense(&product, output), output, scratch, inputs)
+    multiply(
+        recorder,
+        &[TILES, RIGHT_FLOATS, ALL_ROWS, MATMUL, GATHERED],
+        dense(&product, output),
+        output,
+        scratch,
+        inputs,
+    )
 }
 
 pub(super) fn segmented<'a>(
@@ -91,7 +115,14 @@ pub(super) fn segmented<'a>(
     if output.dtype == Dtype::C64 {
         return complex(recorder, &[COMPLEX, MATMUL, SEGMENTED], &product, output, inputs);
     }
-    multiply(recorder, &[TILES, MATMUL, SEGMENTED], dense(&product, output), output, scratch, inputs)
+    multiply(
+        recorder,
+        &[TILES, RIGHT_FLOATS, ALL_ROWS, MATMUL, SEGMENTED],
+        dense(&product, output),
+        output,
+        scratch,
+        inputs,
+    )
 }
 
 fn complex<'a>(
@@ -160,7 +191,7 @@ pub(super) fn convolve<'a>(
     let products = Products { batches: conv.groups, m, n, k, batch_step, row_step };
     multiply(
         recorder,
-        &[TILES, include_str!("../shaders/product/conv.wgsl")],
+        &[TILES, RIGHT_FLOATS, ALL_ROWS, include_str!("../shaders/product/conv.wgsl")],
         products,
         output,
         scratch,

@@ -10,6 +10,8 @@ use crate::operand::can_bind;
 use crate::queue::Recorder;
 
 pub(super) const TILES: &str = include_str!("../shaders/product/tiles.wgsl");
+pub(super) const RIGHT_FLOATS: &str = include_str!("../shaders/product/right_floats.wgsl");
+pub(super) const ALL_ROWS: &str = include_str!("../shaders/product/all_rows.wgsl");
 
 /// The most terms that one workgroup adds up, which keeps sums accurate and a software device in its loop.
 const MAX_TERMS: usize = 1 << 15;
@@ -39,6 +41,11 @@ pub(super) fn can_multiply(device: &Device, operands: &[(Dtype, &Layout)], k: us
         && (dtype != Dtype::C64 || parts == 1 || !device.profile.software)
         && k <= 1 << 30
         && can_bind(device, spans.chain([results]).chain(vec![(1, 4); more]))
+}
+
+/// The side of a tile for products of no more rows than that.
+pub(super) fn least_side(device: &Device, dtype: Dtype) -> usize {
+    device.profile.matrices_for(dtype).map_or(64, |matrices| 8 * matrices.side)
 }
 
 /// Runs a shader that starts with [`TILES`]. `inputs` binds all operands after the result.

@@ -1,7 +1,9 @@
 //! Operands in shared memory, and a way to launch a kernel on them.
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
 use parking_lot::Mutex;
-use unipool_ir::{Kernel, Layout, Result, Scalar, Spec};
+use unipool_ir::{Dtype, Format, Kernel, Layout, Mode, Result, Scalar, Spec};
 use unipool_runtime::{Launch, Memory, Operand, Queue, Scratch};
 
 use crate::device::Device;
@@ -23,6 +25,7 @@ pub(super) struct Buffers {
     lent: Mutex<Vec<Box<dyn Memory>>>,
     /// The memory of all samples, if they share one, and its bytes in use.
     slab: Option<(Allocation, Mutex<usize>)>,
+    seed: AtomicU64,
 }
 
 impl Scratch for Buffers {
@@ -36,7 +39,7 @@ impl Scratch for Buffers {
 
 impl Buffers {
     pub(super) fn new(device: &'static Device) -> Self {
-        Self { device, lent: Mutex::default(), slab: None }
+        Self { device, lent: Mutex::default(), slab: None, seed: AtomicU64::new(0) }
     }
 
     pub(super) fn in_a_slab(device: &'static Device) -> Self {
@@ -74,6 +77,38 @@ impl Buffers {
         self.filled(spec, |place| {
             ((place + spec.bytes()).wrapping_mul(2_654_435_761) >> 13 & 7) as f64 * unit
         })
+    }
+
+    /// An array with `value` of 32 random bits at each place.
+    fn random(&self, shape: &[usize], dtype: Dtype, value: impl Fn(u64) -> f64) -> Operand<'_> {
+        let seed = self.seed.fetch_add(1 << 24, Relaxed);
+        let mix = |bits: u64| (bits ^ bits >> 29).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        self.filled(&Spec::new(shape, dtype), |place| value(mix(mix(seed + place as u64)) >> 32))
+    }
+
+    /// Random quarters, whose products sum exactly in any order.
+    pub(super) fn small(&self, shape: &[usize], dtype: Dtype) -> Operand<'_> {
+        self.random(shape, dtype, |bits| (bits % 4) as f64 / 4.0 - 0.25)
+    }
+
+    /// The parts of such weights, for so many `lines` of `depth` terms.
+    pub(super) fn quantized(
+        &self,
+        format: Format,
+        lines: &[usize],
+        depth: usize,
+        dtype: Dtype,
+    ) -> Vec<Operand<'_>> {
+        let [words, groups] =
+            [depth * format.bits() / 32, depth / format.group_size()].map(|last| [lines, &[last]].concat());
+        // E4M3 codes keep to a few exponents.
+        let (kept, set) = if format.mode() == Mode::Mxfp8 { (0x8f8f_8f8f, 0x3030_3030) } else { (!0, 0) };
+        let packed = self.random(&words, Dtype::U32, |bits| (bits & kept | set) as f64);
+        match format.mode() {
+            Mode::Affine => vec![packed, self.small(&groups, dtype), self.small(&groups, dtype)],
+            Mode::Nvfp4 => vec![packed, self.random(&groups, Dtype::U8, |bits| (48 + bits % 2 * 8) as f64)],
+            _ => vec![packed, self.random(&groups, Dtype::U8, |bits| (126 + bits % 2) as f64)],
+        }
     }
 
     /// Runs a kernel on operands from these buffers, to its end.

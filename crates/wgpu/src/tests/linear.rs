@@ -68,13 +68,7 @@ fn check_layer(
     staged: bool,
 ) {
     let buffers = Buffers::in_a_slab(device);
-    let seed = std::cell::Cell::new(0usize);
-    let random = |shape: &[usize], dtype: Dtype, value: &dyn Fn(u64) -> f64| {
-        let seed = seed.replace(seed.get() + 1) << 24;
-        let mix = |bits: u64| (bits ^ bits >> 29).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        buffers.filled(&Spec::new(shape, dtype), |place| value(mix(mix((seed + place) as u64)) >> 32))
-    };
-    let small = |shape: &[usize]| random(shape, dtype, &|bits| (bits % 4) as f64 / 4.0 - 0.25);
+    let small = |shape: &[usize]| buffers.small(shape, dtype);
     let blank = |shape: &[usize], dtype| buffers.filled(&Spec::new(shape, dtype), |_| 7.0);
     let (mut inputs, mut outputs, mut wanted) = (vec![small(&[rows, depth])], Vec::new(), Vec::new());
     let mut x = inputs[0].clone();
@@ -103,19 +97,7 @@ fn check_layer(
                 vec![viewed(&small(&[lines, depth + 8]), &[lines, depth], &[depth + 8, 1], 0)],
             ),
             Some(format) => {
-                let groups = [lines, depth / format.group_size()];
-                // E4M3 codes keep to a few exponents.
-                let (kept, set) =
-                    if format.mode() == Mode::Mxfp8 { (0x8f8f_8f8f, 0x3030_3030) } else { (!0, 0) };
-                let packed = random(&[lines, depth * format.bits() / 32], Dtype::U32, &|bits| {
-                    (bits & kept | set) as f64
-                });
-                let scales = match format.mode() {
-                    Mode::Affine => vec![small(&groups), small(&groups)],
-                    Mode::Nvfp4 => vec![random(&groups, Dtype::U8, &|bits| (48 + bits % 2 * 8) as f64)],
-                    _ => vec![random(&groups, Dtype::U8, &|bits| (126 + bits % 2) as f64)],
-                };
-                (Routine::QuantizedMatmul(format), [vec![packed], scales].concat())
+                (Routine::QuantizedMatmul(format), buffers.quantized(format, &[lines], depth, dtype))
             }
         };
         let mut operands = [std::slice::from_ref(&x), &parts].concat();

@@ -1,6 +1,7 @@
 //! Checks that shaders are valid for every kind of device, and that all kinds compute alike. With the feature
 //! `check-msl` each is also translated to Metal's language, which needs no Mac.
 
+mod grouped;
 mod harness;
 mod linear;
 mod slabs;

@@ -1,4 +1,4 @@
-// Quantized weights that are E2M1 or E4M3 floats. Their scales are E4M3 for chunks of 16, and else E8M0.
+// Quantized weights that are E2M1 or E4M3 floats. Their scales are E4M3 for groups of 16, and else E8M0.
 
 alias Scale = u32;
 const LOW = 0u;
@@ -17,6 +17,6 @@ fn widened(codes: vec4u, bits: u32, mantissa: u32) -> vec4f {
 fn weights(codes: vec4u) -> vec4f { return widened(codes, BITS - 1u, select(3u, 1u, BITS == 4)); }
 
 fn rescaled(products: vec4f, sum: f32, scales: vec4u, biases: vec4u) -> vec4f {
-    if OCTETS == 2 { return products * widened(scales, 7u, 3u); }
+    if GROUP == 16 { return products * widened(scales, 7u, 3u); }
     return products * bitcast<vec4f>(max(scales << vec4u(23u), vec4u(1u << 22u)));
 }

@@ -1,5 +1,5 @@
 // Quantized weights for gemv.wgsl and linear.wgsl, read as they are stored. A chunk is OCTETS times eight codes
-// of BITS bits, which fill WORDS words, and CHUNKS of them share a scale. The shader that follows says what codes
+// of BITS bits, which fill WORDS words, and GROUP codes share a scale. The shader that follows says what codes
 // mean: `weights` of those whose lowest bit is bit LOW, and `rescaled`.
 
 alias Totals = array<vec4f, ROWS>;

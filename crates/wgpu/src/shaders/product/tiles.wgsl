@@ -1,8 +1,9 @@
 // A batch of products `[p.m, k] x [k, p.n]`, a square tile of results to a workgroup. Each part of the grid
 // takes `p.chunk` terms and has results of its own. Operands: result, left, right.
 //
-// One more shader says what is multiplied: `select_batch`, which gives the range of `k`, and `left` and
-// `right`, which give the place of an element, or a negative number for a zero. Another multiplies.
+// More shaders say what is multiplied: `select_batch` gives the range of `k`; `left` the place of an element,
+// and `result_row` the row of the result, or a negative number for none; `right_quad` is like `left_quad`.
+// Another multiplies.
 
 const TILE = 64 * SPAN;
 // The terms of a step. For those, half the threads fetch a block of the left, and half one of the right.
@@ -53,16 +54,6 @@ fn left_quad(at: vec2i, along: vec2i, end: i32) -> vec4<T> {
     return quad;
 }
 
-fn right_quad(at: vec2i, along: vec2i, end: i32) -> vec4<T> {
-    var quad = vec4<T>();
-    for (var i = 0; i < loads(WHOLE2); i++) {
-        let each = at + i * along;
-        let place = select(-1, right(each.x, each.y), (each.x < end) & (each.y < p.n));
-        if place >= 0 { if WHOLE2 { quad = run2(place, 4)[0]; } else { quad[i] = load2(place); } }
-    }
-    return quad;
-}
-
 // This thread's block of the step from term `start`, as it is stored.
 fn fetch(work: Work, start: i32) -> Block {
     var block = Block();
@@ -88,5 +79,6 @@ fn by_terms(work: Work, block: Block) -> Block {
 // Writes four results from this row and column of the tile.
 fn put(work: Work, at: vec2i, values: vec4<T>) {
     let place = work.corner + at;
-    if (place.x < p.m) & (place.y < p.n) { put0(work.results + place.x * p.row_step + place.y, p.n - place.y, values); }
+    let row = result_row(place.x);
+    if (row >= 0) & (place.y < p.n) { put0(work.results + row * p.row_step + place.y, p.n - place.y, values); }
 }

@@ -1,0 +1,94 @@
+//! Grouped GEMM: gathered products of which many share a matrix, as the tokens of an expert do.
+//!
+//! The rows are sorted by their matrix on the device, and each tile gathers rows of one group. Quantized weights
+//! are decoded on their way into a tile.
+
+use unipool_codegen::temporary;
+use unipool_ir::{Dtype, Format, Layout, Mode, Result};
+use unipool_runtime::{Operand, Scratch};
+
+use super::call::{Along, Call};
+use super::gemv::{AFFINE, FEW, MINIFLOAT};
+use super::index::resolve_both;
+use super::order::{can_sort, ranked};
+use super::report::Report;
+use super::tiles::{self, Products, RIGHT_FLOATS, TILES};
+use crate::device::Device;
+use crate::queue::Recorder;
+
+const GROUPED: &str = include_str!("../shaders/product/grouped.wgsl");
+const RIGHT_QUANTIZED: &str = include_str!("../shaders/product/right_quantized.wgsl");
+
+/// Up to this many rows for each matrix, a GEMV for each pair costs less than tiles that are mostly empty.
+pub(super) const FEW_ROWS: usize = 8;
+
+/// Whether to group the quantized products of the stacks `x` and `packed` at so many `pairs` of indices.
+pub(super) fn pays(x: &Layout, packed: &Layout, pairs: usize) -> bool {
+    x.shape[1] > FEW || pairs * x.shape[1] > FEW_ROWS * packed.shape[0]
+}
+
+/// Whether it reaches these operands, the first of which is `x` and the last the result.
+pub(super) fn can_multiply(device: &Device, operands: &[(Dtype, &Layout)], matrices: usize) -> bool {
+    let ((dtype, x), (_, output)) = (operands[0], operands[operands.len() - 1]);
+    let rows = output.size() / output.shape[output.shape.len() - 1];
+    // The table takes one binding, and a stand-in for biases as many as the scales.
+    let (scales_dtype, scales) = operands[operands.len() - 2];
+    let more = 1 + (scales.span().len() * scales_dtype.size()).div_ceil(device.profile.page);
+    dtype != Dtype::C64
+        && x.shape[2] <= 1 << 27
+        && 4 * (2 * rows + matrices + 1) <= device.profile.page
+        && can_sort(device, rows)
+        && tiles::can_multiply(device, operands, x.shape[2], more)
+}
+
+/// Multiplies `x` with the stack `weights`: one operand `[B, K, N]`, or the parts `[B, N, ..]` of a format.
+pub(super) fn multiply<'a>(
+    recorder: &mut Recorder,
+    x: &Operand<'a>,
+    (format, weights): (Option<Format>, &[Operand<'a>]),
+    indices: [&Operand; 2],
+    output: &Operand<'a>,
+    report: &Report,
+    scratch: &'a dyn Scratch,
+) -> Result<()> {
+    let (stack, groups) = (&weights[0], weights[0].layout.shape[0]);
+    let (each, k, n) =
+        (x.layout.shape[1], x.layout.shape[2], output.layout.shape[output.layout.shape.len() - 1]);
+    let rows = output.layout.size() / n;
+    let [left, right] =
+        resolve_both(recorder, [&x.layout, &Layout::contiguous(&[groups])], indices, report, scratch)?;
+    let [keys, positions] = ranked(recorder, &right, scratch)?;
+    let table = temporary(scratch, Dtype::I32, &[2 * rows + groups + 1])?;
+    let call = Call::new(recorder, &[include_str!("../shaders/product/groups.wgsl")], Dtype::I32);
+    (call.writes(&table).reads(&left).reads(&keys).reads(&positions))
+        .with(&[
+            ("rows", rows),
+            ("groups", groups),
+            ("each", each),
+            ("left_row", x.layout.strides[1] as usize),
+        ])
+        .each(recorder, rows.max(groups + 1))?;
+
+    let code: &[_] = match format.map(|format| format.mode()) {
+        None => &[TILES, GROUPED, RIGHT_FLOATS],
+        Some(Mode::Affine) => &[TILES, GROUPED, RIGHT_QUANTIZED, AFFINE],
+        Some(_) => &[TILES, GROUPED, RIGHT_QUANTIZED, MINIFLOAT],
+    };
+    let m = tiles::least_side(recorder.device, x.dtype);
+    let products = Products { batches: rows / m + groups, m, n, k, batch_step: 0, row_step: n };
+    let [matrix, down, across] = [0, 1, 2].map(|axis| stack.layout.strides[axis] as usize);
+    let along_terms = format.is_some() || down == 1;
+    tiles::multiply(recorder, code, products, output, scratch, |call| {
+        let call = (call.reads_runs(x, Along::last(x, 4)))
+            .with(&[("rows", rows), ("groups", groups), ("left_column", x.layout.strides[2] as usize)])
+            .with(&[("left_along_terms", 1), ("right_along_terms", along_terms.into())])
+            .with(&[("right_matrix", if format.is_some() { n } else { matrix })])
+            .with(&[("right_row", down), ("right_column", across)]);
+        let Some(format) = format else {
+            let along = Along { axis: if along_terms { 1 } else { 2 }, length: 4, regular: true };
+            return call.reads_runs(stack, along).reads(&table);
+        };
+        let call = call.reads(stack).reads(&table).reads(&weights[1]).reads(&weights[weights.len() - 1]);
+        call.constants(&[("BITS", format.bits()), ("GROUP", format.group_size())])
+    })
+}
