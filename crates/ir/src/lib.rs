@@ -36,6 +36,8 @@ pub use routine::{
     Routine, index_error,
 };
 pub use scalar::Scalar;
-pub use shape::{AxisSet, MAX_RANK, Shape, Spec, Specs, Tuple, broadcast_shapes, small_copy, small_from_fn};
+pub use shape::{
+    AxisSet, MAX_RANK, Shape, Spec, Specs, Tuple, broadcast_shapes, broadcasts_to, small_copy, small_from_fn,
+};
 pub use view::{Slice, View};
 pub use walk::Walk;

@@ -14,13 +14,13 @@ pub const MAX_RANK: usize = 64;
 pub type Shape = SmallVec<[usize; 4]>;
 
 /// `items` as a small vector. `from_slice` calls `memcpy`, which costs more than a few axes do.
-#[inline]
+#[inline(always)]
 pub fn small_copy<T: Copy + Default>(items: &[T]) -> SmallVec<[T; 4]> {
     small_from_fn(items.len(), |index| items[index])
 }
 
 /// The small vector of `item(0)` up to `item(length - 1)`, without the bookkeeping of `collect`.
-#[inline]
+#[inline(always)]
 pub fn small_from_fn<T: Default>(length: usize, item: impl Fn(usize) -> T) -> SmallVec<[T; 4]> {
     if length > 4 {
         return SmallVec::from_vec((0..length).map(item).collect());
@@ -50,7 +50,7 @@ impl Clone for Spec {
 
 impl Spec {
     /// An unchecked spec; see [`Spec::validate`].
-    #[inline]
+    #[inline(always)]
     pub fn new(shape: &[usize], dtype: Dtype) -> Self {
         Self { shape: small_copy(shape), dtype }
     }
@@ -100,6 +100,13 @@ pub fn broadcast_shapes(op: &str, a: &[usize], b: &[usize]) -> Result<Shape> {
         }
     }
     Ok(shape)
+}
+
+/// Whether an array of shape `from` can be repeated to fill `to`.
+#[inline]
+pub fn broadcasts_to(from: &[usize], to: &[usize]) -> bool {
+    let Some(added) = to.len().checked_sub(from.len()) else { return false };
+    (0..from.len()).all(|axis| from[axis] == 1 || from[axis] == to[added + axis])
 }
 
 /// Prints a list of numbers as `(2,3)`, for messages.

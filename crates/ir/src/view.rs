@@ -3,7 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    AxisSet, Dtype, Layout, MAX_RANK, Result, Shape, Spec, Strides, Tuple, ensure, small_copy, small_from_fn,
+    AxisSet, Dtype, Layout, MAX_RANK, Result, Shape, Spec, Strides, Tuple, broadcasts_to, ensure, small_copy,
+    small_from_fn,
 };
 
 /// A box of evenly spaced elements.
@@ -185,9 +186,8 @@ impl View {
 }
 
 pub(crate) fn check_broadcast(from: &[usize], to: &[usize]) -> Result<()> {
-    let stretches = |(&from, &to): (&usize, &usize)| from == 1 || from == to;
     ensure!(
-        from.len() <= to.len() && from.iter().rev().zip(to.iter().rev()).all(stretches),
+        broadcasts_to(from, to),
         "[broadcast_to] Shape {} cannot be broadcast to {}.",
         Tuple(from),
         Tuple(to)

@@ -188,6 +188,9 @@ impl Value {
         if let Ok(float) = object.cast_exact::<PyFloat>() {
             return Ok(Some(Self::float(float.value())));
         }
+        if let Some(integer) = object.cast_exact::<PyInt>().ok().and_then(|int| int.extract::<i64>().ok()) {
+            return Ok(Some(Self::int(integer.into())));
+        }
         as_array(object).map_or_else(|| Self::of_other(object), |array| Ok(Some(Self::Array(array))))
     }
 
@@ -200,6 +203,7 @@ impl Value {
         Ok(array.map(Self::Array))
     }
 
+    #[inline]
     pub fn int(value: i128) -> Self {
         Self::Number(Number::Int(value))
     }

@@ -153,7 +153,7 @@ impl Routine {
         let spec = match (self, inputs) {
             (Self::Matmul { .. }, [a, b]) => {
                 let matrix = product_shape(a, b)?;
-                let [left, right] = [a, b].map(|x| &x.shape[..x.shape.len() - 2]);
+                let (left, right) = (&a.shape[..a.shape.len() - 2], &b.shape[..b.shape.len() - 2]);
                 Some(joined(&broadcast_shapes("matmul", left, right)?, &matrix, a.dtype))
             }
             (Self::GatherMatmul { .. }, [a, b, left, right]) => {

@@ -72,6 +72,7 @@ impl PyArray {
 }
 
 /// Lengths or axes, given one by one or as a sequence.
+#[inline]
 fn listed(arguments: &Bound<'_, PyTuple>) -> Outcome<Ints> {
     if arguments.len() == 1 { arguments.get_borrowed_item(0)?.extract() } else { Ints::of_tuple(arguments) }
 }
@@ -96,7 +97,7 @@ impl PyArray {
     /// The length of each axis.
     #[getter]
     fn shape<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
-        PyTuple::new(py, self.array(py).shape().iter().copied())
+        PyTuple::new(py, self.array(py).shape())
     }
 
     /// The type of the elements.

@@ -40,8 +40,16 @@ impl PyArray {
         Ok(self.map(py, |own| operation(own.arg(), other.arg()))?.0.into_python(py)?.unbind())
     }
 
+    #[inline]
     fn operator(&self, other: &Object<'_>, operation: Binary) -> Answer {
-        self.answer(other.py(), operand(other)?, operation)
+        let py = other.py();
+        match other.cast_exact::<Self>() {
+            Ok(other) => {
+                let result = self.map(py, |own| operation(own.arg(), other.get().0.borrow(py).arg()))?;
+                Ok(result.0.into_python(py)?.unbind())
+            }
+            Err(_) => self.answer(py, operand(other)?, operation),
+        }
     }
 
     fn reflected(&self, other: &Object<'_>, operation: Binary) -> Answer {

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use unipool_ir::{Complex32, Dtype, Primitive, Result, Scalar, Shape, ensure};
+use unipool_ir::{Complex32, Dtype, Primitive, Result, Scalar, Shape, Spec, ensure};
 
 use crate::Array;
 
@@ -21,6 +21,7 @@ pub enum Number {
 
 impl Number {
     /// The dtype that it takes beside an array of `other`: that one, unless it is of a lower kind.
+    #[inline]
     pub fn dtype(self, other: Option<Dtype>) -> Dtype {
         match (self, other) {
             (Self::Bool(_), other) => other.unwrap_or(Dtype::Bool),
@@ -80,6 +81,7 @@ impl<'a> Arg<'a> {
     }
 
     /// Its dtype when it stands alone.
+    #[inline]
     pub fn dtype(self) -> Dtype {
         self.promote(self)
     }
@@ -89,7 +91,7 @@ impl<'a> Arg<'a> {
     pub fn cast(self, dtype: Dtype) -> Result<Cow<'a, Array>> {
         Ok(match self {
             Self::Array(array) if array.dtype() == dtype => Cow::Borrowed(array),
-            Self::Array(array) => Cow::Owned(Array::apply(Primitive::Cast(dtype), &[array])?),
+            Self::Array(array) => Cow::Owned(array.converted(dtype)?),
             Self::Number(number) => Cow::Owned(Array::constant(number.to_scalar(dtype)?)?),
         })
     }
@@ -98,7 +100,15 @@ impl<'a> Arg<'a> {
 impl Array {
     /// An array without axes that needs no memory: kernels take its value as an argument.
     pub fn constant(value: impl Into<Scalar>) -> Result<Self> {
-        Self::apply(Primitive::Fill(value.into(), Shape::new()), &[])
+        Self::of_scalar(value.into())
+    }
+
+    fn of_scalar(value: Scalar) -> Result<Self> {
+        Self::inferred(Primitive::Fill(value, Shape::new()), Spec::new(&[], value.dtype()), &[])
+    }
+
+    fn converted(&self, dtype: Dtype) -> Result<Self> {
+        Self::inferred(Primitive::Cast(dtype), Spec::new(self.shape(), dtype), &[self])
     }
 }
 

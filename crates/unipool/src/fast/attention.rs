@@ -107,7 +107,8 @@ pub fn scaled_dot_product_attention(
 pub(crate) fn attention_gradient(settings: &Attention, inputs: &[Array]) -> Result<Option<Vec<Array>>> {
     let (routine, inputs) = (Routine::AttentionGradient(*settings), inputs.iter().collect::<Vec<_>>());
     let gradients = Array::apply_many(Primitive::Routine(routine.clone()), &inputs)?;
-    let runs = Stream::current()?.device() == Device::Gpu && has_kernel(routine, &inputs, &gradients)?;
+    let operands: Vec<_> = inputs.into_iter().chain(&gradients).map(Array::spec).collect();
+    let runs = Stream::current()?.device() == Device::Gpu && has_kernel(Device::Gpu, &routine, &operands);
     Ok(runs.then_some(gradients))
 }
 

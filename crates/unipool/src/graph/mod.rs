@@ -2,13 +2,15 @@
 
 mod node;
 mod order;
+mod support;
 mod tape;
 mod template;
 mod trace;
 
-pub(crate) use node::{Node, Op, Source, has_kernel};
+pub(crate) use node::{Node, Op, Source};
 pub(crate) use order::InOrder;
 use parking_lot::{Mutex, MutexGuard};
+pub(crate) use support::has_kernel;
 pub(crate) use tape::{Step, Tape};
 pub(crate) use template::Template;
 pub(crate) use trace::{Trace, TraceScope};

@@ -5,14 +5,14 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use smallvec::SmallVec;
-use unipool_ir::{Dtype, Kernel, Layout, Primitive, Result, Routine, Spec};
+use unipool_ir::{Dtype, Primitive, Result, Spec};
 use unipool_runtime::Tensor;
 
 use super::order::next_turn;
 use super::{InOrder, Trace};
 use crate::plan::{Function, Shortcut};
 use crate::transforms::CustomRules;
-use crate::{Array, Device, Stream};
+use crate::{Array, Stream};
 
 /// Writes an array's bytes, in row-major order.
 pub(crate) type Source = Arc<dyn Fn(&mut [u8]) -> Result<()> + Send + Sync>;
@@ -124,8 +124,11 @@ fn trace_and_turn(is_collective: bool, inputs: &[&Array]) -> (Option<Arc<Trace>>
     (Trace::innermost().or(trace.cloned()), next_turn())
 }
 
-#[inline]
+#[inline(always)]
 fn handles(arrays: &[&Array]) -> SmallVec<[Array; 4]> {
+    if arrays.len() > 4 {
+        return SmallVec::from_vec(arrays.iter().copied().cloned().collect());
+    }
     let mut handles = SmallVec::new();
     for &array in arrays {
         handles.push(array.clone());
@@ -136,14 +139,19 @@ fn handles(arrays: &[&Array]) -> SmallVec<[Array; 4]> {
 /// Calls `work` with the arrays' specs.
 #[inline(always)]
 fn with_specs<T>(arrays: &[&Array], work: impl FnOnce(&[&Spec]) -> T) -> T {
-    match arrays {
-        [] => work(&[]),
-        [a] => work(&[a.spec()]),
-        [a, b] => work(&[a.spec(), b.spec()]),
-        [a, b, c] => work(&[a.spec(), b.spec(), c.spec()]),
-        [a, b, c, d] => work(&[a.spec(), b.spec(), c.spec(), d.spec()]),
-        _ => work(&arrays.iter().map(|array| array.spec()).collect::<Vec<_>>()),
-    }
+    let (few, many): ([&Spec; 4], Vec<&Spec>);
+    work(match arrays.len() {
+        0 => &[],
+        count @ 1..=4 => {
+            let spec = |index: usize| arrays[index.min(count - 1)].spec();
+            few = [spec(0), spec(1), spec(2), spec(3)];
+            &few[..count]
+        }
+        _ => {
+            many = arrays.iter().map(|array| array.spec()).collect();
+            &many
+        }
+    })
 }
 
 impl Drop for Node {
@@ -172,8 +180,15 @@ impl Array {
     /// Records a primitive with one result on the current stream.
     pub(crate) fn apply(primitive: Primitive, inputs: &[&Array]) -> Result<Self> {
         let spec = with_specs(inputs, |specs| primitive.infer_one(specs))?;
+        Self::inferred(primitive, spec, inputs)
+    }
+
+    /// [`Array::apply`] where the caller knows that inference would give `spec`.
+    #[inline(always)]
+    pub(crate) fn inferred(primitive: Primitive, spec: Spec, inputs: &[&Array]) -> Result<Self> {
+        debug_assert!(with_specs(inputs, |specs| primitive.infer_one(specs)).is_ok_and(|own| own == spec));
         let stream = Stream::current()?;
-        Ok(Self(Arc::new(Node::new(Op::Primitive(primitive), spec, Some(stream), inputs))))
+        Ok(Self::record(Op::Primitive(primitive), spec, Some(stream), inputs))
     }
 
     /// Records a primitive with any number of results on the current stream.
@@ -187,20 +202,13 @@ impl Array {
         })
     }
 
-    /// Records a routine with one result, if it takes these inputs and the current device has a kernel for
-    /// them. If not, the caller uses its composite form, which beats falling back to the CPU.
-    pub(crate) fn try_kernel(routine: Routine, inputs: &[&Array]) -> Result<Option<Self>> {
-        Trace::note_fixed_shape();
-        let Ok(result) = Self::apply(Primitive::Routine(routine.clone()), inputs) else { return Ok(None) };
-        Ok(has_kernel(routine, inputs, std::slice::from_ref(&result))?.then_some(result))
-    }
-
     /// Whether a running transform may come to look at how it was made.
     #[inline]
     pub(crate) fn is_traced(&self) -> bool {
         self.0.live_trace().is_some()
     }
 
+    #[inline(always)]
     pub(crate) fn record(op: Op, spec: Spec, stream: Option<Stream>, inputs: &[&Array]) -> Self {
         Self(Arc::new(Node::new(op, spec, stream, inputs)))
     }
@@ -226,6 +234,7 @@ impl Array {
         Self(Arc::new(node))
     }
 
+    #[inline]
     pub(crate) fn from_tensor(tensor: Tensor) -> Self {
         Self(Arc::new(Node {
             op: Op::Data,
@@ -260,28 +269,4 @@ impl Array {
     pub(crate) fn tensor(&self) -> Option<Tensor> {
         self.0.state.lock().tensor.clone()
     }
-}
-
-/// Whether the current device can run `routine` on these arrays by itself.
-pub(crate) fn has_kernel(routine: Routine, inputs: &[&Array], results: &[Array]) -> Result<bool> {
-    let arrays = || inputs.iter().copied().chain(results);
-    if arrays().any(|array| array.shape().contains(&0)) {
-        return Ok(false);
-    }
-    let device = Stream::current()?.device();
-    let Some(gpu) = unipool_runtime::gpu().filter(|_| device != Device::Cpu) else { return Ok(true) };
-    let mut layouts = SmallVec::<[Layout; 7]>::new();
-    for array in arrays() {
-        layouts.push(match (&routine, array.shape()) {
-            (Routine::QuantizedMatmul(_), [rows @ .., columns]) => {
-                Layout::contiguous(&[rows.iter().product(), *columns])
-            }
-            (_, shape) => Layout::contiguous(shape),
-        });
-    }
-    let mut operands = SmallVec::<[_; 7]>::new();
-    for (array, layout) in arrays().zip(&layouts) {
-        operands.push((array.dtype(), layout));
-    }
-    Ok(gpu.supports(&Kernel::Routine(routine), &operands))
 }

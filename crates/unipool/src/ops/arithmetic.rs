@@ -1,16 +1,28 @@
 //! Elementwise arithmetic and bit operations. Operands broadcast, and their dtypes are promoted.
 
-use unipool_ir::{BinaryOp, Dtype, Primitive, Result, UnaryOp, ensure};
+use unipool_ir::{BinaryOp, Dtype, Primitive, Result, Spec, UnaryOp, broadcasts_to, ensure};
 
 use super::{complex, equal, floor, greater_equal, logical_and, logical_not, round};
 use crate::{Arg, Array, Operand};
 
 pub(crate) fn unary(op: UnaryOp, a: Arg, dtype: Dtype) -> Result<Array> {
-    Array::apply(Primitive::Unary(op), &[&*a.cast(dtype)?])
+    let a = &*a.cast(dtype)?;
+    match op.dtype(dtype) {
+        Some(result) => Array::inferred(Primitive::Unary(op), Spec::new(a.shape(), result), &[a]),
+        None => Array::apply(Primitive::Unary(op), &[a]),
+    }
 }
 
 pub(crate) fn binary(op: BinaryOp, a: Arg, b: Arg, dtype: Dtype) -> Result<Array> {
-    Array::apply(Primitive::Binary(op), &[&*a.cast(dtype)?, &*b.cast(dtype)?])
+    let a = &*a.cast(dtype)?;
+    let b = &*b.cast(dtype)?;
+    let (long, short) = if a.ndim() >= b.ndim() { (a.shape(), b.shape()) } else { (b.shape(), a.shape()) };
+    match op.dtype(dtype) {
+        Some(result) if broadcasts_to(short, long) => {
+            Array::inferred(Primitive::Binary(op), Spec::new(long, result), &[a, b])
+        }
+        _ => Array::apply(Primitive::Binary(op), &[a, b]),
+    }
 }
 
 /// `a` with its elements converted to `dtype`. Floats become integers by truncating and saturating.

@@ -7,6 +7,7 @@ use super::{
 };
 use crate::{Arg, Array, Operand};
 
+#[inline]
 fn function(op: UnaryOp, a: Arg) -> Result<Array> {
     match a.dtype().inexact() {
         Dtype::C64 => complex::function(op, &*a.cast(Dtype::C64)?),

@@ -1,6 +1,6 @@
 //! Matrix products and their relatives.
 
-use unipool_ir::{AxisSet, Dtype, Primitive, Result, Routine, Shape, Tuple, ensure};
+use unipool_ir::{AxisSet, Dtype, Primitive, Result, Routine, Shape, Tuple, broadcasts_to, ensure};
 
 use super::axes::resolve_set;
 use super::gather::common_indices;
@@ -58,9 +58,8 @@ pub fn addmm(c: &Array, a: &Array, b: &Array, alpha: f64, beta: f64) -> Result<A
     let product = matmul(&*a.arg().cast(roomy)?, &*b.arg().cast(roomy)?)?;
     let mismatch =
         || format!("[addmm] Shape {} cannot be broadcast to {}.", Tuple(c.shape()), Tuple(product.shape()));
-    let joint = unipool_ir::broadcast_shapes("addmm", c.shape(), product.shape());
     Trace::note_fixed_shape();
-    ensure!(joint.is_ok_and(|joint| joint[..] == *product.shape()), "{}", mismatch());
+    ensure!(broadcasts_to(c.shape(), product.shape()), "{}", mismatch());
     let scaled = |x: &Array, by: f64| {
         if by == 1.0 { Ok(x.clone()) } else { multiply(astype(x, dtype.widened())?, by) }
     };

@@ -1,7 +1,8 @@
 //! Operations that rearrange an array without moving its bytes.
 
+use smallvec::SmallVec;
 use unipool_ir::{
-    AxisSet, Dtype, Layout, MAX_RANK, Primitive, Result, Shape, Slice, Tuple, View, ensure, error,
+    AxisSet, Dtype, Layout, MAX_RANK, Primitive, Result, Shape, Slice, Spec, Tuple, View, ensure, error,
     small_copy, small_from_fn,
 };
 
@@ -28,15 +29,16 @@ fn reorder(a: &Array, order: Shape) -> Result<Array> {
     if order.iter().copied().eq(0..a.ndim()) {
         return Ok(a.clone());
     }
-    let is_ordering =
-        order.len() == a.ndim() && order.iter().copied().collect::<AxisSet>() == AxisSet::all(a.ndim());
-    if is_ordering && !a.is_traced() {
+    if order.len() != a.ndim() || order.iter().copied().collect::<AxisSet>() != AxisSet::all(a.ndim()) {
+        return view_as(a, View::Transpose(order));
+    }
+    if !a.is_traced() {
         // Layers transpose their weights at every call, which need not cost the planner a step.
         if let Some(tensor) = &a.0.state.lock().tensor {
             let Layout { shape, strides, offset } = &tensor.layout;
-            let shape = small_from_fn(order.len(), |axis| shape[order[axis]]);
-            let strides = small_from_fn(order.len(), |axis| strides[order[axis]]);
-            return Ok(Array::from_tensor(tensor.with_layout(Layout { shape, strides, offset: *offset })));
+            let layout =
+                Layout { shape: picked(shape, &order), strides: picked(strides, &order), offset: *offset };
+            return Ok(Array::from_tensor(tensor.with_layout(layout)));
         }
         // Nor need undoing a transposition, as callers of attention do.
         if let Some(Primitive::View(View::Transpose(first))) = a.0.primitive()
@@ -46,7 +48,13 @@ fn reorder(a: &Array, order: Shape) -> Result<Array> {
             return Ok(source);
         }
     }
-    view_as(a, View::Transpose(order))
+    let spec = Spec { shape: picked(a.shape(), &order), dtype: a.dtype() };
+    Array::inferred(Primitive::View(View::Transpose(order)), spec, &[a])
+}
+
+#[inline(always)]
+fn picked<T: Copy + Default>(items: &[T], order: &[usize]) -> SmallVec<[T; 4]> {
+    small_from_fn(order.len(), |axis| items[order[axis]])
 }
 
 pub(crate) fn squeeze_set(a: &Array, axes: AxisSet) -> Result<Array> {
@@ -73,6 +81,7 @@ pub(crate) fn narrow(a: &Array, axis: usize, start: usize, length: usize) -> Res
 }
 
 /// `lengths`, with a -1 replaced by what makes `size` elements.
+#[inline]
 fn complete(op: &str, lengths: &[isize], size: usize) -> Result<Shape> {
     let unknown = lengths.iter().filter(|&&length| length < 0).count();
     let known = lengths.iter().filter_map(|&n| usize::try_from(n).ok()).fold(1usize, usize::saturating_mul);
@@ -95,7 +104,9 @@ fn complete(op: &str, lengths: &[isize], size: usize) -> Result<Shape> {
 
 /// The elements in row-major order under a new shape, in which one length may be -1.
 pub fn reshape(a: &Array, shape: &[isize]) -> Result<Array> {
-    view_as(a, View::Reshape(complete("reshape", shape, a.size())?))
+    let spec = Spec { shape: complete("reshape", shape, a.size())?, dtype: a.dtype() };
+    spec.validate("reshape")?;
+    Array::inferred(Primitive::View(View::Reshape(small_copy(&spec.shape))), spec, &[a])
 }
 
 /// Merges the axes from `start` to `end` inclusive; both are clamped to the array.
@@ -203,7 +214,7 @@ pub fn atleast_3d(a: &Array) -> Result<Array> {
 /// Any layout over the elements of `a` in row-major order; `strides` default to contiguous. One that
 /// reaches outside the array is refused.
 pub fn as_strided(a: &Array, shape: &[usize], strides: Option<&[isize]>, offset: usize) -> Result<Array> {
-    unipool_ir::Spec::new(shape, a.dtype()).validate("as_strided")?;
+    Spec::new(shape, a.dtype()).validate("as_strided")?;
     let strides = strides.map_or_else(|| Layout::contiguous(shape).strides, Into::into);
     view_as(a, View::Strided { shape: small_copy(shape), strides, offset })
 }

@@ -138,7 +138,9 @@ class QuantizedLinear(_Quantized):
         return f"{sizes}, bias={'bias' in self}, {self._format_repr()}"
 
     def __call__(self, x: mx.array) -> mx.array:
-        y = self._multiply(x)
+        # `_multiply` and `self.get` would make this call a fifth slower.
+        weight, scales, biases = self["weight"], self["scales"], dict.get(self, "biases")
+        y = mx.quantized_matmul(x, weight, scales, biases, True, self.group_size, self.bits, self.mode)
         return y + self["bias"] if "bias" in self else y
 
     @classmethod
