@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
 use crate::{Shape, small_copy, small_from_fn};
 
@@ -105,11 +105,11 @@ impl Layout {
     /// The same elements repeated to fill `shape`, which its own shape must broadcast to.
     #[inline]
     pub fn broadcast(&self, shape: &[usize]) -> Self {
-        let mut strides: Strides = smallvec![0; shape.len()];
+        let mut strides: Strides = small_from_fn(shape.len(), |_| 0);
         for (stride, (length, own)) in strides.iter_mut().rev().zip(self.axes().rev()) {
             *stride = if length == 1 { 0 } else { own };
         }
-        Self { shape: Shape::from_slice(shape), strides, offset: self.offset }
+        Self { shape: small_copy(shape), strides, offset: self.offset }
     }
 
     /// The listed axes, in that order; the others stay at index zero.

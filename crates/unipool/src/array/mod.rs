@@ -59,7 +59,7 @@ impl Array {
 
     /// Whether its computation has been started, if it needs any.
     pub fn is_scheduled(&self) -> bool {
-        self.0.state.lock().tensor.is_some()
+        self.0.tensor.get().is_some()
     }
 
     /// Computes it and waits for that. To compute several, [`eval`](crate::eval) is faster.

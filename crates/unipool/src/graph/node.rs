@@ -1,7 +1,7 @@
 //! One array in the graph, and the ways to make one.
 
 use std::num::NonZeroU64;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
 use smallvec::SmallVec;
@@ -74,7 +74,10 @@ pub(crate) struct Node {
     pub(crate) joint: Option<Box<Joint>>,
     /// Its place among the nodes that run in the order of their recording.
     pub(crate) turn: Option<NonZeroU64>,
-    pub(crate) state: Mutex<State>,
+    /// Dropped once the node is scheduled, unless a transform still needs them.
+    pub(crate) inputs: Mutex<SmallVec<[Array; 4]>>,
+    /// Set when it is scheduled, under the lock of the graph.
+    pub(crate) tensor: OnceLock<Tensor>,
 }
 
 pub(crate) struct Joint {
@@ -82,20 +85,21 @@ pub(crate) struct Joint {
     outputs: Mutex<Vec<Weak<Node>>>,
 }
 
-#[derive(Default)]
-pub(crate) struct State {
-    /// Dropped once the node is scheduled, unless a transform still needs them.
-    pub(crate) inputs: SmallVec<[Array; 4]>,
-    pub(crate) tensor: Option<Tensor>,
-}
-
 impl Node {
     // Inlined, so that a node is built where it will stay.
     #[inline(always)]
     fn new(op: Op, spec: Spec, stream: Option<Stream>, inputs: &[&Array]) -> Self {
         let (trace, turn) = trace_and_turn(op.is_collective(), inputs);
-        let state = State { inputs: handles(inputs), tensor: None };
-        Self { op, spec, stream, trace, joint: None, turn, state: Mutex::new(state) }
+        Self {
+            op,
+            spec,
+            stream,
+            trace,
+            joint: None,
+            turn,
+            inputs: Mutex::new(handles(inputs)),
+            tensor: OnceLock::new(),
+        }
     }
 
     #[inline]
@@ -157,10 +161,10 @@ fn with_specs<T>(arrays: &[&Array], work: impl FnOnce(&[&Spec]) -> T) -> T {
 impl Drop for Node {
     /// Unlinks the nodes that only this one holds with a loop, since a chain can outgrow any stack.
     fn drop(&mut self) {
-        let orphans = &mut self.state.get_mut().inputs;
+        let orphans = self.inputs.get_mut();
         while let Some(Array(mut input)) = orphans.pop() {
             let mut adopt = |node: &mut Node| {
-                while let Some(orphan) = node.state.get_mut().inputs.pop() {
+                while let Some(orphan) = node.inputs.get_mut().pop() {
                     orphans.push(orphan);
                 }
             };
@@ -243,7 +247,8 @@ impl Array {
             trace: None,
             joint: None,
             turn: next_turn(),
-            state: Mutex::new(State { inputs: SmallVec::new(), tensor: Some(tensor) }),
+            inputs: Mutex::default(),
+            tensor: tensor.into(),
         }))
     }
 
@@ -262,11 +267,11 @@ impl Array {
     pub(crate) fn first_input(&self) -> Option<Self> {
         // A plan gives away the memory behind nodes that nobody holds, so none may gain a holder meanwhile.
         let _lock = super::lock();
-        self.0.state.lock().inputs.first().cloned()
+        self.0.inputs.lock().first().cloned()
     }
 
     /// Its value, if it has been scheduled.
     pub(crate) fn tensor(&self) -> Option<Tensor> {
-        self.0.state.lock().tensor.clone()
+        self.0.tensor.get().cloned()
     }
 }

@@ -1,20 +1,24 @@
 //! A graph laid out flat, each node after its inputs. Evaluation and every transform start here.
 
-use std::cell::Cell;
 use std::ops::Range;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
+use unipool_ir::small_copy;
 
 use super::{GraphLock, Node, Op};
 use crate::Array;
+
+/// A graph that outgrows this is most likely a model's, and gets room for that at once.
+const SMALL: usize = 64;
+const LARGE: usize = 1536;
 
 /// One node of a [`Tape`].
 pub(crate) struct Step {
     pub(crate) array: Array,
     /// The steps that it reads; none if it is a leaf.
-    pub(crate) inputs: SmallVec<[usize; 2]>,
+    pub(crate) inputs: SmallVec<[usize; 4]>,
     /// Whether the walk stopped here.
     pub(crate) is_leaf: bool,
 }
@@ -38,12 +42,14 @@ pub(crate) struct Tape {
     pub(crate) roots: Vec<usize>,
 }
 
+/// A node whose inputs are being visited.
 struct Frame {
-    step: Step,
-    /// The inputs not yet visited, last first.
-    unvisited: SmallVec<[Array; 2]>,
+    array: Array,
     /// Whether another edge may lead here.
     shared: bool,
+    /// Where its inputs start on the stack of those still to be visited, and on that of those which have been.
+    unvisited: usize,
+    visited: usize,
 }
 
 impl Tape {
@@ -70,69 +76,37 @@ impl Tape {
         tape
     }
 
-    fn walk(roots: &[&Array], is_leaf: &dyn Fn(&Node, bool) -> bool) -> Self {
-        thread_local! {
-            /// The steps and shared nodes of the walk before. Loops walk the like of it again.
-            static SIZES: Cell<[usize; 2]> = const { Cell::new([0; 2]) };
-        }
-        let [steps, shared] = SIZES.get().map(|size| size.min(1 << 14));
-        let mut tape = Self { steps: Vec::with_capacity(steps), roots: Vec::new() };
-        let mut visited = FxHashMap::<usize, usize>::with_capacity_and_hasher(shared, Default::default());
-        let mut stack: Vec<Frame> = Vec::new();
-        let open = |array: Array, shared: bool| {
-            let state = array.0.state.lock();
-            let scheduled = state.tensor.is_some();
+    fn walk(roots: &[&Array], is_leaf: &impl Fn(&Node, bool) -> bool) -> Self {
+        let mut walk = Walk::default();
+        let mut frames: Vec<Frame> = Vec::new();
+        let mut unvisited: Vec<Array> = roots.iter().rev().map(|&root| root.clone()).collect();
+        loop {
+            if let Some(frame) = frames.pop_if(|frame| frame.unvisited == unvisited.len()) {
+                let inputs = small_copy(&walk.visited[frame.visited..]);
+                walk.visited.truncate(frame.visited);
+                walk.finish(Step { array: frame.array, inputs, is_leaf: false }, frame.shared);
+                continue;
+            }
+            let Some(array) = unvisited.pop() else { return Self { steps: walk.steps, roots: walk.visited } };
+            // Two references are an edge and our clone of it, so the map can be skipped.
+            let shared =
+                frames.is_empty() || Arc::strong_count(&array.0) > 2 || matches!(array.0.op, Op::Output(_));
+            if let Some(&index) = shared.then(|| walk.places.get(&array.id())).flatten() {
+                walk.visited.push(index);
+                continue;
+            }
+            let (scheduled, first) = (array.0.tensor.get().is_some(), unvisited.len());
+            let stops = is_leaf(&array.0, scheduled);
+            if !stops {
+                array.0.inputs.lock().iter().rev().for_each(|input| unvisited.push(input.clone()));
+            }
             // A scheduled node that has let go of its inputs is just a value.
-            let is_leaf = is_leaf(&array.0, scheduled) || scheduled && state.inputs.is_empty();
-            let unvisited =
-                if is_leaf { SmallVec::new() } else { state.inputs.iter().rev().cloned().collect() };
-            drop(state);
-            Frame { step: Step { array, inputs: SmallVec::new(), is_leaf }, unvisited, shared }
-        };
-        for &root in roots {
-            if !visited.contains_key(&root.id()) {
-                stack.push(open(root.clone(), true));
+            if stops || scheduled && unvisited.len() == first {
+                walk.finish(Step { array, inputs: SmallVec::new(), is_leaf: true }, shared);
+            } else {
+                frames.push(Frame { array, shared, unvisited: first, visited: walk.visited.len() });
             }
-            while let Some(frame) = stack.last_mut() {
-                if let Some(input) = frame.unvisited.pop() {
-                    // Two references are this edge and our clone of it, so the map can be skipped.
-                    let shared = Arc::strong_count(&input.0) > 2 || matches!(input.0.op, Op::Output(_));
-                    match shared.then(|| visited.get(&input.id())).flatten() {
-                        Some(&index) => frame.step.inputs.push(index),
-                        None => match open(input, shared) {
-                            Frame { step, .. } if step.is_leaf => {
-                                frame.step.inputs.push(tape.finish(step, shared, &mut visited));
-                            }
-                            inner => stack.push(inner),
-                        },
-                    }
-                } else if let Some(Frame { step, shared, .. }) = stack.pop() {
-                    let index = tape.finish(step, shared, &mut visited);
-                    stack.last_mut().into_iter().for_each(|consumer| consumer.step.inputs.push(index));
-                }
-            }
-            tape.roots.push(visited[&root.id()]);
         }
-        SIZES.set([tape.steps.len(), visited.len()]);
-        tape
-    }
-
-    fn finish(&mut self, step: Step, shared: bool, visited: &mut FxHashMap<usize, usize>) -> usize {
-        if let Some(&Op::Output(output)) = step.op() {
-            return step.inputs[0] + 1 + output;
-        }
-        let index = self.steps.len();
-        if shared {
-            visited.insert(step.array.id(), index);
-        }
-        let outputs = step.node().joint.as_ref().map_or(0, |joint| joint.specs.len());
-        self.steps.push(step);
-        for output in 0..outputs {
-            let array = self.steps[index].array.joint_output(output);
-            visited.insert(array.id(), self.steps.len());
-            self.steps.push(Step { array, inputs: SmallVec::from_slice(&[index]), is_leaf: false });
-        }
-        index
     }
 
     /// The steps that hold the results of the op at `index`.
@@ -153,5 +127,39 @@ impl Tape {
     /// The steps that apply an op: neither leaves nor results of joint nodes.
     pub(crate) fn operations(&self) -> impl DoubleEndedIterator<Item = (usize, &Step)> {
         self.steps.iter().enumerate().filter(|(_, step)| !matches!(step.op(), None | Some(Op::Output(_))))
+    }
+}
+
+#[derive(Default)]
+struct Walk {
+    steps: Vec<Step>,
+    /// The step of each shared node so far.
+    places: FxHashMap<usize, usize>,
+    /// The steps of the roots so far, and then of the inputs so far of each open frame.
+    visited: Vec<usize>,
+}
+
+impl Walk {
+    #[inline]
+    fn finish(&mut self, step: Step, shared: bool) {
+        if let Some(&Op::Output(output)) = step.op() {
+            return self.visited.push(step.inputs[0] + 1 + output);
+        }
+        let index = self.steps.len();
+        if shared {
+            self.places.insert(step.array.id(), index);
+        }
+        let outputs = step.node().joint.as_ref().map_or(0, |joint| joint.specs.len());
+        if index == SMALL {
+            self.steps.reserve(LARGE);
+            self.places.reserve(LARGE / 2);
+        }
+        self.steps.push(step);
+        self.visited.push(index);
+        for output in 0..outputs {
+            let array = self.steps[index].array.joint_output(output);
+            self.places.insert(array.id(), self.steps.len());
+            self.steps.push(Step { array, inputs: small_copy(&[index]), is_leaf: false });
+        }
     }
 }

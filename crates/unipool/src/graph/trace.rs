@@ -110,7 +110,7 @@ impl Drop for TraceScope {
             match node.live_trace() {
                 Some(outer) => outer.retain(&node),
                 None => {
-                    let inputs = std::mem::take(&mut node.state.lock().inputs);
+                    let inputs = std::mem::take(&mut *node.inputs.lock());
                     drop(inputs);
                 }
             }

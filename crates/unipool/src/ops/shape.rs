@@ -34,7 +34,7 @@ fn reorder(a: &Array, order: Shape) -> Result<Array> {
     }
     if !a.is_traced() {
         // Layers transpose their weights at every call, which need not cost the planner a step.
-        if let Some(tensor) = &a.0.state.lock().tensor {
+        if let Some(tensor) = a.0.tensor.get() {
             let Layout { shape, strides, offset } = &tensor.layout;
             let layout =
                 Layout { shape: picked(shape, &order), strides: picked(strides, &order), offset: *offset };

@@ -7,9 +7,9 @@ use unipool_ir::{Primitive, Result};
 use unipool_runtime::{Batch, Buffer, Donation, Tensor, ensure_not_forked, profile};
 
 use super::cache;
-use super::executable::{Leaves, Request};
+use super::executable::{Leaf, Leaves, Request};
 use super::flat::Flat;
-use super::lower::{Region, Value};
+use super::lower::Region;
 use super::place::{Placement, place};
 use crate::Array;
 use crate::graph::{self, Op, Tape};
@@ -42,8 +42,7 @@ impl Pending {
 
 /// Plans the arrays and queues their jobs.
 pub fn schedule(arrays: &[&Array]) -> Result<Pending> {
-    let buffers =
-        || arrays.iter().map(|array| Some(array.0.state.lock().tensor.as_ref()?.buffer.clone())).collect();
+    let buffers = || arrays.iter().map(|array| Some(array.0.tensor.get()?.buffer.clone())).collect();
     let mut batch = Batch::default();
     if let Some(results) = buffers() {
         return Ok(Pending { batch, results });
@@ -65,7 +64,7 @@ pub(super) struct Evaluation<'a> {
     results: Vec<usize>,
     pub(super) flat: Flat<'a>,
     pub(super) placement: Placement,
-    leaves: Leaves,
+    leaves: Leaves<'a>,
 }
 
 impl<'a> Evaluation<'a> {
@@ -75,16 +74,9 @@ impl<'a> Evaluation<'a> {
         results.retain(|&step| !tape.steps[step].is_leaf);
         let leaves = leaves(&flat, tape.steps.iter().any(|step| step.node().live_trace().is_some()));
         // Whether a leaf is held decides only whether it can be overwritten, which is no matter for the plan.
-        leaves.values.iter().for_each(|&(step, _)| flat.wanted[step] = false);
-        let residence = |leaf| {
-            flat.node(leaf)
-                .state
-                .lock()
-                .tensor
-                .as_ref()
-                .map(|tensor| tensor.buffer.residence())
-                .unwrap_or_default()
-        };
+        leaves.tensors.iter().for_each(|leaf| flat.wanted[leaf.step] = false);
+        let residence =
+            |leaf| flat.node(leaf).tensor.get().map(|tensor| tensor.buffer.residence()).unwrap_or_default();
         Ok(Self { tape, results, placement: place(&flat, &residence)?, flat, leaves })
     }
 
@@ -93,14 +85,13 @@ impl<'a> Evaluation<'a> {
     }
 
     /// Queues the jobs and gives the wanted nodes their tensors. Returns the inputs that they let go of.
-    fn queue(mut self, batch: &mut Batch) -> Result<Vec<Array>> {
-        let buffers = std::mem::take(&mut self.leaves.buffers);
+    fn queue(self, batch: &mut Batch) -> Result<Vec<Array>> {
         let source = |step| match &self.flat.node(step).op {
             Op::Load(source) => source.clone(),
             _ => unreachable!("only a load reads a file"),
         };
         cache::with_executable(&self.request(profile::is_recording()), &self.placement.lanes, |executable| {
-            let buffers = executable.jobs.queue(&executable.lowered, buffers, source, batch);
+            let buffers = executable.jobs.queue(&executable.lowered, &self.leaves.buffers, source, batch);
             let mut unlinked = Vec::new();
             for &step in &self.results {
                 let value =
@@ -131,42 +122,41 @@ fn wanted_steps(tape: &Tape) -> Vec<usize> {
 }
 
 /// Leaves that are about to be unreachable, unless the graph `stays_linked`, may be overwritten in place.
-fn leaves(flat: &Flat, stays_linked: bool) -> Leaves {
+fn leaves<'a>(flat: &Flat<'a>, stays_linked: bool) -> Leaves<'a> {
     let steps = (0..flat.len()).filter(|&step| flat.is_leaf(step));
     let count = steps.clone().count();
     let mut leaves = Leaves {
-        values: Vec::with_capacity(count),
+        tensors: Vec::with_capacity(count),
         regions: Vec::with_capacity(count),
         buffers: Vec::with_capacity(count),
     };
     // For each buffer of such leaves: its region, and how many of them own it.
-    let mut dying = FxHashMap::<usize, (usize, usize)>::default();
+    let mut dying =
+        FxHashMap::<usize, (usize, usize)>::with_capacity_and_hasher(count / 2, Default::default());
     for step in steps {
-        let state = flat.node(step).state.lock();
-        let Tensor { buffer, dtype, layout } = state.tensor.as_ref().expect("the leaves are scheduled");
+        let tensor = flat.node(step).tensor.get().expect("the leaves are scheduled");
         let mut region = leaves.regions.len();
         if !flat.wanted[step] && !stays_linked {
-            let known = dying.entry(buffer.id()).or_insert((region, 0));
+            let known = dying.entry(tensor.buffer.id()).or_insert((region, 0));
             known.1 += 1;
             region = known.0;
         }
         if region == leaves.regions.len() {
-            leaves.regions.push(Region::of(buffer, Donation::Nowhere));
-            leaves.buffers.push(buffer.clone());
+            leaves.regions.push(Region::of(&tensor.buffer, Donation::Nowhere));
+            leaves.buffers.push(&tensor.buffer);
         }
-        leaves.values.push((step, Value { region, dtype: *dtype, layout: layout.clone() }));
+        leaves.tensors.push(Leaf { step, region, tensor });
     }
     for (region, owners) in dying.into_values() {
-        leaves.regions[region].donation = leaves.buffers[region].donation(owners + 1);
+        leaves.regions[region].donation = leaves.buffers[region].donation(owners);
     }
     leaves
 }
 
 fn commit(array: &Array, tensor: Tensor, unlinked: &mut Vec<Array>) {
-    let mut state = array.0.state.lock();
-    state.tensor.get_or_insert(tensor);
+    _ = array.0.tensor.set(tensor);
     match array.0.live_trace() {
         Some(trace) => trace.retain(&array.0),
-        None => unlinked.extend(state.inputs.drain(..)),
+        None => unlinked.extend(array.0.inputs.lock().drain(..)),
     }
 }

@@ -1,6 +1,6 @@
 //! A plan lowered for certain lengths, layouts and scalars, and kept up to date as those change.
 
-use unipool_runtime::Buffer;
+use unipool_runtime::{Buffer, Tensor};
 
 use super::Plan;
 use super::flat::Flat;
@@ -10,19 +10,24 @@ use super::place::Reasons;
 use super::signature::Parameters;
 
 /// The values that a graph starts from.
-#[derive(Default)]
-pub(super) struct Leaves {
-    pub(super) values: Vec<(usize, Value)>,
+pub(super) struct Leaves<'a> {
+    pub(super) tensors: Vec<Leaf<'a>>,
     pub(super) regions: Vec<Region>,
     /// One for each region.
-    pub(super) buffers: Vec<Buffer>,
+    pub(super) buffers: Vec<&'a Buffer>,
+}
+
+pub(super) struct Leaf<'a> {
+    pub(super) step: usize,
+    pub(super) region: usize,
+    pub(super) tensor: &'a Tensor,
 }
 
 /// A graph to be run.
 pub(super) struct Request<'a> {
     pub(super) flat: &'a Flat<'a>,
     pub(super) reasons: &'a Reasons,
-    pub(super) leaves: &'a Leaves,
+    pub(super) leaves: &'a Leaves<'a>,
     /// Whether commands need names, as they do in a profile.
     pub(super) named: bool,
 }
@@ -48,7 +53,13 @@ impl Executable {
         let mut lowered = Lowered { regions: leaves.regions.clone(), actions, ..Lowered::default() };
         let mut lowerer = Lowerer::new(&mut lowered, named);
         let mut frame = Frame { flat, reasons, values: &mut values, uses: plan.uses.clone() };
-        leaves.values.iter().for_each(|(step, value)| lowerer.define(&mut frame, *step, value.clone()));
+        for &Leaf { step, region, tensor } in &leaves.tensors {
+            lowerer.define(
+                &mut frame,
+                step,
+                Value { region, dtype: tensor.dtype, layout: tensor.layout.clone() },
+            );
+        }
         let mut marks = Vec::with_capacity(plan.tasks.len() + 1);
         marks.push(lowerer.mark());
         for task in &plan.tasks {
@@ -75,12 +86,13 @@ impl Executable {
     fn patch(&mut self, plan: &Plan, request: &Request, mut changed: Vec<bool>) -> Option<()> {
         let &Request { flat, reasons, leaves, named } = request;
         (named == self.named && leaves.regions.len() == self.marks[0].regions).then_some(())?;
-        for (step, value) in &leaves.values {
-            let (new, old) = (&leaves.regions[value.region], &self.lowered.regions[value.region]);
-            let known = self.values[*step].as_mut().filter(|known| known.region == value.region)?;
+        for &Leaf { step, region, tensor } in &leaves.tensors {
+            let (new, old) = (&leaves.regions[region], &self.lowered.regions[region]);
+            let known = self.values[step].as_mut().filter(|known| known.region == region)?;
             (Region { bytes: new.bytes, ..*old } == *new).then_some(())?;
-            if new.bytes != old.bytes || known.layout != value.layout {
-                (changed[*step], known.layout) = (true, value.layout.clone());
+            if new.bytes != old.bytes || known.layout != tensor.layout {
+                changed[step] = true;
+                known.layout = tensor.layout.clone();
             }
         }
         self.lowered.regions[..leaves.regions.len()].copy_from_slice(&leaves.regions);

@@ -26,11 +26,17 @@ enum Job {
 }
 
 /// The buffers of one run, by region.
-pub(super) struct Buffers(Vec<Option<Buffer>>);
+pub(super) struct Buffers<'a> {
+    leaves: &'a [&'a Buffer],
+    others: Vec<Option<Buffer>>,
+}
 
-impl Buffers {
+impl Buffers<'_> {
     fn get(&self, region: usize) -> &Buffer {
-        self.0[region].as_ref().expect("what outlasts a job has a buffer")
+        match region.checked_sub(self.leaves.len()) {
+            None => self.leaves[region],
+            Some(other) => self.others[other].as_ref().expect("what outlasts a job has a buffer"),
+        }
     }
 
     pub(super) fn tensor(&self, value: &Value) -> Tensor {
@@ -99,18 +105,18 @@ impl Jobs {
     }
 
     /// `source` gives the file of a step that is loaded.
-    pub(super) fn queue(
+    pub(super) fn queue<'a>(
         &self,
         lowered: &Lowered,
-        leaves: Vec<Buffer>,
+        leaves: &'a [&'a Buffer],
         source: impl Fn(usize) -> Source,
         batch: &mut Batch,
-    ) -> Buffers {
+    ) -> Buffers<'a> {
         let Lowered { actions, regions, .. } = lowered;
-        let mut buffers = Buffers(leaves.into_iter().map(Some).collect());
-        buffers.0.resize(regions.len(), None);
+        let mut buffers = Buffers { leaves, others: vec![None; regions.len() - leaves.len()] };
         for &region in &self.shared {
-            buffers.0[region] = Some(Buffer::new(regions[region].bytes, regions[region].mode));
+            buffers.others[region - leaves.len()] =
+                Some(Buffer::new(regions[region].bytes, regions[region].mode));
         }
         for job in &self.jobs {
             match job {
@@ -159,7 +165,7 @@ pub(crate) fn copy_on(lane: Lane, from: &Tensor) -> Result<Tensor> {
     let mut batch = Batch::default();
     let lock = crate::graph::lock();
     let copy = jobs
-        .queue(&lowered, vec![from.buffer.clone()], |_| unreachable!("nothing is loaded"), &mut batch)
+        .queue(&lowered, &[&from.buffer], |_| unreachable!("nothing is loaded"), &mut batch)
         .tensor(&copy);
     drop(lock);
     batch.assist()?;

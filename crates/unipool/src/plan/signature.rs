@@ -68,21 +68,27 @@ pub(super) struct Signature {
 impl Signature {
     pub(super) fn new(flat: &Flat, lanes: &[Option<Lane>]) -> Self {
         let mut structure = Words(Vec::with_capacity(6 * flat.len()));
-        let mut words = Words(Vec::with_capacity(6 * flat.len()));
+        let mut words = Words(Vec::with_capacity(4 * flat.len()));
         let mut bounds = Vec::with_capacity(flat.len() + 1);
         flat.pinned.hash(&mut structure);
         flat.roots.hash(&mut structure);
         for (index, lane) in lanes.iter().enumerate() {
             let (spec, operands) = (flat.spec(index), flat.operands(index));
-            let flags = [flat.is_leaf(index), flat.wanted[index], spec.shape.contains(&0)];
-            let flags = flags.into_iter().fold(0, |bits, flag| bits << 1 | u64::from(flag));
+            let (mut long_axes, mut is_empty) = (0, false);
+            for (axis, &length) in spec.shape.iter().enumerate() {
+                long_axes |= u64::from(length > 1) << axis;
+                is_empty |= length == 0;
+            }
+            let flags = u64::from(flat.is_leaf(index))
+                | u64::from(flat.wanted[index]) << 1
+                | u64::from(is_empty) << 2;
             let form =
                 (spec.dtype as u64) << 8 | (spec.shape.len() as u64) << 16 | (operands.len() as u64) << 24;
-            structure.0.push(flags | form);
-            flat.long_axes(index).hash(&mut structure);
+            structure.0.extend([flags | form, long_axes]);
             bounds.push(words.0.len());
-            words.0.extend(spec.shape.iter().map(|&length| length as u64));
+            // The lengths of a leaf come with its layout.
             if let Some(op) = flat.op(index) {
+                words.0.extend(spec.shape.iter().map(|&length| length as u64));
                 lane.map_or(usize::MAX, |lane| lane.index()).hash(&mut structure);
                 structure.0.extend(operands.iter().map(|&operand| operand as u64));
                 describe(op, &mut structure, &mut words);

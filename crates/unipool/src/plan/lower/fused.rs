@@ -1,6 +1,6 @@
 //! Lowers a fused kernel: lines its operands up with its space, and finds memory for its results.
 
-use unipool_ir::{Fused, Kernel, Layout, Primitive, Scalar, Shape};
+use unipool_ir::{Fused, Kernel, Layout, Primitive, Scalar, Shape, small_copy};
 
 use super::{Frame, Lowerer, Results, Value, Values};
 use crate::plan::flat::Flat;
@@ -19,7 +19,7 @@ impl Bound {
         for operand in self.inputs.iter_mut().chain(&mut self.outputs) {
             operand.layout = operand.layout.reshape(shape)?;
         }
-        self.kernel.shape = Shape::from_slice(shape);
+        self.kernel.shape = small_copy(shape);
         Some(self)
     }
 }
@@ -133,10 +133,10 @@ impl Lowerer<'_> {
 fn space(flat: &Flat, work: &FusedWork) -> Shape {
     let spec = flat.spec(work.space);
     if work.rotation.is_none() {
-        return Shape::from_slice(&spec.shape);
+        return small_copy(&spec.shape);
     }
     let (batch, features) = (spec.shape[0], spec.shape[spec.shape.len() - 1]);
-    Shape::from_slice(&[batch, spec.size() / (batch * features), features / 2])
+    small_copy(&[batch, spec.size() / (batch * features), features / 2])
 }
 
 /// `layout` over the space of `kernel`.
