@@ -67,6 +67,11 @@ def test_masked_positions_count_for_nothing(length, per_feature, device):
     check(arrays, mask)
 
 
+@pytest.mark.parametrize("length", [2049, 2100])
+def test_a_long_sequence_goes_on_from_its_state(length):
+    check(inputs(length), np.random.default_rng(0).random((2, length)) > 0.1)
+
+
 def test_one_key_written_again_and_again():
     """The powers of this triangular system are huge, though its inverse is not."""
     q, k, v, gamma, beta, state = inputs(128)
@@ -138,3 +143,8 @@ def test_a_chunk_costs_a_few_kernels_and_no_state_for_each_position(per_feature,
     assert long[0] - short[0] <= 8 * (40 if differentiated else 8)
     assert long[1] < 2.2 * short[1]
     assert long[1] < 1024 * 4 * 64 * 64 * 4
+
+
+def test_working_memory_is_bounded():
+    sizes = {"batch": 1, "depth": 16, "width": 16}
+    assert cost(8192, False, **sizes)[1] < 1.5 * cost(2048, False, **sizes)[1]

@@ -16,7 +16,9 @@ use crate::ops::{
 /// The most positions in a chunk: a power of two.
 const CHUNK: usize = 64;
 /// The most positions that go step by step. A step is one kernel, and a chunk some dozens.
-const STEPS: usize = 8;
+const STEPS: usize = 4;
+/// The most positions whose chunks are prepared together, which bounds the working memory.
+const SEGMENT: usize = 32 * CHUNK;
 
 /// At each position the state `[B, Hv, Dv, Dk]` decays by `gamma`, moves its answer for the key toward the
 /// value by the share `beta`, and then answers the query. Returns those answers and the last state.
@@ -58,76 +60,93 @@ pub fn gated_delta_update(
     let dtype = q.dtype().promote(k.dtype()).promote(v.dtype());
     ensure!(dtype.is_float(), "[gated_delta_update] Arrays of {dtype} are not supported.");
     let wide = dtype.widened();
-    let state = state.map_or_else(|| zeros(&state_shape, wide), |state| astype(state, wide))?;
+    let mut state = state.map_or_else(|| zeros(&state_shape, wide), |state| astype(state, wide))?;
     if v.size() == 0 || depth == 0 {
         return Ok((zeros(v.shape(), dtype)?, astype(state, Dtype::F32)?));
     }
-    let sequence = Sequence { q, k, v, gamma, beta, mask };
-    let (output, state) =
-        if length <= STEPS { sequence.stepwise(&state) } else { sequence.chunkwise(&state) }?;
-    Ok((astype(output, dtype)?, astype(state, Dtype::F32)?))
+    let mut answers = Vec::new();
+    for start in (0..length).step_by(SEGMENT) {
+        let count = SEGMENT.min(length - start);
+        let cut = |array| narrow(array, 1, start, count);
+        let part = |array| astype(cut(array)?, wide);
+        let segment = Segment {
+            q: part(q)?,
+            k: part(k)?,
+            v: part(v)?,
+            gamma: part(gamma)?,
+            beta: part(beta)?,
+            mask: mask.map(cut).transpose()?,
+            dtype,
+        };
+        state = match count {
+            ..=STEPS => segment.stepwise(&state, &mut answers)?,
+            _ => segment.chunkwise(&state, &mut answers)?,
+        };
+    }
+    Ok((concatenate(&answers, 1)?, astype(state, Dtype::F32)?))
 }
 
-/// Inputs that have been checked, and are not empty. The state's dtype is the one to compute in.
-struct Sequence<'a> {
-    q: &'a Array,
-    k: &'a Array,
-    v: &'a Array,
-    gamma: &'a Array,
-    beta: &'a Array,
-    mask: Option<&'a Array>,
+/// Some positions of the inputs, in the dtype to compute in. Both forms take the state before them, add their
+/// `answers` and return the state after them.
+struct Segment {
+    q: Array,
+    k: Array,
+    v: Array,
+    gamma: Array,
+    beta: Array,
+    mask: Option<Array>,
+    /// That of the answers.
+    dtype: Dtype,
 }
 
-impl Sequence<'_> {
-    fn stepwise(&self, first: &Array) -> Result<(Array, Array)> {
-        let [batch, length, key_heads, depth] = lengths(self.q);
-        let [_, _, heads, width] = lengths(self.v);
+impl Segment {
+    fn stepwise(&self, first: &Array, answers: &mut Vec<Array>) -> Result<Array> {
+        let [batch, length, key_heads, depth] = lengths(&self.q);
+        let [_, _, heads, width] = lengths(&self.v);
         let group = heads / key_heads;
         let decays = self.gamma.shape().get(3).copied().unwrap_or(1);
         // The heads that share a key get an axis of their own, along which it broadcasts.
         let mut state = reshape_to(first, &[batch, key_heads, group, width, depth])?;
-        let mut answers = Vec::with_capacity(length);
         for position in 0..length {
             let at = |array, [a, b, c, d]: [usize; 4]| {
                 reshape_to(&narrow(array, 1, position, 1)?, &[batch, a, b, c, d])
             };
-            let widened = |array, shape| astype(at(array, shape)?, first.dtype());
-            let key = widened(self.k, [key_heads, 1, 1, depth])?;
-            let decayed = multiply(&state, widened(self.gamma, [key_heads, group, 1, decays])?)?;
+            let key = at(&self.k, [key_heads, 1, 1, depth])?;
+            let decayed = multiply(&state, at(&self.gamma, [key_heads, group, 1, decays])?)?;
             let recalled = sum(&multiply(&decayed, &key)?, -1, true)?;
-            let error = subtract(widened(self.v, [key_heads, group, width, 1])?, recalled)?;
-            let delta = multiply(error, widened(self.beta, [key_heads, group, 1, 1])?)?;
+            let error = subtract(at(&self.v, [key_heads, group, width, 1])?, recalled)?;
+            let delta = multiply(error, at(&self.beta, [key_heads, group, 1, 1])?)?;
             let mut next = add(decayed, multiply(delta, key)?)?;
-            let mut answer = sum(&multiply(&next, widened(self.q, [key_heads, 1, 1, depth])?)?, -1, true)?;
-            if let Some(mask) = self.mask {
+            let mut answer = sum(&multiply(&next, at(&self.q, [key_heads, 1, 1, depth])?)?, -1, true)?;
+            if let Some(mask) = &self.mask {
                 let mask = at(mask, [1; 4])?;
                 next = select(&mask, next, state)?;
                 answer = select(mask, answer, 0)?;
             }
             state = next;
-            answers.push(reshape_to(&astype(answer, self.result_dtype())?, &[batch, 1, heads, width])?);
+            answers.push(reshape_to(&astype(answer, self.dtype)?, &[batch, 1, heads, width])?);
         }
-        Ok((concatenate(&answers, 1)?, reshape_to(&state, first.shape())?))
+        reshape_to(&state, first.shape())
     }
 
     /// The WY form: the deltas of a chunk are `U - W Sᵀ`, where `S` is the state before it and a triangular
     /// system gives `U` and `W`. So only a few products for each chunk wait for one another.
-    fn chunkwise(&self, first: &Array) -> Result<(Array, Array)> {
-        let [batch, length, heads, width] = lengths(self.v);
+    fn chunkwise(&self, first: &Array, answers: &mut Vec<Array>) -> Result<Array> {
+        let [batch, length, heads, width] = lengths(&self.v);
         let size = CHUNK.min(length.next_power_of_two());
         let count = length.div_ceil(size);
-        let chunked = |array, neutral| self.chunked(&astype(array, first.dtype())?, neutral, size);
-        let q = chunked(self.q, 0)?;
-        let k = chunked(self.k, 0)?;
-        let beta = chunked(self.beta, 0)?;
-        let (decays, [overlaps, scores]) = decayed_products([&k, &q], &k, &chunked(self.gamma, 1)?)?;
+        let chunked = |array, neutral| self.chunked(array, neutral, size);
+        let q = chunked(&self.q, 0)?;
+        let k = chunked(&self.k, 0)?;
+        let beta = chunked(&self.beta, 0)?;
+        let (decays, [overlaps, scores]) = decayed_products([&k, &q], &k, &chunked(&self.gamma, 1)?)?;
         let solver = multiply(invert_unit_lower(&multiply(overlaps, &beta)?)?, matrix_transpose(&beta)?)?;
 
         let by_chunk = |array: Array| {
             let [_, rows, columns] = lengths(&array);
             unstack(&reshape_to(&array, &[count, batch * heads, rows, columns])?, 0)
         };
-        let u = by_chunk(product(&solver, &chunked(self.v, 0)?)?)?;
+        let u = by_chunk(product(&solver, &chunked(&self.v, 0)?)?)?;
         let w = by_chunk(product(&solver, &multiply(&k, &decays.prefix)?)?)?;
         let queries = by_chunk(multiply(q, &decays.prefix)?)?;
         let keys = by_chunk(multiply(k, &decays.suffix)?)?;
@@ -135,17 +154,16 @@ impl Sequence<'_> {
         let scores = by_chunk(scores)?;
 
         let mut state = reshape_to(first, &[batch * heads, width, first.shape()[3]])?;
-        let mut answers = Vec::with_capacity(count);
         for chunk in 0..count {
             let transposed = matrix_transpose(&state)?;
             let deltas = subtract(&u[chunk], product(&w[chunk], &transposed)?)?;
             let answer = add(product(&queries[chunk], &transposed)?, product(&scores[chunk], &deltas)?)?;
-            let answer = reshape_to(&astype(answer, self.result_dtype())?, &[batch, heads, size, width])?;
-            answers.push(permute(&answer, [0, 2, 1, 3])?);
+            let answer = reshape_to(&astype(answer, self.dtype)?, &[batch, heads, size, width])?;
+            answers.push(narrow(&permute(&answer, [0, 2, 1, 3])?, 1, 0, size.min(length - chunk * size))?);
             let written = product(&matrix_transpose(&deltas)?, &keys[chunk])?;
             state = add(multiply(state, &totals[chunk])?, written)?;
         }
-        Ok((narrow(&concatenate(&answers, 1)?, 1, 0, length)?, reshape_to(&state, first.shape())?))
+        reshape_to(&state, first.shape())
     }
 
     /// An input as a stack of matrices `[size, features]`, ordered by chunk, example and head of the values.
@@ -155,7 +173,7 @@ impl Sequence<'_> {
         let [batch, length, own_heads, features] = lengths(&array);
         let heads = self.v.shape()[2];
         let count = length.div_ceil(size);
-        if let Some(mask) = self.mask {
+        if let Some(mask) = &self.mask {
             array = select(expand_dims(mask, [2, 3])?, array, neutral)?;
         }
         if count * size > length {
@@ -165,10 +183,6 @@ impl Sequence<'_> {
         let ordered = permute(&split, [1, 0, 3, 4, 2, 5])?;
         let shared = broadcast_to(&ordered, &[count, batch, own_heads, heads / own_heads, size, features])?;
         reshape_to(&shared, &[count * batch * heads, size, features])
-    }
-
-    fn result_dtype(&self) -> Dtype {
-        self.q.dtype().promote(self.k.dtype()).promote(self.v.dtype())
     }
 }
 
