@@ -147,4 +147,6 @@ def test_a_chunk_costs_a_few_kernels_and_no_state_for_each_position(per_feature,
 
 def test_working_memory_is_bounded():
     sizes = {"batch": 1, "depth": 16, "width": 16}
-    assert cost(8192, False, **sizes)[1] < 1.5 * cost(2048, False, **sizes)[1]
+    added_answers = (8192 - 4096) * 4 * 16 * 4
+    # They exist twice while they are joined, and a slab has gaps.
+    assert cost(8192, False, **sizes)[1] - cost(4096, False, **sizes)[1] < 3 * added_answers

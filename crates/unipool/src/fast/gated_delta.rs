@@ -8,9 +8,9 @@ use unipool_ir::{Dtype, Primitive, Result, Routine, Tuple, ensure};
 use crate::Array;
 use crate::graph::check_rounds;
 use crate::ops::{
-    add, astype, broadcast_to, concatenate, equal, expand_dims, flip, greater, iota, matrix_transpose,
-    multiply, narrow, negative, ones, pad, permute, reshape_to, select, squeeze, stack, subtract, sum,
-    unstack, zeros,
+    add, astype, broadcast_to, concatenate, depends, equal, expand_dims, flip, greater, iota,
+    matrix_transpose, multiply, narrow, negative, ones, pad, permute, reshape_to, select, squeeze, stack,
+    subtract, sum, unstack, zeros,
 };
 
 /// The most positions in a chunk: a power of two.
@@ -140,7 +140,7 @@ impl Segment {
         let k = chunked(&self.k, 0)?;
         let beta = chunked(&self.beta, 0)?;
         let (decays, [overlaps, scores]) = decayed_products([&k, &q], &k, &chunked(&self.gamma, 1)?)?;
-        let solver = multiply(invert_unit_lower(&multiply(overlaps, &beta)?)?, matrix_transpose(&beta)?)?;
+        let solver = multiply(resolvent(&multiply(overlaps, negative(&beta)?)?)?, matrix_transpose(&beta)?)?;
 
         let by_chunk = |array: Array| {
             let [_, rows, columns] = lengths(&array);
@@ -162,6 +162,8 @@ impl Segment {
             answers.push(narrow(&permute(&answer, [0, 2, 1, 3])?, 1, 0, size.min(length - chunk * size))?);
             let written = product(&matrix_transpose(&deltas)?, &keys[chunk])?;
             state = add(multiply(state, &totals[chunk])?, written)?;
+            // Were the states to run ahead, all of them would be kept for the answers.
+            state = depends(&[state], &[answer])?.swap_remove(0);
         }
         reshape_to(&state, first.shape())
     }
@@ -239,8 +241,8 @@ fn products_by_doubling(rows: &[&Array], keys: &Array, gamma: &Array) -> Result<
     Ok((decays, products))
 }
 
-/// The inverses of a stack of lower triangular matrices whose diagonals are taken to be ones, by blocks.
-fn invert_unit_lower(matrices: &Array) -> Result<Array> {
+/// `(I - L)⁻¹` for the strictly lower triangle `L` of each matrix, by block substitution.
+fn resolvent(matrices: &Array) -> Result<Array> {
     let [count, size, _] = lengths(matrices);
     if size == 1 {
         return ones(matrices.shape(), matrices.dtype());
@@ -249,8 +251,8 @@ fn invert_unit_lower(matrices: &Array) -> Result<Array> {
     let block =
         |row: usize, column: usize| narrow(&narrow(matrices, 1, row * half, half)?, 2, column * half, half);
     let diagonal = reshape_to(&stack(&[block(0, 0)?, block(1, 1)?], 1)?, &[2 * count, half, half])?;
-    let inverses = invert_unit_lower(&diagonal)?;
-    let left = product(&member(&inverses, half, 1)?, &negative(block(1, 0)?)?)?;
+    let inverses = resolvent(&diagonal)?;
+    let left = product(&member(&inverses, half, 1)?, &block(1, 0)?)?;
     join_lower(&inverses, &product(&left, &member(&inverses, half, 0)?)?)
 }
 
