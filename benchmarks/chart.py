@@ -9,7 +9,6 @@ mlx_h100.json, so the comparison with it holds only on that card.
 
 import json
 import pathlib
-import re
 import subprocess
 import sys
 from typing import Any
@@ -28,9 +27,9 @@ def run(*arguments: Any) -> str:
 
 
 def model_rates(model: str) -> dict[str, float]:
-    shape, weights = model.lower().split()
-    text = run("-m", "unipool", HERE / "decode.py", shape, "gpu", *re.findall(r"(\d)-bit", weights))
-    return {phase: float(rate) for phase, rate in re.findall(r"(\w+) ([\d.]+) tok/s", text)}
+    name = "llama_" + model.lower().replace(" ", "_").replace("-", "")
+    figures = json.loads(run("-m", "unipool", HERE / "workloads.py", name))
+    return {phase: figures[f"{phase}_tok_s"] for phase in ("prompt", "decode")}
 
 
 def yardstick(library: str, *rows: str) -> dict[str, float]:

@@ -14,11 +14,11 @@ import time
 
 SAVE = """
 import json, sys, mlx.core as mx
-from decode import build, configuration
+from models import configuration, language_model
 
-build("1b", "4").save_weights(sys.argv[1] + "/model.safetensors")
+language_model("llama_1b", 4).save_weights(sys.argv[1] + "/model.safetensors")
 with open(sys.argv[1] + "/config.json", "w") as file:
-    json.dump({**configuration("1b"), "quantization": {"group_size": 64, "bits": 4}}, file)
+    json.dump({**configuration("llama_1b"), "quantization": {"group_size": 64, "bits": 4}}, file)
 """
 GENERATE = """
 import pathlib, sys, mlx.core as mx

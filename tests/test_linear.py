@@ -1,4 +1,4 @@
-"""Products that take in the work before and after them: how many kernels run, and that the values are right."""
+"""Products that take in the work before and after them: how many kernels run, and their values."""
 
 import numpy as np
 import pytest

@@ -122,7 +122,7 @@ def rotated(a, offset):
     ]
 
 
-# Each takes two arrays of `[rows, 8]`, a matrix `[8, 8]` and a small positive number, and gives another such array.
+# From two arrays of `[rows, 8]`, a matrix `[8, 8]` and a small positive number, another such array.
 OPERATIONS = [
     lambda a, b, w, k: a + b,
     lambda a, b, w, k: mx.sin(a) * (k / 4),
@@ -166,7 +166,7 @@ def leaf(values, form):
 
 
 def run_program(seed, variant, streams, eager=False):
-    """`seed` chooses the operations. `variant` chooses lengths, scalars, strides, aliases and what is held."""
+    """`seed` chooses the operations; `variant` the lengths, scalars, strides, aliases and what is held."""
     structure, choice = random.Random(seed), random.Random(variant)
     # Most variants change only what a plan is replayed for, and some everything.
     rare = random.Random(variant if variant % 3 == 0 else seed)
