@@ -270,7 +270,7 @@ def test_the_libraries_of_the_cuda_extra_are_found_with_no_search_path(cuda):
 
 @pytest.mark.parametrize("rows", [1, 3, 20])
 @pytest.mark.parametrize("bits", [4, 8, 16])
-def test_launches_that_share_a_kernel_keep_their_order(cuda, rows, bits):
+def test_overlapping_launches_keep_their_order(cuda, rows, bits):
     def layer(seed, width):
         weight = (mx.random.normal((width, 512), key=mx.random.key(seed)) / 23).astype(mx.bfloat16)
         mx.eval(parts := mx.quantize(weight, bits=bits) if bits < 16 else [weight])
@@ -290,3 +290,16 @@ def test_launches_that_share_a_kernel_keep_their_order(cuda, rows, bits):
     one_by_one = run(lambda x: (mx.eval(x), x)[1])
     for _ in range(5):
         assert mx.array_equal(run(lambda x: x), one_by_one).item()
+
+
+def test_one_kernel_with_two_sizes_of_shared_memory_in_one_evaluation(cuda):
+    def operands(queries):
+        return [mx.ones(shape, mx.bfloat16) for shape in [(1, 8, queries, 256), *[(1, 4, 64, 256)] * 2]]
+
+    larger, smaller, others = operands(8), operands(6), [mx.zeros(size) for size in (8, 9000, 900000)]
+    mx.eval(larger, smaller, others)
+    # After these, launches are held back.
+    total = sum(mx.cumsum(x)[-1] for x in others)
+    for each in (larger, smaller):
+        total += mx.fast.scaled_dot_product_attention(*each, scale=1.0).sum()
+    assert total.item() == 8 * (8 + 6) * 256

@@ -48,6 +48,11 @@ def check(program, dtype, kernels=None):
             same(x, to_numpy(y), rtol=TOLERANCE[dtype], atol=TOLERANCE[dtype])
 
 
+def norm_is_apart(device, dtype, rows):
+    """The many blocks of CUDA's skinny GEMM would each repeat it."""
+    return device == mx.gpu and mx.device_info()["api"] == "cuda" and dtype != mx.float32 and rows > 1
+
+
 def cache(batch, dtype):
     x = mx.full((batch, HEADS, 9, HEAD), 7, dtype)
     mx.eval(x)
@@ -83,7 +88,7 @@ def test_a_norm_three_products_rope_and_cache_writes_are_one_kernel(
         keys[..., 5:6, :], values[..., 5:6, :] = k, v
         return q, keys, values
 
-    check(program, dtype, kernels=1)
+    check(program, dtype, kernels=1 + norm_is_apart(device, dtype, batch))
 
 
 @pytest.mark.parametrize("dtype, bits", [(mx.float32, None), (mx.bfloat16, 4)])
@@ -101,7 +106,7 @@ def test_a_gated_mlp_with_its_norm_and_residuals_is_two_kernels(dtype, bits, dev
         normed = keep(mx.fast.rms_norm(h, 1 + weight, 1e-5))
         return [h + down(keep(swiglu(gate(normed, keep), up(normed, keep))), keep)]
 
-    check(program, dtype, kernels=2)
+    check(program, dtype, kernels=2 + norm_is_apart(device, dtype, 2))
 
 
 def test_a_norm_of_each_head_shares_a_kernel_with_rope_and_the_cache_write(device):

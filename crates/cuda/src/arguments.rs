@@ -33,10 +33,6 @@ impl Arguments {
         &self.0
     }
 
-    pub(crate) fn as_words_mut(&mut self) -> &mut [u64] {
-        &mut self.0
-    }
-
     pub(crate) fn words(mut self, words: impl IntoIterator<Item = u64>) -> Self {
         self.0.extend(words);
         self

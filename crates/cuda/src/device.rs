@@ -10,11 +10,11 @@ use unipool_runtime::{GpuInfo, Limits};
 
 use crate::compile::Compiler;
 use crate::driver::{Driver, Handle};
+use crate::graph::{self, Function};
 use crate::heap::Heap;
 use crate::library::functions;
 use crate::memory::Allocation;
-use crate::sequence::{Function, Sequence};
-use crate::source::{self, Module};
+use crate::source::{self, LinearCode, Module};
 
 functions! {
     /// Drivers have this from CUDA 12.4 on.
@@ -22,7 +22,9 @@ functions! {
     fn cuFuncGetParamInfo(Handle, usize, *mut usize, *mut usize) -> i32;
 }
 
+const STATIC_SHARED: i32 = 1;
 const MOST_DYNAMIC_SHARED: i32 = 8;
+const SHARED_PER_BLOCK: i32 = 97;
 const INTEGRATED: i32 = 18;
 const MULTIPROCESSORS: i32 = 16;
 const THREADS_PER_MULTIPROCESSOR: i32 = 39;
@@ -34,12 +36,16 @@ pub(crate) struct Device {
     pub machine: Machine,
     /// Such as 90.
     pub capability: i32,
+    pub multiprocessors: usize,
+    /// The most bytes of shared memory that a block can have.
+    pub shared_memory: usize,
     /// Events that are not in use.
     pub events: Mutex<Vec<Handle>>,
     /// The primary context, which other libraries in the process share.
     context: Handle,
     compiler: Compiler,
     generated: KernelCache<Variant, Function>,
+    linear: KernelCache<LinearCode, Function>,
     hand_written: KernelCache<(Module, &'static CStr), Function>,
     custom: KernelCache<CustomCode, Handle>,
     modules: KernelCache<Module, Handle>,
@@ -86,20 +92,27 @@ impl Device {
             architecture: format!("sm_{capability}"),
             unified: attribute(INTEGRATED)? != 0,
             memory: Some(memory),
-            limits: Limits { operands: 24, instructions: 128, linear_rows: 0 },
+            limits: Limits {
+                operands: 24,
+                instructions: 128,
+                linear_rows: crate::routines::linear::MOST_ROWS,
+            },
         };
-        let machine =
-            machine((attribute(MULTIPROCESSORS)? * attribute(THREADS_PER_MULTIPROCESSOR)?) as usize);
-        let (events, generated, hand_written, custom, modules) = Default::default();
+        let multiprocessors = attribute(MULTIPROCESSORS)? as usize;
+        let machine = machine(multiprocessors * attribute(THREADS_PER_MULTIPROCESSOR)? as usize);
+        let (events, generated, linear, hand_written, custom, modules) = Default::default();
         Ok(Self {
             driver,
             info,
             machine,
             capability,
+            multiprocessors,
+            shared_memory: attribute(SHARED_PER_BLOCK)? as usize,
             events,
             context,
             compiler,
             generated,
+            linear,
             hand_written,
             custom,
             modules,
@@ -127,13 +140,18 @@ impl Device {
 
     /// The generated kernel of `variant`.
     pub(crate) fn generated(&self, variant: &Variant) -> Result<Function> {
-        self.generated.get(variant, || self.own(self.compiled(&source::generated(variant))?, c"fused", true))
+        self.generated.get(variant, || self.own(self.compiled(&source::generated(variant))?, c"fused"))
+    }
+
+    /// The one kernel of a product with generated programs.
+    pub(crate) fn linear(&self, code: &LinearCode, name: &CStr) -> Result<Function> {
+        self.linear.get(code, || self.own(self.compiled(&code.text())?, name))
     }
 
     /// A kernel of a hand-written module.
     pub(crate) fn hand_written(&self, module: &Module, name: &'static CStr) -> Result<Function> {
         self.hand_written.get(&(module.clone(), name), || {
-            self.own(self.modules.get(module, || self.compiled(&module.text()))?, name, module.follows())
+            self.own(self.modules.get(module, || self.compiled(&module.text()))?, name)
         })
     }
 
@@ -159,14 +177,17 @@ impl Device {
         Some((0..).map_while(size_of).collect())
     }
 
-    /// Lets a kernel have more dynamic shared memory than any may have without asking.
-    pub(crate) fn allow_shared_memory(&self, function: Handle, bytes: u32) -> Result<()> {
-        if bytes <= 48 << 10 {
-            return Ok(());
-        }
+    /// Lets a kernel have all the shared memory that a block can. The limit belongs to the kernel, not to a
+    /// launch, so a lower one could refuse launches that are held back or on other streams.
+    pub(crate) fn allow_shared_memory(&self, function: Handle) -> Result<()> {
+        let mut fixed = 0;
+        // SAFETY: it writes one integer, and modules are never unloaded.
+        let status = unsafe { (self.driver.cuFuncGetAttribute)(&mut fixed, STATIC_SHARED, function) };
+        self.driver.check(status, "describe a kernel")?;
+        let rest = self.shared_memory as i32 - fixed;
         // SAFETY: modules are never unloaded.
-        let status = unsafe { (self.driver.cuFuncSetAttribute)(function, MOST_DYNAMIC_SHARED, bytes as i32) };
-        self.driver.check(status, &format!("give a kernel {bytes} bytes of shared memory"))
+        let status = unsafe { (self.driver.cuFuncSetAttribute)(function, MOST_DYNAMIC_SHARED, rest) };
+        self.driver.check(status, "give a kernel shared memory")
     }
 
     fn compiled(&self, source: &str) -> Result<Handle> {
@@ -180,10 +201,12 @@ impl Device {
         self.driver.check(status, "load a kernel").map(|()| module)
     }
 
-    fn own(&self, module: Handle, name: &CStr, follows: bool) -> Result<Function> {
+    /// A kernel of ours, all of which call `pdl_wait`.
+    fn own(&self, module: Handle, name: &CStr) -> Result<Function> {
+        let handle = self.function(module, name)?;
+        self.allow_shared_memory(handle)?;
         // PTX for an older GPU has no such wait in it.
-        let follows = follows && Sequence::can_overlap(self.compiler.capability);
-        Ok(Function { handle: self.function(module, name)?, follows })
+        Ok(Function { handle, pdl: graph::has_pdl(self.compiler.capability) })
     }
 
     fn function(&self, module: Handle, name: &CStr) -> Result<Handle> {

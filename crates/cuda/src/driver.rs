@@ -44,6 +44,7 @@ functions! {
     fn cuEventQuery(Handle) -> i32;
     fn cuModuleLoadData(*mut Handle, *const u8) -> i32;
     fn cuModuleGetFunction(*mut Handle, Handle, *const c_char) -> i32;
+    fn cuFuncGetAttribute(*mut i32, i32, Handle) -> i32;
     fn cuFuncSetAttribute(Handle, i32, i32) -> i32;
     fn cuLaunchKernel(Handle, u32, u32, u32, u32, u32, u32, u32, Handle, *const *const u64, *const c_void) -> i32;
 }

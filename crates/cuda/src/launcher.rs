@@ -8,12 +8,12 @@ use unipool_ir::{Fused, Layout, Result, Scalar};
 use unipool_runtime::{Operand, Scratch};
 
 use crate::arguments::Arguments;
-use crate::bundle::{Bundle, Footprint, Kind, Member};
 use crate::device::Device;
 use crate::driver::Handle;
+use crate::graph::{Function, Grid};
 use crate::routines::Vendors;
-use crate::sequence::{Function, Grid, Sequence};
-use crate::source::{Module, bundle_room};
+use crate::sequence::Sequence;
+use crate::source::Module;
 
 /// What a routine needs to run: a stream, whose context is current, and scratch memory.
 #[derive(Clone, Copy)]
@@ -26,8 +26,8 @@ pub(crate) struct Launcher<'a> {
 
 impl<'a> Launcher<'a> {
     /// The stream, for another library's work to follow the kernels so far.
-    pub(crate) fn stream(self) -> Result<Handle> {
-        Ok(self.sequence.borrow_mut().flushed()?.handle)
+    pub(crate) fn stream(self) -> Handle {
+        self.sequence.borrow_mut().flushed().handle
     }
 
     pub(crate) fn fused(self, fused: &Fused, inputs: &[Operand], outputs: &[Operand]) -> Result<()> {
@@ -35,13 +35,7 @@ impl<'a> Launcher<'a> {
         schedule(fused, inputs, outputs, &device.machine, self.scratch, &mut |dispatch| {
             let arguments = Arguments::of_dispatch(&dispatch);
             let function = device.generated(&dispatch.variant)?;
-            let (blocks, layers, threads) = (dispatch.groups, dispatch.parts, dispatch.threads());
-            let Some(room) = bundle_room(&dispatch.variant) else {
-                return self.start(function, [blocks, layers], threads, 0, &arguments);
-            };
-            let (kind, member) =
-                (Kind { function, room, threads, layers }, Member { blocks, shared: 0, arguments });
-            self.start_bundled(Bundle::new(kind, member, Footprint::new(inputs, outputs)), |_| ())
+            self.start(function, [dispatch.groups, dispatch.parts], dispatch.threads(), 0, &arguments)
         })
     }
 
@@ -55,6 +49,11 @@ impl<'a> Launcher<'a> {
     pub(crate) fn clear(self, array: &Operand) -> Result<()> {
         let fill = Fused::fill(&array.layout.shape, Scalar::from_i128(0, array.dtype));
         self.fused(&fill, &[], std::slice::from_ref(array))
+    }
+
+    /// The operand, or a copy if it is not contiguous.
+    pub(crate) fn contiguous(self, operand: &Operand<'a>) -> Result<Operand<'a>> {
+        if operand.layout.is_contiguous() { Ok(operand.clone()) } else { self.padded(operand, 1) }
     }
 
     /// A contiguous copy, with zeros added to make its last axis a multiple of `step`.
@@ -97,12 +96,6 @@ impl<'a> Launcher<'a> {
         self.blocks(module, name, threads.div_ceil(WORKGROUP), WORKGROUP, arguments)
     }
 
-    /// Runs a kernel that takes a bundle; see [`Sequence::push_bundle`].
-    pub(crate) fn start_bundled(self, launch: Bundle, share: impl FnOnce(&mut [Member])) -> Result<()> {
-        // SAFETY: as for `start`, and the footprint was made from the operands that the arguments name.
-        unsafe { self.sequence.borrow_mut().push_bundle(launch, share) }
-    }
-
     /// Runs a kernel on a grid of blocks, each with `shared` bytes of dynamic shared memory.
     pub(crate) fn start(
         self,
@@ -113,7 +106,6 @@ impl<'a> Launcher<'a> {
         arguments: &Arguments,
     ) -> Result<()> {
         let grid = Grid::new(blocks, threads, shared)?;
-        self.device.allow_shared_memory(function.handle, grid.shared)?;
         // SAFETY: the arguments are laid out as the kernel declares them, and the caller of
         // `Queue::launch` vouches for the memory that they name.
         unsafe { self.sequence.borrow_mut().push(function, grid, arguments.as_words()) }

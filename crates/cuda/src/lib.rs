@@ -6,11 +6,11 @@
 //! This crate is an implementation detail of `unipool` and makes no promise of stability.
 
 mod arguments;
-mod bundle;
 mod compile;
 mod device;
 mod driver;
 mod event;
+mod graph;
 mod heap;
 mod launcher;
 mod library;
@@ -18,6 +18,7 @@ mod memory;
 pub mod nccl;
 mod queue;
 mod registration;
+mod replay;
 mod report;
 mod routines;
 mod sequence;
@@ -36,6 +37,7 @@ use crate::device::Device;
 use crate::event::Stream;
 use crate::memory::Allocation;
 use crate::queue::StreamQueue;
+use crate::routines::linear::tiling::Hardware;
 use crate::transfer::Staging;
 
 /// Opens the first CUDA device, or says what was looked for.
@@ -59,7 +61,7 @@ impl Backend for Gpu {
     fn supports(&self, kernel: &Kernel, operands: &[(Dtype, &Layout)]) -> bool {
         match kernel {
             Kernel::Fused(_) => true,
-            Kernel::Linear(_) => false,
+            Kernel::Linear(linear) => routines::linear::supports(Hardware::of(self.device), linear, operands),
             Kernel::Routine(routine) => routines::supports(self.device, routine, operands),
         }
     }

@@ -3,13 +3,14 @@
 use std::cell::RefCell;
 use std::sync::Arc;
 
-use unipool_ir::{Kernel, Result};
+use unipool_ir::{Error, Kernel, Result};
 use unipool_runtime::{Fence, Launch, Memory, Queue, Scratch, Verdict};
 
 use crate::device::Device;
 use crate::event::Stream;
 use crate::launcher::Launcher;
 use crate::memory::Allocation;
+use crate::replay;
 use crate::routines::{self, Vendors};
 use crate::sequence::Sequence;
 use crate::transfer::Staging;
@@ -31,33 +32,40 @@ impl StreamQueue {
 impl Queue for StreamQueue {
     fn upload(&mut self, from: &[u8], to: &dyn Memory) -> Result<()> {
         let _context = self.device.enter();
-        self.staging.upload(self.sequence.get_mut().flushed()?, from, Allocation::of(to).address)
+        self.staging.upload(self.sequence.get_mut().flushed(), from, Allocation::of(to).address)
     }
 
     unsafe fn launch(&mut self, launch: Launch<'_>, scratch: &dyn Scratch) -> Result<Option<Verdict>> {
         let _context = self.device.enter();
         let launcher =
             Launcher { device: self.device, vendors: &self.vendors, scratch, sequence: &self.sequence };
-        match launch.kernel {
-            Kernel::Fused(fused) => launcher.fused(fused, launch.inputs, launch.outputs).map(|()| None),
-            Kernel::Routine(routine) => routines::launch(launcher, routine, launch.inputs, launch.outputs),
-            Kernel::Linear(_) => unreachable!("it is not supported"),
+        self.sequence.borrow_mut().begin_launch();
+        match launch.memo {
+            Some(memo) => replay::launch(launcher, launch, memo, |on| lower(on, launch)),
+            None => lower(launcher, launch),
         }
     }
 
-    fn end_batch(&mut self) -> Vec<(usize, unipool_ir::Error)> {
+    fn end_batch(&mut self) -> Vec<(usize, Error)> {
         let _context = self.device.enter();
-        self.sequence.get_mut().end_batch();
-        Vec::new()
+        self.sequence.get_mut().end_batch()
     }
 
     fn fence(&mut self) -> Result<Arc<dyn Fence>> {
         let _context = self.device.enter();
-        Ok(Arc::new(self.sequence.get_mut().flushed()?.mark()?))
+        Ok(Arc::new(self.sequence.get_mut().flushed().mark()?))
     }
 
     fn cuda_stream(&mut self) -> Result<usize> {
         let _context = self.device.enter();
-        Ok(self.sequence.get_mut().flushed()?.handle)
+        Ok(self.sequence.get_mut().flushed().handle)
+    }
+}
+
+fn lower(on: Launcher, launch: Launch) -> Result<Option<Verdict>> {
+    match launch.kernel {
+        Kernel::Fused(fused) => on.fused(fused, launch.inputs, launch.outputs).map(|()| None),
+        Kernel::Routine(routine) => routines::launch(on, routine, launch),
+        Kernel::Linear(linear) => routines::linear::launch(on, linear, launch.into()).map(|()| None),
     }
 }

@@ -47,4 +47,7 @@ struct Factors {
     }
 };
 
-extern "C" __global__ void __launch_bounds__(256) convolve(const Arguments p) { multiply_tiles<Factors>(p); }
+extern "C" __global__ void __launch_bounds__(256) convolve(const Arguments p) {
+    pdl_sync();
+    multiply_tiles<Factors>(p);
+}

@@ -18,6 +18,7 @@ struct Arguments {
 };
 
 extern "C" __global__ void depthwise(const Arguments p) {
+    pdl_sync();
     const I place = I(blockIdx.x) * 256 + threadIdx.x, packs = p.packs.value;
     if (place >= I(p.count)) return;
     I image = place;

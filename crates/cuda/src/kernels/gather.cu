@@ -8,7 +8,7 @@ struct Arguments {
 
 extern "C" __global__ void gather(const Arguments p) {
     const I first = I(blockIdx.x) * 1024 + threadIdx.x, count = p.indexing.count * p.indexing.slice_size.value;
-    follow();
+    pdl_sync();
     T units[4];
 #pragma unroll
     for (int step = 0; step < 4; step++) {
@@ -31,7 +31,7 @@ extern "C" __global__ void gather_across(const Arguments p) {
     const I positions = p.indexing.count, columns = p.indexing.slice_size.value, across = (positions + 31) / 32;
     const I first_position = blockIdx.x % across * 32, first_column = blockIdx.x / across * 32;
     const int x = threadIdx.x % 32, y = threadIdx.x / 32;
-    follow();
+    pdl_sync();
     const Slice slice = p.indexing.at(min(first_position + x, positions - 1));
 #pragma unroll
     for (int line = y; line < y + 32; line += 8) {

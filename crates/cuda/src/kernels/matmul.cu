@@ -1,5 +1,5 @@
-// Products of strided matrices. Each one of a batch is chosen by a pair of indices of type INDEX, or
-// with SEGMENTS has its own range of terms, or else lies along a walk of RANK axes.
+// Products of strided matrices. Those of a batch lie along a walk of RANK axes, or a pair of indices of type
+// INDEX that chooses them does; or with SEGMENTS each has its own range of terms.
 
 struct Matrix {
     const T* data;
@@ -10,8 +10,8 @@ struct Arguments {
     Result result;
     Matrix sides[2];
 #if defined(INDEX)
-    struct { const INDEX* data; i64 length, stride; } indices[2];
-    Report report;
+    IndexPairs<INDEX, RANK> indices;
+    i64 matrix_steps[2];
 #elif defined(SEGMENTS)
     const u32* segments;
     Report report;
@@ -31,11 +31,8 @@ struct Factors {
     INLINE Factors(const Arguments& p, I batch)
         : p(p), end(p.result.k), left_along_terms(p.sides[0].column_step == 1), right_along_terms(p.sides[1].row_step == 1) {
 #if defined(INDEX)
-#pragma unroll
-        for (int side = 0; side < 2; side++) {
-            I index;
-            if (p.report.check(p.indices[side].data[batch], p.indices[side].length, index)) starts[side] = index * I(p.indices[side].stride);
-        }
+        p.indices.choose(batch, starts);
+        starts[0] *= I(p.matrix_steps[0]), starts[1] *= I(p.matrix_steps[1]);
 #elif defined(SEGMENTS)
         const u32 from = p.segments[2 * batch], to = p.segments[2 * batch + 1];
         if (to > p.result.k) p.report.fail(to, p.result.k);
@@ -55,7 +52,10 @@ struct Factors {
 };
 
 #if !defined(WIDTH) && !defined(TENSOR)
-extern "C" __global__ void __launch_bounds__(256) multiply(const Arguments p) { multiply_tiles<Factors>(p); }
+extern "C" __global__ void __launch_bounds__(256) multiply(const Arguments p) {
+    pdl_sync();
+    multiply_tiles<Factors>(p);
+}
 #elif defined(WIDTH)
 // For few rows. Where the right matrix is contiguous along the terms a warp takes one result, WIDTH
 // terms at a load; otherwise a block takes 32 neighbouring results, and each warp an eighth of their terms.
@@ -66,6 +66,7 @@ extern "C" __global__ void __launch_bounds__(256) multiply(const Arguments p) {
     const I m = p.result.m, n = p.result.n, across = (n + columns - 1) / columns;
     const I row = blockIdx.x % m, batch = blockIdx.x / m / across;
     const I column = blockIdx.x / m % across * columns + (along ? warp : lane);
+    pdl_sync();
     const Factors factors(p, batch);
     V total = V();
 #pragma unroll 4

@@ -50,6 +50,7 @@ extern "C" __global__ void __launch_bounds__(256, 2) multiply(const Arguments p)
     const I top = blockIdx.x / across % down * SIDE, side = blockIdx.x % across * SIDE;
     const I first_row = blockIdx.x / across / down * stack + top, rows = min(stack - top, I(SIDE));
     const I own_row = first_row + min(I(threadIdx.x % SIDE), rows - 1);
+    pdl_sync();
     const Factors factors(p, own_row / m);
     if (threadIdx.x < SIDE) {
         left_starts[threadIdx.x] = factors.starts[0] + own_row % m * I(p.sides[0].row_step);

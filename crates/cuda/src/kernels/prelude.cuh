@@ -20,12 +20,21 @@ struct alignas(8) c64 { f32 re, im; };
 #define INLINE __forceinline__
 constexpr u32 WHOLE_WARP = ~0u;
 
-// Lets the next kernel start, and waits for the one before. Until then a kernel may touch no global memory.
-INLINE void follow() {
+// Programmatic dependent launch (PDL): the next kernel may start once every block of this one has said so.
+INLINE void pdl_release() {
 #if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.launch_dependents;\ngriddepcontrol.wait;" ::: "memory");
+    asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
+
+// Waits for the kernels before. Until then a kernel may write no global memory, and read only settled inputs.
+INLINE void pdl_wait() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+INLINE void pdl_sync() { pdl_release(), pdl_wait(); }
 
 // A parameter that is indexed where it lies, and not copied for each thread.
 #if __CUDA_ARCH__ >= 700
@@ -34,23 +43,7 @@ INLINE void follow() {
 #define GRID_CONSTANT
 #endif
 
-// Up to N launches of a kernel, whose blocks follow each other.
-template <class Arguments, int N> struct Bundle {
-    u64 starts[N];
-    Arguments members[N];
-
-    struct Own { const Arguments& arguments; u32 block; };
-
-    // This block's launch, and its number within that.
-    INLINE Own own() const {
-        int member = 0;
-#pragma unroll
-        for (int later = 1; later < N; later++) member += blockIdx.x >= u32(starts[later]);
-        return {members[member], blockIdx.x - u32(starts[member])};
-    }
-};
-
-// Brings elements into the L2 cache. That is safe before `follow`, whoever is still writing them.
+// Brings elements into the L2 cache. That is safe before `pdl_wait`, whoever is still writing them.
 template <class E> INLINE void prefetch(const E* from, i64 count) {
 #if __CUDA_ARCH__ >= 900
     const u32 bytes = count * sizeof(E) & ~15;
@@ -296,5 +289,22 @@ struct Report {
         place = I(wrapped);
         if (wrapped >= u64(length)) fail(index, length);
         return wrapped < u64(length);
+    }
+};
+
+// The two index arrays of a gathered product.
+template <class Index, int RANK> struct IndexPairs {
+    struct { const Index* data; i64 length; } sides[2];
+    Walk<RANK, 2> walk;
+    Report report;
+
+    // The matrices that product `number` takes from both stacks. An index out of range takes the first.
+    INLINE void choose(I number, I (&chosen)[2]) const {
+        I offsets[2] = {};
+        walk.advance(number, offsets);
+#pragma unroll
+        for (int side = 0; side < 2; side++) {
+            if (!report.check(sides[side].data[offsets[side]], sides[side].length, chosen[side])) chosen[side] = 0;
+        }
     }
 };

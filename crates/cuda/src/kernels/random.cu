@@ -8,6 +8,7 @@ struct Arguments {
 };
 
 extern "C" __global__ void random_bits(const Arguments p) {
+    pdl_sync();
     I row = I(blockIdx.x) * blockDim.x + threadIdx.x;
     if (row >= I(p.count)) return;
     const I pair = p.pairs.split(row), second = pair + I(p.pairs.value);

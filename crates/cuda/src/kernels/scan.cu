@@ -28,6 +28,7 @@ struct Chunk {
 
 // A warp to a chunk, for long contiguous rows.
 extern "C" __global__ void scan_rows(const Arguments p) {
+    pdl_sync();
     const i64 number = i64(blockIdx.x) * 8 + threadIdx.x / 32;
     if (number >= p.count) return;
     const Chunk chunk(p, number);
@@ -69,6 +70,7 @@ extern "C" __global__ void scan_rows(const Arguments p) {
 
 // A thread to a chunk.
 extern "C" __global__ void scan_columns(const Arguments p) {
+    pdl_sync();
     const i64 number = i64(blockIdx.x) * 256 + threadIdx.x;
     if (number >= p.count) return;
     const Chunk chunk(p, number);

@@ -42,6 +42,7 @@ INLINE void join(TOTAL* total, TOTAL x) {
 #endif
 
 extern "C" __global__ void scatter(const Arguments p) {
+    pdl_sync();
     const I place = I(blockIdx.x) * 256 + threadIdx.x, columns = p.indexing.slice_size.value;
     I position = place;
     const I column = p.phase <= CLAIM ? 0 : p.indexing.slice_size.split(position);

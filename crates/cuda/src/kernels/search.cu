@@ -8,6 +8,7 @@ struct Arguments {
 };
 
 extern "C" __global__ void search_sorted(const Arguments p) {
+    pdl_sync();
     const i64 place = i64(blockIdx.x) * 256 + threadIdx.x;
     if (place >= p.count) return;
     const T* row = p.rows + place / p.each * p.size;

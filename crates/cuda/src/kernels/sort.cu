@@ -92,6 +92,7 @@ struct Tile {
 
 extern "C" __global__ void __launch_bounds__(THREADS) sort_runs(const Arguments p) {
     __shared__ Tile tile;
+    pdl_sync();
     const int run = p.run, team = run / EACH, member = threadIdx.x % team, own = threadIdx.x * EACH;
     const i64 runs = (p.size + run - 1) / run, number = i64(blockIdx.x) * (TILE / run) + threadIdx.x / team;
     const i64 row = number / runs, start = number % runs * run;
@@ -139,6 +140,7 @@ INLINE i64 taken_from_first(const Item* a, i64 a_length, const Item* b, i64 b_le
 extern "C" __global__ void __launch_bounds__(THREADS) merge_runs(const Arguments p) {
     __shared__ Tile tile;
     __shared__ i64 bounds[2];
+    pdl_sync();
     const i64 tiles = (p.size + TILE - 1) / TILE, row = blockIdx.x / tiles, start = blockIdx.x % tiles * TILE;
     const i64 pair = start & -(2 * p.run), rank = start - pair;
     const i64 a_length = min(p.run, p.size - pair), b_length = min(p.run, p.size - pair - a_length);

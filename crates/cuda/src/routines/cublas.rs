@@ -146,7 +146,7 @@ pub(super) fn multiply(
         return Ok(false);
     };
 
-    let (bytes, stream) = (plan.choice.workspace, on.stream()?);
+    let (bytes, stream) = (plan.choice.workspace, on.stream());
     let workspace = if bytes > 0 { Allocation::of(on.scratch.allocate(bytes)?).address } else { 0 };
     // As a `complex64`, the bits of a single-precision one have a zero imaginary part.
     let one = if dtype == Dtype::F64 { 1f64.to_bits() } else { 1f32.to_bits().into() };

@@ -181,7 +181,7 @@ pub(super) fn convolve(on: Launcher, conv: &Conv, parts: [&Operand; 3]) -> Resul
     let (state, dtype) = (&on.vendors.cudnn, parts[0].dtype);
     let fits = |part: &&Operand| address(part).is_multiple_of(16) && part.layout.size() < 1 << 31;
     let Some(cudnn) = Cudnn::get().ok().filter(|_| parts.iter().all(fits)) else { return Ok(false) };
-    let stream = on.stream()?;
+    let stream = on.stream();
     // SAFETY: the first two functions belong together, and the stream outlives the handle.
     let create = || unsafe {
         let handle = Owned::new(|handle| (cudnn.cudnnCreate)(handle), cudnn.cudnnDestroy)?;

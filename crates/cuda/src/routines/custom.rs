@@ -55,10 +55,12 @@ pub(super) fn run(
         );
     }
     let CustomKernel { blocks: [x, y, z], threads: [across, down, deep], shared_memory, .. } = *kernel;
-    on.device.allow_shared_memory(function, shared_memory)?;
+    if shared_memory > 0 {
+        on.device.allow_shared_memory(function)?;
+    }
     // SAFETY: there is a value for each parameter. What the kernel does with them is its author's to get right.
     let status = unsafe {
-        let (stream, none) = (on.stream()?, std::ptr::null());
+        let (stream, none) = (on.stream(), std::ptr::null());
         (driver.cuLaunchKernel)(
             function,
             x,

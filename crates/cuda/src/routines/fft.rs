@@ -149,7 +149,7 @@ fn execute(
     input: &Operand,
     output: &Operand,
 ) -> Result<()> {
-    let (cufft, stream) = (Cufft::get()?, on.stream()?);
+    let (cufft, stream) = (Cufft::get()?, on.stream());
     let signal = if kind == Kind::ToReal { output } else { input };
     let batch = signal.layout.size() / lengths.iter().product::<usize>();
     let plan = on.vendors.cufft.0.get(&(kind, lengths.into(), batch), || {

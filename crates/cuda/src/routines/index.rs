@@ -88,6 +88,39 @@ impl<'a> Indexing<'a> {
     }
 }
 
+/// The two index operands of a gathered product, with the lengths of the stacks that they choose from.
+pub(crate) struct IndexPairs<'a> {
+    indices: [&'a Operand<'a>; 2],
+    lengths: [usize; 2],
+    walk: Walk,
+    report: &'a Report,
+}
+
+impl<'a> IndexPairs<'a> {
+    pub(super) fn new(stacks: [&Operand; 2], indices: [&'a Operand<'a>; 2], report: &'a Report) -> Self {
+        let shape = &indices[0].layout.shape;
+        let walk = Walk::new(shape, 0..shape.len(), &indices.map(|index| &index.layout.strides[..]));
+        Self { indices, lengths: stacks.map(|stack| stack.layout.shape[0]), walk, report }
+    }
+
+    pub(super) fn count(&self) -> usize {
+        self.walk.size()
+    }
+
+    pub(super) fn module(&self, module: Module) -> Module {
+        let reaches = self.indices.map(|index| index.layout.span().len());
+        module
+            .reaching(reaches)
+            .with("INDEX", element_type(self.indices[0].dtype))
+            .with("RANK", rank(&self.walk))
+    }
+
+    pub(super) fn arguments(&self, first: Arguments) -> Arguments {
+        let sides = (0..2).flat_map(|side| [address(self.indices[side]), self.lengths[side] as u64]);
+        first.words(sides).walk(&self.walk).words([self.report.address])
+    }
+}
+
 pub(super) fn gather(
     on: Launcher,
     axes: AxisSet,

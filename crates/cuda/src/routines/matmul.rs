@@ -4,30 +4,43 @@ use std::ops::Range;
 
 use unipool_codegen::{Product, product_as_reduction, temporary};
 use unipool_ir::{AxisSet, Dtype, Layout, Result};
-use unipool_runtime::Operand;
+use unipool_runtime::{Launch, Operand};
 
-use super::thin::{self, Weights};
-use super::{cublas, index};
+use super::linear::tiling::Hardware;
+use super::{IndexPairs, cublas, index, linear};
 use crate::arguments::{Arguments, rank};
 use crate::launcher::Launcher;
 use crate::memory::address;
 use crate::report::Report;
-use crate::source::{File, Module, element_type};
+use crate::source::{File, Module};
 
 /// The side of the result that one block of our own kernel computes.
 pub(super) const TILE: usize = 64;
 /// Up to this many rows, a gathered product reads the right matrix once for each.
 const THIN: usize = 4;
-/// Up to this many, tensor cores can multiply rows as fast as the weights are read.
-const THIN_ROWS: usize = 16;
 /// The most bytes of gathered matrices that are copied out for cuBLASLt at a time.
 const GATHERED_BYTES: usize = 256 << 20;
 
-pub(super) fn batched(on: Launcher, tf32: bool, sides: [&Operand; 2], output: &Operand) -> Result<()> {
-    if is_thin(on, sides) {
-        let weights = [transposed(sides[1])];
-        return thin::multiply(on, sides[0], &Weights { format: None, parts: &weights }, None, output);
+pub(super) fn multiply(on: Launcher, tf32: bool, launch: Launch) -> Result<()> {
+    let [x, right] = launch.inputs else { unreachable!("checked by shape inference") };
+    if let (&[rows, depth], &[_, width]) = (&x.layout.shape[..], &right.layout.shape[..]) {
+        let inputs = [x.clone(), transposed(right)];
+        let hardware = Hardware::of(on.device);
+        if hardware.has_tensor_cores(x.dtype) && inputs.iter().all(has_aligned_lines) {
+            let product = linear::plain(x.dtype, None, [rows, depth, width]);
+            if linear::supports(
+                hardware,
+                &product,
+                &inputs.each_ref().map(|input| (input.dtype, &input.layout)),
+            ) {
+                return linear::multiply(on, &product, linear::Operands { inputs: &inputs, ..launch.into() });
+            }
+        }
     }
+    batched(on, tf32, [x, right], &launch.outputs[0])
+}
+
+pub(super) fn batched(on: Launcher, tf32: bool, sides: [&Operand; 2], output: &Operand) -> Result<()> {
     let product = Product::new(&sides[0].layout, &sides[1].layout);
     if product.m.min(product.n) == 1 {
         let (fused, operands) = product_as_reduction(sides[0], sides[1], output);
@@ -88,25 +101,10 @@ fn columns<'a>(matrix: &Operand<'a>, range: Range<usize>) -> Operand<'a> {
     Operand { layout, ..*matrix }
 }
 
-/// Whether it is a few rows times the transpose of wide weights, as in a layer of a model that is decoding.
-fn is_thin(on: Launcher, [x, weights]: [&Operand; 2]) -> bool {
-    let (&[rows, depth], &[_, columns]) = (&x.layout.shape[..], &weights.layout.shape[..]) else {
-        return false;
-    };
-    let in_packs = |operand: &Operand, along: usize| {
-        let strides = &operand.layout.strides;
-        strides[along] == 1
-            && (1..1 << 28).contains(&strides[1 - along])
-            && strides[1 - along] % 8 == 0
-            && address(operand).is_multiple_of(16)
-    };
-    // A block takes whole rows of the weights, so a few very long ones would leave the GPU idle.
-    rows <= THIN_ROWS
-        && depth.is_multiple_of(8)
-        && depth <= 16 * columns.max(256)
-        && in_packs(x, 1)
-        && in_packs(weights, 0)
-        && thin::supports(on.device, x.dtype, &x.layout, &weights.layout)
+/// Whether the lines of a matrix of 16-bit floats are contiguous, and start at multiples of 16 bytes.
+fn has_aligned_lines(matrix: &Operand) -> bool {
+    let strides = &matrix.layout.strides;
+    strides[1] == 1 && strides[0] > 0 && strides[0] % 8 == 0 && address(matrix).is_multiple_of(16)
 }
 
 pub(super) fn segmented(
@@ -139,12 +137,11 @@ pub(super) fn gathered(
     if m.min(n) >= TILE / 2 && output.dtype.is_inexact() && cublas::is_available() {
         return gather_then_multiply(on, tf32, sides, indices, output, report);
     }
-    let chosen = |side: usize| {
-        [address(indices[side]), sides[side].layout.shape[0] as u64, sides[side].layout.strides[0] as u64]
-    };
-    let arguments =
-        arguments(&product, sides, output).words(chosen(0)).words(chosen(1)).words([report.address]);
-    let module = |file| module(file, sides, output).with("INDEX", element_type(indices[0].dtype));
+    let pairs = IndexPairs::new(sides, indices, report);
+    let arguments = pairs
+        .arguments(arguments(&product, sides, output))
+        .words(sides.map(|side| side.layout.strides[0] as u64));
+    let module = |file| pairs.module(module(file, sides, output));
     let rows = output.layout.size() / n;
     if (m > THIN || rows >= 2 * THIN * sides[1].layout.shape[0].max(8))
         && suits_tensor_cores(on, tf32, output)
@@ -174,6 +171,7 @@ fn gather_then_multiply(
     report: &Report,
 ) -> Result<()> {
     let (count, dtype) = (indices[0].layout.size(), output.dtype);
+    let indices = [on.contiguous(indices[0])?, on.contiguous(indices[1])?];
     let sizes = sides.map(|side| side.layout.shape[1] * side.layout.shape[2]);
     let at_once = (GATHERED_BYTES / ((sizes[0] + sizes[1]) * dtype.size())).clamp(1, count);
     let copies = [
@@ -188,7 +186,7 @@ fn gather_then_multiply(
             let order = if sides[side].layout.strides[2] == 1 { [0, 1, 2] } else { [0, 2, 1] };
             let source = Operand { layout: sides[side].layout.pick(order), ..*sides[side] };
             let layout = Layout::contiguous(&[count, source.layout.shape[1], source.layout.shape[2]]);
-            let (copy, chosen) = (Operand { layout, ..copies[side] }, part(indices[side], first, &[count]));
+            let (copy, chosen) = (Operand { layout, ..copies[side] }, part(&indices[side], first, &[count]));
             index::gather(on, AxisSet::EMPTY.with(0), &source, &[chosen], &copy, report)
                 .map(|()| Operand { layout: copy.layout.pick(order), ..copy })
         };

@@ -7,16 +7,17 @@ mod cudnn;
 mod custom;
 mod fft;
 mod index;
+pub(crate) mod linear;
 mod matmul;
 mod order;
 mod quantized;
 mod random;
 mod scan;
-pub(crate) mod thin;
 
 use unipool_ir::{Dtype, Layout, Result, Routine, error};
-use unipool_runtime::{Operand, Verdict};
+use unipool_runtime::{Launch, Operand, Verdict};
 
+use self::index::IndexPairs;
 use crate::device::Device;
 use crate::driver::Handle;
 use crate::launcher::Launcher;
@@ -65,19 +66,15 @@ pub(crate) fn supports(device: &Device, routine: &Routine, operands: &[(Dtype, &
         Routine::Attention(_) => attention::supports(device, operands),
         Routine::Fft(_) => fft::is_available(),
         Routine::AttentionGradient(_) => attention::supports_gradient(device, operands),
-        Routine::QuantizedMatmul(_) => quantized::supports(device, operands),
-        Routine::GatherQuantizedMatmul(_) => quantized::supports_gathered(device, operands),
+        &Routine::QuantizedMatmul(format) => quantized::supports(device, format, operands),
+        &Routine::GatherQuantizedMatmul(format) => quantized::supports_gathered(device, format, operands),
         Routine::Linalg(_) => false,
         _ => true,
     }
 }
 
-pub(crate) fn launch(
-    on: Launcher,
-    routine: &Routine,
-    inputs: &[Operand],
-    outputs: &[Operand],
-) -> Result<Option<Verdict>> {
+pub(crate) fn launch(on: Launcher, routine: &Routine, launch: Launch) -> Result<Option<Verdict>> {
+    let Launch { inputs, outputs, .. } = launch;
     let output = &outputs[0];
     let checked = |index: &Operand, run: &dyn Fn(&Report) -> Result<()>| {
         let report = Report::new(on.device)?;
@@ -103,14 +100,14 @@ pub(crate) fn launch(
             });
         }
         (&Routine::GatherQuantizedMatmul(format), [_, left, ..]) => {
-            return checked(left, &|report| quantized::gathered(on, format, inputs, output, report));
+            return checked(left, &|report| quantized::gathered(on, format, launch, report));
         }
         (Routine::AttentionGradient(settings), _) => attention::gradient(on, settings, inputs, outputs),
         (Routine::Custom(kernel), _) => custom::run(on, kernel, inputs, outputs),
-        (&Routine::Matmul { tf32 }, [a, b]) => matmul::batched(on, tf32, [a, b], output),
+        (&Routine::Matmul { tf32 }, _) => matmul::multiply(on, tf32, launch),
         (Routine::Conv(conv), [a, b]) => conv::convolve(on, conv, a, b, output),
         (Routine::Attention(settings), _) => attention::attend(on, settings, inputs, output),
-        (&Routine::QuantizedMatmul(format), _) => quantized::multiply(on, format, inputs, output),
+        (&Routine::QuantizedMatmul(format), _) => quantized::multiply(on, format, launch),
         (Routine::Fft(fft), [input]) => fft::transform(on, fft, input, output),
         (&Routine::RandomBits(words), [keys]) => random::bits(on, words, keys, output),
         (&Routine::Scan { op, axis, reverse, inclusive }, [input]) => {

@@ -1,70 +1,56 @@
 //! Products with quantized weights.
 
-use unipool_ir::{Dtype, Format, Layout, Result};
-use unipool_runtime::Operand;
+use smallvec::SmallVec;
+use unipool_ir::{Dtype, Format, Layout, Linear, Result};
+use unipool_runtime::{Launch, Operand};
 
-use super::matmul;
-use super::thin::{self, Weights, with_format};
-use crate::arguments::Arguments;
+use super::linear::tiling::{FEW_ROWS, Hardware, Tiling};
+use super::linear::{self, MOST_ROWS, Operands};
+use super::{IndexPairs, matmul};
 use crate::device::Device;
 use crate::launcher::Launcher;
-use crate::memory::address;
 use crate::report::Report;
-use crate::source::{File, Module};
 
-const WARPS: usize = 4;
-/// Without tensor cores the weights are read once for each row, of which there may be this many.
-const FEW_ROWS: usize = 8;
-/// With them, it pays to write out the weights' values for more rows than this.
-const MANY_ROWS: usize = 128;
 const MOST_GATHERED: usize = u16::MAX as usize;
 
-pub(super) fn supports(device: &Device, operands: &[(Dtype, &Layout)]) -> bool {
-    let ((dtype, x), (_, packed)) = (operands[0], operands[1]);
-    x.shape[0] <= FEW_ROWS || thin::supports(device, dtype, x, packed)
+/// The product of the last two axes of each.
+fn product(dtype: Dtype, format: Format, x: &Layout, packed: &Layout) -> Linear {
+    let rank = x.shape.len();
+    linear::plain(dtype, Some(format), [x.shape[rank - 2], x.shape[rank - 1], packed.shape[rank - 2]])
 }
 
-pub(super) fn supports_gathered(device: &Device, operands: &[(Dtype, &Layout)]) -> bool {
-    let ((dtype, x), (_, indices), (_, packed)) = (operands[0], operands[1], operands[3]);
+pub(super) fn supports(device: &Device, format: Format, operands: &[(Dtype, &Layout)]) -> bool {
+    let (dtype, x) = operands[0];
+    Tiling::new(Hardware::of(device), &product(dtype, format, x, operands[1].1), 1).is_some()
+}
+
+pub(super) fn supports_gathered(device: &Device, format: Format, operands: &[(Dtype, &Layout)]) -> bool {
+    let (dtype, x) = operands[0];
+    let count = operands[1].1.size();
+    let on = Hardware::of(device);
+    let packed = operands[3].1;
     // Each pair reads its matrix by itself, so with many it pays to decode the weights once.
-    let is_few = x.shape[1] <= FEW_ROWS && indices.size() <= MOST_GATHERED.min(FEW_ROWS * packed.shape[0]);
-    is_few && thin::supports(device, dtype, x, packed)
+    let is_few = x.shape[1] <= FEW_ROWS && count <= MOST_GATHERED.min(FEW_ROWS * packed.shape[0]);
+    is_few
+        && on.has_tensor_cores(dtype)
+        && Tiling::new(on, &product(dtype, format, x, packed), count.max(1)).is_some()
 }
 
-pub(super) fn multiply(on: Launcher, format: Format, inputs: &[Operand], output: &Operand) -> Result<()> {
-    let (x, weights) = (&inputs[0], Weights { format: Some(format), parts: &inputs[1..] });
-    if !thin::supports(on.device, x.dtype, &x.layout, &inputs[1].layout) {
-        return multiply_row_by_row(on, format, inputs, output);
+pub(super) fn multiply(on: Launcher, format: Format, launch: Launch) -> Result<()> {
+    let x = &launch.inputs[0];
+    let product = product(x.dtype, format, &x.layout, &launch.inputs[1].layout);
+    if product.rows <= MOST_ROWS {
+        return linear::multiply(on, &product, launch.into());
     }
-    if x.layout.shape[0] <= MANY_ROWS {
-        return thin::multiply(on, x, &weights, None, output);
-    }
-    let values = weights.decode(on, x.dtype, [output.layout.shape[1], x.layout.shape[1]])?;
-    matmul::batched(on, false, [x, &matmul::transposed(&values)], output)
+    let values = linear::dequantize(on, &product, &launch.inputs[1..])?;
+    matmul::batched(on, false, [x, &matmul::transposed(&values)], &launch.outputs[0])
 }
 
-pub(super) fn gathered(
-    on: Launcher,
-    format: Format,
-    inputs: &[Operand],
-    output: &Operand,
-    report: &Report,
-) -> Result<()> {
-    let weights = Weights { format: Some(format), parts: &inputs[3..] };
-    thin::multiply(on, &inputs[0], &weights, Some(([&inputs[1], &inputs[2]], report)), output)
-}
-
-fn multiply_row_by_row(on: Launcher, format: Format, inputs: &[Operand], output: &Operand) -> Result<()> {
-    let (x, packed) = (&inputs[0], &inputs[1]);
-    let (height, depth, width) = (x.layout.shape[0], x.layout.shape[1], packed.layout.shape[0]);
-    // More columns to a warp share the work on `x`, as long as there are warps enough to fill the GPU.
-    let columns = if 32 * height * width >= on.device.machine.resident { 4 } else { 2 };
-    let aligned = [x, packed].iter().all(|operand| address(operand).is_multiple_of(16));
-    let module =
-        Module::new(File::Quantized, [x, packed, output].map(|operand| operand.layout.size())).of(x.dtype);
-    let module = with_format(module, Some(format), aligned).with("COLUMNS", columns);
-    let arguments = Arguments::default()
-        .arrays([Some(x), Some(packed), inputs.get(2), inputs.get(3), Some(output)])
-        .sizes([height, width, depth / format.group_size().min(32)]);
-    on.blocks(&module, c"quantized_matmul", height * width.div_ceil(WARPS * columns), 32 * WARPS, &arguments)
+pub(super) fn gathered(on: Launcher, format: Format, launch: Launch, report: &Report) -> Result<()> {
+    let [x, left, right, weights @ ..] = launch.inputs else { unreachable!("checked by shape inference") };
+    let indices = IndexPairs::new([x, &weights[0]], [left, right], report);
+    let inputs: SmallVec<[Operand; 4]> = [x].into_iter().chain(weights).cloned().collect();
+    let operands =
+        Operands { inputs: &inputs, outputs: launch.outputs, settled: 0, gathered: Some(&indices) };
+    linear::multiply(on, &product(x.dtype, format, &x.layout, &weights[0].layout), operands)
 }

@@ -3,16 +3,9 @@
 use std::fmt::Write;
 
 use unipool_codegen::{Dialect, Strategy, Variant, WORKGROUP, emit};
-use unipool_ir::{BinaryOp, Dtype, Scalar, UnaryOp, variant_name};
+use unipool_ir::{BinaryOp, Dtype, Scalar, UnaryOp};
 
-use super::{element_type, start};
-
-/// How many launches the kernel of a small map takes at once: those of queries and keys, or of keys and values.
-pub(crate) fn bundle_room(variant: &Variant) -> Option<usize> {
-    let Variant { strategy, width, unroll, wide, ranks, tracks, .. } = variant;
-    let is_small = (*strategy, *width, *unroll, *wide) == (Strategy::Map, 1, 1, false);
-    (is_small && ranks[0] <= 4 && tracks.len() <= 6).then_some(2)
-}
+use super::{element_type, scalar, start};
 
 /// The kernel `fused` of a variant. It takes each operand's address, each constant's bits, and then
 /// the variant's arguments.
@@ -27,36 +20,23 @@ pub(crate) fn generated(variant: &Variant) -> String {
     variant.arguments(|argument| _ = write!(text, "I {argument}; "));
     let by_rows = matches!(variant.strategy, Strategy::Rows | Strategy::HeldRows);
     let threads = if by_rows && variant.program.revisits_rows() { 1024 } else { WORKGROUP };
-    let (parameter, own) = match bundle_room(variant) {
-        Some(room) => (
-            format!("GRID_CONSTANT Bundle<Arguments, {room}> bundle"),
-            "const auto [p, block] = bundle.own();",
-        ),
-        None => ("Arguments p".to_owned(), "const u32 block = blockIdx.x;"),
-    };
     _ = writeln!(
         text,
-        "\n}};\nextern \"C\" __global__ void __launch_bounds__({threads}) fused(const {parameter}) {{\n{own}"
+        "\n}};\nextern \"C\" __global__ void __launch_bounds__({threads}) fused(const Arguments p) {{"
     );
     for (name, dtype, length) in &body.shared {
         _ = writeln!(text, "__shared__ {} {name}[{length}];", dialect.type_name(Some(*dtype)));
     }
-    text + "const I thread = threadIdx.x, group = block, part = blockIdx.y;\nfollow();\n" + &body.text + "}\n"
+    text + "const I thread = threadIdx.x, group = blockIdx.x, part = blockIdx.y;\npdl_sync();\n"
+        + &body.text
+        + "}\n"
 }
 
 struct Cuda<'a>(&'a Variant);
 
-/// Rounds a value that was computed in a wider type.
-fn fitted(dtype: Option<Dtype>, value: String) -> String {
-    match dtype {
-        Some(dtype) if dtype.is_half() => format!("fit<{}>({value})", element_type(dtype)),
-        _ => value,
-    }
-}
-
 impl Dialect for Cuda<'_> {
     fn type_name(&self, dtype: Option<Dtype>) -> &'static str {
-        dtype.map_or("I", |dtype| if dtype == Dtype::Bool { "bool" } else { element_type(dtype.widened()) })
+        dtype.map_or("I", scalar::value_type)
     }
 
     fn declare(&self, name: &str, type_name: &str, value: &str) -> String {
@@ -64,7 +44,7 @@ impl Dialect for Cuda<'_> {
     }
 
     fn literal(&self, value: Scalar) -> String {
-        format!("from_bits<{}>({:#x}ull)", element_type(value.dtype()), value.bits())
+        scalar::literal(value)
     }
 
     fn constant(&self, index: usize, dtype: Dtype) -> String {
@@ -72,22 +52,15 @@ impl Dialect for Cuda<'_> {
     }
 
     fn unary(&self, op: UnaryOp, dtype: Dtype, a: &str) -> String {
-        fitted(op.dtype(dtype), format!("op_{}({a})", variant_name(op)))
+        scalar::unary(op, dtype, a)
     }
 
     fn binary(&self, op: BinaryOp, dtype: Dtype, a: &str, b: &str) -> String {
-        fitted(op.dtype(dtype), format!("op_{}({a}, {b})", variant_name(op)))
+        scalar::binary(op, dtype, a, b)
     }
 
     fn cast(&self, from: Dtype, to: Dtype, a: &str) -> String {
-        match (from, to) {
-            _ if from == to => a.to_owned(),
-            (_, Dtype::Bool) => format!("is_nonzero({a})"),
-            (Dtype::C64, _) => self.cast(Dtype::F32, to, &format!("{a}.re")),
-            (_, Dtype::C64) => format!("op_complex(f32({a}), 0)"),
-            _ if from.is_float() && to.is_integer() => format!("saturate_to<{}>({a})", element_type(to)),
-            _ => fitted(Some(to), format!("{}({a})", self.type_name(Some(to)))),
-        }
+        scalar::cast(from, to, a)
     }
 
     fn select(&self, condition: &str, yes: &str, no: &str) -> String {

@@ -1,9 +1,12 @@
 //! Writes whole programs in CUDA C++: generated kernels, and hand-written ones with their parameters.
 
 mod generated;
+mod linear;
 mod module;
+mod scalar;
 
-pub(crate) use generated::{bundle_room, generated};
+pub(crate) use generated::generated;
+pub(crate) use linear::{Epilogue, LinearCode, Prologue};
 pub(crate) use module::{File, Module};
 use unipool_ir::Dtype;
 

@@ -16,17 +16,18 @@ pub(crate) enum File {
     AttentionTiles,
     Conv,
     Depthwise,
+    Dequantize,
     Fft,
     Gather,
+    Gemv,
     Matmul,
     MatmulTensor,
-    Quantized,
     Random,
     Scan,
     Scatter,
     Search,
+    SkinnyGemm,
     Sort,
-    Thin,
 }
 
 macro_rules! texts {
@@ -76,13 +77,22 @@ impl File {
             Self::Gather => texts!("index.cuh", "gather.cu"),
             Self::Matmul => texts!("tiles.cuh", "matmul.cu"),
             Self::MatmulTensor => texts!("tiles.cuh", "matmul.cu", "matmul_tensor.cu"),
-            Self::Quantized => texts!("packed.cuh", "quantized.cu"),
             Self::Random => texts!("random.cu"),
             Self::Scan => texts!("scan.cu"),
             Self::Scatter => texts!("index.cuh", "scatter.cu"),
             Self::Search => texts!("order.cuh", "search.cu"),
             Self::Sort => texts!("order.cuh", "sort.cu"),
-            Self::Thin => texts!("tensor.cuh", "packed.cuh", "thin.cu"),
+            Self::Dequantize => texts!("tensor.cuh", "linear/weights.cuh", "linear/dequantize.cu"),
+            Self::Gemv => texts!(
+                "tensor.cuh",
+                "linear/weights.cuh",
+                "linear/problem.cuh",
+                "linear/prologue.cuh",
+                "linear/gemv.cu"
+            ),
+            Self::SkinnyGemm => {
+                texts!("tensor.cuh", "linear/weights.cuh", "linear/problem.cuh", "linear/skinny.cu")
+            }
         }
     }
 }
@@ -124,7 +134,13 @@ pub(crate) struct Module {
 impl Module {
     /// With 32-bit indices, unless one of `sizes` is too large for them.
     pub(crate) fn new(file: File, sizes: impl IntoIterator<Item = usize>) -> Self {
-        Self { file, wide: sizes.into_iter().any(|size| size > 1 << 30), macros: Vec::with_capacity(8) }
+        Self { file, wide: false, macros: Vec::with_capacity(16) }.reaching(sizes)
+    }
+
+    /// With 64-bit indices, if one of `sizes` needs them.
+    pub(crate) fn reaching(mut self, sizes: impl IntoIterator<Item = usize>) -> Self {
+        self.wide |= sizes.into_iter().any(|size| size > 1 << 30);
+        self
     }
 
     pub(crate) fn is_wide(&self) -> bool {
@@ -146,12 +162,12 @@ impl Module {
         self.with("COMBINE", Setting::Operation(op))
     }
 
-    /// Whether its kernels call `follow`. In a file either all do, or none.
-    pub(crate) fn follows(&self) -> bool {
-        self.file.texts().last().is_some_and(|text| text.contains("follow();"))
+    pub(crate) fn text(&self) -> String {
+        self.text_around("")
     }
 
-    pub(crate) fn text(&self) -> String {
+    /// Its text, with generated code between the headers and the kernels.
+    pub(super) fn text_around(&self, generated: &str) -> String {
         let mut text = start(self.wide);
         for (name, value) in &self.macros {
             _ = match *value {
@@ -160,6 +176,7 @@ impl Module {
                 Setting::Operation(op) => writeln!(text, "#define {name} op_{}", variant_name(op)),
             };
         }
-        text + &self.file.texts().concat()
+        let (kernels, headers) = self.file.texts().split_last().expect("a file has its own text");
+        text + &headers.concat() + generated + kernels
     }
 }

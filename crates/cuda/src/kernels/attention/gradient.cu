@@ -17,7 +17,7 @@ extern "C" __global__ void __launch_bounds__(128) pull_queries(const Backward b)
     const Arguments& p = b.forward;
     const Band<TILE> band(p);
     const int batch = band.batch, head = band.head, group = band.group, end = band.end;
-    follow();
+    pdl_sync();
 
     u32 query[DEPTH / 16][4], cotangent[WIDTH / 16][4];
     f32 overlaps[2] = {};
@@ -81,7 +81,7 @@ extern "C" __global__ void __launch_bounds__(128) pull_keys(const Backward b) {
     const i64 lead = p.keys - p.queries;
     const int start = min(p.queries, max(0ll, top - lead - p.after)), end = max(0ll, min(p.queries, top + count - lead + p.before));
     const int steps = max(0, end - start + STEP - 1) / STEP, own = top + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
-    follow();
+    pdl_sync();
 
     fetch<TILE, DEPTH>(queries, p.k.at(batch, group, top), p.k.strides[2], count);
     fetch<TILE, WIDTH>(cotangents, p.v.at(batch, group, top), p.v.strides[2], count);

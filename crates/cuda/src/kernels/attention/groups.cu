@@ -29,7 +29,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) attend_groups(const Arg
         const int row = top + min(far + 8 * half, rows - 1);
         softmax.heads[half] = group * sharing + row % sharing, softmax.queries[half] = row / sharing;
     }
-    follow();
+    pdl_sync();
 
     Pack<u32, 4> query[2][KEY_RUNS];
 #pragma unroll

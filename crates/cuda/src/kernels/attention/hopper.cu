@@ -98,7 +98,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) attend_hopper(const __grid_
     __syncthreads();
     const Band<QUERIES> band(p);
     const int tiles = max(0, band.end - band.start + TILE - 1) / TILE, group = __shfl_sync(WHOLE_WARP, threadIdx.x / 128, 0);
-    follow();
+    pdl_sync();
 
     if (group == 2) {
         asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");

@@ -26,7 +26,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) attend_rows(const Argum
     const Place at(p, blockIdx.x / splits);
     const int first = p.first_key(at.query), seen = max(0, p.end_key(at.query) - first), each = (seen + splits - 1) / splits;
     const int start = first + split * each, end = min(start + each, first + seen), group = at.head / int(p.sharing);
-    follow();
+    pdl_sync();
     Share<DEPTH> query;
     query.load(p.q.at(at.batch, at.head, at.query));
     const T *keys = p.k.at(at.batch, group, 0), *values = p.v.at(at.batch, group, 0);

@@ -44,7 +44,7 @@ extern "C" __global__ void __launch_bounds__(256) join_splits(const Arguments p)
     __shared__ f32 joined[8][WIDTH + 2];
     const int row = blockIdx.x / PARTS, warp = threadIdx.x / 32, feature = blockIdx.x % PARTS * 32 + threadIdx.x % 32;
     const Place at(p, row);
-    follow();
+    pdl_sync();
     if (feature < WIDTH) {
         f32 peak, total;
         joined[warp][feature] = join<8>(p.partial + (row * p.splits + warp) * (WIDTH + 2), (int(p.splits) - warp + 7) / 8, 8 * (WIDTH + 2), feature, peak, total);

@@ -7,7 +7,7 @@ extern "C" __global__ void __launch_bounds__(128) attend_tiles(const Arguments p
     const Tile keys = (Tile)memory, values = keys + TILE;
     const Band<TILE> band(p);
     const int batch = band.batch, group = band.group, end = band.end;
-    follow();
+    pdl_sync();
 
     fetch<TILE, DEPTH>(values, p.q.at(batch, band.head, band.top), p.q.strides[2], band.count);
     if (band.start < end) fetch<TILE, DEPTH>(keys, p.k.at(batch, group, band.start), p.k.strides[2], end - band.start);

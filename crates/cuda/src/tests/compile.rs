@@ -1,27 +1,18 @@
-//! Checks that the kernels compile, which needs NVRTC but no GPU.
-//!
-//! NVRTC is looked for on the system's library path and in the Python environments `VIRTUAL_ENV` and
-//! `.venv`. Without it the tests pass with a note, unless `UNIPOOL_TEST_STRICT=1`.
+//! Every kernel goes through NVRTC.
 
-use std::path::PathBuf;
-use std::{env, fs};
+use std::env;
 
 use unipool_codegen::samples;
-use unipool_ir::{BinaryOp, Dtype, Format, Mode};
+use unipool_ir::{BinaryOp, Dtype, Format, Linear, Mode};
 
+use super::layers;
 use crate::compile::Compiler;
-use crate::routines::thin;
+use crate::routines::linear::tiling::{Hardware, Tiling, with_format};
+use crate::routines::linear::{code, plain};
 use crate::source::{self, File, Module};
 
 fn compiler(capability: i32) -> Option<Compiler> {
-    let children =
-        |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
-    let environments =
-        env::var_os("VIRTUAL_ENV").map(PathBuf::from).into_iter().chain(["../../.venv".into()]);
-    let packages = environments
-        .flat_map(|root| children(root.join("lib")))
-        .flat_map(|python| children(python.join("site-packages/nvidia")));
-    crate::add_library_dirs(packages.map(|package| package.join("lib")));
+    super::find_libraries();
     let strict = env::var("UNIPOOL_TEST_STRICT").is_ok_and(|value| value == "1");
     Compiler::new(capability)
         .inspect_err(|cause| {
@@ -70,13 +61,13 @@ fn hand_written_kernels_compile() {
         narrow(File::Depthwise).of(Dtype::BF16).with("WIDTH", 8).with("TRANSPOSED", true),
         wide(File::Depthwise).of(Dtype::F64).with("WIDTH", 1).with("TRANSPOSED", false),
         narrow(File::MatmulTensor).of(Dtype::F32).with("TENSOR", 1).with("SEGMENTS", 1),
-        wide(File::MatmulTensor).of(Dtype::F16).with("TENSOR", 1).with("INDEX", "u32"),
+        wide(File::MatmulTensor).of(Dtype::F16).with("TENSOR", 1).with("INDEX", "u32").with("RANK", 2),
         indexed(narrow(File::Gather), "i32", 1).with("T", "uint4"),
         indexed(wide(File::Gather), "u64", 3).with("T", "u8"),
         indexed(wide(File::Scatter), "i64", 2).with("T", "uint2"),
         narrow(File::Scan).of(Dtype::F16).combining(BinaryOp::LogAddExp).with("STEPS", 2),
         wide(File::Matmul).of(Dtype::BF16).with("SEGMENTS", 1),
-        narrow(File::Matmul).of(Dtype::F32).with("INDEX", "u32"),
+        narrow(File::Matmul).of(Dtype::F32).with("INDEX", "u32").with("RANK", 2),
         narrow(File::Conv).of(Dtype::F32).with("ROLE", 0),
         wide(File::Conv).of(Dtype::F16).with("ROLE", 1),
         narrow(File::Conv).of(Dtype::F64).with("ROLE", 2),
@@ -95,8 +86,13 @@ fn hand_written_kernels_compile() {
         }
         if dtype != Dtype::Bool {
             modules.push(narrow(File::Matmul).of(dtype).with("RANK", 2));
-            modules
-                .push(narrow(File::Matmul).of(dtype).with("INDEX", "i64").with("WIDTH", 16 / dtype.size()));
+            modules.push(
+                narrow(File::Matmul)
+                    .of(dtype)
+                    .with("INDEX", "i64")
+                    .with("RANK", 1)
+                    .with("WIDTH", 16 / dtype.size()),
+            );
         }
     }
     for (dtype, total, op) in [
@@ -132,22 +128,45 @@ fn attention_kernels_compile() {
     compile_all(90, modules.iter().map(Module::text));
 }
 
+/// The source of a product for a GPU of this capability, gathered or not.
+fn product(capability: i32, linear: &Linear, gathered: bool) -> String {
+    let hardware = Hardware { capability, multiprocessors: 132, warps: 132 * 64, shared_memory: 64 << 10 };
+    let module = Tiling::new(hardware, linear, 1).unwrap().module;
+    let module = if gathered { module.with("INDEX", "u32").with("RANK", 2) } else { module };
+    code(linear, module, 0b0101_0101).text()
+}
+
 #[test]
 fn products_with_weights_compile() {
-    let affine = [1, 3, 4, 6, 8].map(|bits| (Mode::Affine, Some(bits)));
-    let formats = affine.into_iter().chain([Mode::Mxfp4, Mode::Mxfp8, Mode::Nvfp4].map(|mode| (mode, None)));
-    let mut modules = vec![thin::module(Dtype::F16, None, [2, 2]), thin::module(Dtype::BF16, None, [1, 1])];
-    for (mode, bits) in formats {
-        let (format, odd) = (Some(Format::new(mode, None, bits).unwrap()), bits == Some(3));
-        modules.push(
-            thin::with_format(Module::new(File::Quantized, []).of(Dtype::F32), format, !odd)
-                .with("COLUMNS", 4),
-        );
-        modules.push(match odd {
-            true => thin::module(Dtype::F16, format, [2, 4]).with("INDEX", "u32"),
-            false => thin::module(Dtype::BF16, format, [1, 1]),
-        });
+    let mut sources = Vec::new();
+    for (number, format) in layers::formats().enumerate() {
+        let odd = number % 2 == 1;
+        let half = if odd { Dtype::F16 } else { Dtype::BF16 };
+        let depth = if odd { 1152 } else { 2048 };
+        for (dtype, rows) in [(half, 1), (half, if odd { 20 } else { 3 }), (Dtype::F32, 1)] {
+            let gathered = number % 3 == 1 && dtype == half;
+            sources.push(product(90, &plain(dtype, format, [rows, depth, 4096]), gathered));
+        }
+        if format.is_some() {
+            sources.push(with_format(File::Dequantize, &plain(half, format, [1; 3]), true).text());
+        }
     }
-    compile_all(90, modules.iter().map(Module::text));
-    compile_all(80, modules[1..6].iter().map(Module::text));
+    compile_all(90, sources);
+}
+
+#[test]
+fn prologues_and_epilogues_compile() {
+    let format = Format::new(Mode::Affine, None, None).ok();
+    for (capability, dtype, format, rows) in
+        [(90, Dtype::BF16, format, 1), (80, Dtype::F16, None, 5), (75, Dtype::F16, None, 1)]
+    {
+        let shape = layers::Shape { dtype, format, rows, depth: 2048 };
+        let layers = [
+            shape.attention_input([32, 8], 64, 7.0),
+            shape.gated(8192),
+            shape.residual(2048),
+            shape.mixed(77),
+        ];
+        compile_all(capability, layers.iter().map(|linear| product(capability, linear, false)));
+    }
 }

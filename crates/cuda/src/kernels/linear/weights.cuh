@@ -1,0 +1,159 @@
+// Reads weights of BITS each, a CHUNK at a time. Sixteen bits and more are plain floats.
+
+constexpr bool DENSE = BITS >= 16;
+constexpr int CHUNK = DENSE ? 128 / BITS : GROUP < 32 ? GROUP : 32, WORDS = CHUNK * BITS / 32;
+
+#if AFFINE
+typedef T Scale;
+#else
+typedef u8 Scale;
+#endif
+
+// N elements, by the widest loads that their size allows.
+template <int N, class E> INLINE void load_run(const E* from, E (&to)[N]) {
+    constexpr int bytes = N * sizeof(E), each = (bytes % 16 == 0 ? 16 : bytes % 8 == 0 ? 8 : 4) / sizeof(E);
+#pragma unroll
+    for (int first = 0; first < N; first += each) {
+        const Pack<E, each> pack = load_pack<each>(from + first);
+#pragma unroll
+        for (int i = 0; i < each; i++) to[first + i] = pack.items[i];
+    }
+}
+
+// The code at `place`, moved so that its highest bit is bit TOP, with other codes' bits around it.
+template <int TOP> INLINE u32 code_at(const u32 (&words)[WORDS], int place) {
+    const int word = place * BITS / 32, shift = place * BITS % 32 + BITS - 1 - TOP;
+    if (shift <= 0) return words[word] << -shift;
+    const bool straddles = place * BITS % 32 + BITS > 32;
+    return straddles ? __funnelshift_r(words[word], words[word + 1], shift) : words[word] >> shift;
+}
+
+// An E2M1 or E4M3 float whose sign is bit 31. As a float's fields it is too small by a power of two.
+template <int WIDTH> INLINE f32 minifloat(u32 top) {
+    constexpr int exponent = WIDTH == 4 ? 2 : 4;
+    const u32 magnitude = top & (((1u << (WIDTH - 1)) - 1) << (32 - WIDTH));
+    const f32 value = __uint_as_float(top & 0x80000000 | magnitude >> (8 - exponent)) * (WIDTH == 4 ? 0x1p126f : 0x1p120f);
+    return magnitude == 0x7f000000 ? __uint_as_float(0x7fc00000) : value;
+}
+
+// The scale of a group of small floats.
+INLINE f32 scale_of(u32 byte) { return GROUP == 16 ? minifloat<8>(byte << 24) : __uint_as_float(max(byte << 23, 1u << 22)); }
+
+// A sum may take its terms in any order, so a chunk is decoded in pairs in the order that is cheapest, and `x` is
+// shuffled to match. This is how far apart the two weights of a pair are.
+constexpr int SPAN = TENSOR && AFFINE && BITS <= 4 && BITS != 3 ? 16 / BITS : 1;
+
+INLINE int first_of_pair(int index) { return index / SPAN * 2 * SPAN + index % SPAN; }
+
+// The pair of `x` that goes with a pair of weights.
+template <int N> INLINE u32 matching(const u32 (&words)[N], int index) {
+    const int low = first_of_pair(index);
+    return SPAN == 1 ? words[low / 2] : halves(words[low / 2], low % 2, words[(low + SPAN) / 2], low % 2);
+}
+
+// Under the exponent of BASE a code of up to seven bits is BASE + code, with no conversion to pay for.
+constexpr bool BRAIN = NAME_OF(T)[0] == 'b';
+constexpr f32 BASE = BRAIN ? 128 : 1024;
+constexpr u32 BASE_BITS = BRAIN ? 0x43004300 : 0x64006400;
+
+INLINE u32 multiply_add(u32 a, u32 b, u32 c) {
+    asm("fma.rn." NAME_OF(T) "x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+    return a;
+}
+
+// Weights from the start of a group on.
+struct Line {
+    const u32* words;
+    const Scale *scales, *biases;
+
+    INLINE Line advanced(i64 chunks) const {
+        const i64 groups = u64(chunks) / (GROUP / CHUNK);
+        return {words + chunks * WORDS, scales + groups, biases + groups};
+    }
+
+    INLINE void prefetch_chunks(i64 chunks) const {
+        prefetch(words, chunks * WORDS);
+        if (!DENSE) prefetch(scales, chunks / (GROUP / CHUNK));
+        if (AFFINE) prefetch(biases, chunks / (GROUP / CHUNK));
+    }
+};
+
+struct Chunk {
+    u32 words[WORDS];
+    Scale scale, bias;
+
+    // The chunk at `place + beyond`. The latter is a constant and whole groups, and so costs no arithmetic.
+    INLINE void load(const Line from, u32 place, int beyond = 0) {
+        __builtin_assume(__isGlobal(from.words));
+        if constexpr (WORDS == 4) {
+            // They are read once, and should not push anything else out of the caches.
+            const uint4 four = __ldcs((const uint4*)from.words + place + beyond);
+            memcpy(words, &four, sizeof words);
+        } else {
+            load_run(from.words + u64(place) * WORDS + beyond * WORDS, words);
+        }
+        if constexpr (!DENSE) {
+            __builtin_assume(__isGlobal(from.scales));
+            scale = (from.scales + place / (GROUP / CHUNK))[beyond / (GROUP / CHUNK)];
+        }
+        if constexpr (AFFINE) {
+            __builtin_assume(__isGlobal(from.biases));
+            bias = (from.biases + place / (GROUP / CHUNK))[beyond / (GROUP / CHUNK)];
+        }
+    }
+
+#if TENSOR
+    // Two of its codes, each plus BASE.
+    INLINE u32 raised_codes(int index) const {
+        const int first = first_of_pair(index);
+        u32 codes = code_at<BITS - 1>(words, first);
+        if (SPAN == 1) codes = halves(codes, 0, code_at<BITS - 1>(words, first + 1), 0);
+        asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(codes) : "n"(((1u << BITS) - 1) * 0x10001), "n"(BASE_BITS));
+        return codes;
+    }
+
+    // Two of its values, rounded to T as if they had been decoded beforehand.
+    INLINE u32 values(int index) const {
+        const int first = first_of_pair(index);
+#if BITS == 16
+        return words[index];
+#elif !AFFINE
+        const f32 factor = scale_of(scale);
+        return pair(minifloat<BITS>(code_at<31>(words, first)) * factor, minifloat<BITS>(code_at<31>(words, first + 1)) * factor);
+#elif BITS == 8
+        const auto value = [&](int place) {
+            const f32 code = __uint_as_float(__byte_perm(words[place / 4], 0x4b000000, 0x7440 + place % 4)) - 0x1p23f;
+            return fmaf(code, decode(scale), decode(bias));
+        };
+        return pair(value(first), value(first + 1));
+#else
+        constexpr u32 ONE = BRAIN ? 0x3f803f80 : 0x3c003c00;
+        return multiply_add(multiply_add(raised_codes(index), ONE, BASE_BITS | 0x80008000), scale.bits * 0x10001, bias.bits * 0x10001);
+#endif
+    }
+#else
+    // Its dot product with `x`, whose sum is `total`.
+    INLINE f32 dot(const f32 (&x)[CHUNK], f32 total) const {
+        f32 sum = 0;
+#pragma unroll
+        for (int place = 0; place < CHUNK; place++) {
+#if BITS >= 16
+            sum = fmaf(x[place], decode(reinterpret<Pack<T, CHUNK>>(*this).items[place]), sum);
+#elif AFFINE
+            // As the top of a mantissa the code is 1 + code / 2^BITS, with no conversion to pay for.
+            const u32 mantissa = code_at<22>(words, place) & (((1u << BITS) - 1) << (23 - BITS));
+            sum = fmaf(x[place], __uint_as_float(mantissa | 0x3f800000), sum);
+#else
+            sum = fmaf(x[place], minifloat<BITS>(code_at<31>(words, place)), sum);
+#endif
+        }
+#if BITS >= 16
+        return sum;
+#elif AFFINE
+        return fmaf((sum - total) * (1 << BITS), decode(scale), total * decode(bias));
+#else
+        return sum * scale_of(scale);
+#endif
+    }
+#endif
+};

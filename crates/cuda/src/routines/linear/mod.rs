@@ -1,0 +1,230 @@
+//! Products of a few rows with weights, which are bound by reading those: GEMV and skinny GEMM.
+//!
+//! A plain product is run as a [`Linear`] whose one epilogue stores it.
+
+pub(crate) mod tiling;
+
+use smallvec::{SmallVec, smallvec};
+use unipool_codegen::temporary;
+use unipool_ir::{Branch, Dtype, Format, Fused, Layout, Linear, Result, Tap, error};
+use unipool_runtime::{Launch, Operand};
+
+use self::tiling::{Hardware, Tiling, chunk, with_format};
+use super::IndexPairs;
+use crate::arguments::Arguments;
+use crate::launcher::Launcher;
+use crate::memory::address;
+use crate::source::{Epilogue, File, LinearCode, Module, Prologue};
+
+/// For more rows than this it pays to write out the values of quantized weights, and call cuBLASLt.
+pub(crate) const MOST_ROWS: usize = 128;
+/// Up to this many, a skinny GEMM multiplies rows as fast as plain weights are read.
+const MOST_DENSE_ROWS: usize = 16;
+/// With so many operands and constants, the arguments fit the 4 KiB that every driver takes.
+const MOST_ARGUMENTS: usize = 64;
+
+pub(crate) fn supports(on: Hardware, linear: &Linear, operands: &[(Dtype, &Layout)]) -> bool {
+    let constants: usize = programs(linear).map(|fused| fused.constants.len()).sum();
+    let is_worth_it = linear.format.is_some() || {
+        let is_aligned = |matrix| {
+            let (dtype, layout) = operands[linear.matrix(matrix).start];
+            [layout.offset, layout.strides[0] as usize]
+                .iter()
+                .all(|step| (step * dtype.size()).is_multiple_of(16))
+        };
+        let most_rows = if on.has_tensor_cores(linear.dtype) { MOST_DENSE_ROWS } else { 2 };
+        // A block takes whole lines, so a few very long ones would leave the GPU idle.
+        linear.rows <= most_rows
+            && linear.depth <= 16 * tiling::lines(linear).max(256)
+            && (0..linear.matrices).all(is_aligned)
+    };
+    is_worth_it && operands.len().max(constants) <= MOST_ARGUMENTS && Tiling::new(on, linear, 1).is_some()
+}
+
+/// `x [rows, depth]` times the transpose of a matrix of `width` lines, and no more.
+pub(crate) fn plain(dtype: Dtype, format: Option<Format>, [rows, depth, width]: [usize; 3]) -> Linear {
+    let tap = Tap { matrix: 0, first: 0, steps: [0, 1] };
+    let branch = Branch { taps: smallvec![tap], epilogue: Fused::copy(&[rows, 1, width], dtype, dtype) };
+    Linear { rows, depth, dtype, format, prologue: None, matrices: 1, branches: smallvec![branch] }
+}
+
+/// The operands of a product, as for a [`Linear`]; but rows of `x` may be any multiple of 16 bytes apart.
+#[derive(Clone, Copy)]
+pub(crate) struct Operands<'a> {
+    pub inputs: &'a [Operand<'a>],
+    pub outputs: &'a [Operand<'a>],
+    pub settled: u64,
+    /// With these, `x` and the matrix are stacks, and the rows of the outputs are those of all the products.
+    pub gathered: Option<&'a IndexPairs<'a>>,
+}
+
+impl<'a> From<Launch<'a>> for Operands<'a> {
+    fn from(Launch { inputs, outputs, settled, .. }: Launch<'a>) -> Self {
+        Self { inputs, outputs, settled, gathered: None }
+    }
+}
+
+/// Runs a [`plain`] product into a contiguous output.
+pub(super) fn multiply(on: Launcher, linear: &Linear, operands: Operands) -> Result<()> {
+    let output = &operands.outputs[0];
+    let width = linear.branches[0].epilogue.shape[2];
+    let layout = Layout {
+        offset: output.layout.offset,
+        ..Layout::contiguous(&[output.layout.size() / width, 1, width])
+    };
+    launch(on, linear, Operands { outputs: &[Operand { layout, ..*output }], ..operands })
+}
+
+pub(crate) fn launch(on: Launcher, linear: &Linear, operands: Operands) -> Result<()> {
+    let Operands { inputs, outputs, gathered, .. } = operands;
+    let products = gathered.map_or(1, IndexPairs::count);
+    let tiling = Tiling::new(Hardware::of(on.device), linear, products)
+        .ok_or_else(|| error!(Runtime, "[cuda] There is no kernel for this product."))?;
+    let mut weights = linear.matrix(0).start..linear.matrix(linear.matrices).start;
+    let mut settled = weights.all(|input| input < 64 && operands.settled >> input & 1 == 1);
+
+    let mut matrices = SmallVec::<[Operand; 3]>::new();
+    for matrix in 0..linear.matrices {
+        let codes = &inputs[linear.matrix(matrix).start];
+        settled &= address(codes).is_multiple_of(16);
+        matrices.push(aligned(on, codes)?);
+    }
+    let mut arguments = Arguments::default();
+    let mut blocks = 0;
+    for branch in &linear.branches {
+        for tap in [0, branch.taps.len() - 1].map(|tap| branch.taps[tap]) {
+            arguments = with_tap(
+                arguments,
+                linear,
+                tap,
+                &matrices[tap.matrix],
+                &inputs[linear.matrix(tap.matrix)][1..],
+            );
+        }
+        let shape = &branch.epilogue.shape;
+        arguments = arguments.sizes([branch.taps.len(), blocks, shape[1] * shape[2]]).divisor(shape[2]);
+        blocks += tiling::blocks(branch, tiling.slots);
+    }
+    let x = linear.prologue.is_none().then(|| aligned(on, &inputs[0])).transpose()?;
+    arguments = (arguments.arrays([x.as_ref()]))
+        .sizes([linear.rows, linear.depth / chunk(linear), x.as_ref().map_or(0, line_stride)])
+        .sizes([tiling.slots, tiling.split, tiling.ahead])
+        .words([settled.into()]);
+    let mut module = tiling.module;
+    if let Some(indices) = gathered {
+        module = indices.module(module);
+        let lines = matrices[0].layout.shape[1];
+        arguments = indices.arguments(arguments).sizes([lines * linear.depth / chunk(linear)]);
+    }
+
+    let own = linear.prologue_operands();
+    let of_prologue = || {
+        let tracks = inputs[own.inputs.clone()].iter().chain(&outputs[own.outputs.clone()]);
+        tracks.filter(|_| linear.prologue.is_some())
+    };
+    for track in of_prologue() {
+        let strides = &track.layout.strides;
+        arguments = arguments.words([address(track), strides[0] as u64, 0, strides[1] as u64]);
+    }
+    for (_, own) in linear.operands() {
+        for track in inputs[own.inputs].iter().chain(&outputs[own.outputs]) {
+            arguments = arguments
+                .words([address(track)])
+                .words(track.layout.strides.iter().map(|&stride| stride as u64));
+        }
+    }
+    // The kernel has room for one more constant, since an array cannot be empty.
+    let arguments = arguments
+        .words(programs(linear).flat_map(|fused| &fused.constants).map(|constant| constant.bits()))
+        .words([0]);
+    let packed =
+        of_prologue().enumerate().map(|(track, operand)| u64::from(is_packed(operand)) << track).sum();
+    let function = on.device.linear(&code(linear, module, packed), tiling.kernel)?;
+    on.start(function, [blocks * tiling.stacked, tiling.layers], tiling.threads, tiling.shared, &arguments)
+}
+
+fn programs(linear: &Linear) -> impl Iterator<Item = &Fused> {
+    linear.prologue.iter().chain(linear.branches.iter().map(|branch| &branch.epilogue))
+}
+
+/// The code of a product, with a bit of `packed` for each track of the prologue that [`is_packed`].
+pub(crate) fn code(linear: &Linear, module: Module, packed: u64) -> LinearCode {
+    let own = linear
+        .operands()
+        .map(|(_, own)| own)
+        .chain(linear.prologue.as_ref().map(|_| linear.prologue_operands()));
+    let epilogue = |Branch { taps, epilogue }: &Branch| Epilogue {
+        program: epilogue.program.clone(),
+        constants: epilogue.constants.len(),
+        taps: taps.len(),
+    };
+    let prologue =
+        |fused: &Fused| Prologue { program: fused.program.clone(), constants: fused.constants.len(), packed };
+    LinearCode {
+        module: module
+            .with("BRANCHES", linear.branches.len())
+            .with("TRACKS", own.map(|own| own.inputs.len() + own.outputs.len()).sum::<usize>())
+            .with("CONSTANTS", programs(linear).map(|fused| fused.constants.len()).sum::<usize>() + 1),
+        prologue: linear.prologue.as_ref().map(prologue),
+        epilogues: linear.branches.iter().map(epilogue).collect(),
+    }
+}
+
+/// Whether each row of an operand of a prologue is contiguous, and starts at a multiple of 16 bytes.
+fn is_packed(operand: &Operand) -> bool {
+    let Layout { shape, strides, .. } = &operand.layout;
+    strides[1] == 1
+        && address(operand).is_multiple_of(16)
+        && (shape[0] == 1 || (strides[0].unsigned_abs() * operand.dtype.size()).is_multiple_of(16))
+}
+
+/// The elements from one line of a matrix, or of a contiguous stack of them, to the next.
+fn line_stride(matrix: &Operand) -> usize {
+    let Layout { shape, strides, .. } = &matrix.layout;
+    if shape.len() == 2 && shape[0] > 1 { strides[0] as usize } else { shape[shape.len() - 1] }
+}
+
+/// Adds a tap of the matrix with these `codes`, or floats, and any scales and biases.
+fn with_tap(
+    arguments: Arguments,
+    linear: &Linear,
+    tap: Tap,
+    codes: &Operand,
+    groups: &[Operand],
+) -> Arguments {
+    let stride = line_stride(codes);
+    let chunks = if linear.format.is_some() { linear.depth } else { stride } / chunk(linear);
+    let first =
+        |part: &Operand, stride: usize| address(part) + (tap.first * stride * part.dtype.size()) as u64;
+    let of_groups = |part: usize| {
+        groups.get(part).map_or(0, |part| first(part, part.layout.shape[part.layout.shape.len() - 1]))
+    };
+    arguments
+        .words([first(codes, stride), of_groups(0), of_groups(1)])
+        .sizes(tap.steps.map(|step| step * chunks))
+}
+
+/// An operand, or a contiguous copy if its address is not a multiple of 16.
+fn aligned<'a>(on: Launcher<'a>, operand: &Operand<'a>) -> Result<Operand<'a>> {
+    if address(operand).is_multiple_of(16) {
+        return Ok(operand.clone());
+    }
+    let copy = temporary(on.scratch, operand.dtype, &operand.layout.shape)?;
+    on.copy(operand, &copy).map(|()| copy)
+}
+
+/// The values of the contiguous `parts` of a quantized matrix, in a 16-bit float.
+pub(super) fn dequantize<'a>(
+    on: Launcher<'a>,
+    linear: &Linear,
+    parts: &[Operand<'a>],
+) -> Result<Operand<'a>> {
+    let values = temporary(on.scratch, linear.dtype, &[parts[0].layout.shape[0], linear.depth])?;
+    let chunks = values.layout.size() / chunk(linear);
+    let codes = aligned(on, &parts[0])?;
+    let arguments = Arguments::default()
+        .arrays([Some(&codes), parts.get(1), parts.get(2), Some(&values)])
+        .sizes([chunks]);
+    on.threads(&with_format(File::Dequantize, linear, true), c"dequantize", chunks, &arguments)
+        .map(|()| values)
+}
