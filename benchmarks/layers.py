@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Rates in the products and the attention of language models, over kinds of shapes.
 
-    layers.py [gpu] [products] [attention]
+    layers.py [gpu] [products] [experts] [attention]
 
 Each figure is that of the fastest call. The shapes of a line take turns, so that a busy spell slows them
 alike. Weights are taken in turn from more copies than the caches hold.
@@ -68,6 +68,36 @@ def products() -> None:
             product_rates(outputs, inputs, bits)
 
 
+def expert_ratios(rows: int, bits: int, outputs: int = 768, inputs: int = 2048, count: int = 16) -> None:
+    weights, x = normal(count, outputs, inputs), normal(count * rows, 1, inputs)
+    parts = mx.quantize(weights, 64, bits) if bits < 16 else [weights]
+    shuffled = mx.random.randint(0, count, (count * rows,))
+    first = [part[0] for part in parts]
+    mx.eval(parts, x, shuffled, first)
+
+    def dense() -> Any:
+        return mx.quantized_matmul(x, *first, bits=bits) if bits < 16 else x @ first[0].T
+
+    def gathered(chosen: Any) -> Any:
+        if bits < 16:
+            return mx.gather_qmm(x, *parts, rhs_indices=chosen, bits=bits)
+        return mx.gather_mm(x, weights.swapaxes(1, 2), rhs_indices=chosen)
+
+    whole, *times = fastest([dense, partial(gathered, mx.sort(shuffled)), partial(gathered, shuffled)])
+    rate = 2e-9 * count * rows * outputs * inputs / whole
+    print(f"{rows:4}{bits:5}{rate:9.0f}" + "".join(f"{each / whole:10.2f}" for each in times))
+
+
+def experts() -> None:
+    print(
+        "16 experts of 768 x 2,048: GFLOP/s of all rows with one, and the time with all as a multiple of that"
+    )
+    print("rows bits  GFLOP/s    sorted  unsorted")
+    for rows in (8, 32, 128):
+        for bits in (16, 4):
+            expert_ratios(rows, bits)
+
+
 def attention_call(features: int, queries: int, keys: int) -> Callable[[], Any]:
     q = normal(BATCH, HEADS, queries, features)
     k, v = (normal(BATCH, GROUPS, keys, features) for _ in range(2))
@@ -87,5 +117,5 @@ def attention() -> None:
 
 if __name__ == "__main__":
     mx.set_default_device(mx.gpu if GPU else mx.cpu)
-    for part in [word for word in sys.argv[1:] if word != "gpu"] or ["products", "attention"]:
-        {"products": products, "attention": attention}[part]()
+    for part in [word for word in sys.argv[1:] if word != "gpu"] or ["products", "experts", "attention"]:
+        {"products": products, "experts": experts, "attention": attention}[part]()

@@ -115,6 +115,23 @@ def test_decoding_reads_the_chosen_experts_in_place(format, device):
         mx.eval(mx.gather_qmm(x, *parts, rhs_indices=mx.array([[0, 6], [1, 1]]), **format))
 
 
+@pytest.mark.parametrize("order", [np.sort, np.asarray], ids=["sorted", "unsorted"])
+@pytest.mark.parametrize("format", [{"bits": 4}, {"bits": 3, "group_size": 32}, {"mode": "mxfp4"}], ids=str)
+def test_a_prompt_reads_unevenly_loaded_experts_in_place(format, order, device):
+    parts = mx.quantize(mx.array(normal(9, 70, 256) / 16), **format)
+    chosen = order(np.random.default_rng(0).choice([1, 2, 7, -1], 150, p=[0.6, 0.3, 0.09, 0.01]))
+    x, weights = mx.array(normal(150, 1, 256)), decoded(parts, format)[chosen]
+    product = lambda x: mx.gather_qmm(x, *parts, rhs_indices=mx.array(chosen), **format)
+    got = product(x)
+    pool.reset_stats()
+    mx.eval(got)
+    if device == mx.cpu or not mx.cuda.is_available():
+        assert pool.stats()["allocated_bytes"] < 9 * 70 * 256
+    same(got, to_numpy(x) @ weights.swapaxes(-1, -2), rtol=2e-3, atol=2e-3)
+    _, (gradient,) = mx.vjp(product, [x], [got])
+    same(gradient, to_numpy(got) @ weights, rtol=2e-3, atol=2e-3)
+
+
 @pytest.mark.parametrize("mode", ["nvfp4", "mxfp8"])
 def test_qqmm_quantizes_both_sides(mode, device):
     x, w = mx.array(normal(3, 64)), mx.array(normal(8, 64))

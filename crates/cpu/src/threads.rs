@@ -8,6 +8,7 @@
 //! should do as well, but QEMU, emulating ARM on x86, lets the read overtake it.
 
 use std::any::Any;
+use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
@@ -20,6 +21,16 @@ use unipool_ir::Result;
 
 /// How long a worker looks for more work before it sleeps: longer than the gap between two kernels.
 const LINGER: Duration = Duration::from_micros(200);
+
+/// How long a wait keeps its core to itself: about the gap between two kernels of a plan. Yielding is a system
+/// call, which takes microseconds in a sandbox, and a thread that is inside one arrives late for the next kernel.
+const SPIN: Duration = Duration::from_micros(25);
+
+/// A yield that takes this long has let another thread run.
+const CROWDED: Duration = Duration::from_micros(100);
+
+/// The waits that do not spin after one such yield.
+const POLITE_WAITS: u32 = 256;
 
 /// The least work, in rough processor cycles, that repays a second thread.
 const WORTH_SHARING: usize = 40_000;
@@ -193,10 +204,10 @@ impl Notice {
 
     /// Frees the slot once the last worker has left it.
     fn withdraw(self) {
-        let (slot, mut patience) = (&BOARD[self.index()], Patience::default());
+        let (slot, mut backoff) = (&BOARD[self.index()], Backoff::default());
         slot.notice.swap(self.0 & !Self::OPEN, SeqCst);
         while WORKERS[..self.team() - 1].iter().any(|worker| worker.inside.0.load(SeqCst) == self.0) {
-            if !patience.pause(5 * LINGER) {
+            if !backoff.pause(5 * LINGER) {
                 thread::sleep(LINGER / 4);
             }
         }
@@ -215,23 +226,38 @@ impl Notice {
     }
 }
 
-/// Busy waiting that soon offers the core to other threads.
+/// Busy waiting that soon offers the core to other threads, and at once if they have lately wanted it.
 #[derive(Default)]
-struct Patience {
+struct Backoff {
     spins: u32,
-    since: Option<Instant>,
+    /// When the wait began, and for how long it may spin.
+    began: Option<(Instant, Duration)>,
 }
 
-impl Patience {
+impl Backoff {
     /// Waits a moment; false once `limit` has passed.
     fn pause(&mut self, limit: Duration) -> bool {
+        thread_local! {
+            static POLITE: Cell<u32> = const { Cell::new(0) };
+        }
         self.spins = self.spins.wrapping_add(1);
         if !self.spins.is_multiple_of(64) {
             std::hint::spin_loop();
             return true;
         }
+        let now = Instant::now();
+        let (began, spin) = *self.began.get_or_insert_with(|| {
+            let polite = POLITE.replace(POLITE.get().saturating_sub(1));
+            (now, if polite > 0 { Duration::ZERO } else { SPIN })
+        });
+        if now - began < spin {
+            return true;
+        }
         thread::yield_now();
-        self.since.get_or_insert_with(Instant::now).elapsed() < limit
+        if now.elapsed() > CROWDED {
+            POLITE.set(POLITE_WAITS);
+        }
+        began.elapsed() < limit
     }
 }
 
@@ -266,7 +292,7 @@ fn wake_children(parent: usize, team: usize) {
 fn serve(member: usize) {
     let worker = &WORKERS[member - 1];
     worker.thread.get_or_init(thread::current);
-    let (mut patience, mut visited) = (Patience::default(), [Notice(0); SLOTS]);
+    let (mut backoff, mut visited) = (Backoff::default(), [Notice(0); SLOTS]);
     // Workers start at different slots, which spreads them over the streams that are busy.
     let wanted = |visited: &[Notice; SLOTS]| {
         let notices = (0..SLOTS).map(|turn| Notice(BOARD[(member + turn) % SLOTS].notice.load(SeqCst)));
@@ -278,14 +304,14 @@ fn serve(member: usize) {
         if let Some(notice) = wanted(&visited) {
             wake_children(member, notice.team());
             notice.visit(member);
-            (visited[notice.index()], patience) = (notice, Patience::default());
-        } else if !patience.pause(LINGER) {
+            (visited[notice.index()], backoff) = (notice, Backoff::default());
+        } else if !backoff.pause(LINGER) {
             worker.asleep.swap(true, SeqCst);
             if wanted(&visited).is_none() {
                 thread::park();
             }
             worker.asleep.store(false, SeqCst);
-            patience = Patience::default();
+            backoff = Backoff::default();
         }
     }
 }

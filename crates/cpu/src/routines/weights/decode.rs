@@ -17,6 +17,7 @@ pub(super) const F32: Kind = 13;
 /// The most weights in a unit.
 pub(super) const UNIT: usize = 32;
 
+#[inline(always)]
 pub(super) const fn bits(kind: Kind) -> usize {
     match kind {
         FP4 => 4,
@@ -28,10 +29,12 @@ pub(super) const fn bits(kind: Kind) -> usize {
 }
 
 /// The weights in a unit, which share their scale.
+#[inline(always)]
 pub(super) const fn unit(kind: Kind) -> usize {
     if kind == FP4 { 16 } else { UNIT }
 }
 
+#[inline(always)]
 pub(super) const fn is_quantized(kind: Kind) -> bool {
     kind < BF16
 }
