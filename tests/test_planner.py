@@ -129,6 +129,18 @@ def test_index_arithmetic_launches_nothing_of_its_own(device):
     same(masked, np.where(np.arange(2, 7)[:, None] >= np.arange(0, 14, 2), np.array(x), 0))
 
 
+def test_a_gather_reads_an_arange_without_a_kernel_for_it(device):
+    x, columns = evaluated(5, 7), mx.array([[3], [0], [6], [2], [1]])
+    picked = mx.take_along_axis(x, columns, axis=1)
+    assert cost(picked)[0] == 1
+    same(picked, np.take_along_axis(np.array(x), np.array(columns), axis=1))
+
+
+def test_an_arange_that_is_shown_has_bytes_of_its_own():
+    np.asarray(mx.arange(6).reshape(2, 3))[:] = 5
+    assert mx.arange(10, 16)[mx.arange(6)].tolist() == [10, 11, 12, 13, 14, 15]
+
+
 def test_explain_counts_only_the_bytes_that_are_touched(device):
     table, row = mx.zeros((1000, 250)), evaluated(250)
     mx.eval(table)

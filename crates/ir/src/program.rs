@@ -238,6 +238,26 @@ impl ProgramBuilder {
         Fused { program, shape: Shape::from_slice(shape), reduced, constants, counters }
     }
 
+    /// Takes the program out, with the axis of each counter, and starts on another. `known` has the programs so
+    /// far: a model's layers write the same few over and over.
+    pub fn take(&mut self, known: &mut Vec<Arc<Program>>) -> (Arc<Program>, SmallVec<[usize; 2]>) {
+        const SEARCHED: usize = 24;
+        let is_same = |program: &&Arc<Program>| {
+            program.instructions[..] == self.instructions[..] && program.stores[..] == self.stores[..]
+        };
+        let program = known.iter().rev().take(SEARCHED).find(is_same).cloned().unwrap_or_else(|| {
+            known.push(Arc::new(Program {
+                instructions: self.instructions.to_vec(),
+                stores: self.stores.to_vec(),
+            }));
+            known[known.len() - 1].clone()
+        });
+        self.instructions.clear();
+        self.stores.clear();
+        self.constants.clear();
+        (program, std::mem::take(&mut self.counters))
+    }
+
     fn append(&mut self, instruction: Instruction) -> Value {
         self.instructions.push(instruction);
         self.instructions.len() - 1

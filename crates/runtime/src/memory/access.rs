@@ -110,6 +110,15 @@ impl Buffer {
         Ok(Self::with_contents(bytes, Some(mode), true, contents))
     }
 
+    /// A buffer over bytes that are part of the program. Like its kernels, they count neither as memory in use
+    /// nor, when they go to the GPU, as a copy.
+    pub fn constant(bytes: &'static [u8]) -> Self {
+        let memory = Box::new(HostMemory::borrowed(NonNull::from(bytes).cast()));
+        let mut contents = Contents::on_host(Block::uncounted(memory, Kind::Host, bytes.len()));
+        (contents.read_only, contents.constant) = (true, true);
+        Self::with_contents(bytes.len(), Some(StorageMode::Managed), true, contents)
+    }
+
     /// Waits for its bytes, and lends them to the CPU.
     pub fn read(&self) -> Result<HostBytes> {
         self.wait()?;

@@ -92,6 +92,11 @@ impl Block {
     pub(crate) fn new(allocation: Allocation) -> Arc<Self> {
         Arc::new(Self(ManuallyDrop::new(allocation)))
     }
+
+    /// A block outside the pool's accounts.
+    pub(crate) fn uncounted(memory: Box<dyn Memory>, kind: Kind, capacity: usize) -> Arc<Self> {
+        Self::new(Allocation::new(memory, kind, capacity, Some(Arc::new(()))))
+    }
 }
 
 impl Deref for Block {

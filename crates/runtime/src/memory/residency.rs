@@ -11,7 +11,7 @@ use super::block::{Block, Kind};
 use super::buffer::Storage;
 use super::health::{Checks, Health, add_checks};
 use super::pool::{self, Side};
-use crate::{Backend, CopyCause, Event, count_copy, gpu};
+use crate::{Backend, CopyCause, Event, Visibility, count_copy, gpu};
 
 #[derive(Default)]
 pub(crate) struct Contents {
@@ -27,6 +27,8 @@ pub(crate) struct Contents {
     pub(crate) aliases: usize,
     /// Adopted memory that must not be written.
     pub(crate) read_only: bool,
+    /// See [`Buffer::constant`](crate::Buffer::constant).
+    pub(crate) constant: bool,
     pub(crate) health: Health,
     last_use: u64,
 }
@@ -166,10 +168,17 @@ impl Storage {
         if in_place && host.gpu_memory(gpu).is_some() {
             return Ok(host);
         }
-        let block = pool::allocate(Kind::Private, self.bytes, Some(job.stream))?;
-        block.mark_used(job);
         // SAFETY: the block holds that many bytes, and their writer has finished.
         let bytes = unsafe { std::slice::from_raw_parts(host.host_address().as_ptr(), self.bytes) };
+        if contents.constant {
+            let block =
+                Block::uncounted(gpu.allocate(self.bytes, Visibility::Private)?, Kind::Private, self.bytes);
+            job.stream.queue().upload(bytes, block.memory())?;
+            contents.gpu_write = Some(job);
+            return Ok(contents.device.insert(block).clone());
+        }
+        let block = pool::allocate(Kind::Private, self.bytes, Some(job.stream))?;
+        block.mark_used(job);
         count_copy(CopyCause::Upload, self.bytes, || job.stream.queue().upload(bytes, block.memory()))?;
         if contents.aliases == 0 {
             (contents.device, contents.gpu_write) = (Some(block.clone()), Some(job));

@@ -46,6 +46,16 @@ impl Op {
         matches!(self, Self::Primitive(Primitive::Collective(_)))
     }
 
+    /// Whether its result can be the bytes of an input that is still in use.
+    pub(crate) fn may_share_bytes(&self) -> bool {
+        match self {
+            Self::Primitive(primitive) => {
+                matches!(primitive, Primitive::View(_) | Primitive::Contiguous { .. } | Primitive::Depends)
+            }
+            _ => true,
+        }
+    }
+
     pub(crate) fn name(&self) -> String {
         match self {
             Self::Primitive(primitive) => return primitive.name(),

@@ -77,10 +77,7 @@ impl Tape {
         let mut escapes = vec![false; self.steps.len()];
         self.roots.iter().for_each(|&root| escapes[root] = true);
         for (index, step) in self.steps.iter().enumerate().rev() {
-            let shares_bytes = step.node().primitive().is_none_or(|primitive| {
-                matches!(primitive, Primitive::View(_) | Primitive::Contiguous { .. } | Primitive::Depends)
-            });
-            if escapes[index] && shares_bytes {
+            if escapes[index] && step.node().op.may_share_bytes() {
                 step.inputs.iter().for_each(|&input| escapes[input] = true);
             }
         }

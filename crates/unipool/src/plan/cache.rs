@@ -12,9 +12,21 @@ use super::{Lane, Plan};
 /// The least recently used plans go beyond this many, or this many steps in all.
 const MAX_PLANS: usize = 256;
 const MAX_STEPS: usize = 1 << 18;
+/// Plans that have been used once get only this many steps, beyond the latest few: a program whose graphs never
+/// repeat should not drag a large cache through the processor's.
+const MAX_UNPROVEN_STEPS: usize = 1 << 14;
+const MIN_UNPROVEN: usize = 8;
 
 /// The most recently used comes last. Whoever locks this holds the lock of the graph.
-static CACHE: Mutex<Vec<(u64, Box<Entry>)>> = Mutex::new(Vec::new());
+static CACHE: Mutex<Vec<Item>> = Mutex::new(Vec::new());
+
+/// What a search and an eviction look at comes apart from the rest.
+struct Item {
+    hash: u64,
+    steps: usize,
+    is_proven: bool,
+    entry: Box<Entry>,
+}
 
 struct Entry {
     structure: Words,
@@ -32,14 +44,15 @@ pub(super) fn with_executable<T>(
     let Signature { structure, parameters } = Signature::new(request.flat, lanes);
     let hash = structure.finish();
     let mut cache = CACHE.lock();
-    let serves = |(known, entry): &(u64, Box<Entry>)| {
+    let serves = |Item { hash: known, entry, .. }: &Item| {
         *known == hash
             && entry.structure == structure
             && entry.plan.guards.iter().all(|guard| guard.holds(request.flat))
     };
     if let Some(place) = cache.iter().rposition(serves) {
         cache[place..].rotate_left(1);
-        let (_, entry) = cache.last_mut().expect("it has just been found");
+        let Item { is_proven, entry, .. } = cache.last_mut().expect("it has just been found");
+        *is_proven = true;
         let executable = match entry.executable.take() {
             Some(earlier) => earlier.update(&entry.plan, request, parameters),
             None => Executable::new(&entry.plan, request, parameters),
@@ -49,14 +62,26 @@ pub(super) fn with_executable<T>(
     let plan = Plan::new(request.flat, lanes)?;
     unipool_runtime::count_plan();
     let outcome = run(&Executable::new(&plan, request, parameters));
-    if plan.uses.len() <= MAX_STEPS {
-        cache.push((hash, Box::new(Entry { structure, plan, executable: None })));
-        let mut room = MAX_STEPS;
-        let fits = |(_, entry): &&(u64, Box<Entry>)| {
-            room.checked_sub(entry.plan.uses.len()).inspect(|&left| room = left).is_some()
-        };
-        let evicted = cache.len() - cache.iter().rev().take(MAX_PLANS).take_while(fits).count();
-        cache.drain(..evicted);
-    }
+    let entry = Box::new(Entry { structure, plan, executable: None });
+    cache.push(Item { hash, steps: lanes.len(), is_proven: false, entry });
+    evict(&mut cache);
     Ok(outcome)
+}
+
+fn evict(cache: &mut Vec<Item>) {
+    let (mut plans, mut steps, mut unproven, mut unproven_steps) = (0, 0, 0, 0);
+    for place in (0..cache.len()).rev() {
+        let item = &cache[place];
+        if !item.is_proven {
+            unproven += 1;
+            unproven_steps += item.steps;
+        }
+        let is_surplus = !item.is_proven && unproven > MIN_UNPROVEN && unproven_steps > MAX_UNPROVEN_STEPS;
+        if is_surplus || plans == MAX_PLANS || steps + item.steps > MAX_STEPS {
+            cache.remove(place);
+        } else {
+            plans += 1;
+            steps += item.steps;
+        }
+    }
 }

@@ -72,7 +72,7 @@ impl<'a> Links<'a> {
     /// The work of a task that is a group of steps, if it does not depend on the index of a point.
     pub(super) fn group(&self, place: usize) -> Option<&'a FusedWork> {
         let task = &self.tasks[place];
-        task.fused().filter(|work| work.rotation.is_none() && work.kernel.counters.is_empty())
+        task.fused().filter(|work| work.rotation.is_none() && work.counters.is_empty())
     }
 
     /// Adds the rotation, if that `may_rotate`, and the slice update that follow `chain`, as far as `accept`
@@ -114,23 +114,20 @@ impl Chain<'_> {
     pub(super) fn compose(
         &self,
         graph: &Graph,
-        mut writer: Writer,
+        writer: &mut Writer,
         given: &[(usize, [Value; 2])],
     ) -> FusedWork {
         let flat = graph.flat;
         let extents = if self.rotates() { [Extent::Half(0), Extent::Half(1)] } else { [Extent::Point; 2] };
         let mut results: SmallVec<[(usize, [Value; 2]); 2]> = match self.map {
-            Some(map) => map
-                .stores
-                .iter()
-                .map(|store| store.step)
-                .zip(inline(&mut writer, map, extents, given))
-                .collect(),
+            Some(map) => {
+                map.stores.iter().map(|store| store.step).zip(inline(writer, map, extents, given)).collect()
+            }
             None => SmallVec::from_slice(given),
         };
         let mut space = self.map.map_or(results[0].0, |map| map.space);
         if let Some(rotation) = self.rotation {
-            results[0] = (rotation, Rotation::emit(flat, rotation, &mut writer, results[0].1));
+            results[0] = (rotation, Rotation::emit(flat, rotation, writer, results[0].1));
             space = rotation;
         } else if let Some(update) = self.update {
             space = flat.operands(update)[1];
@@ -140,7 +137,7 @@ impl Chain<'_> {
                 writer.store(Access { step, over: space, extent: extents[side] }, values[side]);
             }
         }
-        let reduces = self.map.is_some_and(|map| !map.kernel.reduced.is_empty());
+        let reduces = self.map.is_some_and(|map| !map.reduced.is_empty());
         let mut work =
             writer.finish(space, if reduces { AxisSet::EMPTY.with(2) } else { AxisSet::EMPTY }, self.update);
         work.rotation = self.rotation;
@@ -160,7 +157,7 @@ fn inline(
     extents: [Extent; 2],
     given: &[(usize, [Value; 2])],
 ) -> SmallVec<[[Value; 2]; 2]> {
-    let program = &map.kernel.program;
+    let program = &map.program;
     let mut values = SmallVec::<[[Value; 2]; 32]>::new();
     for instruction in &program.instructions {
         let dtype = instruction.dtype;
@@ -184,7 +181,7 @@ fn inline(
 }
 
 /// Merges each group or rotation with the chain that follows it, in the place of that chain's end.
-pub(super) fn merge_chains(graph: &Graph, tasks: Vec<Task>) -> Vec<Task> {
+pub(super) fn merge_chains(graph: &Graph, tasks: Vec<Task>, writer: &mut Writer) -> Vec<Task> {
     let flat = graph.flat;
     let can_end = |task: &Task| {
         let step = task.members[0];
@@ -196,7 +193,8 @@ pub(super) fn merge_chains(graph: &Graph, tasks: Vec<Task>) -> Vec<Task> {
     let mut links = Links::new(graph, &tasks);
     let mut merges = Vec::new();
     for place in 0..tasks.len() {
-        let Some((chain, work)) = links.moved[place].is_none().then(|| chain_from(&links, place)).flatten()
+        let Some((chain, work)) =
+            links.moved[place].is_none().then(|| chain_from(&links, place, writer)).flatten()
         else {
             continue;
         };
@@ -211,18 +209,18 @@ pub(super) fn merge_chains(graph: &Graph, tasks: Vec<Task>) -> Vec<Task> {
     tasks.into_iter().flatten().collect()
 }
 
-fn chain_from<'a>(links: &Links<'a>, place: usize) -> Option<(Chain<'a>, FusedWork)> {
+fn chain_from<'a>(links: &Links<'a>, place: usize, writer: &mut Writer) -> Option<(Chain<'a>, FusedWork)> {
     let (graph, task) = (links.graph, &links.tasks[place]);
     let work = task.fused().filter(|work| !matches!(work.stores[0].extent, Extent::Row { .. }))?;
-    let (kernel, limits) = (&work.kernel, limits(task.lane));
-    let is_simple = kernel.counters.is_empty() && work.loads.iter().all(|load| load.extent == Extent::Point);
+    let limits = limits(task.lane);
+    let is_simple = work.counters.is_empty() && work.loads.iter().all(|load| load.extent == Extent::Point);
     let may_rotate = |rotation: usize| {
         let last = || AxisSet::EMPTY.with(graph.rank(work.space) - 1);
         is_simple
             && 2 * work.loads.len() + 4 <= limits.operands
-            && 2 * kernel.program.instructions.len() + Rotation::INSTRUCTIONS <= limits.instructions
-            && (kernel.reduced.is_empty()
-                || kernel.reduced == last() && graph.ask(Question::SameColumns(work.space, rotation)))
+            && 2 * work.program.instructions.len() + Rotation::INSTRUCTIONS <= limits.instructions
+            && (work.reduced.is_empty()
+                || work.reduced == last() && graph.ask(Question::SameColumns(work.space, rotation)))
     };
     let mut chain = Chain {
         places: Places::from_slice(&[place]),
@@ -232,12 +230,12 @@ fn chain_from<'a>(links: &Links<'a>, place: usize) -> Option<(Chain<'a>, FusedWo
     };
     links.extend(&mut chain, may_rotate, |_| true);
     if chain.rotates() {
-        let work = chain.compose(graph, Writer::default(), &[]);
+        let work = chain.compose(graph, writer, &[]);
         return Some((chain, work));
     }
     let part = graph.flat.operands(chain.update?)[1];
     // Strides can always express the splitting of an axis, but not always a merging.
-    let is_finer = is_simple && kernel.reduced.is_empty() && graph.rank(part) > graph.rank(work.space);
+    let is_finer = is_simple && work.reduced.is_empty() && graph.rank(part) > graph.rank(work.space);
     let work =
         FusedWork { update: chain.update, space: if is_finer { part } else { work.space }, ..work.clone() };
     Some((chain, work))

@@ -1,19 +1,23 @@
 //! Writes the scalar program of a group of steps.
 
+use std::mem::take;
+use std::sync::Arc;
+
 use smallvec::SmallVec;
 use unipool_ir::{
-    AxisSet, BinaryOp, Dtype, Expr, Primitive, ProgramBuilder, ReduceOp, Reduction, Scalar, Value,
+    AxisSet, BinaryOp, Dtype, Expr, Primitive, Program, ProgramBuilder, ReduceOp, Reduction, Scalar, Value,
 };
 
 use super::Norm;
 use super::fuse::Group;
-use super::prune::Graph;
+use super::prune::{Graph, Role};
 use super::task::{Access, Constant, Extent, FusedWork, Steps, Task, Work};
 
-/// A program being written, with what its arguments stand for.
+/// Writes the programs of a plan, one at a time, and notes what their arguments stand for.
 #[derive(Default)]
 pub(super) struct Writer {
     pub(super) builder: ProgramBuilder,
+    programs: Vec<Arc<Program>>,
     constants: SmallVec<[Constant; 2]>,
     /// How many inputs come before the loads from memory.
     taps: usize,
@@ -77,17 +81,13 @@ impl Writer {
         self.builder.cast(folded, dtype)
     }
 
-    pub(super) fn finish(self, space: usize, reduced: AxisSet, update: Option<usize>) -> FusedWork {
-        let Self { builder, constants, loads, stores, .. } = self;
-        FusedWork {
-            kernel: builder.finish(&[], reduced),
-            constants,
-            space,
-            rotation: None,
-            loads,
-            stores,
-            update,
-        }
+    pub(super) fn finish(&mut self, space: usize, reduced: AxisSet, update: Option<usize>) -> FusedWork {
+        let (program, counters) = self.builder.take(&mut self.programs);
+        self.taps = 0;
+        self.loaded.clear();
+        let (constants, loads, stores) =
+            (take(&mut self.constants), take(&mut self.loads), take(&mut self.stores));
+        FusedWork { program, reduced, counters, constants, space, rotation: None, loads, stores, update }
     }
 }
 
@@ -104,13 +104,13 @@ pub(super) struct Emitter<'a> {
     graph: &'a Graph<'a>,
     /// By step; all `Outside` between groups.
     marks: Vec<Mark>,
-    writer: Writer,
+    pub(super) writer: &'a mut Writer,
     space: usize,
 }
 
 impl<'a> Emitter<'a> {
-    pub(super) fn new(graph: &'a Graph<'a>) -> Self {
-        Self { graph, marks: vec![Mark::Outside; graph.roles.len()], writer: Writer::default(), space: 0 }
+    pub(super) fn new(graph: &'a Graph<'a>, writer: &'a mut Writer) -> Self {
+        Self { graph, marks: vec![Mark::Outside; graph.roles.len()], writer, space: 0 }
     }
 
     pub(super) fn task(&mut self, group: &Group) -> Task {
@@ -131,7 +131,7 @@ impl<'a> Emitter<'a> {
         }
         group.members.iter().for_each(|&(index, _)| self.marks[index] = Mark::Outside);
         let reduced = if reduces { group.domain.reduced } else { AxisSet::EMPTY };
-        let work = std::mem::take(&mut self.writer).finish(self.space, reduced, None);
+        let work = self.writer.finish(self.space, reduced, None);
         let scalars = work.constants.iter().filter_map(|constant| match *constant {
             Constant::Of(step) => Some(step),
             _ => None,
@@ -169,13 +169,15 @@ impl<'a> Emitter<'a> {
         for (place, &operand) in flat.operands(index).iter().enumerate() {
             let source = graph.past_broadcasts(operand);
             operands.push(match self.marks[source] {
-                _ if graph.formulas[index].operands >> place & 1 == 1 => self.formula(source, reads, None),
+                _ if graph.formulas[index].operands >> place & 1 == 1 => {
+                    self.formula(source, &graph.inputs[index], reads, None)
+                }
                 Mark::Emitted(value) => value,
                 _ => self.load(source, reads),
             });
         }
         match flat.norm(index) {
-            Some(_) => Norm::emit(flat, index, &mut self.writer, &operands),
+            Some(_) => Norm::emit(flat, index, self.writer, &operands),
             None => self.apply(index, &operands, None),
         }
     }
@@ -185,23 +187,23 @@ impl<'a> Emitter<'a> {
     }
 
     /// `axis`, counted from the last, is where a view has put the one long axis.
-    fn formula(&mut self, index: usize, extent: Extent, axis: Option<usize>) -> Value {
+    fn formula(&mut self, index: usize, loaded: &[usize], extent: Extent, axis: Option<usize>) -> Value {
         let (graph, flat) = (self.graph, self.graph.flat);
         let index = graph.past_broadcasts(index);
-        if flat.is_leaf(index) {
+        if loaded.contains(&index) && graph.roles[index] != Role::Elementwise {
             return self.load(index, extent);
         }
         if flat.view(index).is_some() {
             let own = flat.long_axes(index).iter().next().map(|long| graph.rank(index) - 1 - long);
-            return self.formula(flat.operands(index)[0], extent, axis.or(own));
+            return self.formula(flat.operands(index)[0], &[], extent, axis.or(own));
         }
         let operands: SmallVec<[Value; 3]> =
-            flat.operands(index).iter().map(|&operand| self.formula(operand, extent, axis)).collect();
+            flat.operands(index).iter().map(|&operand| self.formula(operand, loaded, extent, axis)).collect();
         self.apply(index, &operands, axis)
     }
 
     fn apply(&mut self, index: usize, operands: &[Value], axis: Option<usize>) -> Value {
-        let (flat, writer) = (self.graph.flat, &mut self.writer);
+        let (flat, writer) = (self.graph.flat, &mut *self.writer);
         let dtype = flat.spec(index).dtype;
         let expr = match flat.primitive(index) {
             Some(&Primitive::Unary(op)) => Expr::Unary(op, operands[0]),

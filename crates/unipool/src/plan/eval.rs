@@ -6,11 +6,11 @@ use rustc_hash::FxHashMap;
 use unipool_ir::{Primitive, Result};
 use unipool_runtime::{Batch, Buffer, Donation, Tensor, ensure_not_forked, profile};
 
-use super::cache;
 use super::executable::{Leaf, Leaves, Request};
 use super::flat::Flat;
 use super::lower::Region;
 use super::place::{Placement, place};
+use super::{cache, iota};
 use crate::Array;
 use crate::graph::{self, Op, Tape};
 
@@ -124,12 +124,14 @@ fn wanted_steps(tape: &Tape) -> Vec<usize> {
 /// Leaves that are about to be unreachable, unless the graph `stays_linked`, may be overwritten in place.
 fn leaves<'a>(flat: &Flat<'a>, stays_linked: bool) -> Leaves<'a> {
     let steps = (0..flat.len()).filter(|&step| flat.is_leaf(step));
-    let count = steps.clone().count();
+    let count = steps.clone().count() + iota::TABLES.len();
     let mut leaves = Leaves {
         tensors: Vec::with_capacity(count),
         regions: Vec::with_capacity(count),
         buffers: Vec::with_capacity(count),
     };
+    leaves.buffers.extend(iota::TABLES.iter());
+    leaves.regions.extend(iota::TABLES.iter().map(|table| Region::of(table, Donation::Nowhere)));
     // For each buffer of such leaves: its region, and how many of them own it.
     let mut dying =
         FxHashMap::<usize, (usize, usize)>::with_capacity_and_hasher(count / 2, Default::default());

@@ -8,7 +8,7 @@
 use smallvec::SmallVec;
 use unipool_ir::{AxisSet, Primitive};
 
-use super::emit::Emitter;
+use super::emit::{Emitter, Writer};
 use super::guard::Question;
 use super::prune::{Graph, Role};
 use super::task::{Extent, Steps, Task, Work};
@@ -64,13 +64,26 @@ struct Fuser<'a> {
     schedule: Vec<Slot>,
 }
 
-pub(super) fn make_tasks(graph: &Graph, lanes: &[Option<Lane>], order: &[usize]) -> Vec<Task> {
+pub(super) fn make_tasks(
+    graph: &Graph,
+    lanes: &[Option<Lane>],
+    order: &[usize],
+    writer: &mut Writer,
+) -> Vec<Task> {
     let (flat, count) = (graph.flat, lanes.len());
     let (homes, stored, unread) = (vec![None; count], vec![false; count], graph.consumers.clone());
-    let mut fuser = Fuser { graph, lanes, groups: Vec::new(), homes, stored, unread, schedule: Vec::new() };
+    let mut fuser = Fuser {
+        graph,
+        lanes,
+        groups: Vec::with_capacity(order.len() / 2),
+        homes,
+        stored,
+        unread,
+        schedule: Vec::with_capacity(order.len()),
+    };
     order.iter().for_each(|&index| fuser.visit(index));
     (0..fuser.groups.len()).for_each(|group| fuser.close(group));
-    let mut emitter = Emitter::new(graph);
+    let mut emitter = Emitter::new(graph, writer);
     let task = |slot: &Slot| match *slot {
         Slot::Step(index) => Some(Task {
             lane: lanes[index],
@@ -80,12 +93,18 @@ pub(super) fn make_tasks(graph: &Graph, lanes: &[Option<Lane>], order: &[usize])
             watched: Steps::new(),
             work: flat
                 .rotation(index)
-                .map_or(Work::Step, |_| Work::Fused(Box::new(Rotation::work(flat, index)))),
+                .map_or(Work::Step, |_| Work::Fused(Box::new(Rotation::work(flat, index, emitter.writer)))),
             parts: Vec::new(),
         }),
         Slot::Group(group) => {
             let group = &fuser.groups[group];
-            (!group.outputs.is_empty()).then(|| emitter.task(group))
+            let task = (!group.outputs.is_empty()).then(|| emitter.task(group))?;
+            Some(match (&task.members[..], flat.primitive(task.members[0])) {
+                (&[step], Some(Primitive::Iota(..))) if !graph.is_shown[step] => {
+                    Task::merged(vec![task], Steps::from_slice(&[step]), Work::Iota)
+                }
+                _ => task,
+            })
         }
     };
     let mut tasks = Vec::with_capacity(fuser.schedule.len());

@@ -24,12 +24,12 @@ struct Cluster {
     parts: Places,
     hoisted: Places,
     outputs: Steps,
-    work: LinearWork,
+    work: Arc<LinearWork>,
     /// With the steps that it stores.
-    prologue: Option<(FusedWork, Steps)>,
+    prologue: Option<(Box<FusedWork>, Steps)>,
 }
 
-pub(super) fn merge_products(graph: &Graph, tasks: Vec<Task>) -> Vec<Task> {
+pub(super) fn merge_products(graph: &Graph, tasks: Vec<Task>, writer: &mut Writer) -> Vec<Task> {
     let products: Vec<usize> = (0..tasks.len()).filter(|&place| has_few_rows(graph, &tasks[place])).collect();
     if products.is_empty() {
         return tasks;
@@ -38,7 +38,7 @@ pub(super) fn merge_products(graph: &Graph, tasks: Vec<Task>) -> Vec<Task> {
     let mut clusters = Vec::new();
     for &place in &products {
         let Some(cluster) =
-            links.moved[place].is_none().then(|| Cluster::new(&links, place, &products)).flatten()
+            links.moved[place].is_none().then(|| Cluster::new(&links, place, &products, writer)).flatten()
         else {
             continue;
         };
@@ -88,7 +88,7 @@ struct Builder<'a> {
 
 impl Cluster {
     /// The cluster that starts with the product at `first`, unless that would have nothing to do but multiply.
-    fn new(links: &Links, first: usize, candidates: &[usize]) -> Option<Self> {
+    fn new(links: &Links, first: usize, candidates: &[usize], writer: &mut Writer) -> Option<Self> {
         let (flat, leader) = (links.graph.flat, &links.tasks[first]);
         let rows = leader.inputs[0];
         let mut builder = Builder { links, place: first, hoisted: Places::new() };
@@ -128,9 +128,10 @@ impl Cluster {
         }
         let is_plain = parts.len() == 1;
         let is_read_apart = flat.wanted[rows] || links.readers[rows].len() > products.len();
-        let (mut branches, mut outputs, known) = (Vec::new(), Steps::new(), parts.len());
+        let (mut branches, mut outputs, known) =
+            (Vec::with_capacity(sources.len()), Steps::new(), parts.len());
         while !sources.is_empty() {
-            let (branch, chain) = builder.branch(&mut sources);
+            let (branch, chain) = builder.branch(&mut sources, writer);
             branches.push(branch);
             parts.extend(chain.places);
             outputs.extend(chain.outputs);
@@ -141,22 +142,23 @@ impl Cluster {
         parts.sort_unstable();
         let prologue =
             prologue.and_then(|place| links.group(place)).map(|work| as_prologue(work, rows, is_read_apart));
-        let work = LinearWork { rows, prologue: None, products, branches };
+        let work = Arc::new(LinearWork { rows, products, branches });
         Some(Self { place: builder.place, parts, hoisted: builder.hoisted, outputs, work, prologue })
     }
 
     fn into_task(self, tasks: &mut [Option<Task>]) -> Task {
-        let mut parts: Vec<Task> = self.parts.iter().filter_map(|&place| tasks[place].take()).collect();
-        let linear = |work| Work::Linear(Box::new(work));
+        let mut take = |place: usize| tasks[place].take().expect("a task is in one cluster");
+        let mut parts: Vec<Task> = self.parts.iter().map(|&place| take(place)).collect();
         let Some((prologue, mut outputs)) = self.prologue else {
-            return Task::merged(parts, self.outputs, linear(self.work));
+            return Task::merged(parts, self.outputs, Work::Linear(self.work, None));
         };
         outputs.extend_from_slice(&self.outputs);
-        if parts.len() > 1 {
-            parts = vec![Task::merged(parts, self.outputs, linear(self.work.clone()))];
-        }
-        parts.insert(0, tasks[self.place].take().expect("a prologue is in one cluster"));
-        Task::merged(parts, outputs, linear(LinearWork { prologue: Some(prologue), ..self.work }))
+        let rest = match parts.len() {
+            1 => parts.remove(0),
+            _ => Task::merged(parts, self.outputs, Work::Linear(self.work.clone(), None)),
+        };
+        let parts = vec![take(self.place), rest];
+        Task::merged(parts, outputs, Work::Linear(self.work, Some(prologue)))
     }
 }
 
@@ -176,8 +178,8 @@ impl<'a> Builder<'a> {
             return true;
         }
         let task = &links.tasks[place];
-        let is_cheap =
-            task.fused().is_some() || task.step().is_some_and(|step| links.graph.flat.view(step).is_some());
+        let is_cheap = matches!(task.work, Work::Fused(_) | Work::Iota)
+            || task.step().is_some_and(|step| links.graph.flat.view(step).is_some());
         let can_move = is_cheap && place != self.place && links.moved[place].is_none() && depth > 0;
         let moves = can_move
             && task.inputs.iter().all(|&input| self.hoist(input, depth - 1))
@@ -187,14 +189,18 @@ impl<'a> Builder<'a> {
     }
 
     /// The branch of the first of `sources`, and of any other that the same map reads. It takes those out.
-    fn branch(&mut self, sources: &mut SmallVec<[Columns; 4]>) -> (BranchWork, Chain<'a>) {
+    fn branch(
+        &mut self,
+        sources: &mut SmallVec<[Columns; 4]>,
+        writer: &mut Writer,
+    ) -> (BranchWork, Chain<'a>) {
         let (links, graph) = (self.links, self.links.graph);
         let mut own = SmallVec::<[Columns; 2]>::from_slice(&[sources.remove(0)]);
         let mut chain = Chain::default();
         chain.outputs.push(own[0].step);
         let mut reads = Steps::from_slice(&[own[0].step]);
         if let Some((mut views, place, read)) = links.next(own[0].step)
-            && let Some(map) = links.group(place).filter(|map| map.kernel.reduced.is_empty())
+            && let Some(map) = links.group(place).filter(|map| map.reduced.is_empty())
         {
             let mut taps = Steps::from_slice(&[read]);
             let meets = |(other, source): (usize, &Columns)| {
@@ -215,7 +221,7 @@ impl<'a> Builder<'a> {
             }
         }
         links.extend(&mut chain, |_| own.len() == 1, |steps| self.accept(steps));
-        let (mut writer, dtype) = (Writer::default(), graph.flat.spec(own[0].step).dtype);
+        let dtype = graph.flat.spec(own[0].step).dtype;
         let tap = |&read: &usize| {
             let first = writer.tap(dtype);
             (read, [first, if chain.rotates() { writer.tap(dtype) } else { first }])
@@ -230,7 +236,7 @@ fn can_be_prologue(links: &Links, place: usize, product: &Task) -> bool {
     let fits = |work: &FusedWork| {
         let last = AxisSet::EMPTY.with(links.graph.rank(rows) - 1);
         work.stores.iter().any(|store| (store.step, store.extent) == (rows, Extent::Point))
-            && [AxisSet::EMPTY, last].contains(&work.kernel.reduced)
+            && [AxisSet::EMPTY, last].contains(&work.reduced)
     };
     links.moved[place].is_none()
         && links.tasks[place].lane == product.lane
@@ -238,10 +244,10 @@ fn can_be_prologue(links: &Links, place: usize, product: &Task) -> bool {
 }
 
 /// `work` with a first store of `rows` that goes to no memory, and the steps that it does store.
-fn as_prologue(work: &FusedWork, rows: usize, keeps_rows: bool) -> (FusedWork, Steps) {
-    let mut work = work.clone();
+fn as_prologue(work: &FusedWork, rows: usize, keeps_rows: bool) -> (Box<FusedWork>, Steps) {
+    let mut work = Box::new(work.clone());
     let own = work.stores.iter().position(|store| store.step == rows).expect("it makes the rows");
-    let stores = &mut Arc::make_mut(&mut work.kernel.program).stores;
+    let stores = &mut Arc::make_mut(&mut work.program).stores;
     stores.insert(0, stores[own]);
     if !keeps_rows {
         stores.remove(own + 1);

@@ -14,6 +14,7 @@ mod flat;
 mod function;
 mod fuse;
 mod guard;
+mod iota;
 mod jobs;
 mod linear;
 mod lower;
@@ -50,8 +51,11 @@ struct Plan {
 impl Plan {
     fn new(flat: &Flat, lanes: &[Option<Lane>]) -> Result<Self> {
         let graph = prune::Graph::new(flat)?;
-        let tasks = fuse::make_tasks(&graph, lanes, &order::arrange(&graph));
-        let tasks = chain::merge_chains(&graph, linear::merge_products(&graph, tasks));
+        let mut writer = emit::Writer::default();
+        let tasks = fuse::make_tasks(&graph, lanes, &order::arrange(&graph), &mut writer);
+        let tasks = linear::merge_products(&graph, tasks, &mut writer);
+        let mut tasks = chain::merge_chains(&graph, tasks, &mut writer);
+        tasks.shrink_to_fit();
         let mut uses: Vec<u32> = flat.wanted.iter().map(|&wanted| wanted.into()).collect();
         tasks.iter().flat_map(|task| &task.inputs).for_each(|&input| uses[input] += 1);
         Ok(Self { tasks, uses, guards: graph.into_guards() })

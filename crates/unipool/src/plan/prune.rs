@@ -24,8 +24,8 @@ pub(super) enum Role {
     Alone,
 }
 
-/// The operands of a step that are formulas: index arithmetic, or a cheap function of a small leaf such as a
-/// bias. Working one out at every point costs less than a kernel for it.
+/// The operands of a step that are formulas: index arithmetic, or a cheap function of one smaller array that
+/// is in memory anyway. Working one out at every point costs less than a kernel for it.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Formulas {
     /// A bit for each such operand.
@@ -40,10 +40,12 @@ pub(super) struct Graph<'a> {
     pub(super) flat: &'a Flat<'a>,
     pub(super) roles: Vec<Role>,
     /// What each needed step reads.
-    pub(super) inputs: Vec<SmallVec<[usize; 3]>>,
+    pub(super) inputs: Vec<SmallVec<[usize; 4]>>,
     pub(super) formulas: Vec<Formulas>,
     /// How many needed steps read each step.
     pub(super) consumers: Vec<u32>,
+    /// Whether each step's bytes may end up in a result, as it or under a view.
+    pub(super) is_shown: Vec<bool>,
     guards: RefCell<Vec<Guard>>,
 }
 
@@ -56,6 +58,7 @@ impl<'a> Graph<'a> {
             inputs: (0..count).map(|_| SmallVec::new()).collect(),
             formulas: vec![Formulas::default(); count],
             consumers: vec![0; count],
+            is_shown: flat.wanted.clone(),
             guards: RefCell::default(),
         };
         for index in (0..count).rev() {
@@ -128,7 +131,7 @@ impl<'a> Graph<'a> {
             Some(Op::Shortcut(Shortcut::Norm(_))) => Role::Reduction,
             Some(_) => Role::Alone,
         };
-        let mut inputs = SmallVec::new();
+        let mut inputs = SmallVec::<[usize; 4]>::new();
         let mut formulas = Formulas::default();
         formulas.counts = matches!(flat.primitive(index), Some(Primitive::Iota(..)));
         for (place, &operand) in flat.operands(index).iter().enumerate() {
@@ -139,20 +142,28 @@ impl<'a> Graph<'a> {
             let source = self.past_broadcasts(operand);
             let space = if flat.norm(index).is_none() && role == Role::Reduction { operand } else { index };
             let mut formula = Formula::default();
-            let is_apart = match flat.primitive(source) {
+            let is_formula = match flat.primitive(source) {
+                Some(Primitive::Fill(..) | Primitive::Iota(..) | Primitive::View(_)) => {
+                    self.is_formula(source, true, &mut formula)
+                }
                 // With the reader's shape it fuses as any step does, and is computed once however many read it.
-                Some(Primitive::Cast(_) | Primitive::Binary(_)) => !self.same_shape(source, space),
-                primitive => primitive.is_some(),
+                Some(primitive) if is_cheap(primitive) => {
+                    !self.same_shape(source, space) && self.is_formula(source, false, &mut formula)
+                }
+                _ => false,
             };
-            let is_formula = is_apart && self.is_formula(source, false, &mut formula);
             if is_formula {
                 formulas.operands |= 1 << place;
                 formulas.steps += formula.steps;
                 formulas.counts |= formula.counts;
             }
-            inputs.extend(if is_formula { formula.leaf } else { Some(source) });
+            inputs.extend(if is_formula { formula.loaded } else { Some(source) });
         }
-        inputs.iter().for_each(|&input| self.consumers[input] += 1);
+        let shows_inputs = self.is_shown[index] && flat.node(index).op.may_share_bytes();
+        for &input in &inputs {
+            self.consumers[input] += 1;
+            self.is_shown[input] |= shows_inputs;
+        }
         (self.roles[index], self.inputs[index], self.formulas[index]) = (role, inputs, formulas);
         Ok(())
     }
@@ -161,34 +172,47 @@ impl<'a> Graph<'a> {
     fn is_formula(&self, index: usize, under_view: bool, formula: &mut Formula) -> bool {
         let flat = self.flat;
         let index = self.past_broadcasts(index);
-        if flat.is_leaf(index) {
-            return !under_view && formula.leaf.replace(index).is_none();
-        }
+        let (before, operands) = (*formula, flat.operands(index));
         formula.steps += 1;
         let is_line = |step: usize| flat.long_axes(step).len() <= 1;
-        let under_view = match flat.primitive(index) {
-            _ if formula.steps > MAX_FORMULA => return false,
-            Some(Primitive::Fill(..)) => return true,
+        match flat.primitive(index) {
+            _ if formula.steps > MAX_FORMULA => false,
+            Some(Primitive::Fill(..)) => true,
             Some(Primitive::Iota(..)) => {
                 formula.counts = true;
-                return true;
+                true
             }
-            Some(
-                Primitive::Cast(_)
-                | Primitive::Binary(BinaryOp::Add | BinaryOp::Subtract | BinaryOp::Multiply),
-            ) => under_view,
-            _ if self.keeps_order(index) && is_line(index) && is_line(flat.operands(index)[0]) => true,
-            _ => return false,
-        };
-        flat.operands(index).iter().all(|&operand| self.is_formula(operand, under_view, formula))
+            Some(primitive) if is_cheap(primitive) => {
+                operands.iter().all(|&operand| self.is_formula(operand, under_view, formula))
+            }
+            _ if self.keeps_order(index)
+                && is_line(index)
+                && is_line(operands[0])
+                && self.is_formula(operands[0], true, formula) =>
+            {
+                true
+            }
+            None | Some(Primitive::View(_) | Primitive::Routine(_)) => {
+                *formula = Formula { loaded: Some(index), ..before };
+                !under_view && before.loaded.is_none()
+            }
+            _ => false,
+        }
     }
 }
 
-#[derive(Default)]
+#[derive(Clone, Copy, Default)]
 struct Formula {
     steps: usize,
-    leaf: Option<usize>,
+    loaded: Option<usize>,
     counts: bool,
+}
+
+fn is_cheap(primitive: &Primitive) -> bool {
+    matches!(
+        primitive,
+        Primitive::Cast(_) | Primitive::Binary(BinaryOp::Add | BinaryOp::Subtract | BinaryOp::Multiply)
+    )
 }
 
 /// As in MLX, a placeholder that has outlived its trace is a runtime error.

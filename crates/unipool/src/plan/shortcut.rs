@@ -89,11 +89,11 @@ impl Rotation {
     pub(super) const INSTRUCTIONS: usize = 24;
 
     /// The rotation at `index` as a kernel by itself.
-    pub(super) fn work(flat: &Flat, index: usize) -> FusedWork {
-        let (mut writer, dtype) = (Writer::default(), flat.spec(index).dtype);
+    pub(super) fn work(flat: &Flat, index: usize, writer: &mut Writer) -> FusedWork {
+        let dtype = flat.spec(index).dtype;
         let access = |step, half| Access { step, over: index, extent: Extent::Half(half) };
         let pair = [0, 1].map(|half| writer.load(access(flat.operands(index)[0], half), dtype));
-        let turned = Self::emit(flat, index, &mut writer, pair);
+        let turned = Self::emit(flat, index, writer, pair);
         [0, 1].into_iter().for_each(|half| writer.store(access(index, half), turned[half]));
         FusedWork { rotation: Some(index), ..writer.finish(index, AxisSet::EMPTY, None) }
     }

@@ -1,13 +1,14 @@
 //! The parts of a plan. Numbers that are not explained are steps.
 
+use std::sync::Arc;
+
 use smallvec::SmallVec;
-use unipool_ir::{AxisSet, Dtype, Fused, Scalar};
+use unipool_ir::{AxisSet, Dtype, Program, Scalar};
 
 use super::Lane;
 
 pub(super) type Steps = SmallVec<[usize; 4]>;
 
-#[derive(Clone)]
 pub(super) struct Task {
     pub(super) lane: Option<Lane>,
     pub(super) inputs: Steps,
@@ -21,18 +22,21 @@ pub(super) struct Task {
     pub(super) parts: Vec<Task>,
 }
 
-#[derive(Clone)]
 pub(super) enum Work {
     /// Its one member by itself.
     Step,
+    /// Its one member, an `arange` whose bytes no array will show, as a view of a table.
+    Iota,
     Fused(Box<FusedWork>),
-    Linear(Box<LinearWork>),
+    /// With any prologue.
+    Linear(Arc<LinearWork>, Option<Box<FusedWork>>),
 }
 
 #[derive(Clone)]
 pub(super) struct FusedWork {
-    /// Its shape and constants are yet to be filled in.
-    pub(super) kernel: Fused,
+    pub(super) program: Arc<Program>,
+    pub(super) reduced: AxisSet,
+    pub(super) counters: SmallVec<[usize; 2]>,
     pub(super) constants: SmallVec<[Constant; 2]>,
     /// The step whose shape the kernel runs over.
     pub(super) space: usize,
@@ -79,15 +83,12 @@ pub(super) enum Extent {
 }
 
 /// Products of one array of rows, as a [`Linear`](unipool_ir::Linear).
-#[derive(Clone)]
 pub(super) struct LinearWork {
     pub(super) rows: usize,
-    pub(super) prologue: Option<FusedWork>,
     pub(super) products: Steps,
     pub(super) branches: Vec<BranchWork>,
 }
 
-#[derive(Clone)]
 pub(super) struct BranchWork {
     /// With a rotation there is one, which gives both features of each pair.
     pub(super) sources: SmallVec<[Columns; 2]>,
@@ -108,6 +109,7 @@ impl Task {
     /// One task in place of `parts`, of whose results it has only `outputs`.
     pub(super) fn merged(parts: Vec<Self>, outputs: Steps, work: Work) -> Self {
         let (mut inputs, mut members, mut watched) = (Steps::new(), Steps::new(), Steps::new());
+        members.reserve_exact(parts.iter().map(|part| part.members.len()).sum());
         let mut made = SmallVec::<[usize; 32]>::new();
         for part in &parts {
             for &input in &part.inputs {

@@ -43,11 +43,11 @@ impl Lowerer<'_> {
     ) -> Option<Bound> {
         let flat = frame.flat;
         let kernel = Fused {
-            program: work.kernel.program.clone(),
+            program: work.program.clone(),
             shape: space(flat, work),
-            reduced: work.kernel.reduced,
+            reduced: work.reduced,
             constants: work.constants.iter().map(|constant| constant.value(flat)).collect(),
-            counters: work.kernel.counters.clone(),
+            counters: work.counters.clone(),
         };
         let line_up =
             |value: &Value, access| Some(value.with_layout(fit(flat, work, &kernel, &value.layout, access)?));

@@ -5,10 +5,16 @@ use unipool_ir::{AxisSet, Branch, Kernel, Layout, Linear, Primitive, Routine, Ta
 
 use super::{Frame, Lowerer, Results, Value};
 use crate::plan::flat::Flat;
-use crate::plan::task::{BranchWork, LinearWork, Task};
+use crate::plan::task::{BranchWork, FusedWork, LinearWork, Task};
 
 impl Lowerer<'_> {
-    pub(super) fn linear(&mut self, frame: &Frame, task: &Task, work: &LinearWork) -> Option<Results> {
+    pub(super) fn linear(
+        &mut self,
+        frame: &Frame,
+        task: &Task,
+        work: &LinearWork,
+        prologue: Option<&FusedWork>,
+    ) -> Option<Results> {
         let (flat, x) = (frame.flat, frame.flat.spec(work.rows));
         let depth = x.shape[x.shape.len() - 1];
         let rows = x.size() / depth;
@@ -18,7 +24,7 @@ impl Lowerer<'_> {
         };
         let (mut inputs, mut outputs, mut results) =
             (Vec::with_capacity(24), SmallVec::<[Value; 8]>::new(), Results::new());
-        let prologue = match &work.prologue {
+        let prologue = match prologue {
             Some(prologue) => {
                 let mut bound = self.bind(frame, task, prologue, &mut results)?.reshape(&[rows, depth])?;
                 if !bound.kernel.reduced.is_empty() {

@@ -12,10 +12,10 @@ use smallvec::SmallVec;
 use unipool_ir::{Collective, Dtype, Fused, Kernel, Layout, Spec, StorageMode, Tuple};
 use unipool_runtime::{Buffer, Command, Donation, Views};
 
-use super::Lane;
 use super::flat::Flat;
 use super::place::Reasons;
 use super::task::{Task, Work};
+use super::{Lane, iota};
 use crate::Device;
 
 /// Memory for one or more values: a leaf's buffer, or some that a run will have to find.
@@ -162,8 +162,14 @@ impl<'a> Lowerer<'a> {
         let start = self.mark();
         let results = match &task.work {
             Work::Step => Some(self.step(frame, task)),
+            Work::Iota => {
+                let Spec { shape, dtype } = frame.flat.spec(task.members[0]);
+                let view =
+                    Value { region: iota::region(*dtype), dtype: *dtype, layout: Layout::contiguous(shape) };
+                (shape[0] <= iota::LENGTH).then(|| Results::from_iter([(task.members[0], view)]))
+            }
             Work::Fused(work) => self.fused(frame, task, work),
-            Work::Linear(work) => self.linear(frame, task, work),
+            Work::Linear(work, prologue) => self.linear(frame, task, work, prologue.as_deref()),
         };
         if let Some(results) = results {
             return results.into_iter().for_each(|(step, value)| self.define(frame, step, value));
