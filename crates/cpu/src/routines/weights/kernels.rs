@@ -4,6 +4,8 @@
 use super::decode::{BF16, Decoder, F16, F32, FP4, FP8, Kind, UNIT, bits, is_quantized, unit};
 use crate::memory::{Address, Ahead, Grid, copy_short, prefetch, prefetch_near};
 use crate::simd::{Floats, NATIVE, Vector, multiversion};
+#[cfg(target_arch = "x86_64")]
+use {super::nibbles, crate::simd};
 
 /// The most terms of a line that are decoded at a time. A band of those stays in the L1 cache.
 pub(super) const DEPTH: usize = 768;
@@ -44,6 +46,8 @@ pub(super) struct Kernels {
     pub arrange: unsafe fn(&[[f32; UNIT]], Address, usize),
     /// `(lines, row, out)`: the products with one arranged row, which is padded with zeros to whole units.
     pub with_row: unsafe fn(&Lines, Address, Address),
+    /// `(row, depth)`: writes what else `with_row` needs after the row, in no more than twice its length.
+    pub extend_row: Option<unsafe fn(Address, usize)>,
     /// Decodes lines to [`PITCH`] apart, padded with zeros to whole units.
     pub decode: unsafe fn(&Lines, Address),
 }
@@ -59,6 +63,7 @@ impl Kernels {
                     with_row: multiversion!(V => |lines: &Lines, row: Address, out: Address| {
                         scan::<V, $kind, $units>(lines, Sums { row, out, sums: [V::zero(); 4] })
                     }),
+                    extend_row: None,
                     decode: multiversion!(V => |lines: &Lines, to: Address| {
                         scan::<V, $kind, $units>(lines, Stores { all: to, to, step: 0 })
                     }),
@@ -66,6 +71,12 @@ impl Kernels {
             };
         }
         match kind {
+            #[cfg(target_arch = "x86_64")]
+            4 if group_size >= nibbles::RUN && simd::level() == simd::Level::Avx2 => Self {
+                with_row: nibbles::with_row,
+                extend_row: Some(nibbles::append_factors),
+                ..kernels!(4, 2)
+            },
             4 if group_size > UNIT => kernels!(4, 2),
             1 => kernels!(1, 1),
             2 => kernels!(2, 1),

@@ -11,6 +11,8 @@ mod grouped;
 mod kernels;
 pub(crate) mod linear;
 mod matrix;
+#[cfg(target_arch = "x86_64")]
+mod nibbles;
 mod rows;
 #[cfg(target_arch = "x86_64")]
 mod x86;

@@ -107,6 +107,10 @@ impl Rows {
             // SAFETY: the caller's promise.
             unsafe { arrange(storage, source.row(row, storage.dtype.size()), to, step) };
         }
+        if let Some(extend) = storage.kernels.extend_row.filter(|_| self.method == Method::Gemv) {
+            // SAFETY: the only row is arranged, and its bytes are those of three.
+            unsafe { extend(self.start, storage.depth) };
+        }
         Ok(())
     }
 
