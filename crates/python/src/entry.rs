@@ -3,7 +3,7 @@
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString, PySuper, PyType};
 
-use crate::error::raise;
+use crate::error::{raise, type_name};
 
 /// The attribute `name` of the instances of `owner`, which are dicts: their entry, if they have one.
 ///
@@ -23,12 +23,13 @@ impl Entry {
     }
 
     fn __get__<'py>(
-        &self,
+        slf: &Bound<'py, Self>,
         instance: &Bound<'py, PyAny>,
         class: &Bound<'py, PyAny>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let name = self.name.bind(instance.py());
-        if class.is(&self.owner)
+        let owner = slf.get().owner.bind(slf.py());
+        let name = slf.get().name.bind(slf.py());
+        if class.is(owner)
             && let Ok(entries) = instance.cast::<PyDict>()
             && let Some(entry) = entries.get_item(name)?
         {
@@ -36,13 +37,11 @@ impl Entry {
         }
         // Otherwise it is as if this were not here: a subclass may have more bases, or its own `__getattr__`.
         let subject = if instance.is_none() { class } else { instance };
-        match PySuper::new(self.owner.bind(instance.py()), subject)?.getattr_opt(name)? {
+        match PySuper::new(owner, subject)?.getattr_opt(name)? {
             Some(inherited) => Ok(inherited),
-            None => raise!(
-                PyAttributeError,
-                "'{}' object has no attribute '{name}'",
-                class.cast::<PyType>()?.name()?
-            ),
+            // Programs expect to find in a class whatever `vars` and `dir` list.
+            None if instance.is_none() => Ok(slf.clone().into_any()),
+            None => raise!(PyAttributeError, "'{}' object has no attribute '{name}'", type_name(instance)),
         }
     }
 

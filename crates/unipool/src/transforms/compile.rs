@@ -115,11 +115,13 @@ struct Entry<M> {
     last_use: AtomicU64,
 }
 
+type Keyed<K, M> = (Key<K>, Arc<Entry<M>>);
+
 /// The traces of one function. `K` is what its arguments are apart from their arrays, and `M` whatever
 /// the caller wants to remember of a trace, such as the structure of the result.
 pub struct TraceCache<K, M> {
     shapeless: bool,
-    entries: Mutex<HashTable<(Key<K>, Arc<Entry<M>>)>>,
+    entries: Mutex<HashTable<Keyed<K, M>>>,
     clock: AtomicU64,
 }
 
