@@ -168,7 +168,10 @@ def writes_into_what_it_reads(x, w, keep):
     mx.eval(target)
     target[1:] = keep(keep(target[:-1] @ w.T) + target[1:])
     target[:2] = keep(target[1:] * 2)
-    return [target]
+    square = keep(x * 2)
+    mx.eval(square)
+    square[:, 1:] = keep(square @ w[1:].T)
+    return [target, square]
 
 
 @pytest.mark.parametrize(

@@ -33,6 +33,7 @@ pub fn set_default_storage_mode(mode: Option<StorageMode>) {
     CHOSEN_MODE.store(mode.map_or(u8::MAX, |mode| mode as u8), Relaxed);
 }
 
+#[inline]
 pub(crate) fn chosen_mode() -> Option<StorageMode> {
     let modes = [StorageMode::Shared, StorageMode::Managed, StorageMode::Private];
     modes.into_iter().find(|&mode| mode as u8 == CHOSEN_MODE.load(Relaxed))

@@ -108,12 +108,28 @@ impl Buffer {
         }))
     }
 
+    /// Says that a job is about to be queued on it. A stream's thread had its counts last, and getting those back
+    /// from that core one buffer after the other is slow.
+    #[inline]
+    pub fn prefetch(&self) {
+        #[cfg(target_arch = "x86_64")]
+        for offset in [-16, 48] {
+            let line = Arc::as_ptr(&self.0).wrapping_byte_offset(offset);
+            // SAFETY: a prefetch touches no memory, whatever its address.
+            unsafe {
+                std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
+            }
+        }
+    }
+
     /// Its size.
+    #[inline]
     pub fn bytes(&self) -> usize {
         self.0.bytes
     }
 
     /// A number that no other living buffer has.
+    #[inline]
     pub fn id(&self) -> usize {
         Arc::as_ptr(&self.0).addr()
     }
@@ -124,6 +140,7 @@ impl Buffer {
     }
 
     /// Whether someone else allocated it, at an address that may be aligned only for its own dtype.
+    #[inline]
     pub fn is_adopted(&self) -> bool {
         self.0.adopted
     }
@@ -147,6 +164,7 @@ impl Buffer {
     }
 
     /// Its storage mode, if that is not the one that new buffers get.
+    #[inline]
     pub fn unusual_mode(&self) -> Option<StorageMode> {
         (self.0.chosen_mode != gpu::chosen_mode()).then(|| self.mode())
     }

@@ -9,7 +9,7 @@ use unipool_ir::{Dtype, Kernel, Layout, Routine};
 use crate::{Memo, Stream};
 
 /// The dtype and layout of each input and then of each output.
-pub type Views = SmallVec<[(Dtype, Layout); 4]>;
+pub type Views = Vec<(Dtype, Layout)>;
 
 /// A launch or a join, with everything but its memory. A plan shares it between its replays.
 pub struct Command {
@@ -34,7 +34,7 @@ impl Command {
         name: Option<String>,
     ) -> Self {
         let on_gpu = stream.gpu.is_some_and(|gpu| {
-            let operands: SmallVec<[_; 8]> = views.iter().map(|(dtype, layout)| (*dtype, layout)).collect();
+            let operands: SmallVec<[_; 32]> = views.iter().map(|(dtype, layout)| (*dtype, layout)).collect();
             gpu.supports(&kernel, &operands)
         });
         Self { kernel: Some(kernel), on_gpu, name, ..Self::join(views, inputs) }

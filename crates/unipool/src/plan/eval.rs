@@ -124,7 +124,8 @@ fn wanted_steps(tape: &Tape) -> Vec<usize> {
 /// Leaves that are about to be unreachable, unless the graph `stays_linked`, may be overwritten in place.
 fn leaves<'a>(flat: &Flat<'a>, stays_linked: bool) -> Leaves<'a> {
     let steps = (0..flat.len()).filter(|&step| flat.is_leaf(step));
-    let count = steps.clone().count() + iota::TABLES.len();
+    let tensor = |step: usize| flat.node(step).tensor.get().expect("the leaves are scheduled");
+    let count = steps.clone().inspect(|&step| tensor(step).buffer.prefetch()).count() + iota::TABLES.len();
     let mut leaves = Leaves {
         tensors: Vec::with_capacity(count),
         regions: Vec::with_capacity(count),
@@ -136,7 +137,7 @@ fn leaves<'a>(flat: &Flat<'a>, stays_linked: bool) -> Leaves<'a> {
     let mut dying =
         FxHashMap::<usize, (usize, usize)>::with_capacity_and_hasher(count / 2, Default::default());
     for step in steps {
-        let tensor = flat.node(step).tensor.get().expect("the leaves are scheduled");
+        let tensor = tensor(step);
         let mut region = leaves.regions.len();
         if !flat.wanted[step] && !stays_linked {
             let known = dying.entry(tensor.buffer.id()).or_insert((region, 0));

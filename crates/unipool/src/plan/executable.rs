@@ -1,5 +1,6 @@
 //! A plan lowered for certain lengths, layouts and scalars, and kept up to date as those change.
 
+use unipool_ir::Layout;
 use unipool_runtime::{Buffer, Tensor};
 
 use super::Plan;
@@ -90,7 +91,7 @@ impl Executable {
             let (new, old) = (&leaves.regions[region], &self.lowered.regions[region]);
             let known = self.values[step].as_mut().filter(|known| known.region == region)?;
             (Region { bytes: new.bytes, ..*old } == *new).then_some(())?;
-            if new.bytes != old.bytes || known.layout != tensor.layout {
+            if new.bytes != old.bytes || !is_same(&known.layout, &tensor.layout) {
                 changed[step] = true;
                 known.layout = tensor.layout.clone();
             }
@@ -98,34 +99,31 @@ impl Executable {
         self.lowered.regions[..leaves.regions.len()].copy_from_slice(&leaves.regions);
         let count = self.lowered.actions.len();
         let mut before = Vec::new();
+        let mut lowerer = Lowerer::new(&mut self.lowered, named);
+        let mut frame = Frame { flat, reasons, values: &mut self.values, uses: Vec::new() };
         for (task, marks) in plan.tasks.iter().zip(self.marks.windows(2)) {
             let concerns = |steps: &[usize]| steps.iter().any(|&step| changed[step]);
             if !concerns(&task.inputs) && !concerns(&task.members) && !concerns(&task.watched) {
                 continue;
             }
             for &output in &task.outputs {
-                let value = self.values[output].take()?;
-                before.push((output, self.lowered.regions[value.region].bytes, value));
+                let value = frame.values[output].take()?;
+                before.push((output, lowerer.lowered.regions[value.region].bytes, value));
             }
-            let mut lowerer = Lowerer::at(&mut self.lowered, marks[0], named);
-            lowerer.task(&mut Frame { flat, reasons, values: &mut self.values, uses: Vec::new() }, task);
+            lowerer.return_to(marks[0]);
+            lowerer.task(&mut frame, task);
             let end = lowerer.mark();
             (Mark { actions: end.actions - count + marks[0].actions, ..end } == marks[1]).then_some(())?;
+            let Lowered { actions, regions, .. } = &mut *lowerer.lowered;
             for place in (marks[0].actions..marks[1].actions).rev() {
-                let action = self
-                    .lowered
-                    .actions
-                    .pop()
-                    .filter(|new| is_wired_alike(new, &self.lowered.actions[place]))?;
-                self.lowered.actions[place] = action;
+                actions[place] = actions.pop().filter(|new| is_wired_alike(new, &actions[place]))?;
             }
             for (output, bytes, old) in before.drain(..) {
-                let new = self.values[output].as_ref().filter(|new| new.region == old.region)?;
+                let new = frame.values[output].as_ref().filter(|new| new.region == old.region)?;
                 // A view or an update has the size of a region that is not its own, and that may have changed.
                 let is_borrowed = new.region < marks[0].regions;
-                changed[output] |= is_borrowed
-                    || bytes != self.lowered.regions[new.region].bytes
-                    || new.layout != old.layout;
+                changed[output] |=
+                    is_borrowed || bytes != regions[new.region].bytes || !is_same(&new.layout, &old.layout);
             }
         }
         self.lowered.regions[..leaves.regions.len()].copy_from_slice(&leaves.regions);
@@ -140,6 +138,12 @@ fn wire(lowered: &Lowered, request: &Request, values: &[Option<Value>]) -> Jobs 
     let results =
         values.iter().zip(&request.flat.wanted).filter(|step| *step.1).filter_map(|step| step.0.as_ref());
     Jobs::new(lowered, request.leaves.regions.len(), results.map(|value| value.region))
+}
+
+/// `==` calls `memcmp` twice, which shows in a model's hundreds of leaves.
+#[inline]
+fn is_same(a: &Layout, b: &Layout) -> bool {
+    a.offset == b.offset && a.axes().eq(b.axes())
 }
 
 fn is_wired_alike(new: &Action, old: &Action) -> bool {

@@ -2,10 +2,12 @@
 
 use std::sync::LazyLock;
 
-use unipool_ir::Dtype;
+use unipool_ir::{Layout, Spec};
 use unipool_runtime::Buffer;
 
-pub(super) const LENGTH: usize = 4096;
+use super::lower::Value;
+
+const LENGTH: usize = 4096;
 
 /// The first regions of every executable.
 pub(super) static TABLES: LazyLock<[Buffer; 2]> = LazyLock::new(|| {
@@ -14,6 +16,12 @@ pub(super) static TABLES: LazyLock<[Buffer; 2]> = LazyLock::new(|| {
     [bytemuck::cast_slice(narrow), bytemuck::cast_slice(wide)].map(Buffer::constant)
 });
 
-pub(super) fn region(dtype: Dtype) -> usize {
-    usize::from(dtype.size() == 8)
+/// An `arange` in a table, unless it is too long.
+pub(super) fn view(spec: &Spec) -> Option<Value> {
+    let region = usize::from(spec.dtype.size() == 8);
+    (spec.size() <= LENGTH).then(|| Value {
+        region,
+        dtype: spec.dtype,
+        layout: Layout::contiguous(&spec.shape),
+    })
 }

@@ -27,10 +27,12 @@ pub(super) struct Placement {
 
 pub(super) fn place(flat: &Flat, residence: &dyn Fn(usize) -> Residence) -> Result<Placement> {
     let streams = || (0..flat.len()).map(|index| flat.node(index).stream.filter(|_| !flat.is_leaf(index)));
-    let mut placement =
-        Placement { lanes: streams().map(|stream| stream?.lane()).collect(), reasons: FxHashMap::default() };
     let is_open = |stream: Option<crate::Stream>| stream.is_some_and(|stream| stream.lane().is_none());
-    if streams().any(is_open) {
+    let mut any_is_open = false;
+    let lanes =
+        streams().inspect(|&stream| any_is_open |= is_open(stream)).map(|stream| stream?.lane()).collect();
+    let mut placement = Placement { lanes, reasons: FxHashMap::default() };
+    if any_is_open {
         let open: Vec<bool> = streams().map(is_open).collect();
         if let Some(rates) = known_rates(Device::Cpu).zip(known_rates(Device::Gpu)) {
             Model { graph: &Graph::new(flat)?, rates: rates.into(), residence }

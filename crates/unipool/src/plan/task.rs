@@ -11,6 +11,7 @@ pub(super) type Steps = SmallVec<[usize; 4]>;
 
 pub(super) struct Task {
     pub(super) lane: Option<Lane>,
+    /// Once for each part that reads it.
     pub(super) inputs: Steps,
     pub(super) outputs: Steps,
     /// What it computes, its outputs among them.
@@ -112,11 +113,7 @@ impl Task {
         members.reserve_exact(parts.iter().map(|part| part.members.len()).sum());
         let mut made = SmallVec::<[usize; 32]>::new();
         for part in &parts {
-            for &input in &part.inputs {
-                if !made.contains(&input) && !inputs.contains(&input) {
-                    inputs.push(input);
-                }
-            }
+            inputs.extend(part.inputs.iter().copied().filter(|input| !made.contains(input)));
             made.extend_from_slice(&part.outputs);
             members.extend_from_slice(&part.members);
             watched.extend_from_slice(&part.watched);

@@ -2,128 +2,141 @@
 
 use unipool_ir::{Fused, Kernel, Layout, Primitive, Scalar, Shape, small_copy};
 
-use super::{Frame, Lowerer, Results, Value, Values};
+use super::{Frame, Lowerer, Results, Value};
 use crate::plan::flat::Flat;
 use crate::plan::task::{Access, Constant, Extent, FusedWork, Task};
 
-/// A fused kernel with its operands.
-pub(super) struct Bound {
-    pub(super) kernel: Fused,
-    pub(super) inputs: Values,
-    pub(super) outputs: Values,
+/// The operands of the launch that is being put together. One serves all of a plan's, which saves moving them.
+#[derive(Default)]
+pub(super) struct Operands {
+    pub(super) inputs: Vec<Value>,
+    pub(super) outputs: Vec<Value>,
 }
 
-impl Bound {
-    /// The same over another shape of as many points, if strides can say that.
-    pub(super) fn reshape(mut self, shape: &[usize]) -> Option<Self> {
-        for operand in self.inputs.iter_mut().chain(&mut self.outputs) {
-            operand.layout = operand.layout.reshape(shape)?;
+impl Operands {
+    pub(super) fn counts(&self) -> [usize; 2] {
+        [self.inputs.len(), self.outputs.len()]
+    }
+
+    /// Puts `kernel` and its operands, which start at `first`, over another shape, if strides can say that.
+    pub(super) fn reshape(&mut self, first: [usize; 2], kernel: &mut Fused, shape: &[usize]) -> Option<()> {
+        if !kernel.shape.iter().eq(shape) {
+            for operand in self.inputs[first[0]..].iter_mut().chain(&mut self.outputs[first[1]..]) {
+                operand.layout = operand.layout.reshape(shape)?;
+            }
+            kernel.shape = small_copy(shape);
         }
-        self.kernel.shape = small_copy(shape);
-        Some(self)
+        Some(())
     }
 }
 
 impl Lowerer<'_> {
-    pub(super) fn fused(&mut self, frame: &Frame, task: &Task, work: &FusedWork) -> Option<Results> {
-        let mut results = Results::new();
-        let Bound { kernel, inputs, outputs } = self.bind(frame, task, work, &mut results)?;
-        let count = inputs.len();
-        let is_native = self.launch(None, Kernel::Fused(kernel), inputs.into_iter().chain(outputs), count);
-        (is_native || task.parts.is_empty()).then_some(results)
+    pub(super) fn fused(
+        &mut self,
+        frame: &Frame,
+        task: &Task,
+        work: &FusedWork,
+        results: &mut Results,
+    ) -> Option<()> {
+        let kernel = self.bind(frame, task, work, results)?;
+        (self.launch_bound(Kernel::Fused(kernel)) || task.parts.is_empty()).then_some(())
     }
 
-    /// The operands of `work`, which is all of `task` or some of it. Its results are added to `results`.
+    /// Launches `kernel` on the operands so far. Returns whether the stream's own processor runs it.
+    pub(super) fn launch_bound(&mut self, kernel: Kernel) -> bool {
+        let Operands { mut inputs, mut outputs } = std::mem::take(&mut self.operands);
+        let count = inputs.len();
+        let is_native = self.launch(None, kernel, inputs.drain(..).chain(outputs.drain(..)), count);
+        self.operands = Operands { inputs, outputs };
+        is_native
+    }
+
+    /// Adds the operands and the results of `work`, which is all of `task` or some of it.
     pub(super) fn bind(
         &mut self,
         frame: &Frame,
         task: &Task,
         work: &FusedWork,
         results: &mut Results,
-    ) -> Option<Bound> {
+    ) -> Option<Fused> {
         let flat = frame.flat;
         let kernel = Fused {
             program: work.program.clone(),
             shape: space(flat, work),
             reduced: work.reduced,
             constants: work.constants.iter().map(|constant| constant.value(flat)).collect(),
-            counters: work.counters.clone(),
+            counters: work.counters.iter().copied().collect(),
         };
         let line_up =
             |value: &Value, access| Some(value.with_layout(fit(flat, work, &kernel, &value.layout, access)?));
-        let (mut inputs, mut copy) = (Values::with_capacity(work.loads.len()), None);
+        let mut copy = None;
         for load in &work.loads {
             let value = frame.value(load.step);
-            inputs.push(match line_up(value, load) {
+            let input = match line_up(value, load) {
                 // Only the lines of a rotation can fail to fit a kernel that has replaced no others.
                 None if task.parts.is_empty() => {
                     line_up(copy.get_or_insert_with(|| self.copy(value, None)), load)?
                 }
                 input => input?,
-            });
-        }
-        let mut outputs = Values::new();
-        if let Some(update) = work.update {
-            let Some(Primitive::SliceUpdate(slice)) = flat.primitive(update) else {
-                unreachable!("it is an update")
             };
-            let target = frame.value(flat.operands(update)[0]);
-            let is_shared = |&&input: &&usize| frame.value(input).region == target.region;
-            if task.inputs.iter().filter(is_shared).count() > 1
-                || inputs.iter().any(|input| input.region == target.region)
-            {
-                return None;
-            }
-            let target = self.writable(target.clone(), &[]);
-            let part = slice.apply(&target.layout);
+            self.operands.inputs.push(input);
+        }
+        if let Some(update) = work.update {
+            let (target, part) = self.update_in_place(frame, task, update)?;
+            let part = target.with_layout(part.reshape(&flat.spec(work.stores[0].over).shape)?);
             for store in &work.stores {
-                outputs
-                    .push(line_up(&target.with_layout(part.reshape(&flat.spec(store.over).shape)?), store)?);
+                self.operands.outputs.push(line_up(&part, store)?);
             }
             results.push((update, target));
-            return Some(Bound { kernel, inputs, outputs });
+            return Some(kernel);
         }
+        let is_map = task.parts.is_empty() && kernel.reduced.is_empty();
         for (place, store) in work.stores.iter().enumerate() {
             let spec = flat.spec(store.step);
             if store.extent != Extent::Half(1) {
-                let is_map =
-                    task.parts.is_empty() && kernel.reduced.is_empty() && store.extent == Extent::Point;
-                let dead = is_map
-                    .then(|| self.dead_input(&kernel, place, spec.bytes(), &inputs, &outputs))
-                    .flatten();
-                let taken = dead.map(|region| Value {
-                    region,
-                    dtype: spec.dtype,
-                    layout: Layout::contiguous(&spec.shape),
-                });
-                results.push((store.step, taken.unwrap_or_else(|| self.allocate(spec, None))));
+                let dead = (is_map && store.extent == Extent::Point)
+                    .then(|| self.dead_input(&kernel, place, spec.bytes()));
+                let result = match dead.flatten() {
+                    Some(region) => {
+                        Value { region, dtype: spec.dtype, layout: Layout::contiguous(&spec.shape) }
+                    }
+                    None => self.allocate(spec, None),
+                };
+                results.push((store.step, result));
             }
-            outputs.push(line_up(&results[results.len() - 1].1, store)?);
+            self.operands.outputs.push(line_up(&results[results.len() - 1].1, store)?);
         }
-        Some(Bound { kernel, inputs, outputs })
+        Some(kernel)
+    }
+
+    /// The result of a slice update and the part of it that is still to be written, unless `task` also reads it.
+    fn update_in_place(&mut self, frame: &Frame, task: &Task, update: usize) -> Option<(Value, Layout)> {
+        let Some(Primitive::SliceUpdate(slice)) = frame.flat.primitive(update) else {
+            unreachable!("it is an update")
+        };
+        let target = frame.value(frame.flat.operands(update)[0]);
+        let reads = task.inputs.iter().filter(|&&input| frame.value(input).region == target.region).count();
+        let target = (reads == 1).then(|| self.writable(target.clone(), &[]))?;
+        let part = slice.apply(&target.layout);
+        Some((target, part))
     }
 
     /// A region that a store of a plain map can take over, since each of its elements is read only at the point
     /// that writes it. The store depends on it, so it has no failure that the result would not have anyway.
-    fn dead_input(
-        &mut self,
-        kernel: &Fused,
-        store: usize,
-        bytes: usize,
-        inputs: &[Value],
-        taken: &[Value],
-    ) -> Option<usize> {
+    fn dead_input(&mut self, kernel: &Fused, store: usize, bytes: usize) -> Option<usize> {
         let fills =
             |input: &Value| input.layout.is_contiguous() && input.layout.size() * input.dtype.size() == bytes;
         let is_behind = |place: usize| {
             kernel.program.stores.len() == 1
                 || kernel.program.dependencies(|input| u64::from(input == place))[store] == 1
         };
-        inputs.iter().enumerate().find_map(|(place, &Value { region, .. })| {
+        (0..self.operands.inputs.len()).find_map(|place| {
+            let Operands { inputs, outputs } = &self.operands;
+            let region = inputs[place].region;
             let memory = self.lowered.regions[region];
             let fits = (memory.bytes, memory.mode) == (bytes, None)
                 && inputs.iter().all(|input| input.region != region || fills(input))
-                && taken.iter().all(|output| output.region != region)
+                && outputs.iter().all(|output| output.region != region)
                 && is_behind(place);
             (fits && self.can_overwrite(region)).then_some(region)
         })

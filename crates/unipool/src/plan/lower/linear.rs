@@ -3,7 +3,8 @@
 use smallvec::SmallVec;
 use unipool_ir::{AxisSet, Branch, Kernel, Layout, Linear, Primitive, Routine, Tap, View};
 
-use super::{Frame, Lowerer, Results, Value};
+use super::fused::Operands;
+use super::{Frame, Lowerer, Results};
 use crate::plan::flat::Flat;
 use crate::plan::task::{BranchWork, FusedWork, LinearWork, Task};
 
@@ -14,69 +15,59 @@ impl Lowerer<'_> {
         task: &Task,
         work: &LinearWork,
         prologue: Option<&FusedWork>,
-    ) -> Option<Results> {
+        results: &mut Results,
+    ) -> Option<()> {
         let (flat, x) = (frame.flat, frame.flat.spec(work.rows));
         let depth = x.shape[x.shape.len() - 1];
-        let rows = x.size() / depth;
         let format = match flat.primitive(work.products[0]) {
             Some(&Primitive::Routine(Routine::QuantizedMatmul(format))) => Some(format),
             _ => None,
         };
-        let (mut inputs, mut outputs, mut results) =
-            (Vec::with_capacity(24), SmallVec::<[Value; 8]>::new(), Results::new());
-        let prologue = match prologue {
-            Some(prologue) => {
-                let mut bound = self.bind(frame, task, prologue, &mut results)?.reshape(&[rows, depth])?;
-                if !bound.kernel.reduced.is_empty() {
-                    bound.kernel.reduced = AxisSet::EMPTY.with(1);
-                }
-                inputs.extend(bound.inputs);
-                outputs.extend(bound.outputs);
-                Some(bound.kernel)
+        let mut linear = Box::new(Linear {
+            rows: x.size() / depth,
+            depth,
+            dtype: x.dtype,
+            format,
+            prologue: None,
+            matrices: work.products.len(),
+            branches: SmallVec::new(),
+        });
+        if let Some(prologue) = prologue {
+            let kernel = linear.prologue.insert(self.bind(frame, task, prologue, results)?);
+            self.operands.reshape([0, 0], kernel, &[linear.rows, depth])?;
+            if !kernel.reduced.is_empty() {
+                kernel.reduced = AxisSet::EMPTY.with(1);
             }
-            None => {
-                let x = self.contiguous(frame.value(work.rows).clone());
-                inputs.push(x.with_layout(x.layout.as_matrix()));
-                None
-            }
-        };
+        } else {
+            let x = self.contiguous(frame.value(work.rows).clone());
+            self.operands.inputs.push(x.with_layout(x.layout.as_matrix()));
+        }
         for &weights in work.products.iter().flat_map(|&product| &flat.operands(product)[1..]) {
             let weights = frame.value(weights);
-            inputs.push(match format {
+            self.operands.inputs.push(match format {
                 Some(_) => weights.layout.is_contiguous().then(|| weights.clone())?,
                 None => weights.with_layout(lines(&weights.layout)?),
             });
         }
-        let mut branches = SmallVec::new();
         for branch in &work.branches {
-            let bound = self.bind(frame, task, &branch.epilogue, &mut results)?;
-            let columns = bound.kernel.shape.iter().product::<usize>() / rows;
-            let inner = bound.kernel.shape.last().copied().unwrap_or(1);
+            let first = self.operands.counts();
+            let mut epilogue = self.bind(frame, task, &branch.epilogue, results)?;
+            let inner = epilogue.shape.last().copied().unwrap_or(1);
             let features = inner * (1 + usize::from(branch.epilogue.rotation.is_some()));
-            let width = |step: usize| flat.spec(step).shape.last().copied();
+            let width = flat.spec(branch.sources[0].step).shape.last().copied()?;
             // The views between a product and its readers may have made rows of several of its rows.
-            if !branch.sources.iter().all(|source| {
-                width(source.step)
-                    .is_some_and(|width| width % features == 0 && width / features * inner == columns)
-            }) {
-                return None;
-            }
-            let bound = bound.reshape(&[rows, columns / inner, inner])?;
-            inputs.extend(bound.inputs);
-            outputs.extend(bound.outputs);
-            branches.push(Branch { taps: taps(flat, branch, inner), epilogue: bound.kernel });
+            width.is_multiple_of(features).then_some(())?;
+            self.operands.reshape(first, &mut epilogue, &[linear.rows, width / features, inner])?;
+            linear.branches.push(Branch { taps: taps(flat, branch, inner), epilogue });
         }
-        let linear =
-            Linear { rows, depth, dtype: x.dtype, format, prologue, matrices: work.products.len(), branches };
-        let count = inputs.len();
-        inputs.extend(outputs);
+        let Operands { inputs, outputs } = &self.operands;
         let on_cpu = || {
-            let operands: SmallVec<[_; 24]> =
-                inputs.iter().map(|value| (value.dtype, &value.layout)).collect();
-            unipool_cpu::supports_linear(&linear, &operands)
+            let views: Vec<_> =
+                inputs.iter().chain(outputs).map(|value| (value.dtype, &value.layout)).collect();
+            unipool_cpu::supports_linear(&linear, &views)
         };
-        let is_offered = count <= Linear::MAX_INPUTS && (self.lane().is_gpu() || on_cpu());
-        (is_offered && self.launch(None, Kernel::Linear(Box::new(linear)), inputs, count)).then_some(results)
+        let is_offered = inputs.len() <= Linear::MAX_INPUTS && (self.lane().is_gpu() || on_cpu());
+        (is_offered && self.launch_bound(Kernel::Linear(linear))).then_some(())
     }
 }
 

@@ -12,6 +12,7 @@ use smallvec::SmallVec;
 use unipool_ir::{Collective, Dtype, Fused, Kernel, Layout, Spec, StorageMode, Tuple};
 use unipool_runtime::{Buffer, Command, Donation, Views};
 
+use self::fused::Operands;
 use super::flat::Flat;
 use super::place::Reasons;
 use super::task::{Task, Work};
@@ -50,7 +51,7 @@ impl Value {
 
 type Values = SmallVec<[Value; 4]>;
 /// Steps with their values.
-type Results = SmallVec<[(usize, Value); 2]>;
+type Results = Vec<(usize, Value)>;
 
 pub(super) struct Action {
     pub(super) lane: Lane,
@@ -104,6 +105,9 @@ pub(super) struct Lowerer<'a> {
     next_region: usize,
     liveness: Liveness,
     lane: Option<Lane>,
+    operands: Operands,
+    /// Empty between tasks.
+    results: Results,
     /// Present if commands get names.
     pub(super) labels: Option<Labels>,
 }
@@ -127,14 +131,24 @@ pub(super) struct Labels {
 impl<'a> Lowerer<'a> {
     /// Starts on a plan. The regions so far are those of its leaves.
     pub(super) fn new(lowered: &'a mut Lowered, named: bool) -> Self {
-        let (next_region, labels) = (lowered.regions.len(), named.then(Labels::default));
-        Self { lowered, next_region, liveness: Liveness::Counted(vec![0; next_region]), lane: None, labels }
+        let next_region = lowered.regions.len();
+        let liveness = Liveness::Counted(vec![0; next_region]);
+        let (operands, results) = Default::default();
+        Self {
+            lowered,
+            next_region,
+            liveness,
+            lane: None,
+            operands,
+            results,
+            labels: named.then(Labels::default),
+        }
     }
 
-    /// Returns to where a task started.
-    pub(super) fn at(lowered: &'a mut Lowered, start: Mark, named: bool) -> Self {
-        let (liveness, labels) = (Liveness::Recalled(Some(start.answers)), named.then(Labels::default));
-        Self { lowered, next_region: start.regions, liveness, lane: None, labels }
+    /// Returns to where a task started, to lower it again.
+    pub(super) fn return_to(&mut self, start: Mark) {
+        self.next_region = start.regions;
+        self.liveness = Liveness::Recalled(Some(start.answers));
     }
 
     pub(super) fn mark(&self) -> Mark {
@@ -160,20 +174,26 @@ impl<'a> Lowerer<'a> {
             labels.task = label(frame, task);
         }
         let start = self.mark();
-        let results = match &task.work {
-            Work::Step => Some(self.step(frame, task)),
-            Work::Iota => {
-                let Spec { shape, dtype } = frame.flat.spec(task.members[0]);
-                let view =
-                    Value { region: iota::region(*dtype), dtype: *dtype, layout: Layout::contiguous(shape) };
-                (shape[0] <= iota::LENGTH).then(|| Results::from_iter([(task.members[0], view)]))
+        let mut results = std::mem::take(&mut self.results);
+        let outcome = match &task.work {
+            Work::Step => {
+                self.step(frame, task, &mut results);
+                Some(())
             }
-            Work::Fused(work) => self.fused(frame, task, work),
-            Work::Linear(work, prologue) => self.linear(frame, task, work, prologue.as_deref()),
+            Work::Iota => {
+                iota::view(frame.flat.spec(task.members[0])).map(|view| results.push((task.members[0], view)))
+            }
+            Work::Fused(work) => self.fused(frame, task, work, &mut results),
+            Work::Linear(work, prologue) => self.linear(frame, task, work, prologue.as_deref(), &mut results),
         };
-        if let Some(results) = results {
-            return results.into_iter().for_each(|(step, value)| self.define(frame, step, value));
+        for (step, value) in results.drain(..).filter(|_| outcome.is_some()) {
+            self.define(frame, step, value);
         }
+        self.results = results;
+        if outcome.is_some() {
+            return;
+        }
+        self.operands = Operands::default();
         self.next_region = start.regions;
         self.lowered.actions.truncate(start.actions);
         task.parts.iter().for_each(|part| self.count_reads(frame, &part.inputs, 1));

@@ -10,17 +10,16 @@ use crate::plan::Function;
 use crate::plan::task::Task;
 
 impl Lowerer<'_> {
-    pub(super) fn step(&mut self, frame: &Frame, task: &Task) -> Results {
+    pub(super) fn step(&mut self, frame: &Frame, task: &Task, results: &mut Results) {
         let (flat, index) = (frame.flat, task.members[0]);
         let spec = flat.spec(index);
-        let only = |value| Results::from_iter([(index, value)]);
         if let Some(view) = flat.view(index).filter(|_| spec.size() > 0) {
-            return only(self.view(view, frame.value(task.inputs[0]), spec));
+            return results.push((index, self.view(view, frame.value(task.inputs[0]), spec)));
         }
         let mut inputs: Values = task.inputs.iter().map(|&input| frame.value(input).clone()).collect();
         let specs: SmallVec<[&Spec; 1]> = task.outputs.iter().map(|&output| flat.spec(output)).collect();
-        let all = |values: Values| task.outputs.iter().copied().zip(values).collect();
-        only(match &flat.node(index).op {
+        let mut all = |values: Values| results.extend(task.outputs.iter().copied().zip(values));
+        let result = match &flat.node(index).op {
             Op::Call(function) => return all(self.call(function, inputs)),
             Op::Primitive(Primitive::Collective(collective)) => self.collective(collective, inputs, spec),
             _ if specs.iter().all(|spec| spec.size() == 0) => {
@@ -51,7 +50,8 @@ impl Lowerer<'_> {
                 inputs.swap_remove(0)
             }
             op => unreachable!("{} does not run by itself", op.name()),
-        })
+        };
+        results.push((index, result));
     }
 
     /// An empty result, which still inherits the failure of its inputs.
