@@ -78,7 +78,11 @@ pub(crate) fn dispatch<'a>(mut task: Task<'a>, parts: usize, machine: &Machine) 
             let whole_warps = lanes > WARP && machine.threads > WORKGROUP;
             if whole_warps { lanes.next_multiple_of(WARP) } else { lanes.next_power_of_two() }
         }
-        _ => length.div_ceil(unroll).next_power_of_two().min(machine.threads),
+        _ => {
+            // A few short rows are bound by latency, so each point gets a thread.
+            unroll = if large { unroll } else { 1 };
+            length.div_ceil(unroll).next_power_of_two().min(machine.threads)
+        }
     };
     let slots = (WORKGROUP / lanes).max(1);
     let groups = match strategy {
