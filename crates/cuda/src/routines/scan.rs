@@ -22,8 +22,9 @@ pub(super) fn scan(on: Launcher, how: Scan, axis: usize, input: &Operand, output
     let (kernel, team) = if inner == 1 && size > 32 { (c"scan_rows", 32) } else { (c"scan_columns", 1) };
     // Chunks cost a second read, so they are made only to fill the machine and to bound rounding.
     let to_fill = on.device.machine.resident / (outer * inner * team);
+    let shortest = if team > 1 && size > 1 << 14 { 16 * team } else { 64 * team };
     let chunk =
-        size.div_ceil(if to_fill >= 4 { 2 * to_fill } else { 1 }).next_multiple_of(64 * team).min(1 << 14);
+        size.div_ceil(if to_fill >= 4 { 2 * to_fill } else { 1 }).next_multiple_of(shortest).min(1 << 14);
     let chunks = size.div_ceil(chunk);
 
     let (wide, count) = (input.dtype.widened(), outer * chunks * inner);
