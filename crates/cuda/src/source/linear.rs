@@ -87,11 +87,8 @@ impl Prologue {
         text += "const int packs = u32(p.chunks) * CHUNK / 8;\n";
         for (input, step) in along() {
             let packed = self.is_packed(input);
-            _ = writeln!(text, "{} input{input}[HELD][8];", element_type(step.dtype));
-            _ = writeln!(
-                text,
-                "EACH_PACK load_points<{packed}>(p.tracks[{input}], row, own_pack(held), input{input}[held]);"
-            );
+            _ = writeln!(text, "Points<{}> input{input}[HELD];", element_type(step.dtype));
+            _ = writeln!(text, "load_points<{packed}>(p.tracks[{input}], row, packs, input{input});");
         }
         text += "meanwhile();\n";
         for stage in 0..=self.program.stages() {

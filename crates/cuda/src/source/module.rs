@@ -88,6 +88,7 @@ impl File {
                 "linear/weights.cuh",
                 "linear/problem.cuh",
                 "linear/prologue.cuh",
+                "linear/pipeline.cuh",
                 "linear/gemv.cu"
             ),
             Self::SkinnyGemm => {

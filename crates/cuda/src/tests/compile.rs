@@ -130,8 +130,9 @@ fn attention_kernels_compile() {
 
 /// The source of a product for a GPU of this capability, gathered or not.
 fn product(capability: i32, linear: &Linear, gathered: bool) -> String {
-    let hardware = Hardware { capability, multiprocessors: 132, warps: 132 * 64, shared_memory: 64 << 10 };
-    let module = Tiling::new(hardware, linear, 1).unwrap().module;
+    let shared_memory = if capability < 80 { 64 << 10 } else { 227 << 10 };
+    let hardware = Hardware { capability, multiprocessors: 132, warps: 132 * 64, shared_memory };
+    let module = Tiling::new(hardware, linear, 1).unwrap().module.with("SKEWED", linear.depth != 2048);
     let module = if gathered { module.with("INDEX", "u32").with("RANK", 2) } else { module };
     code(linear, module, 0b0101_0101).text()
 }
@@ -158,7 +159,7 @@ fn products_with_weights_compile() {
 fn prologues_and_epilogues_compile() {
     let format = Format::new(Mode::Affine, None, None).ok();
     for (capability, dtype, format, rows) in
-        [(90, Dtype::BF16, format, 1), (80, Dtype::F16, None, 5), (75, Dtype::F16, None, 1)]
+        [(90, Dtype::BF16, format, 1), (80, Dtype::F16, None, 5), (75, Dtype::F16, format, 1)]
     {
         let shape = layers::Shape { dtype, format, rows, depth: 2048 };
         let layers = [

@@ -106,7 +106,7 @@ fn check(rig: &Rig, linear: &Linear) {
     let kernel = Kernel::Linear(Box::new(linear.clone()));
     rig.launch(Launch { settled: !0, ..Launch::new(&kernel, &inputs, &early) });
     rig.launch(Launch::new(&kernel, &inputs, &late));
-    let rounding = linear.dtype.float_limits().unwrap().2.max(2e-6) as f32;
+    let rounding = linear.dtype.float_limits().unwrap().1.max(2e-6) as f32;
     for ((apart, early), late) in apart.iter().zip(&early).zip(&late) {
         let [apart, early, late] = [apart, early, late].map(|output| rig.read(output));
         assert_eq!(early, late, "{linear:?}");

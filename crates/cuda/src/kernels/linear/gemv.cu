@@ -1,14 +1,10 @@
 // GEMV: one row of `x` times weights that are read once, as they are stored.
 //
 // Every block makes the row for itself. Its slots form *groups* of eight, which teams of `split` warps take in turn.
-// A *tile* is OCTETS times eight chunks of each line of a group, and a warp has STAGES of them in flight.
+// The warps of a team take the tiles of a group in turn. Weights are read early only if they are `settled`.
 //
-// A block takes over half of a multiprocessor's registers. Smaller ones, which start while the kernels before are
-// still running, pile up wherever there is room at that moment, and the fullest multiprocessor sets the pace.
-
-// A lane's chunks: one of each octet, of two lines that are four apart.
-typedef Chunk Tile[OCTETS][2];
-constexpr int STAGES = 2, EARLY = 1;
+// A block takes over half of a multiprocessor's shared memory. Smaller ones, which start while the kernels before
+// are still running, pile up wherever there is room at that moment, and the fullest multiprocessor sets the pace.
 
 // A warp's way through its tiles.
 struct Cursor {
@@ -112,13 +108,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) gemv(const GRID_CONSTAN
     const int lane = threadIdx.x % 32, chunks = p.chunks, slots = p.slots;
     pdl_release();
     const Team team(p);
-    const StagedRow staged = {room};
+    Ring ring(room);
+    const StagedRow staged = {(uint4*)((Tile*)room + SHARED_TILES)};
     Line* const lines = (Line*)&staged.part(team.steps * OCTETS, 0, 0);
     // By member of a team, and slot.
     f32* const partial = (f32*)(lines + slots);
     const Share share(p, blockIdx.x, slots);
     const Origin origin(p);
+#pragma unroll 1
     for (int slot = threadIdx.x; slot < slots; slot += THREADS) lines[slot] = share.line(p, slot, origin.chunk);
+#pragma unroll 1
     for (int part = chunks * PARTS + threadIdx.x; RAGGED && part < team.steps * OCTETS * 8 * PARTS; part += THREADS) {
         const u32 zeros[4] = {};
         staged.put(part, zeros);
@@ -126,39 +125,44 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) gemv(const GRID_CONSTAN
     if (blockIdx.x == 0 && threadIdx.x == THREADS - 1) prefetch_prologue(p, blockIdx.y);
     __syncthreads();
 
-    Cursor loading = team.start(), adding = loading;
-    const auto load = [&](Tile& tile) {
-        if (loading.group >= team.groups) return;
-        const int first = 8 * OCTETS * loading.step + lane % 8;
-        const Line own[2] = {lines[8 * loading.group + lane / 8], lines[8 * loading.group + lane / 8 + 4]};
+    Cursor fetching = team.start(), adding = fetching;
+    const auto line_at = [&](Cursor at, int line) -> const Line& { return lines[8 * at.group + 4 * line + lane / 8]; };
+    const auto fetch = [&](Tile& tile) {
+        if (fetching.group < team.groups) {
+            const Line from[2] = {line_at(fetching, 0), line_at(fetching, 1)};
 #pragma unroll
-        for (int at = 0; at < 2 * OCTETS; at++) {
-            if (!RAGGED || first + at / 2 * 8 < chunks) tile[at / 2][at % 2].load(own[at % 2], first, at / 2 * 8);
-            else tile[at / 2][at % 2] = {};
+            for (int line = 0; line < 2; line++) tile.fetch(line, from[line], 8 * OCTETS * fetching.step, chunks);
+            team.advance(fetching);
         }
-        team.advance(loading);
+        commit_copies();
     };
-    Tile tiles[STAGES];
     if (!p.settled) pdl_wait();
-#pragma unroll
-    for (int stage = 0; stage < EARLY; stage++) load(tiles[stage]);
+#pragma unroll UNROLLED_STAGES
+    for (int stage = 0; stage < EARLY_STAGES; stage++) fetch(ring.tiles[stage]);
     pdl_wait();
 
     Point point = share.point(p, blockIdx.y, threadIdx.x);
     Loaded loaded;
-    // Loads return in order, so the row is asked for before most of the weights.
+    // The row is asked for before the other stages, or it would queue behind them.
     prologue(p, origin.row + (GATHERED ? 0 : blockIdx.y), staged, [&] {
         if (threadIdx.x < share.count) loaded = load_epilogue(p, share.branch, point);
-#pragma unroll
-        for (int stage = EARLY; stage < STAGES; stage++) load(tiles[stage]);
+#pragma unroll UNROLLED_STAGES
+        for (int stage = EARLY_STAGES; stage < STAGES; stage++) fetch(ring.tiles[stage]);
     });
     __syncthreads();
 
     Sums sums;
     const auto multiply = [&](Tile& tile) {
+        const Line from[2] = {line_at(adding, 0), line_at(adding, 1)};
+        await_tile();
+        Chunk own[OCTETS][2];
 #pragma unroll
-        for (int octet = 0; octet < OCTETS; octet++) sums.add(tile[octet], staged, adding.step * OCTETS + octet);
-        load(tile);
+        for (int at = 0; at < 2 * OCTETS; at++) own[at / 2][at % 2] = tile.chunk(at / 2, at % 2, from[at % 2]);
+        __syncwarp();
+        if (!DENSE) fetch(tile);
+#pragma unroll
+        for (int octet = 0; octet < OCTETS; octet++) sums.add(own[octet], staged, adding.step * OCTETS + octet);
+        if (DENSE) fetch(tile);
         f32* const totals = partial + team.member * slots + 8 * adding.group + lane / 8;
         if (!team.advance(adding)) return;
         const f32 upper = sums.total(0), lower = sums.total(1);
@@ -166,15 +170,16 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) gemv(const GRID_CONSTAN
         sums.clear();
     };
     while (adding.group < team.groups) {
-#pragma unroll
+#pragma unroll UNROLLED_STAGES
         for (int stage = 0; stage < STAGES; stage++) {
-            if (stage > 0 && adding.group >= team.groups) break;
-            multiply(tiles[stage]);
+            if (adding.group >= team.groups) break;
+            multiply(ring.tiles[stage]);
         }
     }
     __syncthreads();
 
     const int second = share.each < slots ? share.each : 0;
+#pragma unroll 1
     for (int number = threadIdx.x; number < share.count; number += THREADS) {
         if (number >= THREADS) point = share.point(p, blockIdx.y, number), loaded = load_epilogue(p, share.branch, point);
         f32 taps[2] = {};

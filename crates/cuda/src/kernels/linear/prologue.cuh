@@ -65,10 +65,30 @@ template <class V, class Join> INLINE V fold_block(V x, V nothing, Join join) {
 #define EACH_PACK _Pragma("unroll") for (int held = 0; held < HELD; held++) if (own_pack(held) < packs)
 #define EACH_POINT _Pragma("unroll") for (int point = 0; point < 8; point++)
 
-// With PACKED, the points are neighbours and aligned.
-template <bool PACKED, class E> INLINE void load_points(const Track& track, I row, int pack, E (&to)[8]) {
-    if (PACKED) return load_run(track.at<E>({row, 0, 0}) + 8 * pack, to);
-    EACH_POINT to[point] = *track.at<E>({row, 0, 8 * pack + point});
+// A pack as plain words, so that nothing waits for its load before it is used.
+template <class E> struct Points {
+    u32 words[2 * sizeof(E)];
+
+    INLINE E operator[](int point) const {
+        E points[8];
+        memcpy(points, words, sizeof points);
+        return points[point];
+    }
+};
+
+// With PACKED, the points are neighbours and aligned. A pack beyond the end is the last, which saves a branch.
+template <bool PACKED, class E> INLINE void load_points(const Track& track, I row, int packs, Points<E>* to) {
+#pragma unroll
+    for (int held = 0; held < HELD; held++) {
+        const int first = 8 * min(own_pack(held), packs - 1);
+        if constexpr (PACKED) {
+            load_run((const u32*)(track.at<E>({row}) + first), to[held].words);
+        } else {
+            E points[8];
+            EACH_POINT points[point] = *track.at<E>({row, 0, first + point});
+            memcpy(to[held].words, points, sizeof points);
+        }
+    }
 }
 
 template <bool PACKED, class E> INLINE void store_points(const Track& track, I row, int pack, const E (&from)[8]) {

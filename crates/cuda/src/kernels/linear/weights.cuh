@@ -82,24 +82,16 @@ struct Chunk {
     u32 words[WORDS];
     Scale scale, bias;
 
-    // The chunk at `place + beyond`. The latter is a constant and whole groups, and so costs no arithmetic.
-    INLINE void load(const Line from, u32 place, int beyond = 0) {
-        __builtin_assume(__isGlobal(from.words));
+    INLINE void load(const Line from, u32 place) {
         if constexpr (WORDS == 4) {
             // They are read once, and should not push anything else out of the caches.
-            const uint4 four = __ldcs((const uint4*)from.words + place + beyond);
+            const uint4 four = __ldcs((const uint4*)from.words + place);
             memcpy(words, &four, sizeof words);
         } else {
-            load_run(from.words + u64(place) * WORDS + beyond * WORDS, words);
+            load_run(from.words + u64(place) * WORDS, words);
         }
-        if constexpr (!DENSE) {
-            __builtin_assume(__isGlobal(from.scales));
-            scale = (from.scales + place / (GROUP / CHUNK))[beyond / (GROUP / CHUNK)];
-        }
-        if constexpr (AFFINE) {
-            __builtin_assume(__isGlobal(from.biases));
-            bias = (from.biases + place / (GROUP / CHUNK))[beyond / (GROUP / CHUNK)];
-        }
+        if (!DENSE) scale = from.scales[place / (GROUP / CHUNK)];
+        if (AFFINE) bias = from.biases[place / (GROUP / CHUNK)];
     }
 
 #if TENSOR

@@ -110,7 +110,8 @@ pub(crate) fn launch(on: Launcher, linear: &Linear, operands: Operands) -> Resul
         .sizes([linear.rows, linear.depth / chunk(linear), x.as_ref().map_or(0, line_stride)])
         .sizes([tiling.slots, tiling.split, tiling.ahead])
         .words([settled.into()]);
-    let mut module = tiling.module;
+    let mut groups = (0..linear.matrices).flat_map(|matrix| &inputs[linear.matrix(matrix)][1..]);
+    let mut module = tiling.module.with("SKEWED", groups.any(is_skewed));
     if let Some(indices) = gathered {
         module = indices.module(module);
         let lines = matrices[0].layout.shape[1];
@@ -176,6 +177,12 @@ fn is_packed(operand: &Operand) -> bool {
     strides[1] == 1
         && address(operand).is_multiple_of(16)
         && (shape[0] == 1 || (strides[0].unsigned_abs() * operand.dtype.size()).is_multiple_of(16))
+}
+
+/// Whether any line of contiguous scales or biases starts within a word.
+fn is_skewed(groups: &Operand) -> bool {
+    let line = groups.layout.shape[groups.layout.shape.len() - 1] * groups.dtype.size();
+    !(address(groups) | line as u64).is_multiple_of(4)
 }
 
 /// The elements from one line of a matrix, or of a contiguous stack of them, to the next.

@@ -17,13 +17,13 @@ const SKINNY_AHEAD: usize = 4 << 20;
 const PROLOGUE_WORK: usize = 1 << 18;
 /// The most points of a prologue that a thread keeps in registers, in packs of eight.
 const MOST_HELD: usize = 4;
-/// The threads of a GEMV's block.
-const THREADS: usize = 512;
+/// The threads of a GEMV's block and the stages of its pipeline: the first of these that shared memory can hold.
+const PIPELINES: [[usize; 2]; 3] = [[512, 2], [256, 2], [256, 1]];
 /// The most slots of a GEMV's block, and those that it has if one wave of blocks cannot take them all.
 const MOST_SLOTS: usize = 2048;
 const SLOTS_IN_WAVES: usize = 512;
 /// The most partial sums that it leaves in shared memory.
-const MOST_SUMS: usize = 4096;
+const MOST_SUMS: usize = 8192;
 /// The shared memory that a prologue's reductions may take.
 const STATIC_SHARED: usize = 4 << 10;
 
@@ -114,9 +114,18 @@ impl Tiling {
     }
 
     fn gemv(on: Hardware, linear: &Linear, layers: usize) -> Option<Self> {
-        let steps_of = |fused: &Fused| fused.program.instructions.len() * linear.depth;
-        let held = if linear.prologue.is_some() { linear.depth.div_ceil(8 * THREADS) } else { 0 };
-        if held > MOST_HELD || linear.prologue.as_ref().map_or(0, steps_of) > PROLOGUE_WORK {
+        PIPELINES.into_iter().find_map(|pipeline| Self::pipelined_gemv(on, linear, layers, pipeline))
+    }
+
+    fn pipelined_gemv(
+        on: Hardware,
+        linear: &Linear,
+        layers: usize,
+        [threads, stages]: [usize; 2],
+    ) -> Option<Self> {
+        let work = |fused: &Fused| fused.program.instructions.len() * linear.depth;
+        let held = if linear.prologue.is_some() { linear.depth.div_ceil(8 * threads) } else { 0 };
+        if held > MOST_HELD || linear.prologue.as_ref().map_or(0, work) > PROLOGUE_WORK {
             return None;
         }
         let blocks =
@@ -128,30 +137,38 @@ impl Tiling {
             || lines(linear).div_ceil(lines(linear).div_ceil(SLOTS_IN_WAVES)).next_multiple_of(8).min(fewest);
         let slots = in_one_wave.unwrap_or_else(in_waves);
 
-        let octets = match bits(linear) {
-            16.. => 4,
-            5.. => 1,
-            _ => 2,
+        let factors = linear.parts() - 1;
+        // A tile has a few hundred bytes of each line, and at most 32 of its scales.
+        let octets = match linear.format {
+            None => 4,
+            Some(format) if format.bits() > 4 || (factors == 2 && format.group_size() == 32) => 1,
+            Some(_) => 2,
         };
         let chunks = linear.depth / chunk(linear);
         let steps = chunks.div_ceil(8 * octets);
-        let warps = THREADS / 32;
-        // The end of a group costs a small part of a tile.
-        let cost = |&split: &usize| (slots / 8).div_ceil(warps / split) * (8 * steps.div_ceil(split) + 1);
+        let warps = threads / 32;
+        let tiles = |&split: &usize| (slots / 8).div_ceil(warps / split) * steps.div_ceil(split);
+        // Of equally fast teams the largest, whose warps read neighbouring memory.
         let splits = (0..=warps.min(steps).min(MOST_SUMS / slots).ilog2()).rev().map(|power| 1 << power);
-        let split = splits.min_by_key(cost)?;
-        // The staged row, with ten parts' room for each eight; the slots' three addresses; and the partial sums.
-        let parts = chunk(linear) * linear.dtype.size() / 16 + usize::from(linear.format.is_some());
-        let shared = steps * octets * parts * 10 * 16 + slots * (3 * 8 + split * 4);
+        let split = splits.min_by_key(tiles)?;
+        let tile =
+            linear.format.map_or(0, |format| 8 * octets * chunk(linear) * format.bits() + 256 * factors);
+        // The staged row has ten parts' room for each eight.
+        let row =
+            steps * octets * (chunk(linear) * linear.dtype.size() + 16 * usize::from(factors == 2)) * 10;
+        let shared = warps * stages * tile + row + slots * (3 * size_of::<u64>() + split * size_of::<f32>());
+        // One block to a multiprocessor; the kernel says why.
+        let shared = shared.max(on.shared_memory / 2 + 1024);
         let module = with_format(File::Gemv, linear, on.has_tensor_cores(linear.dtype))
             .with("OCTETS", octets)
             .with("RAGGED", !chunks.is_multiple_of(8 * octets))
             .with("HELD", held)
-            .with("THREADS", THREADS);
+            .with("THREADS", threads)
+            .with("STAGES", stages);
         (shared + STATIC_SHARED <= on.shared_memory).then_some(Self {
             module,
             kernel: c"gemv",
-            threads: THREADS,
+            threads,
             shared,
             stacked: 1,
             layers,
