@@ -283,7 +283,7 @@ def test_overlapping_launches_keep_their_order(cuda, rows, bits):
         for _ in range(8):
             # Side by side, then each on the one before, in memory that the others have just left.
             results = [finish(layer(finish(x + shift / 8))) for shift, layer in enumerate(layers)]
-            kept += [finish(result[:, 1:70] * 2) for result in results[1:]]
+            kept += [finish(result * 2) for result in results[1:]]
             x = finish(layers[4](finish(layers[3](results[0]))))
         return mx.concatenate([x, *kept], axis=1)
 

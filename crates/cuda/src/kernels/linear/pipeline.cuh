@@ -75,21 +75,22 @@ INLINE const u8* factors_of(const Line& line, int factor) { return (const u8*)(f
 INLINE int skew_of(const Line& line, int factor) { return SKEWED ? u64(factors_of(line, factor)) % 4 : 0; }
 
 struct Tile {
-    // The words of chunks by octet, line, piece and lane; and then the scales and biases by line, array and lane.
+    // The chunks by octet, line and lane; and then the scales and biases by line, array and lane.
     // The eight lanes of a line share the latter: they copy whole words, from the one in which the first starts.
     alignas(16) u32 words[OCTETS * 2 * WORDS + 2 * FACTORS][32];
 
-    INLINE u32* piece(int octet, int line, int first) { return words[(octet * 2 + line) * WORDS + first] + threadIdx.x % 32 * PIECE; }
+    INLINE u32* octet_of(int octet, int line) { return words[(octet * 2 + line) * WORDS] + threadIdx.x % 32 / 8 * 8 * WORDS; }
     INLINE u32* factors(int line, int factor) { return words[OCTETS * 2 * WORDS + line * FACTORS + factor] + threadIdx.x % 32 / 8 * 8; }
 
     // Starts to copy a line from chunk `first` on, and zeros from chunk `end` on.
     INLINE void fetch(int line, const Line& from, u32 first, u32 end) {
         const u32 lane = threadIdx.x % 8;
-        const u32* const own = from.words + u64(first + lane) * WORDS;
+        const u32* const own = from.words + u64(first) * WORDS + lane * PIECE;
+        // Neighbouring lanes copy neighbouring pieces, whoever's chunks they are.
 #pragma unroll
-        for (int at = 0; at < OCTETS * WORDS; at += PIECE) {
-            const bool present = !RAGGED || first + lane + at / WORDS * 8 < end;
-            start_copy<4 * PIECE>(piece(at / WORDS, line, at % WORDS), own + at / WORDS * 8 * WORDS + at % WORDS, present ? 4 * PIECE : 0);
+        for (int at = 0; at < 8 * OCTETS * WORDS; at += 8 * PIECE) {
+            const bool present = !RAGGED || first + (at + lane * PIECE) / WORDS < end;
+            start_copy<4 * PIECE>(octet_of(at / (8 * WORDS), line) + at % (8 * WORDS) + lane * PIECE, own + at, present ? 4 * PIECE : 0);
         }
         const int bytes = (RAGGED ? min(end - first, 8 * OCTETS) : 8 * OCTETS) / (GROUP / CHUNK) * sizeof(Scale);
 #pragma unroll
@@ -104,11 +105,7 @@ struct Tile {
     // This lane's chunk of an octet of the line that was fetched `from` there.
     INLINE Chunk chunk(int octet, int line, const Line& from) {
         Chunk chunk;
-#pragma unroll
-        for (int first = 0; first < WORDS; first += PIECE) {
-            const Pack<u32, PIECE> some = load_pack<PIECE>(piece(octet, line, first));
-            memcpy(chunk.words + first, &some, sizeof some);
-        }
+        load_run(octet_of(octet, line) + threadIdx.x % 8 * WORDS, chunk.words);
 #pragma unroll
         for (int factor = 0; factor < FACTORS; factor++) {
             const Scale* const groups = (const Scale*)((const u8*)factors(line, factor) + skew_of(from, factor));

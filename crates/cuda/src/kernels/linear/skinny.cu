@@ -15,21 +15,29 @@ extern "C" __global__ void __launch_bounds__(TILES > 1 ? 256 : 512, 2) skinny_ge
     const int top = blockIdx.x % stacked * 8 * TILES, block = blockIdx.x / stacked;
     const Share share(p, block, SLOTS);
     const Origin origin(p);
-    if (top == 0 && block < p.ahead && threadIdx.x < SLOTS) share.line(p, threadIdx.x, origin.chunk).prefetch_chunks(chunks);
-    Line lines[2 * BANDS];
-#pragma unroll
-    for (int line = 0; line < 2 * BANDS; line++) lines[line] = share.line(p, 8 * line + far, origin.chunk);
+    __shared__ Line lines[SLOTS];
+    if (threadIdx.x < SLOTS) lines[threadIdx.x] = share.line(p, threadIdx.x, origin.chunk);
+    __syncthreads();
+    if (top == 0 && block < p.ahead && threadIdx.x < SLOTS) {
+        // Lines that follow each other are one piece.
+        const int first = threadIdx.x < share.each ? 0 : share.each;
+        const bool joined = lines[first + share.count - 1].words == lines[first].advanced(i64(share.count - 1) * chunks).words;
+        if (!joined || threadIdx.x == first) lines[threadIdx.x].prefetch_chunks(i64(joined ? share.count : 1) * chunks);
+    }
     const T* x = p.x + (origin.row + top + far) * p.x_stride;
     pdl_sync();
 
     f32 sums[BANDS][TILES][4] = {};
     for (int base = warp * 4 * UNROLL; base < chunks; base += warps * 4 * UNROLL) {
+        // Addresses are worked out afresh at each step: kept, they would spill.
+        asm volatile("" : "+l"(x) : : "memory");
+        __builtin_assume(__isGlobal(x));
         Chunk loaded[UNROLL][2 * BANDS] = {};
 #pragma unroll
         for (int step = 0; step < UNROLL; step++) {
 #pragma unroll
             for (int line = 0; line < 2 * BANDS; line++) {
-                if (base + 4 * step + near < chunks) loaded[step][line].load(lines[line], base + 4 * step + near);
+                if (base + 4 * step + near < chunks) loaded[step][line].load(lines[8 * line + far], base + 4 * step + near);
             }
         }
 #pragma unroll

@@ -83,6 +83,10 @@ struct Chunk {
     Scale scale, bias;
 
     INLINE void load(const Line from, u32 place) {
+        // Addresses that went through shared memory are no longer known to be global.
+        __builtin_assume(__isGlobal(from.words));
+        if (!DENSE) __builtin_assume(__isGlobal(from.scales));
+        if (AFFINE) __builtin_assume(__isGlobal(from.biases));
         if constexpr (WORDS == 4) {
             // They are read once, and should not push anything else out of the caches.
             const uint4 four = __ldcs((const uint4*)from.words + place);
