@@ -35,7 +35,10 @@ pub(crate) unsafe fn run(routine: &Routine, launch: Launch<'_>, scratch: &dyn Sc
             Routine::SearchSorted { right } => sort::search_sorted(right, launch),
             Routine::Conv(ref conv) => conv::convolve(conv, launch, scratch),
             Routine::Fft(ref fft) => fft::transform(fft, launch, scratch),
-            Routine::Attention(ref settings) => attention::attend(settings, launch, scratch),
+            Routine::Attention(ref settings) => attention::attend(settings, None, launch, scratch),
+            Routine::QuantizedAttention(ref settings, format) => {
+                attention::attend(settings, Some(format), launch, scratch)
+            }
             Routine::QuantizedMatmul(format) => weights::multiply_quantized(format, launch, scratch),
             Routine::GatherQuantizedMatmul(format) => weights::multiply_gathered_quantized(format, launch),
             Routine::AttentionGradient(_) | Routine::Custom(_) => {

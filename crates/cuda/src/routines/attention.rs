@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 
 use unipool_codegen::temporary;
-use unipool_ir::{Attention, Dtype, Layout, Result};
+use unipool_ir::{Attention, Dtype, Format, Layout, Result};
 use unipool_runtime::Operand;
 
 use crate::arguments::Arguments;
@@ -41,6 +41,10 @@ fn fits(device: &Device, dtype: Dtype, features: [usize; 2], step: usize, most: 
 pub(super) fn supports(device: &Device, operands: &[(Dtype, &Layout)]) -> bool {
     let (dtype, q) = operands[0];
     q.shape[2] <= FEW_QUERIES || has_tensor_cores(device, dtype)
+}
+
+pub(super) fn supports_packed(device: &Device, operands: &[(Dtype, &Layout)]) -> bool {
+    has_tensor_cores(device, operands[0].0)
 }
 
 pub(super) fn supports_gradient(device: &Device, operands: &[(Dtype, &Layout)]) -> bool {
@@ -90,6 +94,8 @@ struct Problem<'a> {
     main: [Operand<'a>; 3],
     /// The mask and the sinks.
     extras: [Option<&'a Operand<'a>>; 2],
+    /// If the keys and values are quantized: their format, and the scales and biases of each.
+    packing: Option<(Format, &'a [Operand<'a>])>,
     batch: usize,
     heads: usize,
     queries: usize,
@@ -106,7 +112,19 @@ impl<'a> Problem<'a> {
             unreachable!("checked by shape inference")
         };
         let (main, extras) = ([0, 1, 2].map(|input| main[input].clone()), settings.extras(rest));
-        Self { on, settings, main, extras, batch, heads, queries, groups, keys, features: [depth, width] }
+        Self {
+            on,
+            settings,
+            main,
+            extras,
+            packing: None,
+            batch,
+            heads,
+            queries,
+            groups,
+            keys,
+            features: [depth, width],
+        }
     }
 
     fn fits(&self, step: usize, most: usize) -> bool {
@@ -129,7 +147,7 @@ impl<'a> Problem<'a> {
         let reach =
             [self.settings.before, self.settings.after].map(|reach| reach.unwrap_or(u32::MAX) as usize);
         let splits = partial.map_or(1, |partial| partial.layout.shape[1]);
-        (self.main.iter().map(Some).chain([self.extras[0]]).fold(first, with_lines))
+        let plain = (self.main.iter().map(Some).chain([self.extras[0]]).fold(first, with_lines))
             .arrays([self.extras[1], output, partial])
             .sizes([
                 self.heads,
@@ -140,7 +158,8 @@ impl<'a> Problem<'a> {
                 reach[1],
                 splits,
             ])
-            .words([self.settings.scale.cast(Dtype::F32).bits()])
+            .words([self.settings.scale.cast(Dtype::F32).bits()]);
+        self.packing.iter().flat_map(|(_, factors)| *factors).map(Some).fold(plain, with_lines)
     }
 
     fn bands(&self, queries: usize) -> usize {
@@ -176,7 +195,11 @@ impl<'a> Problem<'a> {
     }
 
     fn by_groups(&self, output: &Operand) -> Result<()> {
-        let (rows, module) = (self.heads / self.groups * self.queries, self.module(File::AttentionGroups));
+        let (rows, mut module) =
+            (self.heads / self.groups * self.queries, self.module(File::AttentionGroups));
+        if let Some((format, _)) = self.packing {
+            module = module.with("BITS", format.bits()).with("GROUP", format.group_size());
+        }
         let shared = 4 * rows.min(16) * (self.features[1] + 2) * size_of::<f32>();
         let kernel = SplitKernel { module, name: c"attend_groups", threads: 128, shared, fewest_keys: 64 };
         self.split(kernel, self.batch * self.groups * rows.div_ceil(16), output)
@@ -286,6 +309,25 @@ pub(super) fn attend(on: Launcher, settings: &Attention, inputs: &[Operand], out
     } else {
         problem.by_tiles(output)
     }
+}
+
+pub(super) fn attend_packed(
+    on: Launcher,
+    settings: &Attention,
+    format: Format,
+    inputs: &[Operand],
+    output: &Operand,
+) -> Result<()> {
+    let (inputs, factors) = inputs.split_at(inputs.len() - 4);
+    let mut problem = Problem::new(on, settings, inputs, &inputs[3..]);
+    problem.features[1] = output.layout.shape[3];
+    problem.packing = Some((format, factors));
+    for (operand, elements) in problem.main.iter_mut().zip([8, 2, 2]) {
+        if !is_aligned(operand, elements) {
+            *operand = aligned(on, operand)?;
+        }
+    }
+    problem.by_groups(output)
 }
 
 pub(super) fn gradient(

@@ -64,6 +64,7 @@ fn accepted(status: i32) -> Option<()> {
 pub(crate) fn supports(device: &Device, routine: &Routine, operands: &[(Dtype, &Layout)]) -> bool {
     match routine {
         Routine::Attention(_) => attention::supports(device, operands),
+        Routine::QuantizedAttention(..) => attention::supports_packed(device, operands),
         Routine::Fft(_) => fft::is_available(),
         Routine::AttentionGradient(_) => attention::supports_gradient(device, operands),
         &Routine::QuantizedMatmul(format) => quantized::supports(device, format, operands),
@@ -106,6 +107,9 @@ pub(crate) fn launch(on: Launcher, routine: &Routine, launch: Launch) -> Result<
         (Routine::Custom(kernel), _) => custom::run(on, kernel, inputs, outputs),
         (&Routine::Matmul { tf32 }, _) => matmul::multiply(on, tf32, launch),
         (Routine::Conv(conv), [a, b]) => conv::convolve(on, conv, a, b, output),
+        (&Routine::QuantizedAttention(ref settings, format), _) => {
+            attention::attend_packed(on, settings, format, inputs, output)
+        }
         (Routine::Attention(settings), _) => attention::attend(on, settings, inputs, output),
         (&Routine::QuantizedMatmul(format), _) => quantized::multiply(on, format, launch),
         (Routine::Fft(fft), [input]) => fft::transform(on, fft, input, output),

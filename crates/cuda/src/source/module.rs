@@ -51,6 +51,7 @@ impl File {
                 "tensor.cuh",
                 "attention/softmax.cuh",
                 "attention/splits.cuh",
+                "attention/lines.cuh",
                 "attention/groups.cu"
             ),
             Self::AttentionHopper => texts!(

@@ -120,6 +120,10 @@ fn attention_kernels_compile() {
         module(File::AttentionHopper, Dtype::BF16, [200, 256], None, 1.0),
         module(File::AttentionTiles, Dtype::BF16, [256, 256], None, -1.0),
     ];
+    for (bits, group) in [(8usize, 64usize), (2, 32)] {
+        let plain = module(File::AttentionGroups, Dtype::BF16, [128, 64], None, 1.0);
+        modules.push(plain.with("BITS", bits).with("GROUP", group));
+    }
     for file in [File::AttentionGroups, File::AttentionTiles, File::AttentionHopper, File::AttentionGradient]
     {
         modules.push(module(file, Dtype::BF16, [128, 128], None, 1.0));

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Dtype, Scalar, Spec, Specs};
+use crate::{Dtype, Format, Mode, Scalar, Spec, Specs};
 
 /// From `q [B, H, L, D]`, `k [B, G, S, D]` and `v [B, G, S, E]`, the result `[B, L, H, E]`.
 ///
@@ -26,6 +26,9 @@ pub struct Attention {
 impl Attention {
     /// The most that `D` and `E` may be.
     pub const MAX_DEPTH: usize = 256;
+
+    /// The most queries that read quantized keys in place. For more it pays to decode them once.
+    pub const MAX_PACKED_QUERIES: usize = 8;
 
     /// The mask and the sinks among the inputs that follow `v`.
     pub fn extras<'a, T>(&self, rest: &'a [T]) -> [Option<&'a T>; 2] {
@@ -52,6 +55,22 @@ impl Attention {
             })
             && sinks.is_none_or(|sinks| **sinks == Spec::new(&[heads], Dtype::F32));
         fits.then(|| Spec::new(&[batch, queries, heads, width], dtype))
+    }
+
+    pub(super) fn infer_packed(&self, format: Format, inputs: &[&Spec]) -> Option<Spec> {
+        let ([q, k, v, rest @ ..], [k_scales, k_biases, v_scales, v_biases]) = inputs.split_last_chunk()?
+        else {
+            return None;
+        };
+        let decoded = |words: &Spec, scales: &Spec, biases: &Spec| {
+            let &[batch, groups, keys, length] = &scales.shape[..] else { return None };
+            let values = Spec::new(&[batch, groups, keys, length.checked_mul(format.group_size())?], q.dtype);
+            format.columns(&values, &[words, scales, biases], 4).map(|_| values)
+        };
+        let (k, v) = (decoded(k, k_scales, k_biases)?, decoded(v, v_scales, v_biases)?);
+        let fits = format.mode() == Mode::Affine && [2, 4, 8].contains(&format.bits());
+        self.infer(&[&[*q, &k, &v], rest].concat())
+            .filter(|result| fits && result.shape[1] <= Self::MAX_PACKED_QUERIES)
     }
 
     pub(super) fn infer_gradient(&self, inputs: &[&Spec]) -> Option<Specs> {

@@ -111,6 +111,11 @@ pub enum Routine {
     Linalg(Linalg),
     /// Attention.
     Attention(Attention),
+    /// Attention of up to [`Attention::MAX_PACKED_QUERIES`] queries to keys and values that are quantized, in the
+    /// affine mode with 2, 4 or 8 bits. `k` and `v` are their packed words, and the last four inputs are the scales
+    /// and biases of one and then the other, laid out as those are. It only stands in for a composition.
+    #[serde(skip)]
+    QuantizedAttention(Attention, Format),
     /// From `q`, `k`, `v`, the result of [`Routine::Attention`], its cotangent and any mask, the cotangents
     /// of the first three, each stored as `[B, position, head, feature]`. There are no sinks, and the first
     /// five inputs are laid out as `q` is there. Only GPUs have this kernel.
@@ -197,6 +202,7 @@ impl Routine {
             (Self::Conv(conv), [a, b]) => Some(conv.infer(a, b)?),
             (Self::Fft(fft), [a]) => fft.infer(a),
             (Self::Attention(attention), _) => attention.infer(inputs),
+            (&Self::QuantizedAttention(attention, format), _) => attention.infer_packed(format, inputs),
             (Self::QuantizedMatmul(format), [x, weights @ ..]) => format
                 .columns(x, weights, 2)
                 .map(|columns| joined(&x.shape[..x.shape.len() - 1], &[columns], x.dtype)),

@@ -3,6 +3,7 @@
 
 use unipool_ir::{Attention, Dtype, Primitive, ReduceOp, Result, Routine, Scalar, Tuple, ensure};
 
+use super::quantized_attention::attend_packed;
 use crate::graph::{check_rounds, has_kernel};
 use crate::ops::{
     self, add, astype, broadcast_to, concatenate, exp, index_dtype, iota, matmul, matrix_transpose, maximum,
@@ -95,7 +96,8 @@ pub fn scaled_dot_product_attention(
         (Some(only), None) | (None, Some(only)) => &[&q, &k, &v, only],
         (None, None) => &[&q, &k, &v],
     };
-    let result = match Array::try_kernel(Routine::Attention(settings), inputs)? {
+    let plain = || Array::try_kernel(Routine::Attention(settings), inputs);
+    let result = match attend_packed(settings, inputs)?.map_or_else(plain, |packed| Ok(Some(packed)))? {
         Some(fused) => fused,
         None => attend_in_bands(&settings, &inputs.iter().copied().cloned().collect::<Vec<_>>())?,
     };

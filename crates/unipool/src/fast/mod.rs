@@ -3,12 +3,14 @@
 mod attention;
 mod cuda_kernel;
 mod gated_delta;
+mod quantized_attention;
 mod rope;
 
 pub use attention::{AttentionOptions, Mask, scaled_dot_product_attention};
 pub(crate) use attention::{attend_in_bands, attention_gradient, gradient_in_bands};
 pub use cuda_kernel::{CudaKernel, CudaLaunch, TemplateValue, precompiled_cuda_kernel};
 pub use gated_delta::gated_delta_update;
+pub(crate) use quantized_attention::as_attention;
 pub use rope::{Frequencies, Rope, rope};
 use unipool_ir::{Dtype, Result, Tuple, ensure};
 

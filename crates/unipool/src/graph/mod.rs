@@ -1,5 +1,6 @@
 //! The lazy graph: its nodes, the traces that transforms leave on them, and the one way to walk it.
 
+mod idiom;
 mod node;
 mod order;
 mod support;
@@ -7,6 +8,7 @@ mod tape;
 mod template;
 mod trace;
 
+pub(crate) use idiom::Idiom;
 pub(crate) use node::{Node, Op, Source};
 pub(crate) use order::InOrder;
 use parking_lot::{Mutex, MutexGuard};

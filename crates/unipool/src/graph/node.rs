@@ -9,7 +9,7 @@ use unipool_ir::{Dtype, Primitive, Result, Spec};
 use unipool_runtime::Tensor;
 
 use super::order::next_turn;
-use super::{InOrder, Trace};
+use super::{Idiom, InOrder, Trace};
 use crate::plan::{Function, Shortcut};
 use crate::transforms::CustomRules;
 use crate::{Array, Stream};
@@ -38,6 +38,8 @@ pub(crate) enum Op {
     /// A composition as one node, which is cheaper to record and to plan. Like a call, it is made only where
     /// no transform is looking, so it needs no rules.
     Shortcut(Shortcut),
+    /// Its first input, which is an idiom of the others.
+    Known(Idiom),
 }
 
 impl Op {
@@ -66,6 +68,8 @@ impl Op {
             Self::Output(_) => "output",
             Self::Custom(_) => "custom_function",
             Self::Call(_) => "compiled",
+            Self::Known(Idiom::Softmax) => "softmax",
+            Self::Known(Idiom::Decoded(_)) => "dequantize",
             Self::Shortcut(shortcut) => shortcut.name(),
         }
         .to_owned()
@@ -274,10 +278,10 @@ impl Array {
     }
 
     /// What it is computed from, unless it has let go of that.
-    pub(crate) fn first_input(&self) -> Option<Self> {
+    pub(crate) fn inputs(&self) -> SmallVec<[Self; 4]> {
         // A plan gives away the memory behind nodes that nobody holds, so none may gain a holder meanwhile.
         let _lock = super::lock();
-        self.0.inputs.lock().first().cloned()
+        self.0.inputs.lock().clone()
     }
 
     /// Its value, if it has been scheduled.

@@ -10,6 +10,7 @@ use super::{
     squeeze_set, stop_gradient, subtract,
 };
 use crate::Array;
+use crate::graph::Idiom;
 
 pub(crate) fn reduce(a: &Array, reduction: Reduction, axes: AxisSet, keepdims: bool) -> Result<Array> {
     if axes.is_empty() {
@@ -160,7 +161,11 @@ pub fn softmax(a: &Array, axes: impl Axes) -> Result<Array> {
     let (axes, dtype) = (resolve_set("softmax", axes.listed(), a.ndim())?, a.dtype().inexact());
     let wide = astype(a, dtype.widened())?;
     let weights = exp(subtract(&wide, fold(&stop_gradient(&wide)?, ReduceOp::Max, axes, true)?)?)?;
-    astype(multiply(&weights, super::reciprocal(fold(&weights, ReduceOp::Sum, axes, true)?)?)?, dtype)
+    let result =
+        astype(multiply(&weights, super::reciprocal(fold(&weights, ReduceOp::Sum, axes, true)?)?)?, dtype)?;
+    // Only that of attention's scores is worth a mark.
+    let is_of_heads = a.ndim() >= 4 && axes == AxisSet::EMPTY.with(a.ndim() - 1);
+    Ok(if is_of_heads { result.known_as(Idiom::Softmax, &[a]) } else { result })
 }
 
 fn first_extreme(name: &str, op: ReduceOp, a: &Array, axis: Option<isize>, keepdims: bool) -> Result<Array> {

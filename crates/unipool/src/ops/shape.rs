@@ -43,7 +43,7 @@ fn reorder(a: &Array, order: Shape) -> Result<Array> {
         // Nor need undoing a transposition, as callers of attention do.
         if let Some(Primitive::View(View::Transpose(first))) = a.0.primitive()
             && order.iter().map(|&axis| first[axis]).eq(0..a.ndim())
-            && let Some(source) = a.first_input()
+            && let Some(source) = a.inputs().pop()
         {
             return Ok(source);
         }

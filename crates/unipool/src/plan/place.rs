@@ -141,7 +141,9 @@ impl Model<'_> {
                 (Routine::QuantizedMatmul(_) | Routine::GatherQuantizedMatmul(_), _, Some((_, x))) => {
                     product(x.shape[x.shape.len() - 1])
                 }
-                (Routine::Attention(_), ..) => product(2 * graph.flat.spec(graph.inputs[index][1]).shape[2]),
+                (Routine::Attention(_) | Routine::QuantizedAttention(..), ..) => {
+                    product(2 * graph.flat.spec(graph.inputs[index][1]).shape[2])
+                }
                 // The CPU runs these in any case.
                 (Routine::Linalg(_), ..) if std::ptr::eq(rates, &self.rates[1]) => return f64::INFINITY,
                 (Routine::Gather(_), ..) => {

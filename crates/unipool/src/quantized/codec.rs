@@ -6,6 +6,7 @@ use super::minifloat::{E2M1, E4M3, Minifloat, exponent_field};
 use super::packing::{in_runs, pack, unpack};
 use super::{Format, Mode, Quantized, check_global_scale};
 use crate::Array;
+use crate::graph::Idiom;
 use crate::ops::{
     self, add, astype, divide, equal, expand_dims, flatten, left_shift, maximum, minimum, multiply, negative,
     reshape_to, round, select, squeeze, subtract, view,
@@ -108,6 +109,12 @@ impl Quantized {
                 spread(&decode_scale(mode, &self.scales, self.global_scale.as_ref())?)?,
             )?,
         };
-        flatten(&astype(values, dtype)?, -3, -1)
+        let values = flatten(&astype(values, dtype)?, -3, -1)?;
+        Ok(match &self.biases {
+            Some(biases) => {
+                values.known_as(Idiom::Decoded(self.format), &[&self.packed, &self.scales, biases])
+            }
+            None => values,
+        })
     }
 }

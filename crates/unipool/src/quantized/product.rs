@@ -5,6 +5,8 @@ use std::borrow::Cow;
 use unipool_ir::{Dtype, Result, Routine, ensure};
 
 use super::{Format, Quantized, quantize};
+use crate::fast::as_attention;
+use crate::graph::Trace;
 use crate::ops::{
     self, astype, flatten, gather_mm, matmul, matrix_transpose, reshape_to, stacks_and_indices, take,
 };
@@ -40,10 +42,16 @@ fn with_values(
     transpose: bool,
     product: impl Fn(&Array, &Array) -> Result<Array>,
 ) -> Result<Array> {
-    checkpoint(|(x, w): &(Array, Quantized)| {
+    let decode_and_multiply = |(x, w): &(Array, Quantized)| {
         let values = w.dequantize(Some(dtype))?;
         product(x, &if transpose { matrix_transpose(&values)? } else { values })
-    })(&(x.clone(), w.clone()))
+    };
+    let operands = (x.clone(), w.clone());
+    if Trace::innermost().is_none() && !operands.leaves().iter().any(Array::is_traced) {
+        decode_and_multiply(&operands)
+    } else {
+        checkpoint(decode_and_multiply)(&operands)
+    }
 }
 
 impl Quantized {
@@ -79,7 +87,10 @@ pub fn quantized_matmul(x: &Array, w: &Quantized, transpose: bool) -> Result<Arr
             return Ok(product);
         }
     }
-    with_values(x, w, dtype, transpose, matmul)
+    with_values(x, w, dtype, transpose, |x, values| {
+        let attention = if transpose { None } else { as_attention(x, values)? };
+        attention.map_or_else(|| matmul(x, values), Ok)
+    })
 }
 
 /// The composite form of [`Routine::QuantizedMatmul`].

@@ -85,7 +85,7 @@ pub(crate) fn with_rules<T>(primitive: &Primitive, work: impl FnOnce(&dyn Rules)
             Routine::GatherQuantizedMatmul(format) => {
                 work(&Composite(&|inputs| Ok(vec![quantized::decode_and_gather(format, inputs)?])))
             }
-            Routine::Custom(_) => Err(no_rules(primitive)),
+            Routine::Custom(_) | Routine::QuantizedAttention(..) => Err(no_rules(primitive)),
             Routine::Gather(axes) => work(&indexing::Gather(axes)),
             Routine::Scatter { axes, combine } => work(&indexing::Scatter { axes, combine }),
             Routine::Scan { op, axis, reverse, inclusive } => {

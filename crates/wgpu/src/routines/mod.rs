@@ -51,7 +51,7 @@ pub(crate) fn supports(device: &Device, routine: &Routine, operands: &[(Dtype, &
             bindable(&[(scales.size(), scales_dtype.size())])
                 && (!device.profile.software || last <= 32 * SOFTWARE_LOOP)
         }
-        Routine::Attention(_) => {
+        Routine::Attention(_) | Routine::QuantizedAttention(..) => {
             let stand_in = (first.span().len(), dtype.size());
             bindable(&[stand_in; 2]) && (!device.profile.software || operands[1].1.shape[2] <= SOFTWARE_LOOP)
         }
@@ -134,7 +134,12 @@ pub(crate) fn launch(
         (&Routine::QuantizedMatmul(format), [x, weights @ ..]) => {
             gemv::quantized(recorder, format, x, weights, &[], output)
         }
-        (Routine::Attention(settings), _) => attention::attend(recorder, settings, inputs, output, scratch),
+        (Routine::Attention(settings), _) => {
+            attention::attend(recorder, (settings, None), inputs, output, scratch)
+        }
+        (&Routine::QuantizedAttention(ref settings, format), _) => {
+            attention::attend(recorder, (settings, Some(format)), inputs, output, scratch)
+        }
         (&Routine::RandomBits(words), [keys]) => sequence::random_bits(recorder, words, keys, output),
         (&Routine::Scan { op, axis, reverse, inclusive }, [input]) => {
             sequence::scan(recorder, sequence::Scan { op, reverse, inclusive }, axis, input, output, scratch)

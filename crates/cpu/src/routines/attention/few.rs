@@ -5,12 +5,12 @@ use std::ops::Range;
 
 use unipool_ir::{Dtype, Result};
 
-use super::{Block, Partial, Problem};
+use super::{Block, Partial, Problem, packed};
 use crate::memory::{Address, Converter, Grid, Workspace, prefetch};
 use crate::routines::matmul::{Kernels, Product, sweep};
 use crate::simd::{BF16, F16, Floats, Format, NATIVE, multiversion};
 
-const ROWS: usize = 12;
+pub(super) const ROWS: usize = 12;
 const KEYS: usize = 128;
 
 /// Whether this is the way for blocks of that many rows. Heads must fill a vector.
@@ -24,21 +24,43 @@ pub(super) struct Worker<'a> {
     score: unsafe fn(&Scoring),
     queries: Grid,
     scores: Grid,
+    /// A tile each of keys and values, if they are quantized.
+    decoded: [Grid; 2],
+    /// What the kernels read those as.
+    dtype: Dtype,
     _memory: Workspace,
 }
 
 impl<'a> Worker<'a> {
     pub fn new(problem: &'a Problem<'a>) -> Result<Self> {
         let depth = problem.depth.next_multiple_of(16);
-        let mut memory = Workspace::new(4 * ROWS * (depth + KEYS))?;
-        let (stored, queries) = (Kernels::new(problem.dtype), Grid::rows(memory.address(), depth));
-        let score = match problem.dtype {
+        let (dtype, tile) = problem.packing.map_or((problem.dtype, 0), |_| (Dtype::F32, packed::KEYS));
+        let mut memory = Workspace::new(4 * (ROWS * (depth + KEYS) + tile * (depth + problem.width)))?;
+        let (stored, queries) = (Kernels::new(dtype), Grid::rows(memory.address(), depth));
+        let score = match dtype {
             Dtype::BF16 => multiversion!(V => |tile: &Scoring| score::<V, BF16>(tile)),
             Dtype::F16 => multiversion!(V => |tile: &Scoring| score::<V, F16>(tile)),
             _ => multiversion!(V => |tile: &Scoring| score::<V, NATIVE>(tile)),
         };
         let scores = Grid::rows(queries.from(ROWS, 0, 4).start, KEYS);
-        Ok(Self { problem, stored, score, queries, scores, _memory: memory })
+        let keys = Grid::rows(scores.from(ROWS, 0, 4).start, depth);
+        let decoded = [keys, Grid::rows(keys.from(tile, 0, 4).start, problem.width)];
+        Ok(Self { problem, stored, score, queries, scores, decoded, dtype, _memory: memory })
+    }
+
+    /// # Safety
+    /// The keys must lie within the launch, and be no more than a tile.
+    unsafe fn keys_and_values(&self, block: Block, first: usize, count: usize) -> [Grid; 2] {
+        let problem = self.problem;
+        let Some((format, factors)) = problem.packing else { return problem.keys_and_values(block, first) };
+        for (side, words) in [problem.k, problem.v].into_iter().enumerate() {
+            let parts = [words, &factors[2 * side], &factors[2 * side + 1]];
+            // SAFETY: the keys exist, and `decoded` has room for a tile of them.
+            unsafe {
+                packed::decode(format, parts, [block.batch, block.group, first], count, self.decoded[side])
+            };
+        }
+        self.decoded
     }
 
     /// Features that end within a vector are read as a last vector that overlaps the one before. The queries
@@ -48,23 +70,24 @@ impl<'a> Worker<'a> {
     /// The block and the keys must lie within the launch, and `state` be started and this thread's alone.
     pub unsafe fn run(&mut self, block: Block, span: Range<usize>, state: Partial) {
         let (problem, height, Self { scores, queries, stored, .. }) = (self.problem, block.rows, &*self);
-        let (&Problem { depth, width, dtype, .. }, lanes) = (problem, stored.lanes);
+        let (&Problem { depth, width, .. }, dtype, lanes) = (problem, self.dtype, stored.lanes);
+        let tile = if problem.packing.is_some() { packed::KEYS } else { KEYS };
         let absorb =
             multiversion!(V => |line: &mut [f32], state: Partial, row: usize| absorb::<V>(line, state, row));
         let seen_by_all = problem.visible(block, height - 1).start..problem.visible(block, 0).end;
         let (scale, whole) = (problem.settings.scale.get::<f32>(), width - width % lanes);
         // SAFETY: the caller's promise; the buffers hold the rows of a block and the keys of a tile.
         unsafe {
-            problem.copy_queries(block, Converter::new(dtype, Dtype::F32), *queries, 4);
+            problem.copy_queries(block, Converter::new(problem.dtype, Dtype::F32), *queries, 4);
             for row in (0..height).filter(|_| depth % lanes > 0) {
                 let last = queries.from(row, depth - depth % lanes, 4).start.slice_mut::<f32>(0, lanes);
                 last[depth % lanes..].fill(0.0);
                 last.rotate_left(depth % lanes);
             }
             state.sums.start.ptr::<f32>().write_bytes(0, height * state.sums.down as usize);
-            for first in span.clone().step_by(KEYS) {
-                let (count, [keys, values]) =
-                    (KEYS.min(span.end - first), problem.keys_and_values(block, first));
+            for first in span.clone().step_by(tile) {
+                let count = tile.min(span.end - first);
+                let [keys, values] = self.keys_and_values(block, first, count);
                 (self.score)(&Scoring {
                     queries: *queries,
                     keys,

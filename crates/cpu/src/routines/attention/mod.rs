@@ -5,10 +5,11 @@
 
 mod few;
 mod many;
+mod packed;
 
 use std::ops::Range;
 
-use unipool_ir::{Attention, Dtype, Result};
+use unipool_ir::{Attention, Dtype, Format, Result};
 use unipool_runtime::{Launch, Operand, Scratch};
 
 use crate::math::{half, single};
@@ -25,6 +26,8 @@ struct Problem<'a> {
     q: &'a Operand<'a>,
     k: &'a Operand<'a>,
     v: &'a Operand<'a>,
+    /// If those are quantized: their format, and the scales and biases of each.
+    packing: Option<(Format, &'a [Operand<'a>])>,
     mask: Option<&'a Operand<'a>>,
     sinks: Option<&'a Operand<'a>>,
     output: &'a Operand<'a>,
@@ -73,20 +76,29 @@ fn element(operand: &Operand<'_>, index: [usize; 3]) -> Grid {
 
 /// # Safety
 /// As for [`crate::run`].
-pub(crate) unsafe fn attend(settings: &Attention, launch: Launch<'_>, scratch: &dyn Scratch) -> Result<()> {
-    let [q, k, v, rest @ ..] = launch.inputs else { unreachable!("shape inference wants three inputs") };
-    let (&[batches, heads, queries, depth], &[_, groups, keys, width]) =
+pub(crate) unsafe fn attend(
+    settings: &Attention,
+    format: Option<Format>,
+    launch: Launch<'_>,
+    scratch: &dyn Scratch,
+) -> Result<()> {
+    let (inputs, factors) = launch.inputs.split_at(launch.inputs.len() - format.map_or(0, |_| 4));
+    let [q, k, v, rest @ ..] = inputs else { unreachable!("shape inference wants three inputs") };
+    let (&[batches, heads, queries, depth], &[_, groups, keys, _]) =
         (&q.layout.shape[..], &v.layout.shape[..])
     else {
         unreachable!("shape inference wants four axes")
     };
     let ([mask, sinks], output, sharing) = (settings.extras(rest), &launch.outputs[0], heads / groups);
-    let problem = Problem { settings, q, k, v, mask, sinks, output, dtype: q.dtype, sharing, depth, width };
-    let (rows, pieces) = (ROWS.min(sharing * queries), (sharing * queries).div_ceil(ROWS));
+    let (width, packing) = (output.layout.shape[3], format.map(|format| (format, factors)));
+    let problem =
+        Problem { settings, q, k, v, packing, mask, sinks, output, dtype: q.dtype, sharing, depth, width };
+    let most = if packing.is_some() { few::ROWS } else { ROWS };
+    let (rows, pieces) = (most.min(sharing * queries), (sharing * queries).div_ceil(most));
     let block = |index: usize| {
         // The last queries, which see the most keys, come first.
-        let (line, first) = (index / pieces, (pieces - 1 - index % pieces) * ROWS);
-        Block { batch: line / groups, group: line % groups, first, rows: ROWS.min(sharing * queries - first) }
+        let (line, first) = (index / pieces, (pieces - 1 - index % pieces) * most);
+        Block { batch: line / groups, group: line % groups, first, rows: most.min(sharing * queries - first) }
     };
     let (blocks, is_few) = (batches * groups * pieces, few::suits(&problem, rows));
     let spans = (64 / blocks).min(keys / if is_few { 256 } else { 1024 }).max(1);

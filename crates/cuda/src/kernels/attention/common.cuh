@@ -23,6 +23,10 @@ struct Arguments {
     // The unfinished rows of each split: WIDTH sums, the greatest score and the total weight.
     f32* partial;
     i64 heads, sharing, queries, keys, before, after, splits, scale_bits;
+#ifdef BITS
+    // The scales and biases of quantized keys, and those of the values. `k` and `v` are then words.
+    Lines<T> factors[2][2];
+#endif
 
     // The keys that a query sees by position.
     INLINE int first_key(int query) const { return max(0ll, query + keys - queries - before); }

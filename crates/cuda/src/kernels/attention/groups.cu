@@ -2,11 +2,8 @@
 // are read once, straight into registers. A block takes 16 such rows and one split of the keys.
 
 constexpr int WARPS = 4, KEY_RUNS = (DEPTH + 31) / 32, VALUE_RUNS = (WIDTH + 63) / 64;
-
-// Eight features of a line, or zeros beyond its LENGTH.
-template <int LENGTH> INLINE Pack<u32, 4> eight(const T* line, int feature) {
-    return feature < LENGTH ? load_pack<4>((const u32*)(line + feature)) : Pack<u32, 4>{};
-}
+// A warp has only 16 keys in flight, which cannot hide the memory's latency. So the block asks for so many ahead.
+constexpr int AHEAD = 128;
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS) attend_groups(const Arguments p) {
     extern __shared__ f32 unfinished[];
@@ -16,12 +13,14 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) attend_groups(const Arg
     const int groups = int(p.heads) / sharing, group = blockIdx.x / bands / splits % groups, batch = blockIdx.x / bands / splits / groups;
     const int first = p.first_key(top / sharing), seen = max(0, p.end_key((top + rows - 1) / sharing) - first);
     const int each = (seen + 16 * splits - 1) / (16 * splits) * 16, start = first + split * each, end = min(start + each, first + seen);
-    const T *keys = p.k.at(batch, group, 0), *values = p.v.at(batch, group, 0);
-    if (threadIdx.x == 0 && p.k.strides[2] == DEPTH && p.v.strides[2] == WIDTH) {
-        const int count = min(max(end - start, 0), 128);
-        prefetch(keys + i64(start) * DEPTH, count * DEPTH);
-        prefetch(values + i64(start) * WIDTH, count * WIDTH);
-    }
+    const Cache<DEPTH> keys(p, p.k, 0, batch, group);
+    const Cache<WIDTH> values(p, p.v, 1, batch, group);
+    const auto ask_for = [&](int first, int most) {
+        if (threadIdx.x > 0 || first >= end) return;
+        keys.prefetch_lines(first, min(end - first, most));
+        values.prefetch_lines(first, min(end - first, most));
+    };
+    ask_for(start, AHEAD);
     Softmax softmax;
     softmax.batch = batch;
 #pragma unroll
@@ -39,15 +38,16 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) attend_groups(const Arg
     }
     f32 sums[8 * VALUE_RUNS][4] = {};
     for (int base = start + 16 * warp; base < end; base += 16 * WARPS) {
+        ask_for(base + AHEAD, 16 * WARPS);
         Pack<u32, 4> key[2][KEY_RUNS], value[4][VALUE_RUNS];
 #pragma unroll
         for (int at = 0; at < 2 * KEY_RUNS; at++) {
-            key[at % 2][at / 2] = eight<DEPTH>(keys + min(base + at % 2 * 8 + far, end - 1) * p.k.strides[2], at / 2 * 32 + 8 * near);
+            key[at % 2][at / 2] = keys.eight_of(min(base + at % 2 * 8 + far, end - 1), at / 2 * 32, 8 * near);
         }
 #pragma unroll
         for (int at = 0; at < 4 * VALUE_RUNS; at++) {
             const int line = base + at % 4 / 2 * 8 + 2 * near + at % 2;
-            value[at % 4][at / 4] = eight<WIDTH>(values + min(line, end - 1) * p.v.strides[2], at / 4 * 64 + 8 * far);
+            value[at % 4][at / 4] = values.eight_of(min(line, end - 1), at / 4 * 64, 8 * far);
         }
         f32 scores[2][4] = {};
 #pragma unroll

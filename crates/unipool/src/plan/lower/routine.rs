@@ -39,6 +39,13 @@ impl Lowerer<'_> {
                 };
                 inputs.into_iter().enumerate().map(prepare).collect()
             }
+            Routine::QuantizedAttention(settings, _) => {
+                let prepare = |(place, input): (usize, Value)| {
+                    let is_ready = place == 3 && settings.masked || input.layout.strides.get(3) == Some(&1);
+                    if is_ready { input } else { self.contiguous(input) }
+                };
+                inputs.into_iter().enumerate().map(prepare).collect()
+            }
             Routine::QuantizedMatmul(_) => {
                 for input in inputs.iter_mut().filter(|input| !input.layout.is_contiguous()) {
                     *input = self.copy(input, None);

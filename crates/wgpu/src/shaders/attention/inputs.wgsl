@@ -2,9 +2,13 @@
 
 // Where this head's queries, keys, values and mask start.
 var<private> starts: vec4i;
+var<private> example: i32;
+var<private> key_head: i32;
 
 fn select_head(batch: i32, head: i32) {
-    let heads = vec4i(head, vec2i(head / p.sharing), head);
+    example = batch;
+    key_head = head / p.sharing;
+    let heads = vec4i(head, key_head, key_head, head);
     starts = batch * vec4i(p.q_batch, p.k_batch, p.v_batch, p.mask_batch) + heads * vec4i(p.q_head, p.k_head, p.v_head, p.mask_head);
 }
 
@@ -12,20 +16,11 @@ fn select_head(batch: i32, head: i32) {
 fn first_key(query: i32) -> i32 { return max(0, query + p.keys - p.queries - p.before); }
 fn end_key(query: i32) -> i32 { return clamp(query + p.keys - p.queries + p.after + 1, 0, p.keys); }
 
-// Four features from a multiple of four on. Those of queries and keys are zero beyond the last.
+// Four features from a multiple of four on, as `key_at` and `value_at` give them too. Those of queries and keys
+// are zero beyond the last.
 fn query_at(query: i32, feature: i32) -> vec4f {
     let inside = min(feature, (DEPTH - 1) / 4 * 4);
     return select(vec4f(), run2(starts.x + query * p.q_line + inside, DEPTH - inside)[0], feature < DEPTH);
-}
-
-fn key_at(key: i32, feature: i32) -> vec4f {
-    let inside = min(feature, (DEPTH - 1) / 4 * 4);
-    return select(vec4f(), run3(starts.y + key * p.k_line + inside, DEPTH - inside)[0], feature < DEPTH);
-}
-
-fn value_at(key: i32, feature: i32) -> vec4f {
-    let inside = min(feature, (WIDTH - 1) / 4 * 4);
-    return run4(starts.z + key * p.v_line + inside, WIDTH - inside)[0];
 }
 
 // The scores of a query from its products with four keys, of which it may see those from `first` to `end`.

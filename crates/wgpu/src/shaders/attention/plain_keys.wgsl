@@ -1,0 +1,11 @@
+// Keys and values that are stored as they are.
+
+fn key_at(key: i32, feature: i32) -> vec4f {
+    let inside = min(feature, (DEPTH - 1) / 4 * 4);
+    return select(vec4f(), run3(starts.y + key * p.k_line + inside, DEPTH - inside)[0], feature < DEPTH);
+}
+
+fn value_at(key: i32, feature: i32) -> vec4f {
+    let inside = min(feature, (WIDTH - 1) / 4 * 4);
+    return run4(starts.z + key * p.v_line + inside, WIDTH - inside)[0];
+}
