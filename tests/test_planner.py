@@ -112,7 +112,22 @@ def new_term_first(terms, w):
     return mean
 
 
-@pytest.mark.parametrize("accumulate", [gradients, new_term_first])
+def along_a_recurrence(terms, w):
+    state, total, answers = w, mx.zeros(256), []
+    for _ in range(terms // 4):
+        state = mx.tanh(state * 0.5 + w[:, :8] @ state[:8])
+        total = total + state @ w[0]
+        answers.append(w[1] @ state)
+    return mx.stack(answers) if terms % 2 else total
+
+
+def answers_of_a_recurrence(terms, w):
+    return along_a_recurrence(terms + 1, w)
+
+
+@pytest.mark.parametrize(
+    "accumulate", [gradients, new_term_first, along_a_recurrence, answers_of_a_recurrence]
+)
 def test_the_peak_of_an_accumulation_is_a_few_terms(accumulate, device):
     w = evaluated(256, 256)
     total = accumulate(200, w)

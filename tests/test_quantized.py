@@ -132,6 +132,38 @@ def test_a_prompt_reads_unevenly_loaded_experts_in_place(format, order, device):
     same(gradient, to_numpy(got) @ weights, rtol=2e-3, atol=2e-3)
 
 
+@pytest.mark.parametrize(
+    "format, dtype, height, width, depth",
+    [
+        ({"bits": 4}, mx.bfloat16, 1, 136, 320),
+        ({"bits": 8, "group_size": 128}, mx.float16, 3, 67, 256),
+        ({"bits": 2, "group_size": 32}, mx.float16, 1, 264, 96),
+        ({"bits": 5, "group_size": 32}, mx.float16, 2, 8, 160),
+        ({"mode": "mxfp4"}, mx.bfloat16, 1, 130, 224),
+        ({"mode": "nvfp4"}, mx.bfloat16, 1, 40, 80),
+    ],
+    ids=str,
+)
+def test_grouped_products_of_16_bit_rows(format, dtype, height, width, depth, device):
+    parts = mx.quantize(mx.array(normal(37, width, depth) / depth**0.5).astype(dtype), **format)
+    random = np.random.default_rng(1)
+    # A run as sorting leaves it, and then experts in any order, of which most get no row.
+    chosen = np.concatenate([np.full(200, 35), random.choice([0, 3, 35, -1], 131, p=[0.5, 0.3, 0.19, 0.01])])
+    rows, x = random.integers(0, 50, len(chosen)), mx.array(normal(50, height, depth)).astype(dtype)
+    product = lambda chosen: mx.gather_qmm(
+        x, *parts, lhs_indices=mx.array(rows), rhs_indices=mx.array(chosen), **format
+    )
+    got, tolerance = product(chosen), 2e-2 if dtype == mx.bfloat16 else 3e-3
+    mx.eval(parts, x)
+    pool.reset_stats()
+    mx.eval(got)
+    assert pool.stats()["allocated_bytes"] < 2 * got.nbytes + 37 * width * depth + 2**15
+    want = to_numpy(x)[rows] @ decoded(parts, format)[chosen].swapaxes(-1, -2)
+    same(got, want, rtol=tolerance, atol=tolerance)
+    with pytest.raises(IndexError, match="37"):
+        mx.eval(product(np.where(chosen == 3, 37, chosen)))
+
+
 @pytest.mark.parametrize("mode", ["nvfp4", "mxfp8"])
 def test_qqmm_quantizes_both_sides(mode, device):
     x, w = mx.array(normal(3, 64)), mx.array(normal(8, 64))

@@ -12,7 +12,9 @@ ROOM = 300
 
 def cached(batch, groups, length, features, dtype, **format):
     """The first lines of a larger cache, and their values."""
-    parts = mx.quantize(mx.random.normal((batch, groups, max(ROOM, length), features)).astype(dtype), **format)
+    parts = mx.quantize(
+        mx.random.normal((batch, groups, max(ROOM, length), features)).astype(dtype), **format
+    )
     parts = [part[:, :, None, :length] for part in parts]
     mx.eval(parts)
     return parts, to_numpy(mx.dequantize(*parts, **format)).astype(np.float64)

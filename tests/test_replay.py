@@ -58,6 +58,17 @@ def test_a_compiled_function_is_replayed(steps, device):
     assert (got, plans()) == (want, before)
 
 
+@pytest.mark.parametrize("shapeless", [False, True])
+def test_a_long_compiled_function_is_not_planned_again_for_other_lengths(shapeless):
+    compiled = mx.compile(lambda x: long_mixed(x, x * 2), shapeless=shapeless)
+    for length in [3, 4, 5, 4, 6]:
+        x = mx.array(np.arange(length, dtype=np.float32))
+        before = plans()
+        got = compiled(x).tolist()
+        assert length == 3 or plans() == before
+        assert got == long_mixed(x, x * 2).tolist()
+
+
 def test_a_small_compiled_function_fuses_with_its_neighbours(device):
     gate, x = mx.compile(lambda a, b: mx.sigmoid(a) * b), mx.array([0.5, 1.5])
     pool.reset_stats()

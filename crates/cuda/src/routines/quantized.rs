@@ -4,8 +4,8 @@ use smallvec::SmallVec;
 use unipool_ir::{Dtype, Format, Layout, Linear, Result};
 use unipool_runtime::{Launch, Operand};
 
-use super::linear::tiling::{FEW_ROWS, Hardware, Tiling};
-use super::linear::{self, MOST_ROWS, Operands};
+use super::linear::tiling::{Hardware, Tiling};
+use super::linear::{self, MOST_ROWS, Operands, grouped};
 use super::{IndexPairs, matmul};
 use crate::device::Device;
 use crate::launcher::Launcher;
@@ -29,11 +29,10 @@ pub(super) fn supports_gathered(device: &Device, format: Format, operands: &[(Dt
     let count = operands[1].1.size();
     let on = Hardware::of(device);
     let packed = operands[3].1;
-    // Each pair reads its matrix by itself, so with many it pays to decode the weights once.
-    let is_few = x.shape[1] <= FEW_ROWS && count <= MOST_GATHERED.min(FEW_ROWS * packed.shape[0]);
-    is_few
-        && on.has_tensor_cores(dtype)
-        && Tiling::new(on, &product(dtype, format, x, packed), count.max(1)).is_some()
+    let product = product(dtype, format, x, packed);
+    let is_few = x.shape[1] <= MOST_ROWS && count <= MOST_GATHERED;
+    grouped::suits(on, &product, count, packed)
+        || is_few && on.has_tensor_cores(dtype) && Tiling::new(on, &product, count.max(1)).is_some()
 }
 
 pub(super) fn multiply(on: Launcher, format: Format, launch: Launch) -> Result<()> {
@@ -49,8 +48,13 @@ pub(super) fn multiply(on: Launcher, format: Format, launch: Launch) -> Result<(
 pub(super) fn gathered(on: Launcher, format: Format, launch: Launch, report: &Report) -> Result<()> {
     let [x, left, right, weights @ ..] = launch.inputs else { unreachable!("checked by shape inference") };
     let indices = IndexPairs::new([x, &weights[0]], [left, right], report);
+    let product = product(x.dtype, format, &x.layout, &weights[0].layout);
+    if grouped::suits(Hardware::of(on.device), &product, indices.count(), &weights[0].layout) {
+        return grouped::multiply(on, &product, (x, weights), &indices, &launch.outputs[0]);
+    }
+    // Each product reads its matrix by itself.
     let inputs: SmallVec<[Operand; 4]> = [x].into_iter().chain(weights).cloned().collect();
     let operands =
         Operands { inputs: &inputs, outputs: launch.outputs, settled: 0, gathered: Some(&indices) };
-    linear::multiply(on, &product(x.dtype, format, &x.layout, &weights[0].layout), operands)
+    linear::multiply(on, &product, operands)
 }

@@ -20,6 +20,7 @@ pub(crate) enum File {
     Fft,
     Gather,
     Gemv,
+    GroupedGemm,
     Matmul,
     MatmulTensor,
     Random,
@@ -84,6 +85,7 @@ impl File {
             Self::Search => texts!("order.cuh", "search.cu"),
             Self::Sort => texts!("order.cuh", "sort.cu"),
             Self::Dequantize => texts!("tensor.cuh", "linear/weights.cuh", "linear/dequantize.cu"),
+            Self::GroupedGemm => texts!("tensor.cuh", "linear/weights.cuh", "linear/grouped.cu"),
             Self::Gemv => texts!(
                 "tensor.cuh",
                 "linear/weights.cuh",

@@ -155,6 +155,10 @@ fn products_with_weights_compile() {
         if format.is_some() {
             sources.push(with_format(File::Dequantize, &plain(half, format, [1; 3]), true).text());
         }
+        if format.is_some() && number % 3 != 2 {
+            let grouped = with_format(File::GroupedGemm, &plain(half, format, [1; 3]), true);
+            sources.push(grouped.with("INDEX", "u32").with("RANK", 2).text());
+        }
     }
     compile_all(90, sources);
 }

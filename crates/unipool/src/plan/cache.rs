@@ -1,11 +1,13 @@
 //! The plans of recent evaluations, by the structure of their graphs.
 
 use std::hash::Hasher;
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 use unipool_ir::Result;
 
 use super::executable::{Executable, Request};
+use super::flat::Flat;
 use super::signature::{Signature, Words};
 use super::{Lane, Plan};
 
@@ -17,7 +19,7 @@ const MAX_STEPS: usize = 1 << 18;
 const MAX_UNPROVEN_STEPS: usize = 1 << 14;
 const MIN_UNPROVEN: usize = 8;
 
-/// The most recently used comes last. Whoever locks this holds the lock of the graph.
+/// The most recently used comes last.
 static CACHE: Mutex<Vec<Item>> = Mutex::new(Vec::new());
 
 /// What a search and an eviction look at comes apart from the rest.
@@ -30,7 +32,7 @@ struct Item {
 
 struct Entry {
     structure: Words,
-    plan: Plan,
+    plan: Arc<Plan>,
     /// Kept from the second use on, since many graphs never have one.
     executable: Option<Executable>,
 }
@@ -42,30 +44,55 @@ pub(super) fn with_executable<T>(
     run: impl FnOnce(&Executable) -> T,
 ) -> Result<T> {
     let Signature { structure, parameters } = Signature::new(request.flat, lanes);
-    let hash = structure.finish();
     let mut cache = CACHE.lock();
+    let Item { is_proven, entry, .. } = find_or_make(&mut cache, structure, request.flat, lanes)?;
+    let executable = match entry.executable.take() {
+        Some(earlier) => earlier.update(&entry.plan, request, parameters),
+        None => Executable::new(&entry.plan, request, parameters),
+    };
+    let outcome = run(&executable);
+    if *is_proven {
+        entry.executable = Some(executable);
+    } else {
+        evict(&mut cache);
+    }
+    Ok(outcome)
+}
+
+/// A plan that its callers will lower as a part of theirs.
+pub(super) fn plan(flat: &Flat, lanes: &[Option<Lane>]) -> Result<Arc<Plan>> {
+    if unipool_runtime::is_forked() {
+        // The thread that held the cache did not come along.
+        return Plan::new(flat, lanes).map(Arc::new);
+    }
+    let mut cache = CACHE.lock();
+    let plan =
+        find_or_make(&mut cache, Signature::new(flat, lanes).structure, flat, lanes)?.entry.plan.clone();
+    evict(&mut cache);
+    Ok(plan)
+}
+
+fn find_or_make<'a>(
+    cache: &'a mut Vec<Item>,
+    structure: Words,
+    flat: &Flat,
+    lanes: &[Option<Lane>],
+) -> Result<&'a mut Item> {
+    let hash = structure.finish();
     let serves = |Item { hash: known, entry, .. }: &Item| {
         *known == hash
             && entry.structure == structure
-            && entry.plan.guards.iter().all(|guard| guard.holds(request.flat))
+            && entry.plan.guards.iter().all(|guard| guard.holds(flat))
     };
     if let Some(place) = cache.iter().rposition(serves) {
+        cache[place].is_proven = true;
         cache[place..].rotate_left(1);
-        let Item { is_proven, entry, .. } = cache.last_mut().expect("it has just been found");
-        *is_proven = true;
-        let executable = match entry.executable.take() {
-            Some(earlier) => earlier.update(&entry.plan, request, parameters),
-            None => Executable::new(&entry.plan, request, parameters),
-        };
-        return Ok(run(entry.executable.insert(executable)));
+    } else {
+        let entry = Box::new(Entry { structure, plan: Arc::new(Plan::new(flat, lanes)?), executable: None });
+        unipool_runtime::count_plan();
+        cache.push(Item { hash, steps: flat.len(), is_proven: false, entry });
     }
-    let plan = Plan::new(request.flat, lanes)?;
-    unipool_runtime::count_plan();
-    let outcome = run(&Executable::new(&plan, request, parameters));
-    let entry = Box::new(Entry { structure, plan, executable: None });
-    cache.push(Item { hash, steps: lanes.len(), is_proven: false, entry });
-    evict(&mut cache);
-    Ok(outcome)
+    Ok(cache.last_mut().expect("it has just been put there"))
 }
 
 fn evict(cache: &mut Vec<Item>) {

@@ -7,9 +7,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use unipool_ir::Result;
 use unipool_runtime::Residence;
 
-use super::Plan;
 use super::flat::Flat;
 use super::place::{Placement, Reasons, place};
+use super::{Plan, cache};
 use crate::graph::Template;
 
 /// A function of up to this many steps is planned with its caller, so that it fuses with its neighbours.
@@ -24,7 +24,7 @@ pub(crate) struct Function {
 }
 
 pub(super) struct Planned {
-    pub(super) plan: Plan,
+    pub(super) plan: Arc<Plan>,
     pub(super) reasons: Reasons,
 }
 
@@ -41,8 +41,7 @@ impl Function {
                 .used_parameters()
                 .for_each(|(parameter, step)| leaves[flat.at[step]] = residences[parameter]);
             let Placement { lanes, reasons } = place(&flat, &|leaf| leaves[leaf])?;
-            let plan = Plan::new(&flat, &lanes)?;
-            unipool_runtime::count_plan();
+            let plan = cache::plan(&flat, &lanes)?;
             function.planned = Some(Planned { plan, reasons });
         }
         Ok(function)

@@ -1,7 +1,7 @@
 //! Orders the steps so that few intermediates are alive at once.
 //!
-//! The walk is depth first and takes the deepest operand first, so that a running total is brought up to date
-//! before its next term is made. A cheap step that is the last to read an intermediate follows it at once, which
+//! The walk is depth first. Of an elementwise step it takes the deepest operand first, so that a running total is
+//! brought up to date before its next term is made. A cheap step that is the last to read an intermediate follows it at once, which
 //! adds up gradients even though their backward passes keep the order of their recording.
 
 use smallvec::SmallVec;
@@ -32,7 +32,9 @@ pub(super) fn arrange(graph: &Graph) -> Vec<usize> {
     };
     for &index in &needed {
         for &input in &graph.inputs[index] {
-            walk.depths[index] = walk.depths[index].max(walk.depths[input] + 1);
+            if graph.consumers[input] == 1 {
+                walk.depths[index] = walk.depths[index].max(walk.depths[input] + 1);
+            }
             walk.readers[input] = index;
         }
     }
@@ -43,6 +45,8 @@ pub(super) fn arrange(graph: &Graph) -> Vec<usize> {
 
 struct Walk<'a> {
     graph: &'a Graph<'a>,
+    /// Of what only each step needs. Running ahead along values that others read too, such as the states of a
+    /// recurrence, would keep them all.
     depths: Vec<u32>,
     /// The last reader of each step, as they were recorded.
     readers: Vec<usize>,
@@ -64,7 +68,7 @@ impl Walk<'_> {
             if self.stack.len() == first {
                 self.stack.pop();
                 self.place(index);
-            } else {
+            } else if self.graph.roles[index] == Role::Elementwise {
                 self.stack[first..].sort_by_key(|&input| self.depths[input]);
             }
         }

@@ -103,7 +103,11 @@ fn describe(op: &Op, structure: &mut Words, parameters: &mut Words) {
     discriminant(op).hash(structure);
     match op {
         Op::Primitive(primitive) => describe_primitive(primitive, structure, parameters),
-        Op::Call(function) => function.id.hash(structure),
+        Op::Call(function) => {
+            // A caller's plan is the same for any function. The size only keeps apart the executables of several.
+            function.template.tape.steps.len().hash(structure);
+            function.id.hash(parameters);
+        }
         Op::Output(output) => output.hash(structure),
         &Op::Shortcut(Shortcut::Norm(Norm { centred, weighted, biased, eps })) => {
             (0, centred, weighted, biased).hash(structure);

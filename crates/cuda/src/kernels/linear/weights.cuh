@@ -39,9 +39,11 @@ template <int WIDTH> INLINE f32 minifloat(u32 top) {
 // The scale of a group of small floats.
 INLINE f32 scale_of(u32 byte) { return GROUP == 16 ? minifloat<8>(byte << 24) : __uint_as_float(max(byte << 23, 1u << 22)); }
 
+constexpr bool BRAIN = NAME_OF(T)[0] == 'b';
+
 // A sum may take its terms in any order, so a chunk is decoded in pairs in the order that is cheapest, and `x` is
 // shuffled to match. This is how far apart the two weights of a pair are.
-constexpr int SPAN = TENSOR && AFFINE && BITS <= 4 && BITS != 3 ? 16 / BITS : 1;
+constexpr int SPAN = TENSOR && (AFFINE || BRAIN) && BITS <= 4 && BITS != 3 ? 16 / BITS : 1;
 
 INLINE int first_of_pair(int index) { return index / SPAN * 2 * SPAN + index % SPAN; }
 
@@ -52,7 +54,6 @@ template <int N> INLINE u32 matching(const u32 (&words)[N], int index) {
 }
 
 // Under the exponent of BASE a code of up to seven bits is BASE + code, with no conversion to pay for.
-constexpr bool BRAIN = NAME_OF(T)[0] == 'b';
 constexpr f32 BASE = BRAIN ? 128 : 1024;
 constexpr u32 BASE_BITS = BRAIN ? 0x43004300 : 0x64006400;
 
@@ -115,6 +116,11 @@ struct Chunk {
         return words[index];
 #elif !AFFINE
         const f32 factor = scale_of(scale);
+        if constexpr (SPAN > 1) {
+            // Two E2M1 floats as the fields of two `bf16`, which are then 2^126 too small. The scale fits one exactly.
+            const u32 tops = code_at<15>(words, first), small = tops & 0x80008000 | (tops & 0x70007000) >> 6;
+            return multiply_add(multiply_add(small, 0x7e807e80, 0x80008000), (__float_as_uint(factor) >> 16) * 0x10001, 0x80008000);
+        }
         return pair(minifloat<BITS>(code_at<31>(words, first)) * factor, minifloat<BITS>(code_at<31>(words, first + 1)) * factor);
 #elif BITS == 8
         const auto value = [&](int place) {

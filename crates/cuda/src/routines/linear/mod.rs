@@ -2,6 +2,7 @@
 //!
 //! A plain product is run as a [`Linear`] whose one epilogue stores it.
 
+pub(super) mod grouped;
 pub(crate) mod tiling;
 
 use smallvec::{SmallVec, smallvec};
