@@ -128,8 +128,34 @@ def test_a_prompt_reads_unevenly_loaded_experts_in_place(format, order, device):
     if device == mx.cpu or not mx.cuda.is_available():
         assert pool.stats()["allocated_bytes"] < 9 * 70 * 256
     same(got, to_numpy(x) @ weights.swapaxes(-1, -2), rtol=2e-3, atol=2e-3)
-    _, (gradient,) = mx.vjp(product, [x], [got])
-    same(gradient, to_numpy(got) @ weights, rtol=2e-3, atol=2e-3)
+    back = lambda y: mx.gather_qmm(y, *parts, rhs_indices=mx.array(chosen), transpose=False, **format)
+    gradients = [mx.vjp(product, [x], [got])[1][0], back(got), mx.vjp(back, [got], [x])[1][0]]
+    for gradient, want in zip(gradients, [to_numpy(got) @ weights] * 2 + [got]):
+        pool.reset_stats()
+        mx.eval(gradient)
+        if device == mx.cpu or not mx.cuda.is_available():
+            assert pool.stats()["allocated_bytes"] < 9 * 70 * 256 * 4
+        same(gradient, want, rtol=2e-3, atol=2e-3)
+
+
+@pytest.mark.parametrize("transpose", [True, False])
+def test_gather_qmm_differentiates_as_the_product_with_decoded_weights(transpose, device):
+    packed, *grid = mx.quantize(mx.array(normal(3, 64, 64) / 8))
+    x, chosen = mx.array(normal(20, 1, 1, 64)), mx.array(np.arange(40).reshape(20, 2) ** 2 % 3)
+
+    def fused(x, *grid):
+        return mx.gather_qmm(x, packed, *grid, rhs_indices=chosen, transpose=transpose).sin().sum()
+
+    def plain(x, *grid):
+        values = mx.dequantize(packed, *grid)
+        return mx.gather_mm(x, values.swapaxes(1, 2) if transpose else values, rhs_indices=chosen).sin().sum()
+
+    def derivatives(loss):
+        second = mx.grad(lambda x: mx.grad(loss)(x, *grid).square().sum())(x)
+        return [mx.grad(loss)(x, *grid), second, *mx.grad(loss, (0, 1, 2))(x, *grid)]
+
+    for got, want in zip(derivatives(fused), derivatives(plain)):
+        same(got, want, rtol=1e-3, atol=2e-2)
 
 
 @pytest.mark.parametrize(

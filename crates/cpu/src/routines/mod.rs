@@ -41,6 +41,9 @@ pub(crate) unsafe fn run(routine: &Routine, launch: Launch<'_>, scratch: &dyn Sc
             }
             Routine::QuantizedMatmul(format) => weights::multiply_quantized(format, launch, scratch),
             Routine::GatherQuantizedMatmul(format) => weights::multiply_gathered_quantized(format, launch),
+            Routine::GatherQuantizedMatmulUntransposed(format) => {
+                weights::multiply_untransposed(format, launch)
+            }
             Routine::AttentionGradient(_) | Routine::Custom(_) => {
                 Err(error!(Runtime, "[eval] This kernel runs only on a GPU."))
             }

@@ -142,3 +142,33 @@ fn grouped_products_match_a_plain_loop() {
         assert_eq!(launch(kernel, &inputs, &mut outputs).unwrap_err().kind(), ErrorKind::Index);
     }
 }
+
+#[test]
+fn untransposed_products_match_a_plain_loop() {
+    for seed in seeds(100) {
+        let random = &mut Random(seed);
+        let format = random_format(random);
+        let dtype = random.pick(&[Dtype::F32, Dtype::BF16, Dtype::BF16, Dtype::F16]);
+        let (m, n, k) = (
+            random.pick(&[1, 1, 3]),
+            random.pick(&[1, 3, 9]) * format.group_size(),
+            random.pick(&[1, 7, 20, 45]),
+        );
+        let (experts, pairs) =
+            (random.pick(&[1, 2, 7]), [random.pick(&[1, 5, 20, 100]), random.pick(&[1, 2])]);
+        let (parts, weights) = random_weights(random, format, dtype, &[experts, k, n], false);
+        let x = Host::filled(Layout::contiguous(&[9, m, k]), dtype, |_| (random.below(5) as i32 - 2).into());
+        let inputs = [vec![x, random.indices(&pairs, 9), random.indices(&pairs, experts)], parts].concat();
+        let mut outputs = [Host::new(Layout::contiguous(&[pairs[0], pairs[1], m, n]), dtype)];
+        launch(Kernel::Routine(Routine::GatherQuantizedMatmulUntransposed(format)), &inputs, &mut outputs)
+            .unwrap();
+        let [x, left, right] = [0, 1, 2].map(|input| inputs[input].numbers());
+        let columns: Vec<f64> =
+            (0..weights.len()).map(|at| weights[(at / (n * k) * k + at % k) * n + at / k % n]).collect();
+        for (at, got) in outputs[0].numbers().into_iter().enumerate() {
+            let row = &x[(left[at / (m * n)] as usize * m + at / n % m) * k..][..k];
+            let wanted = dot(row, &columns[(right[at / (m * n)] as usize * n + at % n) * k..], dtype);
+            assert_eq!(got, wanted, "seed {seed}: {pairs:?} of {m}×{k}×{n} {dtype} {format:?}, at {at}");
+        }
+    }
+}

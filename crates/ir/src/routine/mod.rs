@@ -126,6 +126,8 @@ pub enum Routine {
     /// From `x [A, M, K]`, two index inputs of one shape and dtype, and a stack `[B, N, ..]` of such weights,
     /// the products `x[left[i]] × w[right[i]]ᵀ`. The indices have any strides.
     GatherQuantizedMatmul(Format),
+    /// The same with a stack `[B, K, ..]` whose lines are the rows of the right side: `x[left[i]] × w[right[i]]`.
+    GatherQuantizedMatmulUntransposed(Format),
     /// A user's kernel. It is code that can do anything, so it is never stored in a file.
     #[serde(skip)]
     Custom(Arc<CustomKernel>),
@@ -209,6 +211,13 @@ impl Routine {
             (Self::GatherQuantizedMatmul(format), [x, left, right, weights @ ..]) => {
                 let fits = x.shape.len() == 3 && left == right && is_index(left.dtype);
                 let columns = format.columns(x, weights, 3).filter(|_| fits);
+                columns.map(|columns| joined(&left.shape, &[x.shape[1], columns], x.dtype))
+            }
+            (Self::GatherQuantizedMatmulUntransposed(format), [x, left, right, weights @ ..]) => {
+                let fits = x.shape.len() == 3 && left == right && is_index(left.dtype);
+                let columns = weights.get(1).and_then(|scales| last(scales).checked_mul(format.group_size()));
+                let lines = |&columns: &usize| format.columns(&Spec::new(&[columns], x.dtype), weights, 3);
+                let columns = columns.filter(|columns| fits && lines(columns) == Some(x.shape[2]));
                 columns.map(|columns| joined(&left.shape, &[x.shape[1], columns], x.dtype))
             }
             (Self::AttentionGradient(_) | Self::Linalg(_) | Self::Custom(_), _) => {

@@ -78,7 +78,9 @@ impl Command {
         match &self.kernel {
             None => return [0; 2],
             Some(Kernel::Routine(Routine::GatherMatmul { .. })) => pick_matrices(2),
-            Some(Kernel::Routine(Routine::GatherQuantizedMatmul(_))) => pick_matrices(1),
+            Some(Kernel::Routine(
+                Routine::GatherQuantizedMatmul(_) | Routine::GatherQuantizedMatmulUntransposed(_),
+            )) => pick_matrices(1),
             Some(Kernel::Routine(Routine::Gather(_))) => touched[0] = touched[0].min(touched[self.inputs]),
             Some(Kernel::Routine(Routine::Scatter { .. })) => {
                 touched[self.inputs] = touched[self.inputs].min(size(0) * self.views[0].0.size());

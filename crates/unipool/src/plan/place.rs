@@ -138,9 +138,13 @@ impl Model<'_> {
                     product(a.shape[a.shape.len() - 1])
                 }
                 (Routine::Conv(_), Some((_, weight)), _) => product(weight.size() / weight.shape[0].max(1)),
-                (Routine::QuantizedMatmul(_) | Routine::GatherQuantizedMatmul(_), _, Some((_, x))) => {
-                    product(x.shape[x.shape.len() - 1])
-                }
+                (
+                    Routine::QuantizedMatmul(_)
+                    | Routine::GatherQuantizedMatmul(_)
+                    | Routine::GatherQuantizedMatmulUntransposed(_),
+                    _,
+                    Some((_, x)),
+                ) => product(x.shape[x.shape.len() - 1]),
                 (Routine::Attention(_) | Routine::QuantizedAttention(..), ..) => {
                     product(2 * graph.flat.spec(graph.inputs[index][1]).shape[2])
                 }

@@ -20,7 +20,7 @@ mod product;
 
 pub use codec::quantize;
 pub use minifloat::{from_fp8, to_fp8};
-pub(crate) use product::{decode_and_gather, decode_and_multiply};
+pub(crate) use product::{decode_and_gather, decode_and_multiply, gathered_routine};
 pub use product::{gather_qmm, quantized_matmul, round_trip};
 use unipool_ir::{Dtype, Result, Tuple, ensure};
 pub use unipool_ir::{Format, Mode};

@@ -98,9 +98,19 @@ pub(crate) fn decode_and_multiply(format: Format, inputs: &[Array]) -> Result<Ar
     matmul(&inputs[0], &Quantized::decoded(format, &inputs[1..], inputs[0].dtype())?)
 }
 
-/// The composite form of [`Routine::GatherQuantizedMatmul`].
-pub(crate) fn decode_and_gather(format: Format, inputs: &[Array]) -> Result<Array> {
-    let values = Quantized::decoded(format, &inputs[3..], inputs[0].dtype())?;
+/// The routine of [`gather_qmm`].
+pub(crate) fn gathered_routine(format: Format, transpose: bool) -> Routine {
+    if transpose {
+        Routine::GatherQuantizedMatmul(format)
+    } else {
+        Routine::GatherQuantizedMatmulUntransposed(format)
+    }
+}
+
+/// Its composite form.
+pub(crate) fn decode_and_gather(format: Format, transpose: bool, inputs: &[Array]) -> Result<Array> {
+    let transposed = Quantized::decoded(format, &inputs[3..], inputs[0].dtype())?;
+    let values = if transpose { transposed } else { matrix_transpose(&transposed)? };
     gather_mm(&inputs[0], &values, Some(&inputs[1]), Some(&inputs[2]))
 }
 
@@ -110,6 +120,7 @@ fn gather_packed(
     w: &Quantized,
     indices: [Option<&Array>; 2],
     dtype: Dtype,
+    transpose: bool,
 ) -> Result<Option<Array>> {
     let ([x, packed], indices) = stacks_and_indices([x, &w.packed], indices)?;
     let mut inputs = [vec![astype(x, dtype)?], indices].concat();
@@ -117,7 +128,7 @@ fn gather_packed(
     for part in [&w.packed, &scales].into_iter().chain(biases.as_deref()) {
         inputs.push(reshape_to(part, &[&packed.shape()[..2], &part.shape()[part.ndim() - 1..]].concat())?);
     }
-    Array::try_kernel(Routine::GatherQuantizedMatmul(w.format), &inputs.iter().collect::<Vec<_>>())
+    Array::try_kernel(gathered_routine(w.format, transpose), &inputs.iter().collect::<Vec<_>>())
 }
 
 /// [`gather_mm`] with quantized weights, which `transpose` applies to.
@@ -129,10 +140,9 @@ pub fn gather_qmm(
     transpose: bool,
 ) -> Result<Array> {
     let dtype = product_dtype("gather_qmm", x, w)?;
-    if transpose
-        && x.ndim() >= 2
+    if x.ndim() >= 2
         && w.global_scale.is_none()
-        && let Some(product) = gather_packed(x, w, [left, right], dtype)?
+        && let Some(product) = gather_packed(x, w, [left, right], dtype, transpose)?
     {
         return Ok(product);
     }

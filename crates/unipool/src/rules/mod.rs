@@ -9,6 +9,7 @@ mod collective;
 mod composite;
 mod conv;
 mod elementwise;
+mod experts;
 mod fft;
 mod indexing;
 mod linalg;
@@ -82,8 +83,9 @@ pub(crate) fn with_rules<T>(primitive: &Primitive, work: impl FnOnce(&dyn Rules)
             Routine::QuantizedMatmul(format) => {
                 work(&Composite(&|inputs| Ok(vec![quantized::decode_and_multiply(format, inputs)?])))
             }
-            Routine::GatherQuantizedMatmul(format) => {
-                work(&Composite(&|inputs| Ok(vec![quantized::decode_and_gather(format, inputs)?])))
+            Routine::GatherQuantizedMatmul(format) => work(&experts::Experts { format, transpose: true }),
+            Routine::GatherQuantizedMatmulUntransposed(format) => {
+                work(&experts::Experts { format, transpose: false })
             }
             Routine::Custom(_) | Routine::QuantizedAttention(..) => Err(no_rules(primitive)),
             Routine::Gather(axes) => work(&indexing::Gather(axes)),

@@ -35,17 +35,26 @@ pub(super) fn can_multiply(device: &Device, operands: &[(Dtype, &Layout)], matri
     let (scales_dtype, scales) = operands[operands.len() - 2];
     let more = 1 + (scales.span().len() * scales_dtype.size()).div_ceil(device.profile.page);
     dtype != Dtype::C64
-        && x.shape[2] <= 1 << 27
+        && x.shape[2].max(output.size() / rows) <= 1 << 27
         && 4 * (2 * rows + matrices + 1) <= device.profile.page
         && can_sort(device, rows)
         && tiles::can_multiply(device, operands, x.shape[2], more)
 }
 
-/// Multiplies `x` with the stack `weights`: one operand `[B, K, N]`, or the parts `[B, N, ..]` of a format.
+/// The right side of the products.
+#[derive(Clone, Copy)]
+pub(super) struct Stack<'a, 'b> {
+    /// One operand `[B, K, N]`, or the parts of a format.
+    pub parts: &'b [Operand<'a>],
+    pub format: Option<Format>,
+    /// Whether its contiguous lines are columns.
+    pub along_terms: bool,
+}
+
 pub(super) fn multiply<'a>(
     recorder: &mut Recorder,
     x: &Operand<'a>,
-    (format, weights): (Option<Format>, &[Operand<'a>]),
+    Stack { parts: weights, format, along_terms }: Stack<'a, '_>,
     indices: [&Operand; 2],
     output: &Operand<'a>,
     report: &Report,
@@ -77,12 +86,11 @@ pub(super) fn multiply<'a>(
     let m = tiles::least_side(recorder.device, x.dtype);
     let products = Products { batches: rows / m + groups, m, n, k, batch_step: 0, row_step: n };
     let [matrix, down, across] = [0, 1, 2].map(|axis| stack.layout.strides[axis] as usize);
-    let along_terms = format.is_some() || down == 1;
     tiles::multiply(recorder, code, products, output, scratch, |call| {
         let call = (call.reads_runs(x, Along::last(x, 4)))
             .with(&[("rows", rows), ("groups", groups), ("left_column", x.layout.strides[2] as usize)])
             .with(&[("left_along_terms", 1), ("right_along_terms", along_terms.into())])
-            .with(&[("right_matrix", if format.is_some() { n } else { matrix })])
+            .with(&[("right_matrix", if format.is_some() { stack.layout.shape[1] } else { matrix })])
             .with(&[("right_row", down), ("right_column", across)]);
         let Some(format) = format else {
             let along = Along { axis: if along_terms { 1 } else { 2 }, length: 4, regular: true };

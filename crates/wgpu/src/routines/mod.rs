@@ -43,7 +43,9 @@ pub(crate) fn supports(device: &Device, routine: &Routine, operands: &[(Dtype, &
         }
         Routine::Conv(conv) => product::can_convolve(device, conv, operands),
         Routine::QuantizedMatmul(_) if first.size() > gemv::FEW * last => false,
-        Routine::GatherQuantizedMatmul(_) if grouped::pays(first, operands[3].1, operands[1].1.size()) => {
+        Routine::GatherQuantizedMatmul(_) | Routine::GatherQuantizedMatmulUntransposed(_)
+            if grouped::pays(first, operands[3].1, operands[1].1.size()) =>
+        {
             grouped::can_multiply(device, operands, operands[3].1.shape[0])
         }
         Routine::QuantizedMatmul(_) | Routine::GatherQuantizedMatmul(_) => {
@@ -115,13 +117,19 @@ pub(crate) fn launch(
         (&Routine::GatherQuantizedMatmul(format), [x, left, right, weights @ ..]) => {
             return checked(left, &|recorder, report| {
                 if grouped::pays(&x.layout, &weights[0].layout, left.layout.size()) {
-                    let stack = (Some(format), weights);
+                    let stack = grouped::Stack { parts: weights, format: Some(format), along_terms: true };
                     return grouped::multiply(recorder, x, stack, [left, right], output, report, scratch);
                 }
                 let rows = [x, &weights[0]].map(|stack| Layout::contiguous(&stack.layout.shape[..2]));
                 let chosen =
                     index::resolve_both(recorder, [&rows[0], &rows[1]], [left, right], report, scratch)?;
                 gemv::quantized(recorder, format, x, weights, &chosen, output)
+            });
+        }
+        (&Routine::GatherQuantizedMatmulUntransposed(format), [x, left, right, parts @ ..]) => {
+            let stack = grouped::Stack { parts, format: Some(format), along_terms: false };
+            return checked(left, &|recorder, report| {
+                grouped::multiply(recorder, x, stack, [left, right], output, report, scratch)
             });
         }
         (Routine::SegmentedMatmul { .. }, [a, b, segments]) => {

@@ -78,7 +78,8 @@ pub(super) fn gathered<'a>(
         && pairs * each > grouped::FEW_ROWS * matrices
         && grouped::can_multiply(recorder.device, &operands, matrices)
     {
-        let weights = (None, std::slice::from_ref(sides[1]));
+        let along_terms = sides[1].layout.strides[1] == 1;
+        let weights = grouped::Stack { parts: std::slice::from_ref(sides[1]), format: None, along_terms };
         return grouped::multiply(recorder, sides[0], weights, indices, output, report, scratch);
     }
     let [left, right] = resolve_both(recorder, sides.map(|side| &side.layout), indices, report, scratch)?;

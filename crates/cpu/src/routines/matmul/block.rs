@@ -60,7 +60,7 @@ impl Product {
 }
 
 /// Multiplies blocks of one dtype on one thread.
-pub(super) struct Multiplier {
+pub(crate) struct Multiplier {
     dtype: Dtype,
     /// The bytes of an input's element, and of one in the compute type.
     narrow: usize,

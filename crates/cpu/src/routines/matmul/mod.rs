@@ -7,8 +7,8 @@ mod tiny;
 use unipool_ir::{Dtype, Layout, ReduceOp, Result, index_error};
 use unipool_runtime::{Launch, Operand, Scratch};
 
-use self::block::{BLOCK_HEIGHT, BLOCK_WIDTH, FEW_ROWS, Multiplier, THIN_WIDTH, compute_type};
-pub(crate) use self::block::{Product, pack_panels, sweep};
+use self::block::{BLOCK_HEIGHT, BLOCK_WIDTH, FEW_ROWS, THIN_WIDTH, compute_type};
+pub(crate) use self::block::{Multiplier, Product, pack_panels, sweep};
 pub(crate) use self::kernels::{HEIGHT, Kernels, Patch};
 use crate::loops;
 use crate::memory::{Address, Axes, Converter, Grid, collect};

@@ -10,8 +10,8 @@ use crate::memory::{Address, Ahead, Grid, Workspace};
 use crate::simd::amx::{self, Tiles};
 use crate::threads::{memory_bound, team_size};
 
-/// The weights in a block of one row: a few microseconds, for which the last thread makes all others wait.
-const GEMV_BLOCK: usize = 1 << 15;
+/// The weights in a block of one row. A small one has its overhead, and all threads wait for the last large one.
+const GEMV_BLOCK: [usize; 2] = [1 << 14, 1 << 17];
 /// The most columns in a block of several rows.
 pub(super) const WIDEST: usize = 128;
 
@@ -36,8 +36,13 @@ impl Blocks {
     /// Blocks of up to `height` rows for so many columns in all: wide enough to repay bringing the rows into the
     /// cache, and narrow enough to share evenly.
     pub fn sharing(storage: &Storage, method: Method, height: usize, columns: usize, cycles: usize) -> Self {
-        let widest = if method == Method::Gemv { GEMV_BLOCK / storage.depth } else { WIDEST };
-        let width = (columns / (4 * team_size(cycles))).min(widest);
+        let each = columns / team_size(cycles);
+        let width = if method == Method::Gemv {
+            let [least, most] = GEMV_BLOCK.map(|weights| weights / storage.depth.max(WIDEST));
+            (each / 32).clamp(least, most)
+        } else {
+            (each / 4).min(WIDEST)
+        };
         Self { method, height, width: Self::whole_bands(method, width), cycles }
     }
 

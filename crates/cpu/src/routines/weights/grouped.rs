@@ -15,6 +15,46 @@ use crate::memory::{Address, Grid, Workspace, collect, room_for};
 use crate::routines::index;
 use crate::threads::share;
 
+/// The rows of all pairs, sorted by their matrix.
+pub(super) struct Groups {
+    /// For each, its row in the result and its offset in `x`.
+    pub places: Vec<usize>,
+    pub offsets: Vec<isize>,
+    /// Each matrix that is chosen, with its rows.
+    pub groups: Vec<(usize, Range<usize>)>,
+}
+
+impl Groups {
+    /// # Safety
+    /// They must be the operands of a gathered product with so many `matrices` on the right.
+    pub unsafe fn new(x: &Operand<'_>, [left, right]: [&Operand<'_>; 2], matrices: usize) -> Result<Self> {
+        let (each, strides) = (x.layout.shape[1], &x.layout.strides);
+        // SAFETY: they are index inputs.
+        let (left, right) = unsafe {
+            (index::offsets(left, x.layout.shape[0], strides[0])?, index::offsets(right, matrices, 1)?)
+        };
+        let mut pairs = collect(right.len(), 0..)?;
+        pairs.sort_unstable_by_key(|&pair: &usize| (right[pair], pair));
+        let count = pairs.len() * each;
+        let places = collect(count, pairs.iter().flat_map(|pair| pair * each..(pair + 1) * each))?;
+        let offset = |row: &usize| left[row / each] + (row % each) as isize * strides[1];
+        let offsets = collect(count, places.iter().map(offset))?;
+        let mut end = 0;
+        let group = |pairs: &[usize]| {
+            end += pairs.len() * each;
+            (right[pairs[0]] as usize, end - pairs.len() * each..end)
+        };
+        let groups =
+            collect(pairs.len().min(matrices), pairs.chunk_by(|&a, &b| right[a] == right[b]).map(group))?;
+        Ok(Self { places, offsets, groups })
+    }
+}
+
+/// `rows` in pieces of `step`.
+pub(super) fn pieces(step: usize, rows: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+    rows.clone().step_by(step).map(move |top| top..rows.end.min(top + step))
+}
+
 /// Rows that meet the same matrix, no more than a block has.
 struct Panel {
     matrix: Matrix,
@@ -57,33 +97,18 @@ unsafe fn multiply(
     (matrices, matrix): (usize, &dyn Fn(usize) -> Matrix),
     output: &Operand<'_>,
 ) -> Result<()> {
-    let (&[stacked, each, _], strides) = (&x.layout.shape[..], &x.layout.strides) else {
-        unreachable!("checked by shape inference")
-    };
     let width = output.layout.shape[output.layout.shape.len() - 1];
-    // SAFETY: they are index inputs.
-    let (left, right) =
-        unsafe { (index::offsets(left, stacked, strides[0])?, index::offsets(right, matrices, 1)?) };
-    let mut pairs = collect(right.len(), 0..)?;
-    pairs.sort_unstable_by_key(|&pair: &usize| (right[pair], pair));
-    // For each sorted row, its row in the result and its offset in `x`.
-    let count = pairs.len() * each;
-    let places = collect(count, pairs.iter().flat_map(|pair| pair * each..(pair + 1) * each))?;
-    let offsets =
-        collect(count, places.iter().map(|row| left[row / each] + (row % each) as isize * strides[1]))?;
-
-    let (mut panels, mut top, mut cycles) = (room_for(count.min(matrices + count / 16))?, 0, 0usize);
-    for group in pairs.chunk_by(|&a, &b| right[a] == right[b]) {
-        let height = group.len() * each;
-        let (matrix, method) = (matrix(right[group[0]] as usize), Method::of(storage, height));
-        let (step, end) = (Blocks::rows(storage, height), top + height);
-        panels.extend((top..end).step_by(step).map(|top| Panel {
+    // SAFETY: the caller's promise.
+    let Groups { places, offsets, groups } = unsafe { Groups::new(x, [left, right], matrices)? };
+    let (mut panels, mut cycles) = (room_for(groups.len() + places.len() / 16)?, 0usize);
+    for (index, rows) in groups {
+        let (matrix, method) = (matrix(index), Method::of(storage, rows.len()));
+        cycles = cycles.saturating_add(Blocks::cycles(storage, rows.len(), width));
+        panels.extend(pieces(Blocks::rows(storage, rows.len()), rows).map(|rows| Panel {
             matrix,
-            rows: top..end.min(top + step),
+            rows,
             method,
         }));
-        cycles = cycles.saturating_add(Blocks::cycles(storage, height, width));
-        top = end;
     }
     let (mut method, mut height, mut bytes) = (Method::Gemv, 1, 0);
     for panel in &panels {
@@ -93,7 +118,7 @@ unsafe fn multiply(
     }
     let blocks = Blocks::sharing(storage, method, height, panels.len() * width, cycles);
 
-    let x = Grid { start: Address::of(x), down: 0, across: strides[2] };
+    let x = Grid { start: Address::of(x), down: 0, across: x.layout.strides[2] };
     let (out, across) = (Grid::rows(Address::of(output), width), width.div_ceil(blocks.width));
     share(panels.len() * across, cycles, &|tasks| {
         let (worker, mut memory) = (Worker::new(storage, &blocks)?, Workspace::new(bytes)?);

@@ -200,7 +200,8 @@ impl Job<'_> {
                 |tile: &Pending| (tile.branch, tile.rows.start, tile.points.end) == (index, top, first);
             let is_cold = !pending.as_ref().is_some_and(continues);
             for (number, (tap, lines)) in branch.taps.iter().zip(&epilogue.lines).enumerate() {
-                if is_cold || number > 0 {
+                // A stream of prefetches runs ahead in each matrix, but not between two places in one.
+                if is_cold || number > 0 && tap.matrix == branch.taps[0].matrix {
                     self.matrices[tap.matrix].lines(tap.first + lines.locate(first) as usize, 1).prefetch();
                 }
             }

@@ -128,6 +128,23 @@ impl Matrix {
         Self(self.0.map(|part| Grid { down: part.down * step, ..part.from(first, 0, 1) }))
     }
 
+    /// Its quantized lines from term `first` on, which starts a group.
+    pub fn terms(self, storage: &Storage, first: usize) -> Self {
+        let Some(format) = storage.format else { unreachable!("only quantized lines are cut") };
+        let scale_size = if format.mode() == Mode::Affine { storage.dtype.size() } else { 1 };
+        let [weights, scales, biases] = self.0;
+        let of_groups = |part: Grid| part.from(0, first / format.group_size(), scale_size);
+        Self([weights.from(0, first * format.bits() / 8, 1), of_groups(scales), of_groups(biases)])
+    }
+
+    /// Asks for the first `bytes` of so many lines, and for their first scales and biases.
+    pub fn prefetch_lines(self, count: usize, bytes: usize) {
+        for line in 0..count {
+            (0..bytes).step_by(64).for_each(|byte| prefetch(self.0[0].at::<u8>(line, byte)));
+            self.0[1..].iter().for_each(|part| prefetch(part.at::<u8>(line, 0)));
+        }
+    }
+
     /// Asks for its first weights. The kernels ask for those that follow the lines they work on.
     pub fn prefetch(self) {
         (0..2048).step_by(64).for_each(|byte| prefetch(self.0[0].start.ptr::<u8>().wrapping_add(byte)));

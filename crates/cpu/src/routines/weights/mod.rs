@@ -14,6 +14,7 @@ mod matrix;
 #[cfg(target_arch = "x86_64")]
 mod nibbles;
 mod rows;
+mod untransposed;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
@@ -24,6 +25,7 @@ use self::block::{Blocks, Worker};
 pub(crate) use self::grouped::{multiply_gathered, multiply_gathered_quantized};
 use self::matrix::{Matrix, Storage};
 use self::rows::{Rows, Source};
+pub(crate) use self::untransposed::multiply_untransposed;
 use crate::memory::{Address, Grid, Temporary};
 use crate::routines::matmul::Product;
 use crate::simd::amx;

@@ -17,7 +17,7 @@ impl Lowerer<'_> {
                 let prepare = |(place, input)| if place < 2 { self.matrices(input) } else { input };
                 inputs.into_iter().enumerate().map(prepare).collect()
             }
-            Routine::GatherQuantizedMatmul(_) => {
+            Routine::GatherQuantizedMatmul(_) | Routine::GatherQuantizedMatmulUntransposed(_) => {
                 let prepare =
                     |(place, input)| if (1..3).contains(&place) { input } else { self.contiguous(input) };
                 inputs.into_iter().enumerate().map(prepare).collect()
