@@ -1,7 +1,7 @@
 //! Turns a program into steps on the registers of one tile.
 
 use smallvec::SmallVec;
-use unipool_ir::{BinaryOp, Dtype, Expr, Fused, Instruction, Scalar, UnaryOp, Value};
+use unipool_ir::{BinaryOp, Dtype, Expr, Instruction, UnaryOp, Value};
 
 use super::tiling::{Method, Tiling, walk};
 use super::{Problem, Source};
@@ -32,8 +32,14 @@ pub(super) struct Register {
     last_use: u32,
     /// Which of the equal parts of the working memory it is; none for a constant.
     pub slot: Option<u32>,
-    /// The bits of a constant.
-    pub bits: u64,
+}
+
+/// A register that holds an entry of the kernel's constants, in its own dtype or widened.
+#[derive(Clone, Copy)]
+pub(super) struct Constant {
+    pub register: Reg,
+    pub index: usize,
+    pub dtype: Dtype,
 }
 
 /// Where the tiles of an operand lie, and the register that stands for it.
@@ -81,6 +87,7 @@ pub(super) struct Total {
 
 pub(crate) struct Code {
     pub(super) registers: Vec<Register>,
+    pub(super) constants: Vec<Constant>,
     /// What runs on each tile.
     pub(super) body: Phase,
     /// What runs on the totals after a span of tiles, with one line for each row.
@@ -95,14 +102,6 @@ pub(crate) struct Code {
 }
 
 impl Code {
-    /// A plain map whose caller picks the tiles, of up to `[lines, columns]`. Lines are the first axis, and
-    /// columns all others. The strides are those of the inputs and then the outputs.
-    pub fn for_tiles<'s>(map: &Fused, strides: impl Iterator<Item = &'s [isize]>, size: [usize; 2]) -> Self {
-        Problem::with(map, strides, |problem| {
-            Self::new(problem, &Tiling::by_rows(&map.shape, size), &[], (0, 1))
-        })
-    }
-
     /// With `partials`, totals go there instead of being finished; `spans` is their axis and length.
     pub(super) fn new(
         problem: &Problem<'_>,
@@ -117,6 +116,7 @@ impl Code {
             columns: &tiling.columns.axes,
             per_line: if tiling.lines.step == 1 { Extent::One } else { Extent::Line },
             forms: Vec::new(),
+            constants: Vec::new(),
             registers: Vec::with_capacity(program.instructions.len() + 4),
             phase: Phase { steps: Vec::with_capacity(program.instructions.len() + 4), ..Phase::default() },
             cost: 0,
@@ -155,7 +155,17 @@ impl Code {
         let slot_bytes = ((tiling.lines.step * tiling.columns.step * widest).div_ceil(64) | 1) * 64;
         let large = tiling.lines.total.saturating_mul(tiling.columns.total) >= 1 << 17;
         let prefetches = large && body.steps.len() > body.reads.len() + body.writes.len() + 2;
-        Self { registers, body, finish, totals, slots, slot_bytes, cost, prefetches }
+        Self {
+            registers,
+            constants: compiler.constants,
+            body,
+            finish,
+            totals,
+            slots,
+            slot_bytes,
+            cost,
+            prefetches,
+        }
     }
 }
 
@@ -218,6 +228,7 @@ struct Compiler<'a> {
     /// The extent of what is the same along a line.
     per_line: Extent,
     forms: Vec<Forms>,
+    constants: Vec<Constant>,
     registers: Vec<Register>,
     phase: Phase,
     cost: usize,
@@ -310,9 +321,8 @@ impl Compiler<'_> {
             }
             Expr::Counter(index) => (self.read(&problem.counters[index], dtype, Step::Count), false),
             Expr::Constant(index) => {
-                let constant = problem.fused.constants[index];
-                self.forms[value].stored = Some(self.constant(constant));
-                let widened = dtype.is_half().then(|| self.constant(constant.cast(Dtype::F32)));
+                self.forms[value].stored = Some(self.constant(index, dtype));
+                let widened = dtype.is_half().then(|| self.constant(index, Dtype::F32));
                 self.forms[value].wide = widened.or(self.forms[value].stored);
                 return;
             }
@@ -420,15 +430,15 @@ impl Compiler<'_> {
 
     fn register(&mut self, extent: Extent, size: usize) -> Reg {
         let size = size as u8;
-        self.registers.push(Register { extent, size, bound: false, last_use: u32::MAX, slot: None, bits: 0 });
+        self.registers.push(Register { extent, size, bound: false, last_use: u32::MAX, slot: None });
         self.registers.len() as Reg - 1
     }
 
-    fn constant(&mut self, value: Scalar) -> Reg {
-        let constant = self.register(Extent::One, value.dtype().size());
-        let register = &mut self.registers[constant as usize];
-        (register.bits, register.bound) = (value.bits(), true);
-        constant
+    fn constant(&mut self, index: usize, dtype: Dtype) -> Reg {
+        let register = self.register(Extent::One, dtype.size());
+        self.registers[register as usize].bound = true;
+        self.constants.push(Constant { register, index, dtype });
+        register
     }
 
     fn emit(&mut self, step: Step, reads: &[Reg], cost: usize) {

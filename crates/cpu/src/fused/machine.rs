@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use smallvec::SmallVec;
-use unipool_ir::Result;
+use unipool_ir::{Result, Scalar};
 
 use super::Starts;
 use super::compile::{Access, Code, Extent, Phase, Reg, Step};
@@ -42,17 +42,26 @@ pub(crate) struct Machine<'a> {
 }
 
 impl<'a> Machine<'a> {
-    pub fn new(code: &'a Code, starts: &[Address]) -> Result<Self> {
+    pub fn new(code: &'a Code, starts: &[Address], constants: &[Scalar]) -> Result<Self> {
         let start = |access: &Access| access.start.map(|index| starts[index]);
         let Phase { reads, writes, .. } = &code.body;
         let in_place = writes.iter().any(|write| reads.iter().any(|read| start(read) == start(write)));
         let starts = Starts::from_slice(starts);
-        let mut memory = Workspace::new(code.slots.saturating_mul(code.slot_bytes))?;
+        let mut memory = Workspace::new(
+            code.slots.saturating_mul(code.slot_bytes).saturating_add(8 * code.registers.len()),
+        )?;
         let (places, ahead) = (SmallVec::with_capacity(code.registers.len()), SmallVec::new());
         let mut machine =
             Self { code, starts, in_place, places, slots: memory.address(), ahead, _memory: memory };
         for register in 0..code.registers.len() {
             machine.places.push(machine.home(register as Reg));
+        }
+        for constant in &code.constants {
+            let given = constants[constant.index];
+            let bits =
+                if given.dtype() == constant.dtype { given } else { given.cast(constant.dtype) }.bits();
+            // SAFETY: each register has eight bytes after the slots.
+            unsafe { machine.place(constant.register).ptr::<u64>().write(bits) };
         }
         Ok(machine)
     }
@@ -63,9 +72,9 @@ impl<'a> Machine<'a> {
     }
 
     fn home(&self, register: Reg) -> Address {
-        let register = &self.code.registers[register as usize];
-        let constant = Address::new(&raw const register.bits);
-        register.slot.map_or(constant, |slot| self.slots.step(slot as isize, self.code.slot_bytes))
+        let slot = |slot: usize| self.slots.step(slot as isize, self.code.slot_bytes);
+        let constant = slot(self.code.slots).step(register as isize, 8);
+        self.code.registers[register as usize].slot.map_or(constant, |own| slot(own as usize))
     }
 
     fn start(&self, access: &Access) -> Address {

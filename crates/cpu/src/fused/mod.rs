@@ -6,17 +6,19 @@
 //! one tile. Any other reduction keeps totals from tile to tile; if it is long, fixed spans of it
 //! give partial totals, which a second pass folds.
 
+mod cache;
 mod compile;
 mod machine;
 mod tiling;
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use smallvec::SmallVec;
-use unipool_ir::{Expr, Fused, Result, Strides, Value};
+use unipool_ir::{Expr, Fused, Result, Scalar, Strides, Value};
 use unipool_runtime::{Launch, Scratch};
 
-pub(crate) use self::compile::Code;
+use self::compile::Code;
 pub(crate) use self::machine::{Machine, Tile};
 use self::tiling::{Method, Tiling};
 use crate::memo::memoized;
@@ -80,10 +82,10 @@ pub(crate) unsafe fn run(fused: &Fused, launch: Launch<'_>, scratch: &dyn Scratc
     let compile = || Compiled::new(fused, operands().map(|operand| &operand.layout.strides[..]));
     let mut starts: Starts = operands().map(Address::of).collect();
     // SAFETY: these are the launch's operands, whose strides are the same for every launch with its memo.
-    memoized(launch.memo, compile, |compiled| unsafe { compiled.run(&mut starts, scratch) })
+    memoized(launch.memo, compile, |compiled| unsafe { compiled.run(&mut starts, &fused.constants, scratch) })
 }
 
-/// A kernel, compiled for the strides of its operands but not for their addresses.
+/// A kernel, compiled for the strides of its operands but not for their addresses or its constants.
 pub(crate) struct Compiled {
     tiling: Tiling,
     code: Code,
@@ -99,15 +101,27 @@ pub(crate) struct Compiled {
 
 impl Compiled {
     /// For inputs and then outputs with these strides.
-    pub fn new<'s>(fused: &Fused, strides: impl Iterator<Item = &'s [isize]>) -> Self {
-        Problem::with(fused, strides, |problem| {
-            Self::pass(problem, problem.inputs.len() + problem.outputs.len())
-        })
+    pub fn new<'s>(fused: &Fused, strides: impl Iterator<Item = &'s [isize]> + Clone) -> Arc<Self> {
+        Self::with_tiles(fused, strides, None)
+    }
+
+    /// With a `size`, a plain map whose caller picks the tiles, of up to `[lines, columns]`. Lines are then the
+    /// first axis, and columns all others.
+    pub fn with_tiles<'s>(
+        fused: &Fused,
+        strides: impl Iterator<Item = &'s [isize]> + Clone,
+        size: Option<[usize; 2]>,
+    ) -> Arc<Self> {
+        let first_pass = |problem: &Problem<'_>| {
+            let tiling =
+                size.map_or_else(|| Tiling::new(problem), |size| Tiling::by_rows(&fused.shape, size));
+            Self::pass(problem, tiling, problem.inputs.len() + problem.outputs.len())
+        };
+        cache::get(fused, strides.clone(), size, || Problem::with(fused, strides, first_pass))
     }
 
     /// Its partial totals follow `known` other starts.
-    fn pass(problem: &Problem<'_>, known: usize) -> Self {
-        let tiling = Tiling::new(problem);
+    fn pass(problem: &Problem<'_>, tiling: Tiling, known: usize) -> Self {
         let (kept, along) = tiling.kept_and_along();
         let is_whole = tiling.method == Method::Whole;
         let spans = if is_whole { 1 } else { along.count().div_ceil(Tiling::SPAN).max(1) };
@@ -124,7 +138,10 @@ impl Compiled {
             shape[first_reduced] = spans;
             let size = |value: Value| problem.fused.program.instructions[value].dtype.size();
             let folding = Problem { shape: &shape, partials: &partials, ..*problem };
-            Box::new((problem.reductions().map(size).collect(), Self::pass(&folding, known + partials.len())))
+            Box::new((
+                problem.reductions().map(size).collect(),
+                Self::pass(&folding, Tiling::new(&folding), known + partials.len()),
+            ))
         });
         let cycles = kept.total.saturating_mul(along.total).saturating_mul(code.cost) / 16;
         let units = kept.count() * if is_whole { along.count() } else { spans };
@@ -132,9 +149,14 @@ impl Compiled {
         Self { tiling, code, spans, units, batch, cycles, second }
     }
 
+    /// One thread's interpreter of it.
+    pub fn machine(&self, starts: &[Address], constants: &[Scalar]) -> Result<Machine<'_>> {
+        Machine::new(&self.code, starts, constants)
+    }
+
     /// # Safety
     /// The operands at `starts` must be in bounds over the shape, and overlap only as [`Fused`] allows.
-    pub unsafe fn run(&self, starts: &mut Starts, scratch: &dyn Scratch) -> Result<()> {
+    pub unsafe fn run(&self, starts: &mut Starts, constants: &[Scalar], scratch: &dyn Scratch) -> Result<()> {
         let &Self { spans, units, batch, .. } = self;
         if units == 0 {
             return Ok(());
@@ -143,7 +165,7 @@ impl Compiled {
             starts.push(Address::lent(scratch, spans * self.tiling.kept_and_along().0.total, size)?);
         }
         share(units.div_ceil(batch), self.cycles, &|tasks| {
-            let mut machine = Machine::new(&self.code, starts)?;
+            let mut machine = self.machine(starts, constants)?;
             for unit in tasks.flat_map(|task| task * batch..units.min((task + 1) * batch)) {
                 // SAFETY: tiles lie within the shape, and no two units write the same element.
                 unsafe { run_unit(&mut machine, &self.tiling, unit, spans) };
@@ -151,7 +173,7 @@ impl Compiled {
             Ok(())
         })?;
         // SAFETY: the partial totals are written, and the operands that are left ignore reduced axes.
-        self.second.as_ref().map_or(Ok(()), |second| unsafe { second.1.run(starts, scratch) })
+        self.second.as_ref().map_or(Ok(()), |second| unsafe { second.1.run(starts, constants, scratch) })
     }
 }
 

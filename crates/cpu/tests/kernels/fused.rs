@@ -225,3 +225,25 @@ fn any_nonzero_byte_is_true() {
         assert!(wanted.eq(output.values()), "{expr:?}");
     }
 }
+
+#[test]
+fn one_program_serves_other_constants_strides_and_axes() {
+    let mut builder = ProgramBuilder::default();
+    let loaded = builder.load(0, Dtype::BF16, false);
+    let constant = builder.constant(Scalar::from_i128(0, Dtype::BF16));
+    let sum = builder.push(Expr::Binary(BinaryOp::Add, loaded, constant), Dtype::BF16);
+    let wide = builder.cast(sum, Dtype::F32);
+    let total = builder.push(Expr::Reduce(ReduceOp::Sum, wide), Dtype::F32);
+    builder.store(total, true);
+    for seed in seeds(600) {
+        let random = &mut Random(seed);
+        let shape = [random.pick(&[1, 5, 6, 7]), random.pick(&[5, 6, 7])];
+        let mut fused = builder.finish(&shape, AxisSet::EMPTY.with(random.below(2)));
+        fused.constants[0] = Scalar::from_i128(random.below(9) as i128, Dtype::BF16);
+        let inputs = [Host::filled(random.layout(&shape), Dtype::BF16, |at| (at as i32).into())];
+        let result = Layout::contiguous(&fused.reduced.collapse(&shape));
+        let mut outputs = [Host::new(result, Dtype::F32).broadcast(&shape)];
+        launch(Kernel::Fused(fused.clone()), &inputs, &mut outputs).unwrap();
+        assert_eq!(outputs[0].values(), reference(&fused, &inputs)[total], "seed {seed}");
+    }
+}

@@ -172,3 +172,37 @@ fn untransposed_products_match_a_plain_loop() {
         }
     }
 }
+
+/// One row of 4-bit weights is multiplied in integers on x86, which must cost no accuracy at any magnitude.
+#[test]
+fn one_row_is_as_accurate_as_a_sum_of_floats() {
+    for seed in seeds(60) {
+        let random = &mut Random(seed);
+        let format = Format::new(Mode::Affine, Some(random.pick(&[32, 64, 128])), Some(4)).unwrap();
+        let (n, k) = (13, random.pick(&[1, 2, 3, 5, 19, 64]) * format.group_size());
+        let (mut inputs, weights) = random_weights(random, format, Dtype::F32, &[n, k], false);
+        let (magnitude, spread) = (random.pick(&[1e-30, 1e-3, 1.0, 1e25]), random.pick(&[1, 4, 30]));
+        let mean = random.pick(&[0.0, 0.5]);
+        let mut term = |_| {
+            let fraction = random.below(1 << 24) as f64 / f64::from(1 << 24) - mean;
+            (magnitude * fraction / f64::from(1 << random.below(spread))).into()
+        };
+        inputs.insert(0, Host::filled(Layout::contiguous(&[1, k]), Dtype::F32, &mut term));
+        let mut outputs = [Host::new(Layout::contiguous(&[1, n]), Dtype::F32)];
+        let kernel = Kernel::Routine(Routine::QuantizedMatmul(format));
+        launch(kernel.clone(), &inputs, &mut outputs).unwrap();
+        let x = inputs[0].numbers();
+        for (got, line) in outputs[0].numbers().into_iter().zip(weights.chunks(k)) {
+            let greatest = line.iter().fold(0f64, |greatest, weight| greatest.max(weight.abs()));
+            let bound = 3e-7 * greatest * x.iter().map(|term| term.abs()).sum::<f64>();
+            let wanted = dot(&x, line, Dtype::F64);
+            assert!((got - wanted).abs() <= bound, "seed {seed}: {got}, not {wanted}");
+        }
+        let bad = random.pick(&[f64::NAN, f64::INFINITY]);
+        inputs[0] = Host::filled(Layout::contiguous(&[1, k]), Dtype::F32, |at| {
+            if at == k - 3 { bad } else { x[at] }.into()
+        });
+        launch(kernel, &inputs, &mut outputs).unwrap();
+        assert!(!outputs[0].numbers().into_iter().any(f64::is_finite), "seed {seed}");
+    }
+}

@@ -3,7 +3,7 @@
 use unipool_ir::Result;
 
 use super::decode::{self, UNIT};
-use super::kernels::{self, BAND, DEPTH, Lines, PITCH, Pass, ROWS};
+use super::kernels::{self, BAND, DEPTH, Kernels, Lines, PITCH, Pass, ROWS};
 use super::matrix::{Matrix, Storage};
 use super::rows::{Method, Rows};
 use crate::memory::{Address, Ahead, Grid, Workspace};
@@ -101,7 +101,10 @@ impl<'a> Worker<'a> {
         unsafe {
             let lines = self.storage.lines(matrix, count, self.scales);
             match rows.method {
-                Method::Gemv => (self.storage.kernels.with_row)(&lines, rows.start, self.sums.start),
+                Method::Gemv => {
+                    let Kernels { with_row, one_row, .. } = self.storage.kernels;
+                    one_row.map_or(with_row, |kernel| kernel.multiply)(&lines, rows.start, self.sums.start);
+                }
                 Method::Bands => self.by_bands(&lines, rows, self.sums),
                 Method::Tiles => {
                     let turned = Grid::rows(self.sums.start, rows.height.next_multiple_of(16));

@@ -2,10 +2,17 @@
 #![allow(clippy::needless_range_loop, reason = "constant indices are what keeps arrays in registers")]
 
 use super::decode::{BF16, Decoder, F16, F32, FP4, FP8, Kind, UNIT, bits, is_quantized, unit};
+#[cfg(target_arch = "x86_64")]
+use super::nibbles;
 use crate::memory::{Address, Ahead, Grid, copy_short, prefetch, prefetch_near};
 use crate::simd::{Floats, NATIVE, Vector, multiversion};
-#[cfg(target_arch = "x86_64")]
-use {super::nibbles, crate::simd};
+
+#[cfg(not(target_arch = "x86_64"))]
+mod nibbles {
+    pub fn kernel(_group_size: usize) -> Option<super::OneRow> {
+        None
+    }
+}
 
 /// The most terms of a line that are decoded at a time. A band of those stays in the L1 cache.
 pub(super) const DEPTH: usize = 768;
@@ -46,10 +53,24 @@ pub(super) struct Kernels {
     pub arrange: unsafe fn(&[[f32; UNIT]], Address, usize),
     /// `(lines, row, out)`: the products with one arranged row, which is padded with zeros to whole units.
     pub with_row: unsafe fn(&Lines, Address, Address),
-    /// `(row, depth)`: writes what else `with_row` needs after the row, in no more than twice its length.
-    pub extend_row: Option<unsafe fn(Address, usize)>,
+    /// What takes the place of those two for a single row, if anything.
+    pub one_row: Option<OneRow>,
     /// Decodes lines to [`PITCH`] apart, padded with zeros to whole units.
     pub decode: unsafe fn(&Lines, Address),
+}
+
+/// A GEMV that wants its row in a form of its own.
+#[derive(Clone, Copy)]
+pub(super) struct OneRow {
+    /// `(row, depth, group_size)`: rewrites a row of `f32`, which must have room for [`OneRow::SPARE`] bytes and as
+    /// many terms again.
+    pub prepare: unsafe fn(Address, usize, usize),
+    /// As [`Kernels::with_row`]. The scales and biases of the lines must follow each other.
+    pub multiply: unsafe fn(&Lines, Address, Address),
+}
+
+impl OneRow {
+    pub const SPARE: usize = 512;
 }
 
 impl Kernels {
@@ -63,7 +84,7 @@ impl Kernels {
                     with_row: multiversion!(V => |lines: &Lines, row: Address, out: Address| {
                         scan::<V, $kind, $units>(lines, Sums { row, out, sums: [V::zero(); 4] })
                     }),
-                    extend_row: None,
+                    one_row: None,
                     decode: multiversion!(V => |lines: &Lines, to: Address| {
                         scan::<V, $kind, $units>(lines, Stores { all: to, to, step: 0 })
                     }),
@@ -71,17 +92,11 @@ impl Kernels {
             };
         }
         match kind {
-            #[cfg(target_arch = "x86_64")]
-            4 if group_size >= nibbles::RUN && simd::level() == simd::Level::Avx2 => Self {
-                with_row: nibbles::with_row,
-                extend_row: Some(nibbles::append_factors),
-                ..kernels!(4, 2)
-            },
-            4 if group_size > UNIT => kernels!(4, 2),
+            4 if group_size > UNIT => Self { one_row: nibbles::kernel(group_size), ..kernels!(4, 2) },
             1 => kernels!(1, 1),
             2 => kernels!(2, 1),
             3 => kernels!(3, 1),
-            4 => kernels!(4, 1),
+            4 => Self { one_row: nibbles::kernel(group_size), ..kernels!(4, 1) },
             5 => kernels!(5, 1),
             6 => kernels!(6, 1),
             8 => kernels!(8, 1),

@@ -4,6 +4,7 @@
 //! the epilogue over them while they are in its cache.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use smallvec::SmallVec;
 use unipool_ir::{Branch, Dtype, Layout, Linear, Operands, Result};
@@ -13,7 +14,7 @@ use super::block::{Blocks, WIDEST, Worker};
 use super::matrix::{Matrix, Storage};
 use super::rows::{Rows, Source};
 use super::{MOST_TERMS, beats_packing};
-use crate::fused::{Code, Compiled, Machine, Starts, Tile};
+use crate::fused::{Compiled, Machine, Starts, Tile};
 use crate::memo::memoized;
 use crate::memory::{Address, Axes, Grid, Temporary, Workspace};
 use crate::threads::{Tasks, share};
@@ -52,7 +53,7 @@ pub(crate) unsafe fn run(linear: &Linear, launch: Launch<'_>, scratch: &dyn Scra
 struct Prepared {
     storage: Storage,
     blocks: Blocks,
-    prologue: Option<(Compiled, Operands)>,
+    prologue: Option<(Arc<Compiled>, Operands)>,
     /// The parts of all matrices, among the inputs.
     parts: Range<usize>,
     epilogues: Vec<Epilogue>,
@@ -63,7 +64,7 @@ struct Prepared {
 }
 
 struct Epilogue {
-    code: Code,
+    code: Arc<Compiled>,
     operands: Operands,
     /// For each tap, its lines from the first on.
     lines: SmallVec<[Axes; 2]>,
@@ -80,7 +81,7 @@ struct Pending {
     points: Range<usize>,
 }
 
-fn strides<'a>(operands: &'a [Operand<'_>]) -> impl Iterator<Item = &'a [isize]> {
+fn strides<'a>(operands: &'a [Operand<'_>]) -> impl Iterator<Item = &'a [isize]> + Clone {
     operands.iter().map(|operand| &operand.layout.strides[..])
 }
 
@@ -102,7 +103,7 @@ impl Prepared {
             let all = (branch.taps.iter().map(|_| &collected[..]))
                 .chain(strides(&inputs[operands.inputs.clone()]))
                 .chain(strides(&outputs[operands.outputs.clone()]));
-            let code = Code::for_tiles(&branch.epilogue, all, [tile_height, tile_width]);
+            let code = Compiled::with_tiles(&branch.epilogue, all, Some([tile_height, tile_width]));
             let walk =
                 |steps: [usize; 2]| Axes::new([(outer, steps[0] as isize), (inner, steps[1] as isize)]);
             let step = Blocks::whole_bands(blocks.method, blocks.width / branch.taps.len());
@@ -130,13 +131,13 @@ impl Prepared {
         // SAFETY: `x` is contiguous, and that memory holds all its rows.
         let fill =
             |x: Address| unsafe { rows.fill_on_all_cores(storage, Source::all(Grid::rows(x, linear.depth))) };
-        if let Some((prologue, own)) = &self.prologue {
+        if let (Some((prologue, own)), Some(fused)) = (&self.prologue, &linear.prologue) {
             let x = Temporary::new(linear.rows * linear.depth * linear.dtype.size(), scratch)?;
             let mut starts: Starts = inputs[own.inputs.clone()].iter().map(Address::of).collect();
             starts.push(x.start);
             starts.extend(outputs[own.outputs.clone()].iter().map(Address::of));
             // SAFETY: these are the operands that it was compiled for.
-            unsafe { prologue.run(&mut starts, scratch)? };
+            unsafe { prologue.run(&mut starts, &fused.constants, scratch)? };
             fill(x.start)?;
         } else {
             fill(Address::of(&inputs[0]))?;
@@ -248,7 +249,10 @@ impl Job<'_> {
         machine.take_if(|(branch, _)| *branch != tile.branch);
         let (_, machine) = match machine {
             Some(known) => known,
-            none => none.insert((tile.branch, Machine::new(&epilogue.code, &self.starts[tile.branch])?)),
+            none => {
+                let constants = &self.linear.branches[tile.branch].epilogue.constants;
+                none.insert((tile.branch, epilogue.code.machine(&self.starts[tile.branch], constants)?))
+            }
         };
         for (input, tap) in taps.into_iter().enumerate().take(epilogue.lines.len()) {
             // Where the first point would lie if the buffer held them all.

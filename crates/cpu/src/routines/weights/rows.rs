@@ -6,7 +6,7 @@ use std::ops::Range;
 use unipool_ir::{Dtype, Result};
 
 use super::decode::UNIT;
-use super::kernels::ROWS;
+use super::kernels::{OneRow, ROWS};
 use super::matrix::Storage;
 use crate::memory::{Address, Grid, Workspace, copy_grid};
 use crate::simd::amx;
@@ -69,7 +69,8 @@ impl Rows {
     pub fn bytes(storage: &Storage, method: Method, height: usize) -> usize {
         match method {
             Method::Tiles => amx::packed_bytes(storage.depth, height),
-            _ => height.next_multiple_of(ROWS) * storage.depth.next_multiple_of(UNIT) * 4,
+            Method::Gemv => height * (2 * storage.depth.next_multiple_of(UNIT) * 4 + OneRow::SPARE),
+            Method::Bands => height.next_multiple_of(ROWS) * storage.depth.next_multiple_of(UNIT) * 4,
         }
     }
 
@@ -100,16 +101,21 @@ impl Rows {
             // SAFETY: the caller's promise.
             return unsafe { self.pack(storage, source, rows) };
         }
+        if let Some(kernel) = storage.kernels.one_row.filter(|_| self.method == Method::Gemv) {
+            let (row, group_size) = (source.row(0, storage.dtype.size()), storage.depth / storage.groups);
+            // SAFETY: the caller's promise, and the bytes of one row leave the room that it needs.
+            unsafe {
+                storage.widen.copy(row, Grid::rows(self.start, storage.depth), 1, storage.depth);
+                (kernel.prepare)(self.start, storage.depth, group_size);
+            }
+            return Ok(());
+        }
         let step = if self.method == Method::Gemv { 1 } else { ROWS };
         let all = Grid::rows(self.start, storage.depth.next_multiple_of(UNIT));
         for row in rows {
             let to = all.from(row - row % ROWS, row % ROWS * UNIT, 4).start;
             // SAFETY: the caller's promise.
             unsafe { arrange(storage, source.row(row, storage.dtype.size()), to, step) };
-        }
-        if let Some(extend) = storage.kernels.extend_row.filter(|_| self.method == Method::Gemv) {
-            // SAFETY: the only row is arranged, and its bytes are those of three.
-            unsafe { extend(self.start, storage.depth) };
         }
         Ok(())
     }
