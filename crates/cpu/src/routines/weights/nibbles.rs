@@ -238,8 +238,9 @@ unsafe fn four_lines<V: Words, const GROUPS: usize>(lines: &Lines, step: usize, 
                 let offsets = V::load::<NATIVE>(terms, OFFSETS * V::LANES);
                 for line in 0..4 {
                     let ($from, mut own) = (codes.from(line, $index * bytes, 1).start, [0f32; 4]);
-                    own.as_mut_ptr()
-                        .copy_from_nonoverlapping(scales.at(line, ($index * run) >> shift), $groups);
+                    for group in 0..GROUPS {
+                        own[group] = *scales.at(line, (($index * run) >> shift) + group.min($groups - 1));
+                    }
                     let scale = if GROUPS == 1 {
                         V::splat(own[0])
                     } else {
@@ -255,7 +256,7 @@ unsafe fn four_lines<V: Words, const GROUPS: usize>(lines: &Lines, step: usize, 
             }
             add_run!(index, |from| V::load::<NATIVE>(from, 0), GROUPS);
         }
-        if rest > 0 {
+        if GROUPS > 1 && rest > 0 {
             add_run!(runs, |from| V::load_part::<NATIVE>(from, 0, rest / WORD), rest >> shift);
         }
         let mut first = 0;
