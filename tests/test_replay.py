@@ -69,6 +69,24 @@ def test_a_long_compiled_function_is_not_planned_again_for_other_lengths(shapele
         assert got == long_mixed(x, x * 2).tolist()
 
 
+def test_long_functions_that_differ_in_one_edge_keep_their_own_memory_plans():
+    def function(reads_argument):
+        def body(x):
+            y = mx.exp(x).reshape(2, 2)
+            z = (x if reads_argument else y).reshape(1, 4)
+            for _ in range(70):
+                z = z.reshape(4, 1) if z.shape[0] == 1 else z.reshape(1, 4)
+            return mx.cumsum(y, 0), mx.cumsum(z, 1)
+
+        return mx.compile(body)
+
+    functions = function(False), function(True)
+    for which in [0, 0, 0, 1, 1, 0]:
+        results = functions[which](mx.array([0.0] * 4))
+        mx.eval(results)
+        assert results[1].tolist() == [[0] * 4 if which else [1, 2, 3, 4]]
+
+
 def test_a_small_compiled_function_fuses_with_its_neighbours(device):
     gate, x = mx.compile(lambda a, b: mx.sigmoid(a) * b), mx.array([0.5, 1.5])
     pool.reset_stats()

@@ -61,10 +61,6 @@ pub(super) fn with_executable<T>(
 
 /// A plan that its callers will lower as a part of theirs.
 pub(super) fn plan(flat: &Flat, lanes: &[Option<Lane>]) -> Result<Arc<Plan>> {
-    if unipool_runtime::is_forked() {
-        // The thread that held the cache did not come along.
-        return Plan::new(flat, lanes).map(Arc::new);
-    }
     let mut cache = CACHE.lock();
     let plan =
         find_or_make(&mut cache, Signature::new(flat, lanes).structure, flat, lanes)?.entry.plan.clone();

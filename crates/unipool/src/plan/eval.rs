@@ -10,7 +10,7 @@ use super::executable::{Leaf, Leaves, Request};
 use super::flat::Flat;
 use super::lower::Region;
 use super::place::{Placement, place};
-use super::{cache, iota};
+use super::{Function, cache, iota};
 use crate::Array;
 use crate::graph::{self, Op, Tape};
 
@@ -71,6 +71,7 @@ impl<'a> Evaluation<'a> {
     pub(super) fn new(tape: &'a Tape) -> Result<Self> {
         let mut results = wanted_steps(tape);
         let mut flat = Flat::new(tape, results.iter().copied());
+        Function::plan_callees(&flat)?;
         results.retain(|&step| !tape.steps[step].is_leaf);
         let leaves = leaves(&flat, tape.steps.iter().any(|step| step.node().live_trace().is_some()));
         // Whether a leaf is held decides only whether it can be overwritten, which is no matter for the plan.

@@ -24,18 +24,31 @@ pub(super) struct Flat<'a> {
     pub(super) roots: Vec<usize>,
     /// How many of the first steps must keep their order, since some of those were recorded with a turn.
     pub(super) pinned: usize,
+    /// The calls that are not inlined.
+    pub(super) calls: Vec<usize>,
 }
 
 const NONE: usize = usize::MAX;
+/// A function of up to this many steps is planned with its caller, so that it fuses with its neighbours.
+const MAX_INLINED: usize = 64;
+/// But not in a tape longer than this, which is a loop that calls it thousands of times.
+const MAX_INLINING: usize = 1 << 15;
 
 impl<'a> Flat<'a> {
     /// `wanted` lists steps of the tape.
     pub(super) fn new(tape: &'a Tape, wanted: impl IntoIterator<Item = usize>) -> Self {
         let count = tape.steps.len();
-        let (at, roots, pinned) = Default::default();
+        let (at, roots, pinned, calls) = Default::default();
         let steps = Vec::with_capacity(count + count / 2);
-        let mut flat =
-            Self { steps, edges: Vec::with_capacity(2 * count), at, wanted: Vec::new(), roots, pinned };
+        let mut flat = Self {
+            steps,
+            edges: Vec::with_capacity(2 * count),
+            at,
+            wanted: Vec::new(),
+            roots,
+            pinned,
+            calls,
+        };
         let mut at = vec![NONE; count];
         flat.append(tape, &mut at);
         flat.wanted = vec![false; flat.len()];
@@ -55,7 +68,10 @@ impl<'a> Flat<'a> {
                     let results = tape.outputs(index).rev().zip(step.inputs.iter().rev());
                     results.for_each(|(output, &result)| at[output] = at[result]);
                 }
-                Some(Op::Call(function)) if function.is_inlined() => {
+                Some(Op::Call(function))
+                    if function.template.tape.steps.len() <= MAX_INLINED
+                        && tape.steps.len() <= MAX_INLINING =>
+                {
                     let template = &*function.template;
                     let mut inner = SmallVec::<[usize; 32]>::from_elem(NONE, template.tape.steps.len());
                     let arguments = template.used_parameters().zip(&step.inputs);
@@ -64,7 +80,10 @@ impl<'a> Flat<'a> {
                     let results = tape.outputs(index).zip(&template.tape.roots);
                     results.for_each(|(output, &root)| at[output] = inner[root]);
                 }
-                _ => {
+                op => {
+                    if let Some(Op::Call(_)) = op {
+                        self.calls.push(self.steps.len());
+                    }
                     let first = self.edges.len();
                     self.edges.extend(step.inputs.iter().map(|&input| at[input]));
                     at[index] = self.steps.len();

@@ -25,6 +25,9 @@ mod shortcut;
 mod signature;
 mod task;
 
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
 pub use eval::{Pending, async_eval, eval, schedule};
 pub use explain::explain;
 pub(crate) use function::Function;
@@ -41,6 +44,7 @@ type Lane = &'static unipool_runtime::Stream;
 
 /// How to compute a graph. It names steps by their place, and holds none of their lengths or scalars.
 struct Plan {
+    id: u64,
     tasks: Vec<Task>,
     /// For each step, how many tasks read it, plus one if it is wanted afterwards.
     uses: Vec<u32>,
@@ -58,8 +62,13 @@ impl Plan {
         tasks.shrink_to_fit();
         let mut uses: Vec<u32> = flat.wanted.iter().map(|&wanted| wanted.into()).collect();
         tasks.iter().flat_map(|task| &task.inputs).for_each(|&input| uses[input] += 1);
-        Ok(Self { tasks, uses, guards: graph.into_guards() })
+        Ok(Self { id: unique_id(), tasks, uses, guards: graph.into_guards() })
     }
+}
+
+fn unique_id() -> u64 {
+    static COUNT: AtomicU64 = AtomicU64::new(0);
+    COUNT.fetch_add(1, Relaxed)
 }
 
 fn limits(lane: Option<Lane>) -> Limits {

@@ -104,8 +104,7 @@ fn describe(op: &Op, structure: &mut Words, parameters: &mut Words) {
     match op {
         Op::Primitive(primitive) => describe_primitive(primitive, structure, parameters),
         Op::Call(function) => {
-            // A caller's plan is the same for any function. The size only keeps apart the executables of several.
-            function.template.tape.steps.len().hash(structure);
+            function.planned.get().map(|planned| planned.plan.id).hash(structure);
             function.id.hash(parameters);
         }
         Op::Output(output) => output.hash(structure),

@@ -8,6 +8,7 @@ use std::sync::{Arc, LazyLock, OnceLock};
 use hashbrown::HashTable;
 use parking_lot::Mutex;
 use rustc_hash::FxHasher;
+use smallvec::SmallVec;
 use unipool_ir::{Result, Spec};
 
 use super::Tree;
@@ -238,27 +239,23 @@ impl<M> Entry<M> {
     }
 
     fn apply(&self, inputs: &[Array]) -> Result<Vec<Array>> {
-        let (template, arguments) = (&self.template, [inputs, &self.constants].concat());
+        let template = &self.template;
+        let arguments: SmallVec<[&Array; 8]> = inputs.iter().chain(self.constants.iter()).collect();
         // A transform needs to see the ops themselves.
         if arguments.iter().any(|argument| argument.is_traced())
             || template.communicates && crate::graph::Trace::innermost().is_some()
         {
-            return template.instantiate(&arguments);
+            return template.instantiate(&[inputs, &self.constants].concat());
         }
         let _in_order = template.communicates.then(crate::graph::InOrder::begin);
-        let function = match self.function.get() {
-            Some(function) => function,
-            None => {
-                let residence = |array: &Array| {
-                    array.tensor().map(|tensor| tensor.buffer.residence()).unwrap_or_default()
-                };
-                let function =
-                    Function::new(template.clone(), &arguments.iter().map(residence).collect::<Vec<_>>())?;
-                self.function.get_or_init(|| Arc::new(function))
-            }
-        };
-        let used: Vec<&Array> =
-            template.used_parameters().map(|(parameter, _)| &arguments[parameter]).collect();
+        let function = self.function.get_or_init(|| {
+            let residence = |array: &&Array| {
+                array.0.tensor.get().map(|tensor| tensor.buffer.residence()).unwrap_or_default()
+            };
+            Arc::new(Function::new(template.clone(), arguments.iter().map(residence).collect()))
+        });
+        let used: SmallVec<[&Array; 8]> =
+            template.used_parameters().map(|(parameter, _)| arguments[parameter]).collect();
         let (op, spec) =
             (Op::Call(function.clone()), |&root: &usize| template.tape.steps[root].array.spec().clone());
         let mut results = match &template.tape.roots[..] {
