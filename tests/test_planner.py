@@ -129,12 +129,16 @@ def answers_of_a_recurrence(terms, w):
     "accumulate", [gradients, new_term_first, along_a_recurrence, answers_of_a_recurrence]
 )
 def test_the_peak_of_an_accumulation_is_a_few_terms(accumulate, device):
+    def peak(terms):
+        total = accumulate(terms, w)
+        mx.reset_peak_memory()
+        before = mx.get_active_memory()
+        mx.eval(total)
+        return mx.get_peak_memory() - before
+
+    # A few terms show what the products need as workspace.
     w = evaluated(256, 256)
-    total = accumulate(200, w)
-    mx.reset_peak_memory()
-    before = mx.get_active_memory()
-    mx.eval(total)
-    assert mx.get_peak_memory() - before < 10 * w.nbytes
+    assert peak(200) < peak(4) + 4 * w.nbytes
 
 
 def test_index_arithmetic_launches_nothing_of_its_own(device):

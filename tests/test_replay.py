@@ -283,6 +283,19 @@ def test_a_failure_in_a_replay_reaches_only_what_depends_on_it(cause, device):
         assert [results[place][0, 0].item() for place in (1, 3, 4)] == [3, 65, 1]
 
 
+def test_one_bad_index_among_hundreds_fails_the_sum_and_no_other_term(device):
+    table = mx.array([1.0, 2.0, 3.0])
+    for bad in [None, 0, 150, 299]:
+        terms = [table[mx.array([7 if place == bad else 1])] for place in range(300)]
+        total = terms[0]
+        for term in terms[1:]:
+            total = mx.cumsum(total + term)
+        if bad is None:
+            assert total.item() == 600
+        else:
+            assert failures(total, terms[bad], terms[bad - 1]) == [IndexError, IndexError, None]
+
+
 def test_an_interrupt_ends_the_wait_for_a_replay():
     code = """
         import os, signal, threading

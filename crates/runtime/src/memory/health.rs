@@ -2,38 +2,46 @@
 
 use std::sync::Arc;
 
-use smallvec::SmallVec;
 use unipool_ir::{Error, Result};
 
+use crate::Event;
 use crate::stream::timeline::Check;
 
-pub(crate) type Checks = SmallVec<[Arc<Check>; 2]>;
+/// The verdict that is still out on the GPU launches behind some bytes, if any is.
+#[derive(Clone, Default)]
+pub(crate) struct Pending(pub(crate) Option<Arc<Check>>);
 
-pub(crate) fn add_checks(checks: &mut Checks, more: &Checks) {
-    for check in more {
-        if !checks.iter().any(|known| Arc::ptr_eq(known, check)) {
-            checks.push(check.clone());
-        }
+impl Pending {
+    /// Adds `more`, on behalf of the command `event`. A model's token has hundreds of launches that check indices,
+    /// so two checks become one that fails with either, rather than a list.
+    pub(crate) fn join(&mut self, more: &Self, event: Event) {
+        let Some(second) = &more.0 else { return };
+        self.0 = Some(match self.0.take() {
+            Some(first) if !Arc::ptr_eq(&first, second) => {
+                // Both are earlier in this stream's queue, or on another that has been waited for.
+                let both = [first, second.clone()];
+                let verdict =
+                    move || both.iter().filter_map(|check| check.outcome.get()).try_for_each(Result::clone);
+                event.stream.timeline.expect_verdict(event, Box::new(verdict))
+            }
+            _ => second.clone(),
+        });
     }
 }
 
 #[derive(Clone, Default)]
 pub(crate) struct Health {
     failure: Option<Error>,
-    /// GPU launches, its own or its inputs', whose verdicts are still out.
-    pub(crate) checks: Checks,
+    pub(crate) pending: Pending,
 }
 
 impl Health {
     /// The failure as far as that is known.
     pub(crate) fn status(&mut self) -> Result<()> {
-        self.checks.retain(|check| match check.outcome.get() {
-            Some(Err(error)) => {
-                self.failure.get_or_insert_with(|| error.clone());
-                false
-            }
-            outcome => outcome.is_none(),
-        });
+        let settled = self.pending.0.take_if(|check| check.outcome.get().is_some());
+        if let Some(Err(error)) = settled.as_ref().and_then(|check| check.outcome.get()) {
+            self.fail(error);
+        }
         self.failure.clone().map_or(Ok(()), Err)
     }
 
@@ -42,8 +50,8 @@ impl Health {
         self.failure.get_or_insert_with(|| error.clone());
     }
 
-    pub(crate) fn inherit(&mut self, source: Self) {
+    pub(crate) fn inherit(&mut self, source: Self, event: Event) {
         self.failure = self.failure.take().or(source.failure);
-        add_checks(&mut self.checks, &source.checks);
+        self.pending.join(&source.pending, event);
     }
 }

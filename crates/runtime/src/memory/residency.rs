@@ -9,7 +9,7 @@ use unipool_ir::{Error, Result, StorageMode};
 
 use super::block::{Block, Kind};
 use super::buffer::Storage;
-use super::health::{Checks, Health, add_checks};
+use super::health::{Health, Pending};
 use super::pool::{self, Side};
 use crate::{Backend, CopyCause, Event, Visibility, count_copy, gpu};
 
@@ -107,35 +107,28 @@ impl Storage {
         Ok(block)
     }
 
-    /// The bytes for the GPU job `job` to read, and whether their writer is known to have ended. Unsettled
-    /// checks on them are added to `checks`.
+    /// The bytes for the GPU job `job` to read, any verdict that is out on them, and whether their writer is
+    /// known to have ended.
     pub(crate) fn read_on_gpu(
         self: &Arc<Self>,
         gpu: &dyn Backend,
         job: Event,
-        checks: &mut Checks,
-    ) -> Result<(Arc<Block>, bool)> {
+    ) -> Result<(Arc<Block>, Pending, bool)> {
         let mut contents = self.contents.lock();
-        let block = self.bring_to_gpu(&mut contents, gpu, job, checks)?;
+        let block = self.bring_to_gpu(&mut contents, gpu, job)?;
         block.mark_used(job);
         let settled = contents.aliases == 0 && contents.gpu_write.is_none_or(Event::is_done);
-        Ok((block, settled))
+        Ok((block, contents.health.pending.clone(), settled))
     }
 
     /// The only copy from now on, for the GPU job `job` to write, in part if some was written before.
-    pub(crate) fn write_on_gpu(
-        self: &Arc<Self>,
-        gpu: &dyn Backend,
-        job: Event,
-        checks: &mut Checks,
-    ) -> Result<Arc<Block>> {
+    pub(crate) fn write_on_gpu(self: &Arc<Self>, gpu: &dyn Backend, job: Event) -> Result<Arc<Block>> {
         let mut contents = self.contents.lock();
         let block = if contents.host.is_none() && contents.device.is_none() {
             contents.health.status()?;
-            add_checks(checks, &contents.health.checks);
             pool::allocate(gpu_kind(self.mode()), self.bytes, Some(job.stream))?
         } else {
-            self.bring_to_gpu(&mut contents, gpu, job, checks)?
+            self.bring_to_gpu(&mut contents, gpu, job)?
         };
         block.mark_used(job);
         let copy = Some(block.clone());
@@ -150,14 +143,12 @@ impl Storage {
         contents: &mut Contents,
         gpu: &dyn Backend,
         job: Event,
-        checks: &mut Checks,
     ) -> Result<Arc<Block>> {
         contents
             .gpu_write
             .filter(|write| write.stream != job.stream)
             .map_or(Ok(()), Event::block_on_queued)?;
         contents.health.status()?;
-        add_checks(checks, &contents.health.checks);
         contents.touch();
         if let Some(block) = &contents.device {
             return Ok(block.clone());

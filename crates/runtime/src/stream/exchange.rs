@@ -11,7 +11,7 @@ use unipool_ir::Result;
 
 use super::job::Argument;
 use crate::memory::block::Block;
-use crate::memory::health::Checks;
+use crate::memory::health::Pending;
 use crate::profile::{self, Activity};
 use crate::{Event, Queue, Stream, Verdict};
 
@@ -106,7 +106,7 @@ pub(crate) fn run(
             job.block_on_queued()?;
         }
         let check = job.stream.timeline.expect_verdict(job, verdict);
-        output.storage.contents.lock().health.checks.push(check);
+        output.storage.contents.lock().health.pending.join(&Pending(Some(check)), job);
     }
     Ok(())
 }
@@ -114,8 +114,8 @@ pub(crate) fn run(
 fn gather(job: Event, input: Option<&Argument>, output: &Argument) -> Result<Transit> {
     if let Some(input) = input {
         // What has left cannot be called back, so a kernel that may yet fail is waited for.
-        let checks = input.storage.contents.lock().health.checks.clone();
-        checks.iter().try_for_each(|check| check.event.block())?;
+        let Pending(check) = input.storage.contents.lock().health.pending.clone();
+        check.iter().try_for_each(|check| check.event.block())?;
         input.storage.contents.lock().health.status()?;
     }
     let mut blocks = Vec::new();
@@ -128,8 +128,8 @@ fn gather(job: Event, input: Option<&Argument>, output: &Argument) -> Result<Tra
         let block = match (job.stream.gpu, writes) {
             (None, false) => storage.read_on_host(),
             (None, true) => storage.write_on_host(),
-            (Some(gpu), false) => storage.read_on_gpu(gpu, job, &mut Checks::new()).map(|read| read.0),
-            (Some(gpu), true) => storage.write_on_gpu(gpu, job, &mut Checks::new()),
+            (Some(gpu), false) => storage.read_on_gpu(gpu, job).map(|read| read.0),
+            (Some(gpu), true) => storage.write_on_gpu(gpu, job),
         }?;
         let start = match job.stream.gpu {
             None => block.host_address().as_ptr().expose_provenance(),

@@ -10,7 +10,6 @@ use unipool_ir::{Dtype, Error, Layout, Result, error};
 
 use super::sequence::Sequence;
 use crate::memory::buffer::Storage;
-use crate::memory::health::Checks;
 use crate::profile::{self, Activity};
 use crate::{Event, Exchange, Queue, Stream, Tensor};
 
@@ -130,7 +129,7 @@ impl Work {
                 fill(unsafe { std::slice::from_raw_parts_mut(block.host_address().as_ptr(), storage.bytes) })
             }
             Self::Fetch(storage) => match event.stream.gpu {
-                Some(gpu) => storage.read_on_gpu(gpu, event, &mut Checks::new()).map(drop),
+                Some(gpu) => storage.read_on_gpu(gpu, event).map(drop),
                 None => storage.read_on_host().map(drop),
             },
             Self::Call(function) => {

@@ -11,12 +11,9 @@ use super::job::bug;
 use super::scratch::Loans;
 use super::slots::{Held, Slots};
 use crate::memory::buffer::Storage;
-use crate::memory::health::{Checks, add_checks};
+use crate::memory::health::Pending;
 use crate::profile::{self, Activity};
 use crate::{Command, Event, Launch, Operand, Wiring, counters};
-
-/// A result carries at most this many unsettled index checks; beyond that the oldest is waited for.
-const MAX_CHECKS: usize = 64;
 
 type Operands = SmallVec<[Result<Held>; 8]>;
 
@@ -116,26 +113,28 @@ impl Run<'_> {
         let (command, wires) = (self.command, self.wires);
         let Some(kernel) = &command.kernel else {
             let (inputs, outputs) = wires.split_at(command.inputs);
-            inputs.iter().for_each(|&input| outputs.iter().for_each(|&heir| self.slots.inherit(heir, input)));
+            inputs.iter().for_each(|&input| {
+                outputs.iter().for_each(|&heir| self.slots.inherit(heir, input, self.event))
+            });
             return Ok(());
         };
         let mut operands = Operands::with_capacity(wires.len());
         for operand in 0..command.inputs {
             operands.push(self.hold(operand));
         }
-        let is_plain = |held: &Result<Held>| held.as_ref().is_ok_and(|held| held.checks.is_empty());
+        let is_plain = |held: &Result<Held>| held.as_ref().is_ok_and(|held| held.pending.0.is_none());
         let dependencies = (!operands.iter().all(is_plain)).then(|| command.dependencies());
         for output in 0..wires.len() - command.inputs {
-            let mut checks = Checks::new();
+            let mut pending = Pending::default();
             let inherited = dependencies.as_ref().map_or(Ok(()), |dependencies| {
                 for input in (0..command.inputs).filter(|&input| dependencies.includes(output, input)) {
-                    add_checks(&mut checks, &operands[input].as_ref().map_err(Error::clone)?.checks);
+                    pending.join(&operands[input].as_ref().map_err(Error::clone)?.pending, self.event);
                 }
                 Ok(())
             });
             let mut held = inherited.and_then(|()| self.hold(command.inputs + output));
             match &mut held {
-                Ok(held) => add_checks(&mut held.checks, &checks),
+                Ok(held) => held.pending = pending,
                 Err(error) => self.slots.fail(wires[command.inputs + output], error),
             }
             operands.push(held);
@@ -181,13 +180,6 @@ impl Run<'_> {
         let (inputs, outputs) = operands.split_at(command.inputs);
         let memo = command.memo().filter(|_| stand_ins.is_empty());
         let launch = Launch { kernel, inputs, outputs, memo, settled };
-        let results = held[command.inputs..].iter().zip(&self.wires[command.inputs..]);
-        let results = results.filter_map(|(held, &slot)| Some((held.as_ref().ok()?, slot)));
-        for (held, _) in results.clone().filter(|(held, _)| held.checks.len() >= MAX_CHECKS) {
-            let oldest = held.checks.iter().map(|check| check.event).min_by_key(|event| event.job);
-            oldest.map_or(Ok(()), Event::block)?;
-        }
-
         counters::KERNELS.fetch_add(1, Relaxed);
         let span = command.name.as_ref().and_then(|name| {
             profile::span(Activity::Kernel, command.traffic().into_iter().sum(), || name.clone())
@@ -205,12 +197,13 @@ impl Run<'_> {
         if span.is_some() {
             event.block_on_queued()?;
         }
-        let own: Checks =
-            verdict.map(|verdict| event.stream.timeline.expect_verdict(event, verdict)).into_iter().collect();
-        for (held, slot) in results.filter(|(held, _)| !held.checks.is_empty() || !own.is_empty()) {
-            self.slots.with_health(slot, |health| {
-                [&held.checks, &own].map(|more| add_checks(&mut health.checks, more))
-            });
+        let own = Pending(verdict.map(|verdict| event.stream.timeline.expect_verdict(event, verdict)));
+        for (held, &slot) in held.iter().zip(self.wires).skip(command.inputs) {
+            let Ok(Held { pending, .. }) = held else { continue };
+            if pending.0.is_some() || own.0.is_some() {
+                self.slots
+                    .with_health(slot, |health| [pending, &own].map(|more| health.pending.join(more, event)));
+            }
         }
         Ok(())
     }

@@ -8,7 +8,7 @@ use super::job::bug;
 use super::wiring::Home;
 use crate::memory::block::{Block, Kind};
 use crate::memory::buffer::Storage;
-use crate::memory::health::{Checks, Health};
+use crate::memory::health::{Health, Pending};
 use crate::memory::residency::gpu_kind;
 use crate::{Buffer, Event, Wiring, default_storage_mode, pool};
 
@@ -32,7 +32,8 @@ pub(super) struct Held {
     pub(super) block: Arc<Block>,
     /// Where they start in the block.
     pub(super) offset: usize,
-    pub(super) checks: Checks,
+    /// That of an input, or what an output is to inherit.
+    pub(super) pending: Pending,
     /// Whether their writer is known to have ended.
     pub(super) settled: bool,
 }
@@ -48,7 +49,7 @@ impl Held {
     }
 
     fn unchecked(block: Arc<Block>) -> Self {
-        Self { block, offset: 0, checks: Checks::new(), settled: false }
+        Self { block, offset: 0, pending: Pending::default(), settled: false }
     }
 }
 
@@ -93,23 +94,24 @@ impl Slots {
         let home = self.wiring.slots[slot as usize].home;
         match (self.open(slot), home) {
             (State::Whole(storage), _) if reach <= storage.bytes => {
-                let mut checks = Checks::new();
-                let (block, settled) = match (event.stream.gpu.filter(|_| on_gpu), writes) {
-                    (None, false) => return storage.read_on_host().map(Held::unchecked),
-                    (None, true) => return storage.write_on_host().map(Held::unchecked),
-                    (Some(gpu), false) => storage.read_on_gpu(gpu, event, &mut checks)?,
-                    (Some(gpu), true) => (storage.write_on_gpu(gpu, event, &mut checks)?, false),
-                };
-                Ok(Held { block, offset: 0, checks, settled })
+                match (event.stream.gpu.filter(|_| on_gpu), writes) {
+                    (None, false) => storage.read_on_host().map(Held::unchecked),
+                    (None, true) => storage.write_on_host().map(Held::unchecked),
+                    (Some(gpu), false) => {
+                        let (block, pending, settled) = storage.read_on_gpu(gpu, event)?;
+                        Ok(Held { block, offset: 0, pending, settled })
+                    }
+                    (Some(gpu), true) => storage.write_on_gpu(gpu, event).map(Held::unchecked),
+                }
             }
             (State::Part(health), Home::Part { offset, bytes }) if reach <= bytes => {
                 health.status()?;
-                let checks = health.checks.clone();
+                let pending = health.pending.clone();
                 let block = match &self.slab {
                     Some(slab) => slab.clone(),
                     None => self.slab.insert(allocate(self.wiring.slab_bytes, on_gpu, event)?).clone(),
                 };
-                Ok(Held { block, offset, checks, settled: false })
+                Ok(Held { block, offset, pending, settled: false })
             }
             _ => Err(bug(&"an operand of a kernel is empty or out of bounds")),
         }
@@ -124,12 +126,12 @@ impl Slots {
     }
 
     /// Hands on the failure of `source`, known or yet to show.
-    pub(super) fn inherit(&mut self, heir: u32, source: u32) {
+    pub(super) fn inherit(&mut self, heir: u32, source: u32, event: Event) {
         let health = self.with_health(source, |health| {
             _ = health.status();
             health.clone()
         });
-        self.with_health(heir, |heir| heir.inherit(health));
+        self.with_health(heir, |heir| heir.inherit(health, event));
     }
 
     pub(super) fn fail(&mut self, slot: u32, error: &Error) {
