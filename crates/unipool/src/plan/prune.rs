@@ -132,8 +132,8 @@ impl<'a> Graph<'a> {
             Some(_) => Role::Alone,
         };
         let mut inputs = SmallVec::<[usize; 4]>::new();
-        let mut formulas = Formulas::default();
-        formulas.counts = matches!(flat.primitive(index), Some(Primitive::Iota(..)));
+        let counts = matches!(flat.primitive(index), Some(Primitive::Iota(..)));
+        let mut formulas = Formulas { counts, ..Formulas::default() };
         for (place, &operand) in flat.operands(index).iter().enumerate() {
             if !matches!(role, Role::Elementwise | Role::Reduction) {
                 inputs.push(operand);
