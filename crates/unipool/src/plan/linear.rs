@@ -17,6 +17,8 @@ use super::task::{BranchWork, Columns, Extent, FusedWork, LinearWork, Steps, Tas
 
 /// The most tasks that are moved up to make an input in time, such as the transposes of weights.
 const MAX_HOISTED: usize = 24;
+/// The readers of some rows that are looked at for siblings, which keeps planning linear in the graph.
+const MAX_SEARCHED: usize = 32;
 
 /// Products that will run in one place, that of their prologue or else of the first of them.
 struct Cluster {
@@ -105,7 +107,9 @@ impl Cluster {
         };
         let (mut products, mut parts, mut sources) =
             (Steps::new(), Places::new(), SmallVec::<[Columns; 4]>::new());
-        for place in links.readers[rows].iter().map(|&place| place as usize).filter(|&place| place >= first) {
+        let later =
+            &links.readers[rows][links.readers[rows].partition_point(|&place| (place as usize) < first)..];
+        for place in later.iter().take(MAX_SEARCHED).map(|&place| place as usize) {
             let task = &links.tasks[place];
             if sources.len() == Linear::MAX_BRANCHES {
                 break;
@@ -178,8 +182,11 @@ impl<'a> Builder<'a> {
             return true;
         }
         let task = &links.tasks[place];
-        let is_cheap = matches!(task.work, Work::Fused(_) | Work::Iota)
-            || task.step().is_some_and(|step| links.graph.flat.view(step).is_some());
+        let is_cheap = match task.work {
+            Work::Step => links.graph.flat.view(task.members[0]).is_some(),
+            // Weights that are computed would otherwise all be held at once.
+            _ => !task.outputs.iter().any(|&output| links.graph.ask(Question::IsLarge(output))),
+        };
         let can_move = is_cheap && place != self.place && links.moved[place].is_none() && depth > 0;
         let moves = can_move
             && task.inputs.iter().all(|&input| self.hoist(input, depth - 1))
