@@ -1,4 +1,4 @@
-//! The first few thousand integers, of which a short `arange` that a routine reads is a view.
+//! The first integers, of which a short `arange` that a routine reads is a view.
 
 use std::sync::LazyLock;
 
@@ -7,7 +7,7 @@ use unipool_runtime::Buffer;
 
 use super::lower::Value;
 
-const LENGTH: usize = 4096;
+const LENGTH: usize = 1 << 15;
 
 /// The first regions of every executable.
 pub(super) static TABLES: LazyLock<[Buffer; 2]> = LazyLock::new(|| {
