@@ -2,16 +2,15 @@
 //!
 //! A thread decodes a strip of a matrix's columns into its cache, and multiplies that as a dense product does.
 
-use unipool_ir::{Dtype, Format, Result};
+use unipool_ir::{Format, Result};
 use unipool_runtime::Launch;
 
 use super::decode::{UNIT, bits};
 use super::grouped::{Groups, pieces};
 use super::kernels::{BAND, PITCH};
 use super::matrix::{Matrix, Storage};
-use super::rows::Method;
 use crate::math::number::with_type;
-use crate::memory::{Address, Converter, Grid, Workspace, collect};
+use crate::memory::{Address, Grid, Workspace, collect, copy_grid};
 use crate::routines::matmul::{Multiplier, Product};
 use crate::threads::{share, team_size};
 
@@ -35,23 +34,19 @@ pub(crate) unsafe fn multiply_untransposed(format: Format, launch: Launch<'_>) -
         groups.iter().flat_map(|(matrix, rows)| pieces(PANEL, rows.clone()).map(|rows| (*matrix, rows)));
     let panels = collect(groups.len() + places.len() / PANEL, cut)?;
     let height = panels.iter().map(|(_, rows)| rows.len()).max().unwrap_or(0);
-    let whole = Storage::new(dtype, Some(format), width);
     let cycles = (width * depth).saturating_mul(places.len() + 16 * panels.len()) / 32;
-    // Only the matrix tiles gain from factors of 16 bits.
-    let staged = if Method::of(&whole, height) == Method::Tiles { dtype } else { Dtype::F32 };
-    let (wide, widen) = (staged.size(), Converter::new(dtype, staged));
     // A wide strip must fit the L2 cache, and leave enough tasks.
-    let is_wide = depth * wide <= 2048 && panels.len() * width >= 8 * STRIP * team_size(cycles);
+    let is_wide = depth <= 1024 && panels.len() * width >= 8 * STRIP * team_size(cycles);
     let strip = if is_wide { 2 * STRIP } else { STRIP };
     let (x, out, across) = (Address::of(x), Grid::rows(Address::of(output), width), width.div_ceil(strip));
-    let order = decoded_order(&whole);
+    let order = decoded_order(&Storage::new(dtype, Some(format), strip));
 
     share(panels.len() * across, cycles, &|tasks| {
-        let mut multiplier = Multiplier::new(staged, dtype)?;
-        let mut memory = Workspace::new((height * depth + (depth + height) * strip) * wide)?;
+        let mut multiplier = Multiplier::new(dtype, dtype)?;
+        let mut memory = Workspace::new((height * depth + (depth + height) * strip) * size)?;
         let b = Grid::rows(memory.address(), strip);
-        let sums = b.from(depth, 0, wide);
-        let a = Grid::rows(sums.from(height, 0, wide).start, depth);
+        let sums = b.from(depth, 0, size);
+        let a = Grid::rows(sums.from(height, 0, size).start, depth);
         let mut held = None;
         for task in tasks {
             let ((matrix, rows), left) = (&panels[task / across], task % across * strip);
@@ -60,10 +55,10 @@ pub(crate) unsafe fn multiply_untransposed(format: Format, launch: Launch<'_>) -
             unsafe {
                 if held.replace(task / across) != Some(task / across) {
                     for (row, &offset) in offsets[rows.clone()].iter().enumerate() {
-                        widen.copy(Grid::rows(x.step(offset, size), 0), a.from(row, 0, wide), 1, depth);
+                        copy_grid(Grid::rows(x.step(offset, size), 0), a.from(row, 0, size), 1, depth, size);
                     }
                 }
-                decode(&storage, stack.lines(matrix * depth, 1).terms(&storage, left), depth, b, staged)?;
+                decode(&storage, stack.lines(matrix * depth, 1).terms(&storage, left), depth, b)?;
                 multiplier.run(
                     Product { a, b, out: sums, height: rows.len(), width: storage.depth, depth },
                     rows.len(),
@@ -96,23 +91,22 @@ fn decoded_order(storage: &Storage) -> [usize; UNIT] {
     order.map(|place| place as usize)
 }
 
-/// Writes the values of `count` lines to `to`, as `dtype`.
+/// Writes the values of `count` lines to `to`, in the rows' dtype.
 ///
 /// # Safety
 /// Both must be in bounds, and the lines no longer than a wide strip.
-unsafe fn decode(storage: &Storage, matrix: Matrix, count: usize, to: Grid, dtype: Dtype) -> Result<()> {
+unsafe fn decode(storage: &Storage, matrix: Matrix, count: usize, to: Grid) -> Result<()> {
     let mut memory = Workspace::new(4 * BAND * (PITCH + 2 * storage.groups))?;
     let band = Grid::rows(memory.address(), PITCH);
     let scales = [0, 1].map(|part| band.from(BAND, part * BAND * storage.groups, 4).start);
     let bytes = storage.depth * bits(storage.kind) / 8;
-    let narrow = Converter::new(Dtype::F32, dtype);
     for first in (0..count).step_by(BAND) {
         let lines = BAND.min(count - first);
         matrix.lines(first + 2 * BAND, 1).prefetch_lines(BAND, bytes);
         // SAFETY: the caller's promise, and the buffers hold a band.
         unsafe {
             (storage.kernels.decode)(&storage.lines(matrix.lines(first, 1), lines, scales), band.start);
-            narrow.copy(band, to.from(first, 0, dtype.size()), lines, storage.depth);
+            storage.narrow.copy(band, to.from(first, 0, storage.dtype.size()), lines, storage.depth);
         }
     }
     Ok(())
