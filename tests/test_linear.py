@@ -191,6 +191,15 @@ def test_products_that_cannot_take_everything_in(program, device):
     check(lambda keep: program(x, w, keep), mx.float32)
 
 
+def test_a_cache_that_is_read_before_it_is_written_is_not_copied(device):
+    x, wq, wk, keys = normal(1, WIDTH), normal(WIDTH, WIDTH), normal(WIDTH, WIDTH), normal(512, WIDTH)
+    scores = (x @ wq.T) @ keys[:500].T
+    keys[500:501] = x @ wk.T
+    pool.reset_stats()
+    mx.eval(scores, keys)
+    assert pool.stats()["allocated_bytes"] < keys.nbytes / 4
+
+
 def test_a_cache_that_is_held_keeps_its_values(device):
     x, w, before = normal(1, WIDTH), normal(WIDTH, WIDTH), cache(1, mx.float32)
     after = mx.array(before)

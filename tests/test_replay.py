@@ -94,6 +94,19 @@ def test_a_small_compiled_function_fuses_with_its_neighbours(device):
     assert pool.stats()["kernels"] == 1
 
 
+def test_a_merged_task_that_falls_apart_in_a_replay_leaves_later_memory_alone(device):
+    w, big = mx.array(np.eye(64, dtype=np.float32) + 1), mx.array(np.arange(5000.0, 0, -1, dtype=np.float32))
+    for factor in range(2, 7):
+        a, b = mx.array([[1.0] * 64]), mx.array([[2.0] * 64])
+        p = a * factor
+        q = p + b
+        del a, b
+        # The weights are not transposed, so the product cannot take its prologue in.
+        results = p, q, q @ w, mx.sort(big)
+        mx.eval(results)
+        assert (results[2][0, 0].item(), results[3][-1].item()) == (65 * (factor + 2), 5000)
+
+
 def test_the_cache_keeps_no_array_alive(device):
     def run():
         x = mx.array(np.ones((256, 256), np.float32))

@@ -3,6 +3,8 @@
 //! The groups of [`fuse`](super::fuse) share one shape. Here values need only keep their row-major order, and
 //! whether strides can express that shows when the task is lowered.
 
+use std::ops::Range;
+
 use smallvec::SmallVec;
 use unipool_ir::{AxisSet, Expr, Primitive, Value};
 
@@ -11,6 +13,9 @@ use super::guard::Question;
 use super::prune::Graph;
 use super::task::{Access, Extent, FusedWork, Steps, Task, Work};
 use super::{Rotation, limits};
+
+/// The views of views that are followed to their readers.
+const MAX_VIEWS: usize = 8;
 
 /// Places in the list of tasks.
 pub(super) type Places = SmallVec<[usize; 8]>;
@@ -69,6 +74,17 @@ impl<'a> Links<'a> {
         }
     }
 
+    /// Whether a task in these `places` may read `step` or a view of it. An update that overtook it would have to copy.
+    fn is_read_between(&self, step: usize, places: Range<usize>, depth: usize) -> bool {
+        self.readers[step].iter().map(|&reader| reader as usize).any(|reader| {
+            match self.tasks[reader].step().filter(|&view| self.graph.flat.view(view).is_some()) {
+                _ if places.contains(&self.moved[reader].unwrap_or(reader)) => true,
+                Some(view) => depth == 0 || self.is_read_between(view, places.clone(), depth - 1),
+                None => false,
+            }
+        })
+    }
+
     /// The work of a task that is a group of steps, if it does not depend on the index of a point.
     pub(super) fn group(&self, place: usize) -> Option<&'a FusedWork> {
         let task = &self.tasks[place];
@@ -76,11 +92,12 @@ impl<'a> Links<'a> {
     }
 
     /// Adds the rotation, if that `may_rotate`, and the slice update that follow `chain`, as far as `accept`
-    /// takes their other inputs.
+    /// takes their other inputs. `runs_at` is where the chain will run, if that is before its end.
     pub(super) fn extend(
         &self,
         chain: &mut Chain,
         may_rotate: impl Fn(usize) -> bool,
+        runs_at: Option<usize>,
         mut accept: impl FnMut(&[usize]) -> bool,
     ) {
         let flat = self.graph.flat;
@@ -96,7 +113,11 @@ impl<'a> Links<'a> {
                     chain.rotation = Some(step);
                 }
                 (&[target, _], Some(Primitive::SliceUpdate(_)))
-                    if target != read && self.graph.ask(Question::FillsSlice(step)) && accept(&[target]) =>
+                    if target != read
+                        && runs_at
+                            .is_none_or(|early| !self.is_read_between(target, early..place, MAX_VIEWS))
+                        && self.graph.ask(Question::FillsSlice(step))
+                        && accept(&[target]) =>
                 {
                     chain.update = Some(step);
                 }
@@ -228,7 +249,7 @@ fn chain_from<'a>(links: &Links<'a>, place: usize, writer: &mut Writer) -> Optio
         outputs: task.outputs.clone(),
         ..Chain::default()
     };
-    links.extend(&mut chain, may_rotate, |_| true);
+    links.extend(&mut chain, may_rotate, None, |_| true);
     if chain.rotates() {
         let work = chain.compose(graph, writer, &[]);
         return Some((chain, work));

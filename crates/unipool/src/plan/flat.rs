@@ -31,7 +31,7 @@ pub(super) struct Flat<'a> {
 const NONE: usize = usize::MAX;
 /// A function of up to this many steps is planned with its caller, so that it fuses with its neighbours.
 const MAX_INLINED: usize = 64;
-/// But not in a tape longer than this, which is a loop that calls it thousands of times.
+/// But not beyond this many steps in all, as in a loop that calls it thousands of times.
 const MAX_INLINING: usize = 1 << 15;
 
 impl<'a> Flat<'a> {
@@ -70,7 +70,7 @@ impl<'a> Flat<'a> {
                 }
                 Some(Op::Call(function))
                     if function.template.tape.steps.len() <= MAX_INLINED
-                        && tape.steps.len() <= MAX_INLINING =>
+                        && self.steps.len() <= MAX_INLINING =>
                 {
                     let template = &*function.template;
                     let mut inner = SmallVec::<[usize; 32]>::from_elem(NONE, template.tape.steps.len());

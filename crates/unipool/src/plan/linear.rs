@@ -227,7 +227,7 @@ impl<'a> Builder<'a> {
                     (views, Some(map), links.tasks[place].outputs.clone(), taps);
             }
         }
-        links.extend(&mut chain, |_| own.len() == 1, |steps| self.accept(steps));
+        links.extend(&mut chain, |_| own.len() == 1, Some(self.place), |steps| self.accept(steps));
         let dtype = graph.flat.spec(own[0].step).dtype;
         let tap = |&read: &usize| {
             let first = writer.tap(dtype);

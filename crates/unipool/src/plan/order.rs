@@ -95,13 +95,12 @@ impl Walk<'_> {
         let flat = graph.flat;
         let is_last =
             self.unread[value] == 1 && !self.placed[reader] && !flat.wanted[value] && !flat.is_leaf(value);
-        let can_run =
-            is_last && reader >= flat.pinned && graph.inputs[reader].iter().all(|&input| self.placed[input]);
         let saves = || match graph.roles[reader] {
             Role::Elementwise => graph.same_shape(reader, value),
             Role::Reduction | Role::Given => true,
             Role::Alone => flat.view(reader).is_some(),
         };
-        (can_run && saves()).then_some(reader)
+        let can_run = || graph.inputs[reader].iter().all(|&input| self.placed[input]);
+        (is_last && reader >= flat.pinned && saves() && can_run()).then_some(reader)
     }
 }

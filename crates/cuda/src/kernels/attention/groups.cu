@@ -2,8 +2,6 @@
 // are read once, straight into registers. A block takes 16 such rows and one split of the keys.
 
 constexpr int WARPS = 4, KEY_RUNS = (DEPTH + 31) / 32, VALUE_RUNS = (WIDTH + 63) / 64;
-// A warp has only 16 keys in flight, which cannot hide the memory's latency. So the block asks for so many ahead.
-constexpr int AHEAD = 128;
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS) attend_groups(const Arguments p) {
     extern __shared__ f32 unfinished[];
@@ -15,12 +13,11 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) attend_groups(const Arg
     const int each = (seen + 16 * splits - 1) / (16 * splits) * 16, start = first + split * each, end = min(start + each, first + seen);
     const Cache<DEPTH> keys(p, p.k, 0, batch, group);
     const Cache<WIDTH> values(p, p.v, 1, batch, group);
-    const auto ask_for = [&](int first, int most) {
-        if (threadIdx.x > 0 || first >= end) return;
-        keys.prefetch_lines(first, min(end - first, most));
-        values.prefetch_lines(first, min(end - first, most));
-    };
-    ask_for(start, AHEAD);
+    if (threadIdx.x == 0) {
+        const int count = min(max(end - start, 0), 128);
+        keys.prefetch_lines(start, count);
+        values.prefetch_lines(start, count);
+    }
     Softmax softmax;
     softmax.batch = batch;
 #pragma unroll
@@ -38,7 +35,6 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) attend_groups(const Arg
     }
     f32 sums[8 * VALUE_RUNS][4] = {};
     for (int base = start + 16 * warp; base < end; base += 16 * WARPS) {
-        ask_for(base + AHEAD, 16 * WARPS);
         Pack<u32, 4> key[2][KEY_RUNS], value[4][VALUE_RUNS];
 #pragma unroll
         for (int at = 0; at < 2 * KEY_RUNS; at++) {

@@ -6,7 +6,7 @@
 
 constexpr int ROWS = 128, LINES = 128, THREADS = 128;
 // Rows are skipped in bands of this many.
-constexpr int BAND = 32;
+constexpr int BAND = 16;
 // A step takes four chunks, one for each lane of a quad, in pieces of eight terms. In shared memory a piece of each
 // chunk comes before the next of any, and rows are padded, so that no two lanes of a load share a bank.
 constexpr int PIECES = CHUNK / 8, PITCH = 4 * PIECES + 4;

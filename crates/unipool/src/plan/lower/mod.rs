@@ -103,6 +103,8 @@ pub(super) struct Lowerer<'a> {
     /// New actions come last, also when a task is lowered again.
     pub(super) lowered: &'a mut Lowered,
     next_region: usize,
+    /// What the current task has replaced. If it falls back on its parts, some may turn out to be a later task's.
+    replaced: Vec<(usize, Region)>,
     liveness: Liveness,
     lane: Option<Lane>,
     operands: Operands,
@@ -133,10 +135,11 @@ impl<'a> Lowerer<'a> {
     pub(super) fn new(lowered: &'a mut Lowered, named: bool) -> Self {
         let next_region = lowered.regions.len();
         let liveness = Liveness::Counted(vec![0; next_region]);
-        let (operands, results) = Default::default();
+        let (replaced, operands, results) = Default::default();
         Self {
             lowered,
             next_region,
+            replaced,
             liveness,
             lane: None,
             operands,
@@ -174,6 +177,7 @@ impl<'a> Lowerer<'a> {
             labels.task = label(frame, task);
         }
         let start = self.mark();
+        self.replaced.clear();
         let mut results = std::mem::take(&mut self.results);
         let outcome = match &task.work {
             Work::Step => {
@@ -194,6 +198,7 @@ impl<'a> Lowerer<'a> {
             return;
         }
         self.operands = Operands::default();
+        self.replaced.drain(..).for_each(|(region, old)| self.lowered.regions[region] = old);
         self.next_region = start.regions;
         self.lowered.actions.truncate(start.actions);
         task.parts.iter().for_each(|part| self.count_reads(frame, &part.inputs, 1));
@@ -240,7 +245,7 @@ impl<'a> Lowerer<'a> {
         self.next_region += 1;
         let new = Region { bytes: spec.bytes(), mode, adopted: false, donation: Donation::Anywhere };
         match self.lowered.regions.get_mut(region) {
-            Some(old) => *old = new,
+            Some(old) => self.replaced.push((region, std::mem::replace(old, new))),
             None => self.lowered.regions.push(new),
         }
         if let Liveness::Counted(holders) = &mut self.liveness {
