@@ -309,6 +309,16 @@ def test_one_bad_index_among_hundreds_fails_the_sum_and_no_other_term(device):
             assert failures(total, terms[bad], terms[bad - 1]) == [IndexError, IndexError, None]
 
 
+def test_the_first_results_of_a_long_job_carry_their_failures(device):
+    table = mx.array([1.0, 2.0])
+    first, bad = table[mx.array([1])], table[mx.array([2])]
+    total = first
+    for _ in range(200):
+        total = mx.cumsum(total)
+    mx.async_eval(first, bad, total)
+    assert (first.item(), failures(bad), total.item()) == (2, [IndexError], 2)
+
+
 def test_an_interrupt_ends_the_wait_for_a_replay():
     code = """
         import os, signal, threading

@@ -46,9 +46,13 @@ impl Queue for StreamQueue {
         }
     }
 
-    fn end_batch(&mut self) -> Vec<(usize, Error)> {
+    fn refusals(&mut self) -> Vec<(usize, Error)> {
         let _context = self.device.enter();
-        self.sequence.get_mut().end_batch()
+        self.sequence.get_mut().refusals()
+    }
+
+    fn end_batch(&mut self) {
+        self.sequence.get_mut().end_batch();
     }
 
     fn fence(&mut self) -> Result<Arc<dyn Fence>> {

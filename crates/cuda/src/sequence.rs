@@ -105,9 +105,13 @@ impl Sequence {
     }
 
     /// Starts what was held back, and gives the launches that were refused after they had been accepted.
-    pub(crate) fn end_batch(&mut self) -> Vec<(usize, Error)> {
+    pub(crate) fn refusals(&mut self) -> Vec<(usize, Error)> {
         self.flushed();
-        std::mem::take(&mut self.batch).refused
+        std::mem::take(&mut self.batch.refused)
+    }
+
+    pub(crate) fn end_batch(&mut self) {
+        self.batch = Batch::default();
     }
 
     fn start_one_by_one(&mut self) {

@@ -171,11 +171,14 @@ pub trait Queue: Send {
     /// must live until a later fence has passed.
     unsafe fn launch(&mut self, launch: Launch<'_>, scratch: &dyn Scratch) -> Result<Option<Verdict>>;
 
-    /// Ends a batch of launches; in a loop the next one is much the same. Returns those that were accepted
-    /// and later refused, each by the number of calls of [`Queue::launch`] before it in the batch.
-    fn end_batch(&mut self) -> Vec<(usize, Error)> {
+    /// The launches that were accepted and have since been refused, each once, by the number of calls of
+    /// [`Queue::launch`] before it in its batch. Those so far that it does not name will run.
+    fn refusals(&mut self) -> Vec<(usize, Error)> {
         Vec::new()
     }
+
+    /// Ends a batch of launches, whose refusals have been heard; in a loop the next one is much the same.
+    fn end_batch(&mut self) {}
 
     /// Starts all the work so far, and marks its end.
     fn fence(&mut self) -> Result<Arc<dyn Fence>>;

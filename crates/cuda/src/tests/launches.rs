@@ -185,7 +185,8 @@ fn a_refused_kernel_fails_only_its_own_launch() {
             // SAFETY: these are the arguments for two words of one key, and no memory is ever freed.
             unsafe { sequence.push(function, Grid::new([1, 1], threads, 0).unwrap(), &words) }.unwrap();
         }
-        assert!(sequence.end_batch().iter().map(|(launch, _)| *launch).eq(refused));
+        assert!(sequence.refusals().iter().map(|(launch, _)| *launch).eq(refused));
+        sequence.end_batch();
         sequence.flushed().mark().unwrap().block().unwrap();
         for (kernel, output) in outputs.iter().enumerate() {
             assert_eq!(rig.read(output) == [0.0; 2], refused == Some(kernel / 2));

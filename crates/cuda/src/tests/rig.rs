@@ -89,7 +89,8 @@ impl Rig {
 
     pub(super) fn finish(&self) {
         let mut queue = self.queue.lock();
-        assert!(queue.end_batch().is_empty());
+        assert!(queue.refusals().is_empty());
+        queue.end_batch();
         assert!(queue.fence().unwrap().wait(Duration::from_secs(60)).unwrap());
     }
 

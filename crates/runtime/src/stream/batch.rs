@@ -40,12 +40,8 @@ impl Batch {
             slots.clone().for_each(|(slot, buffer)| job.reads(&buffer.0, first + slot.first_use as u64));
             job.after.reverse();
             for (written, buffer) in slots.filter_map(|(slot, buffer)| Some((slot.last_write?, buffer))) {
-                let mut step = first + written as u64;
-                if stream.is_gpu() {
-                    // Only where the job pauses or ends does a GPU say which launches it has refused.
-                    let later = job.after.partition_point(|&(waiter, _)| waiter > step);
-                    step = job.after[..later].last().map_or(job.last, |&(waiter, _)| waiter - 1);
-                }
+                let step = first + written as u64;
+                let step = if stream.is_gpu() { job.pause_after(step) } else { step };
                 note_write(&buffer.0, Event { stream, job: step }, stream.is_gpu());
             }
         });

@@ -8,10 +8,14 @@ use parking_lot::MutexGuard;
 use smallvec::SmallVec;
 use unipool_ir::{Dtype, Error, Layout, Result, error};
 
+use super::FLUSH_EVERY;
 use super::sequence::Sequence;
 use crate::memory::buffer::Storage;
 use crate::profile::{self, Activity};
 use crate::{Event, Exchange, Queue, Stream, Tensor};
+
+/// The results of so many first steps can be had at once. They are often inputs that the program reads back.
+const PROMPT_STEPS: u64 = 3;
 
 type Filler = Box<dyn FnOnce(&mut [u8]) -> Result<()> + Send>;
 
@@ -42,6 +46,7 @@ impl From<&Tensor> for Argument {
 pub(crate) struct Job {
     /// The next step.
     pub(crate) event: Event,
+    pub(crate) first: u64,
     pub(crate) last: u64,
     pub(crate) work: Work,
     /// The writes of its inputs on other streams, each with the step that needs it, the earliest step last.
@@ -54,6 +59,16 @@ pub(crate) struct Job {
 impl Job {
     pub(crate) fn is_over(&self) -> bool {
         self.event.job > self.last
+    }
+
+    /// The first step from `step` on after which a GPU is asked what it has refused. Only then can others trust
+    /// what the steps so far have written.
+    pub(crate) fn pause_after(&self, step: u64) -> u64 {
+        let count = step - self.first + 1;
+        let regular =
+            if count <= PROMPT_STEPS { step } else { self.first + count.next_multiple_of(FLUSH_EVERY) - 1 };
+        let later = self.after.partition_point(|&(waiter, _)| waiter > step);
+        regular.min(self.after[..later].last().map_or(self.last, |&(waiter, _)| waiter - 1))
     }
 
     /// Whether its next step ends within a moment, so that a thread which must stay interruptible can run it.
@@ -78,7 +93,7 @@ impl Job {
             _ => Ok(()),
         });
         self.event.job += 1;
-        let pauses = self.is_over() || self.after.last().is_some_and(|(step, _)| *step == self.event.job);
+        let pauses = self.pause_after(event.job) == event.job;
         if let Work::Sequence(sequence) = &mut self.work {
             sequence.step(event, ready.err());
             if pauses {

@@ -121,6 +121,7 @@ impl Stream {
         let outlasts_exit = EXITING.get().is_some_and(|&thread| thread == std::thread::current().id());
         let mut job = Job {
             event,
+            first: event.job,
             last: staging.enqueued,
             work,
             after: Default::default(),

@@ -22,8 +22,9 @@ pub(crate) struct Sequence {
     wiring: Arc<Wiring>,
     slots: Slots,
     next: Cursor,
-    /// The first command that the GPU may yet say it has refused, and which ones it has been handed since.
+    /// The first command that the GPU may yet say it has refused.
     unconfirmed: Cursor,
+    /// The commands that it has been handed.
     launched: Vec<usize>,
 }
 
@@ -76,8 +77,16 @@ impl Sequence {
     /// Hears from the GPU which launches it has refused after all, and fails what follows from those.
     pub(crate) fn confirm(&mut self, event: Event) {
         let mut cursor = std::mem::replace(&mut self.unconfirmed, self.next);
-        let launched = std::mem::take(&mut self.launched);
-        let refusals = if launched.is_empty() { Vec::new() } else { event.stream.queue().end_batch() };
+        let launched = &self.launched;
+        if launched.is_empty() {
+            return;
+        }
+        let mut queue = event.stream.queue();
+        let refusals = queue.refusals();
+        if self.next.command == self.commands.len() {
+            queue.end_batch();
+        }
+        drop(queue);
         if refusals.is_empty() {
             return;
         }

@@ -13,6 +13,8 @@ const MOST_LENGTH: usize = 1 << 28;
 pub(crate) const FEW_ROWS: usize = 8;
 /// The bytes of weights that a skinny GEMM fetches into the cache while the kernels before are still running.
 const SKINNY_AHEAD: usize = 4 << 20;
+/// The lines from which a matrix can count as tall.
+const TALL: usize = 1 << 15;
 /// The most instructions times points of a prologue. Every block repeats it, so more cost more than a kernel.
 const PROLOGUE_WORK: usize = 1 << 18;
 /// The most points of a prologue that a thread keeps in registers, in packs of eight.
@@ -109,7 +111,11 @@ impl Tiling {
         if !on.has_tensor_cores(linear.dtype) {
             return (linear.rows <= FEW_ROWS).then(|| Self::gemv(on, linear, linear.rows))?;
         }
-        let gemv = (linear.rows == 1).then(|| Self::gemv(on, linear, products)).flatten();
+        // Over very many short lines of packed weights, the small blocks of a skinny GEMM read a little faster.
+        let is_tall = linear.prologue.is_none()
+            && linear.format.is_some()
+            && lines(linear) >= TALL.max(8 * linear.depth);
+        let gemv = (linear.rows == 1 && !is_tall).then(|| Self::gemv(on, linear, products)).flatten();
         gemv.or_else(|| linear.prologue.is_none().then(|| Self::skinny_gemm(on, linear, products)))
     }
 
