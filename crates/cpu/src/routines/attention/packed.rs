@@ -30,13 +30,10 @@ pub(super) unsafe fn decode(
         #[inline(always)]
         || unsafe {
             for line in 0..count {
-                let [codes, ahead] = [line, line + KEYS].map(|line| words.from(line, 0, 4).start);
+                let (codes, ahead) = (words.from(line, 0, 4).start, words.from(line + KEYS, 0, 4).start);
                 for group in 0..groups {
-                    let [scale, bias] = [scales, biases].map(|factors| match dtype {
-                        Dtype::BF16 => half::from_bf16(*factors.at(line, group)),
-                        Dtype::F16 => half::from_f16(*factors.at(line, group)),
-                        _ => *factors.at::<f32>(line, group),
-                    });
+                    let (scale, bias) =
+                        (factor(scales, dtype, line, group), factor(biases, dtype, line, group));
                     prefetch(ahead.ptr::<u8>().wrapping_add(group * bytes));
                     let codes = codes.slice::<u8>(group * bytes, bytes);
                     let values = to.from(line, 0, 4).start.slice_mut::<f32>(group * size, size);
@@ -51,12 +48,40 @@ pub(super) unsafe fn decode(
     );
 }
 
+/// # Safety
+/// The line and the group must lie within `factors`.
 #[inline(always)]
+unsafe fn factor(factors: Grid, dtype: Dtype, line: usize, group: usize) -> f32 {
+    // SAFETY: the element exists, and has this dtype.
+    unsafe {
+        match dtype {
+            Dtype::BF16 => half::from_bf16(*factors.at(line, group)),
+            Dtype::F16 => half::from_f16(*factors.at(line, group)),
+            _ => *factors.at::<f32>(line, group),
+        }
+    }
+}
+
+/// Plain loops of constant length, which become one vector or two for each turn.
+#[inline(always)]
+#[allow(clippy::needless_range_loop, reason = "constant indices are what keeps arrays in registers")]
 fn decode_group<const BITS: usize>(codes: &[u8], scale: f32, bias: f32, values: &mut [f32]) {
-    for (codes, values) in codes.chunks_exact(4 * BITS).zip(values.as_chunks_mut::<32>().0) {
-        let unpacked: [u8; 32] = std::array::from_fn(|place| {
-            (codes[place * BITS / 8] >> (place * BITS % 8)) & (u8::MAX >> (8 - BITS))
-        });
-        *values = unpacked.map(|code| f32::from(code) * scale + bias);
+    if BITS == 8 {
+        for (codes, values) in codes.as_chunks::<16>().0.iter().zip(values.as_chunks_mut::<16>().0) {
+            let codes = *codes;
+            for place in 0..16 {
+                values[place] = f32::from(codes[place]) * scale + bias;
+            }
+            // Keeps the compiler from vectorising across turns, which takes gathers.
+            std::hint::black_box(());
+        }
+        return;
+    }
+    for (word, values) in codes.as_chunks::<4>().0.iter().zip(values.chunks_exact_mut(32 / BITS)) {
+        let word = u32::from_le_bytes(*word);
+        for place in 0..32 / BITS {
+            values[place] = ((word >> (place * BITS)) & ((1 << BITS) - 1)) as i32 as f32 * scale + bias;
+        }
+        std::hint::black_box(());
     }
 }
