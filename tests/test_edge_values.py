@@ -191,3 +191,9 @@ def test_a_long_broadcast_axis_does_not_become_as_many_nodes():
             call()
     many = [mx.array(number) + 1 for number in range(30_000)]
     assert mx.depends(many, many)[-1].item() == 30_000
+
+
+def test_float64_ties_round_to_even(device):
+    values = np.array([7.5, 1.5, -1.5, 2.5, 0.49999999999999994, -0.5, 2.0**52 + 1, 2.0**52 - 0.5, -np.inf])
+    got = np.array(mx.round(mx.array(values, dtype=mx.float64)))
+    assert got.tobytes() == np.round(values).tobytes()

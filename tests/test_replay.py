@@ -331,6 +331,7 @@ def test_an_interrupt_ends_the_wait_for_a_replay():
         for _ in range(2):
             mx.eval(chain(mx.zeros((2, 2))))
         y = chain(mx.zeros((500, 500)))
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
         try:
             mx.eval(y)

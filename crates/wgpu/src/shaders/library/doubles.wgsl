@@ -9,6 +9,13 @@ fn infinity_f64() -> f64 { return bitcast<f64>(0x7ff0000000000000lu ^ u64(p.zero
 fn not_a_number_f64() -> f64 { return bitcast<f64>(0x7ff8000000000000lu ^ u64(p.zero)); }
 fn unless_nan_f64(x: f64, result: f64) -> f64 { return select(result, x, is_nan_f64(x)); }
 
+// Some drivers take ties of `f64` toward zero. Adding 2^52 leaves no bits for a fraction, and so rounds to even.
+fn round_f64(x: f64) -> f64 {
+    let size = bitcast<f64>(size_f64(x));
+    let rounded = fit_f64(size + 4503599627370496.0lf) - 4503599627370496.0lf;
+    return select(x, with_sign_f64(rounded, x), size_f64(x) < 0x4330000000000000lu);
+}
+
 // `x * 2^n` for `n` from -2044 to 2046.
 fn scaled_f64(x: f64, n: i32) -> f64 {
     let some = n >> 1u;
