@@ -197,3 +197,35 @@ def test_float64_ties_round_to_even(device):
     values = np.array([7.5, 1.5, -1.5, 2.5, 0.49999999999999994, -0.5, 2.0**52 + 1, 2.0**52 - 0.5, -np.inf])
     got = np.array(mx.round(mx.array(values, dtype=mx.float64)))
     assert got.tobytes() == np.round(values).tobytes()
+
+
+@pytest.mark.parametrize("offset", [0, 1000, -30000])
+def test_cross_entropy_does_not_mind_an_offset_that_all_logits_share(device, offset):
+    logits = mx.array([[8.0, 0, 0], [0, 0.5, 0]]) + offset
+    want = [np.log1p(2 * np.exp(-8)), np.log(2 + np.exp(0.5))]
+    same(mx.fast.cross_entropy(logits, mx.array([0, 2])), want, rtol=5e-4)
+
+
+def test_impossible_states_have_slope_zero(device):
+    x = mx.array([[-INF, -INF], [1.0, -INF], [1.0, 1.0]])
+    total = lambda x: mx.logsumexp(mx.logsumexp(x, axis=1))
+    same(mx.grad(total)(x), [[0, 0], [1 / 3, 0], [1 / 3, 1 / 3]], rtol=1e-6)
+    same(mx.jvp(total, [x], [mx.ones_like(x)])[1][0], 1, rtol=1e-6)
+    assert mx.compile(lambda x: mx.logsumexp(x, axis=1))(x)[0].item() == -INF
+
+
+@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16, mx.complex64], ids=str)
+@pytest.mark.parametrize("place", [0, 2500, 4999])
+def test_a_zero_beats_a_product_that_overflows(device, dtype, place):
+    x = mx.full(5000, 100, dtype)
+    x[place] = 0
+    assert mx.prod(x).item() == 0 and mx.prod(mx.stack([x, x], 1), axis=0).tolist() == [0, 0]
+    assert not mx.cumprod(x)[place:].any() and not mx.cumprod(x, reverse=True)[: place + 1].any()
+    x[7] = INF
+    assert mx.isnan(mx.prod(x)) and mx.isnan(mx.cumprod(x)[-1])
+
+
+def test_the_gradient_of_a_product_in_which_a_zero_beats_an_overflow(device):
+    x = mx.array([1e30, 1e30, 0, 2])
+    same(mx.grad(mx.prod)(x), [0, 0, INF, 0])
+    same(mx.vmap(mx.grad(mx.prod))(mx.stack([x, x * mx.array([1, 1, 1, 0])])), [[0, 0, INF, 0], [0] * 4])

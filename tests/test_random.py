@@ -100,3 +100,47 @@ def test_state_belongs_to_the_thread():
 def test_bad_arguments(code):
     with pytest.raises(ValueError):
         draw(mx, code)
+
+
+@pytest.mark.parametrize(
+    "shape, options",
+    [
+        ((1, 300), {}),
+        ((300,), {}),
+        ((300, 1), {"axis": 0}),
+        ((40,), {"num_samples": 5}),
+        ((40,), {"shape": (2, 3)}),
+    ],
+)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_one_distribution_gives_the_classes_that_mlx_draws(device, mlx, shape, options, dtype):
+    for seed in range(8):
+        logits = np.random.default_rng(seed).normal(0, 3, shape).astype(np.float32)
+        logits[logits < seed - 5] = -np.inf
+        ours, theirs = [
+            each.random.categorical(
+                each.array(logits, getattr(each, dtype)), key=each.random.key(seed), **options
+            )
+            for each in (mx, mlx.core)
+        ]
+        assert ours.dtype == mx.uint32 and ours.tolist() == theirs.tolist()
+
+
+def test_a_class_of_probability_zero_is_never_drawn(device):
+    logits = mx.where(mx.arange(50_000) % 7 == 3, mx.sin(mx.arange(50_000)) * 5, -mx.inf)
+    assert (mx.random.categorical(logits, num_samples=300_000) % 7 == 3).all()
+    assert set(mx.random.categorical(mx.array([mx.inf, 1, mx.inf]), num_samples=64).tolist()) == {0, 2}
+
+
+def test_writing_into_the_key_sets_the_state():
+    mx.random.seed(4)
+    saved, stale = mx.array(mx.random.state[0]), mx.random.state[0]
+    first = mx.random.uniform().item()
+    mx.random.state[0][:] = saved
+    assert mx.random.uniform().item() == first
+    now = mx.random.state[0].tolist()
+    stale[0], saved[0] = 1, 2
+    assert mx.random.state[0].tolist() == now
+    mx.random.state[0][1] = 5
+    mx.random.state[0] += 1
+    assert mx.random.state[0].tolist() == [now[0] + 1, 6]

@@ -4,6 +4,7 @@ An expression sees the functions of the library without a prefix, `D` (the dtype
 arrays of `INPUTS` and `INDICES`. Its reference is an expression over NumPy, computed in 64 bits.
 """
 
+import ast
 import functools
 import zlib
 from dataclasses import dataclass
@@ -149,8 +150,18 @@ class _Names(dict):
         return self.setdefault(name, made)
 
 
-def evaluate(code, library, dtype):
-    """The results of an expression, as a list."""
+def expressions(code):
+    """The members of a row, each with the names of the arrays that it reads."""
+    tree = ast.parse(code, mode="eval").body
+    for member in tree.elts if isinstance(tree, ast.Tuple) else [tree]:
+        names = {node.id for node in ast.walk(member) if isinstance(node, ast.Name)}
+        yield ast.unparse(member), sorted(names & {*INPUTS, *INDICES})
+
+
+def evaluate(code, library, dtype, given=()):
+    """The results of an expression, as a list. The `given` arrays replace those of their names."""
+    names = _Names(library, dtype)
+    names.update(given)
     with np.errstate(all="ignore"):
-        result = eval(code, {}, _Names(library, dtype))
+        result = eval(code, {}, names)
     return list(result) if isinstance(result, (list, tuple)) else [result]

@@ -15,10 +15,14 @@
 /// current while the body runs. A default is a literal, `None`, `Some(literal)`, or
 /// `(expression, "as Python shows it")`. `*name` collects the remaining arguments, and `py` as the first
 /// parameter is the interpreter. The body is a `Result`, and may use `?` on errors of both languages.
+///
+/// Results alias no argument, even where there was nothing to do, unless the list begins with `views:`.
 macro_rules! operations {
-    ($($(#[doc = $doc:expr])+ fn $name:ident($($parameters:tt)*) $(-> $result:ty)? => $body:expr;)*) => {
+    (views: $($items:tt)*) => { $crate::declare::operations!(@all ::std::convert::identity; $($items)*); };
+    (#$($items:tt)*) => { $crate::declare::operations!(@all $crate::results::Returned::unaliased; #$($items)*); };
+    (@all $finish:path; $($(#[doc = $doc:expr])+ fn $name:ident($($parameters:tt)*) $(-> $result:ty)? => $body:expr;)*) => {
         $($crate::declare::operations! {
-            @parse [[$($doc)+] $name [$($result)?] $body] [] [] [] $($parameters)*,
+            @parse [[$($doc)+] $name [$($result)?] $finish, $body] [] [] [] $($parameters)*,
         })*
 
         pub fn register(module: &::pyo3::Bound<'_, ::pyo3::types::PyModule>) -> ::pyo3::PyResult<()> {
@@ -66,7 +70,7 @@ macro_rules! operations {
     (@parse $item:tt [$($s:tt)*] $p:tt [$($t:tt)*] $mark:tt, $($rest:tt)*) => {
         $crate::declare::operations!(@parse $item [$($s)* $mark,] $p [$($t)* stringify!($mark), ", ",] $($rest)*);
     };
-    (@parse [[$($doc:expr)+] $name:ident [$($result:ty)?] $body:expr] [$($s:tt)*] [$($p:tt)*] [$($t:tt)*]) => {
+    (@parse [[$($doc:expr)+] $name:ident [$($result:ty)?] $finish:path, $body:expr] [$($s:tt)*] [$($p:tt)*] [$($t:tt)*]) => {
         #[doc = concat!($crate::declare::operations!(@name $name), "(", $($t)* "stream=None)\n--\n")]
         $(#[doc = $doc])+
         #[::pyo3::pyfunction(signature = ($($s)* stream = None), text_signature = None)]
@@ -77,7 +81,8 @@ macro_rules! operations {
         ) -> $crate::error::Outcome<$crate::results::Out<$crate::declare::operations!(@result $($result)?)>> {
             $crate::error::guard(|| {
                 let _scope = stream.map(|stream| stream.0.enter());
-                Ok($crate::results::Out($body?))
+                let result: $crate::declare::operations!(@result $($result)?) = $body?;
+                Ok($crate::results::Out($finish(result)))
             })
         }
     };

@@ -13,7 +13,7 @@ use crate::callback::call;
 use crate::error::{Outcome, guard, raise};
 use crate::files::{NamedArrays, Sink, dict};
 use crate::interpreter::waiting;
-use crate::results::{Out, Tuple};
+use crate::results::{Out, Returned, Tuple};
 
 /// The traces of a function that is being exported.
 #[pyclass(name = "_Exporter")]
@@ -62,7 +62,7 @@ impl Imported {
     }
 
     fn call(&self, args: Arrays, kwargs: NamedArrays) -> Outcome<Out<Tuple>> {
-        guard(|| Ok(Out(Tuple(self.0.call(&args, &kwargs.0)?))))
+        guard(|| Ok(Out(Tuple(self.0.call(&args, &kwargs.0)?).unaliased())))
     }
 }
 

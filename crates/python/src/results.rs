@@ -9,8 +9,13 @@ use crate::array::PyArray;
 use crate::dtype::PyDtype;
 
 /// A result of the library that Python can take.
-pub trait Returned {
+pub trait Returned: Sized {
     fn into_python(self, py: Python<'_>) -> PyResult<Bound<'_, PyAny>>;
+
+    /// With each of its arrays in an alias set of its own.
+    fn unaliased(self) -> Self {
+        self
+    }
 }
 
 /// A result on its way to Python.
@@ -34,28 +39,37 @@ pub struct Tuple(pub Vec<Array>);
 pub struct OneOrTuple(pub Vec<Array>);
 
 macro_rules! returned {
-    ($($type:ty: |$value:pat_param, $py:ident| $body:expr;)*) => {$(
+    ($($type:ty: |$value:pat_param, $py:ident| $body:expr $(, |$aliased:pat_param| $unaliased:expr)?;)*) => {$(
         impl Returned for $type {
             #[inline]
             fn into_python(self, $py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
                 let $value = self;
                 $body.into_bound_py_any($py)
             }
+
+            $(#[inline]
+            fn unaliased(self) -> Self {
+                let $aliased = self;
+                $unaliased
+            })?
         }
     )*};
 }
 
 returned! {
-    Array: |array, py| PyArray::from(array);
+    Array: |array, py| PyArray::from(array), |array| Array::unaliased(array);
     Dtype: |dtype, py| PyDtype::of(py, dtype)?;
-    Vec<Array>: |arrays, py| PyList::new(py, arrays.into_iter().map(Out))?;
-    Tuple: |Tuple(arrays), py| PyTuple::new(py, arrays.into_iter().map(Out))?;
+    Vec<Array>: |arrays, py| PyList::new(py, arrays.into_iter().map(Out))?,
+        |arrays| arrays.into_iter().map(Array::unaliased).collect();
+    Tuple: |Tuple(arrays), py| PyTuple::new(py, arrays.into_iter().map(Out))?,
+        |Tuple(arrays)| Tuple(arrays.unaliased());
     OneOrTuple: |OneOrTuple(arrays), py| match <[Array; 1]>::try_from(arrays) {
         Ok([array]) => array.into_python(py)?,
         Err(arrays) => Tuple(arrays).into_python(py)?,
-    };
-    (Array, Array): |(a, b), py| (Out(a), Out(b));
-    (Array, Array, Array): |(a, b, c), py| (Out(a), Out(b), Out(c));
+    }, |OneOrTuple(arrays)| OneOrTuple(arrays.unaliased());
+    (Array, Array): |(a, b), py| (Out(a), Out(b)), |(a, b)| (a.unaliased(), b.unaliased());
+    (Array, Array, Array): |(a, b, c), py| (Out(a), Out(b), Out(c)),
+        |(a, b, c)| (a.unaliased(), b.unaliased(), c.unaliased());
     Py<PyAny>: |object, py| object;
     Number: |number, py| match number {
         Number::Bool(truth) => truth.into_bound_py_any(py)?,

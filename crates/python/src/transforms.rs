@@ -14,7 +14,7 @@ use unipool::transforms::{self, CustomRules};
 use crate::arguments::{Arr, Arrays, Many, as_array};
 use crate::callback::call;
 use crate::error::{Failure, Outcome, guard, raise, type_name};
-use crate::results::Out;
+use crate::results::{Out, Returned};
 use crate::tree::{self, Structure, Writes};
 
 type Object<'py> = Bound<'py, PyAny>;
@@ -110,7 +110,7 @@ fn _value_and_grad<'py>(
         })
     };
     let (_, gradients) = guard(|| Ok(transforms::value_and_grad(loss)(&primals)?))?;
-    Ok((value.into_inner(), structure.with(py, &gradients)?))
+    Ok((value.into_inner(), structure.with(py, &gradients.unaliased())?))
 }
 
 /// The outputs of `fun(*primals)`, and the products of `cotangents`, one an output, with its Jacobian.
@@ -118,7 +118,7 @@ fn _value_and_grad<'py>(
 fn vjp(fun: &Object<'_>, primals: Arrays, cotangents: Arrays) -> Outcome<(List, List)> {
     let (outputs, products) =
         guard(|| Ok(transforms::vjp(|x: &Vec<Array>| call_flat(fun, x), &primals.0, &cotangents.0)?))?;
-    Ok((Out(outputs), Out(products)))
+    Ok((Out(outputs), Out(products.unaliased())))
 }
 
 /// The outputs of `fun(*primals)`, and the products of its Jacobian with `tangents`, one a primal.
@@ -126,7 +126,7 @@ fn vjp(fun: &Object<'_>, primals: Arrays, cotangents: Arrays) -> Outcome<(List, 
 fn jvp(fun: &Object<'_>, primals: Arrays, tangents: Arrays) -> Outcome<(List, List)> {
     let (outputs, products) =
         guard(|| Ok(transforms::jvp(|x: &Vec<Array>| call_flat(fun, x), &primals.0, &tangents.0)?))?;
-    Ok((Out(outputs), Out(products)))
+    Ok((Out(outputs), Out(products.unaliased())))
 }
 
 /// Maps `function`, which takes a list of arrays and returns one with the axis of the batch in each.
@@ -141,7 +141,8 @@ fn _vmap(function: &Object<'_>, arrays: Arrays, in_axes: Many<Option<isize>>) ->
             Ok(outputs.0)
         })
     };
-    guard(|| Ok(Out(transforms::vmap_axes(one, &arrays.0, &in_axes.0, |output| out_axes.borrow()[output])?)))
+    let out_axis = |output: usize| out_axes.borrow()[output];
+    guard(|| Ok(Out(transforms::vmap_axes(one, &arrays.0, &in_axes.0, out_axis)?.unaliased())))
 }
 
 /// `function(*arrays)`, whose intermediates are computed again for a gradient.

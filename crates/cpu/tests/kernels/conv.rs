@@ -65,7 +65,7 @@ fn every_role_matches_the_defining_sum() {
         for (role, from, to) in
             [(ConvRole::Output, [0, 1], 2), (ConvRole::Input, [2, 1], 0), (ConvRole::Weight, [0, 2], 1)]
         {
-            let conv = Conv { role, axes: axes.clone(), groups, tf32: false };
+            let conv = Conv { role, axes: axes.clone(), groups, tf32: false, padding_after: Vec::new() };
             let mut outputs = [Host::new(layouts[to].clone(), dtype)];
             launch(Kernel::Routine(Routine::Conv(conv.clone())), &from.map(host), &mut outputs).unwrap();
             let wanted = sums[to].iter().map(|&sum| Scalar::from(sum).cast(dtype).to_f64());

@@ -48,9 +48,49 @@ pub struct Conv {
     pub groups: usize,
     /// Whether `float32` inputs may be rounded to TF32.
     pub tf32: bool,
+    /// The zeros after the input on each axis, which say how it takes other lengths. Empty if it takes none.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub padding_after: Vec<i64>,
+}
+
+impl ConvAxis {
+    /// The length of input that one window spans.
+    fn reach(&self) -> i128 {
+        (self.window as i128 - 1).saturating_mul(self.dilation as i128) + 1
+    }
+
+    /// The padding after the input at which the last window ends exactly.
+    pub fn tight_padding(&self) -> i64 {
+        ((self.output as i128 - 1) * self.stride as i128 + self.reach() - (self.padding + self.input) as i128)
+            as i64
+    }
 }
 
 impl Conv {
+    /// The same convolution for a first operand of `shape`. Inference refuses it if there is none.
+    pub fn fitted_to(&self, shape: &[usize]) -> Self {
+        let mut fitted = self.clone();
+        let lengths = shape.iter().skip(1).zip(&self.padding_after);
+        for (axis, (&length, &after)) in fitted.axes.iter_mut().zip(lengths) {
+            let (stride, margin) =
+                (axis.stride as i128, axis.padding as i128 + i128::from(after) - axis.reach());
+            let refused_if_negative = |length: i128| length.try_into().unwrap_or(usize::MAX);
+            match self.role {
+                ConvRole::Output => {
+                    let steps = (length as i128 + margin).div_euclid(stride.max(1));
+                    (axis.input, axis.output) = (length, refused_if_negative(steps).saturating_add(1));
+                }
+                ConvRole::Input => {
+                    let last =
+                        (length as i128 - 1).saturating_mul(stride).saturating_sub(margin).saturating_sub(1);
+                    (axis.input, axis.output) = (refused_if_negative(last).saturating_add(1), length);
+                }
+                ConvRole::Weight => {}
+            }
+        }
+        fitted
+    }
+
     pub(super) fn infer(&self, a: &Spec, b: &Spec) -> Result<Spec> {
         let sane = |axis: &ConvAxis| {
             let ConvAxis { input, window, output, stride, dilation, padding } = *axis;
@@ -59,7 +99,9 @@ impl Conv {
         };
         ensure!(
             (1..=3).contains(&self.axes.len()) && self.groups > 0 && self.axes.iter().all(sane),
-            "[conv] {self:?} is no valid geometry."
+            "[conv] The windows do not fit shapes {} and {}.",
+            Tuple(&a.shape),
+            Tuple(&b.shape)
         );
         let (&[a_first, .., a_last], &[b_first, .., b_last]) = (&a.shape[..], &b.shape[..]) else {
             bail!("[conv] Shapes {} and {} have too few axes.", Tuple(&a.shape), Tuple(&b.shape));

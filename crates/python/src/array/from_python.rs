@@ -7,7 +7,6 @@ use unipool::{Array, Dtype, MAX_RANK, Number, Scalar, Shape, ops};
 use crate::arguments::{MAX_ITEMS, Type, array_like, as_array, as_foreign_number, as_number};
 use crate::error::{Outcome, guard, raise, type_name};
 use crate::exchange;
-use crate::interpreter::waiting;
 use crate::results::{Out, Returned};
 
 /// `object` as an array. `copy` is as for `asarray`.
@@ -27,7 +26,7 @@ pub fn convert(object: &Bound<'_, PyAny>, dtype: Option<Dtype>, copy: Option<boo
         if copy == Some(false) && dtype != array.dtype() {
             raise!(PyValueError, "[asarray] {} cannot become {dtype} without a copy.", array.dtype());
         }
-        let array = if copy == Some(true) { exchange::detached(object.py(), array)? } else { array };
+        let array = if copy == Some(true) { exchange::snapshot(object.py(), array)? } else { array };
         return Ok(ops::astype(&array, dtype)?);
     }
     match exchange::import(object, dtype, copy)? {
@@ -143,7 +142,7 @@ fn from_nested(items: Items<'_>, dtype: Option<Dtype>, depth: usize) -> Outcome<
             Items::of(&item)
                 .map_or_else(|| convert(&item, dtype, None), |inner| from_nested(inner, dtype, depth + 1))
         };
-        return Ok(ops::stack(&(0..items.len()).map(part).collect::<Outcome<Vec<_>>>()?, 0)?);
+        return Ok(ops::stack(&(0..items.len()).map(part).collect::<Outcome<Vec<_>>>()?, 0)?.unaliased());
     }
 
     let (wraps, dtype) = (dtype.is_some(), dtype.or(widest).unwrap_or(Dtype::F32));
@@ -173,13 +172,7 @@ pub fn asarray<'py>(
     guard(|| {
         let array = convert(a, dtype.map(|dtype| dtype.0), copy)?;
         let is_same = as_array(a).is_some_and(|given| given.id() == array.id());
-        Ok(match copy {
-            Some(true) if is_same && array.is_scheduled() => {
-                waiting(a.py(), || exchange::duplicate(&array))?.into_python(a.py())?
-            }
-            None | Some(false) if is_same => a.clone(),
-            _ => array.into_python(a.py())?,
-        })
+        Ok(if is_same { a.clone() } else { array.into_python(a.py())? })
     })
 }
 
@@ -187,7 +180,7 @@ pub fn asarray<'py>(
 #[pyfunction(signature = (x, /, *, copy = None))]
 pub fn from_dlpack(x: &Bound<'_, PyAny>, copy: Option<bool>) -> Outcome<Out> {
     guard(|| match as_array(x) {
-        Some(array) if copy == Some(true) => waiting(x.py(), || exchange::duplicate(&array)).map(Out),
+        Some(array) if copy == Some(true) => exchange::snapshot(x.py(), array).map(Out),
         Some(array) => Ok(Out(array)),
         None => match exchange::import(x, None, copy)? {
             Some(array) => Ok(Out(array)),

@@ -124,7 +124,9 @@ impl PyArray {
     fn __getitem__(&self, key: &Bound<'_, PyAny>) -> Outcome<Out> {
         let py = key.py();
         let (array, items) = (self.array(py), items(key)?);
-        run(key.py(), &items, || ops::index(&array, &items)).map(Out)
+        let part = run(py, &items, || ops::index(&array, &items))?;
+        let is_view = !items.iter().any(|item| matches!(item, Index::Array(_)));
+        Ok(Out(if is_view { part } else { part.unaliased() }))
     }
 
     fn __setitem__(&self, key: &Bound<'_, PyAny>, value: &Bound<'_, PyAny>) -> Outcome<()> {
@@ -134,7 +136,7 @@ impl PyArray {
             Some(value) => value,
             None => Value::Array(convert(value, Some(array.dtype()), None)?),
         };
-        self.rebind(py, run(key.py(), &items, || ops::assign(&array, &items, value))?);
+        self.rebind(py, run(key.py(), &items, || ops::assign(&array, &items, value))?.unaliased());
         Ok(())
     }
 
@@ -159,7 +161,7 @@ pub struct ArrayAt {
 impl ArrayAt {
     fn update(&self, py: Python<'_>, value: Value, how: Update) -> Outcome<Out> {
         let Some(items) = &self.items else { raise!(PyValueError, "[at] An index is needed: a.at[index]") };
-        run(py, items, || ops::update(&self.array, items, value, how)).map(Out)
+        run(py, items, || ops::update(&self.array, items, value, how)).map(Array::unaliased).map(Out)
     }
 }
 

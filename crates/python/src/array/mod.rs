@@ -14,7 +14,7 @@ use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyTuple};
-use unipool::{Array, Dtype, ops};
+use unipool::{Array, Dtype, ops, random};
 
 use crate::arguments::{Ints, Type};
 use crate::error::{Outcome, guard, raise, type_name};
@@ -50,24 +50,26 @@ impl PyArray {
 
     /// Makes this object name another array.
     pub fn rebind(&self, py: Python<'_>, array: Array) {
-        drop(self.0.replace(py, array));
+        let old = self.0.replace(py, array);
+        random::follow_assignment(&old, &self.0.borrow(py));
     }
 
     /// Records an operation, which must neither wait nor call Python.
     #[inline]
     fn map(&self, py: Python<'_>, function: impl FnOnce(&Array) -> unipool::Result<Array>) -> Outcome<Out> {
-        guard(|| Ok(Out(function(&self.0.borrow(py))?)))
+        guard(|| Ok(Out(function(&self.0.borrow(py))?.unaliased())))
     }
 
+    /// Like [`PyArray::map`], for a view.
     #[inline]
-    fn map_on(
+    fn view(
         &self,
         py: Python<'_>,
         stream: Option<StreamArgument>,
         function: impl FnOnce(&Array) -> unipool::Result<Array>,
     ) -> Outcome<Out> {
         let _scope = stream.map(|stream| stream.0.enter());
-        self.map(py, function)
+        guard(|| Ok(Out(function(&self.0.borrow(py))?)))
     }
 }
 
@@ -133,13 +135,13 @@ impl PyArray {
     /// The array with its axes reversed.
     #[getter(T)]
     fn transposed(&self, py: Python<'_>) -> Outcome<Out> {
-        self.map(py, |a| ops::transpose(a, ..))
+        self.view(py, None, |a| ops::transpose(a, ..))
     }
 
     /// The array with its last two axes exchanged.
     #[getter(mT)]
     fn matrix_transposed(&self, py: Python<'_>) -> Outcome<Out> {
-        self.map(py, ops::matrix_transpose)
+        self.view(py, None, ops::matrix_transpose)
     }
 
     /// The real part.
@@ -157,7 +159,8 @@ impl PyArray {
     /// The elements converted to `dtype`.
     #[pyo3(signature = (dtype, stream = None))]
     fn astype(&self, py: Python<'_>, dtype: Type, stream: Option<StreamArgument>) -> Outcome<Out> {
-        self.map_on(py, stream, |a| ops::astype(a, dtype.0))
+        let _scope = stream.map(|stream| stream.0.enter());
+        self.map(py, |a| ops::astype(a, dtype.0))
     }
 
     /// As the function `reshape`; the lengths may also be given one by one.
@@ -169,7 +172,7 @@ impl PyArray {
         stream: Option<StreamArgument>,
     ) -> Outcome<Out> {
         let shape = listed(shape)?;
-        self.map_on(py, stream, |a| ops::reshape(a, &shape))
+        self.view(py, stream, |a| ops::reshape(a, &shape))
     }
 
     /// As the function `transpose`; the axes may also be given one by one.
@@ -181,7 +184,7 @@ impl PyArray {
         stream: Option<StreamArgument>,
     ) -> Outcome<Out> {
         let axes = (!axes.is_empty()).then(|| listed(axes)).transpose()?;
-        self.map_on(py, stream, |a| ops::transpose(a, axes))
+        self.view(py, stream, |a| ops::transpose(a, axes))
     }
 
     fn __len__(&self, py: Python<'_>) -> PyResult<usize> {
@@ -209,7 +212,7 @@ impl PyArray {
     }
 
     fn __copy__(&self, py: Python<'_>) -> Outcome<Out> {
-        exchange::detached(py, self.array(py)).map(Out)
+        exchange::snapshot(py, self.array(py)).map(Out)
     }
 
     fn __deepcopy__(&self, memo: &Object<'_>) -> Outcome<Out> {

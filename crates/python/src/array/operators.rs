@@ -143,7 +143,7 @@ impl PyArray {
     }
 
     fn __pos__(&self, py: Python<'_>) -> Out {
-        Out(self.array(py))
+        Out(self.array(py).unaliased())
     }
 
     fn __abs__(&self, py: Python<'_>) -> Outcome<Out> {

@@ -144,9 +144,9 @@ fn row_major_strides(shape: &[usize], element: usize) -> Strides {
     (0..shape.len()).map(|axis: usize| step(axis) as isize).collect()
 }
 
-/// `array` itself, as it is immutable, unless outside code can write its bytes.
-pub fn detached(py: Python<'_>, array: Array) -> Outcome<Array> {
-    if array.is_aliased() { waiting(py, || duplicate(&array)) } else { Ok(array) }
+/// A copy of `array` as it is now, which takes no memory unless outside code can write its bytes.
+pub fn snapshot(py: Python<'_>, array: Array) -> Outcome<Array> {
+    if array.is_aliased() { waiting(py, || duplicate(&array)) } else { Ok(array.snapshot()) }
 }
 
 /// An evaluated array with the same elements, side by side in a buffer of its own.

@@ -7,6 +7,7 @@ mod products;
 mod quantized;
 mod rearrange;
 mod reductions;
+mod views;
 
 use pyo3::prelude::*;
 
@@ -40,5 +41,6 @@ pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     quantized::register(module)?;
     rearrange::register_all(module)?;
     reductions::register(module)?;
+    views::register(module)?;
     ALIASES.iter().try_for_each(|(alias, name)| module.add(alias, module.getattr(name)?))
 }

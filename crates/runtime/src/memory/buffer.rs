@@ -1,8 +1,8 @@
 //! The bytes of an array, which exist as a promise from the moment their job is queued.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use parking_lot::Mutex;
 use unipool_ir::{Dtype, Layout, Result, Spec, StorageMode};
@@ -22,6 +22,7 @@ pub(crate) struct Storage {
     chosen_mode: Option<StorageMode>,
     pub(crate) adopted: bool,
     owners: AtomicUsize,
+    home: AtomicU64,
     /// What has been queued. Apart from `contents`, whose lock is held for a whole transfer.
     pub(crate) schedule: Mutex<Schedule>,
     pub(crate) contents: Mutex<Contents>,
@@ -103,6 +104,7 @@ impl Buffer {
             chosen_mode: mode.or_else(gpu::chosen_mode),
             adopted,
             owners: AtomicUsize::new(1),
+            home: AtomicU64::new(0),
             schedule: Mutex::new(Schedule { residence, ..Schedule::default() }),
             contents: Mutex::new(contents),
         }))
@@ -132,6 +134,18 @@ impl Buffer {
     #[inline]
     pub fn id(&self) -> usize {
         Arc::as_ptr(&self.0).addr()
+    }
+
+    /// How many owners it has.
+    #[inline]
+    pub fn owners(&self) -> usize {
+        self.0.owners.load(Acquire)
+    }
+
+    /// Where its owners note which of them may lend it. It starts at zero.
+    #[inline]
+    pub fn home(&self) -> &AtomicU64 {
+        &self.0.home
     }
 
     /// Its storage mode.

@@ -1,15 +1,13 @@
-//! Sharing bytes with other libraries, in both directions.
+//! Arrays over the bytes of other libraries, or copied from them.
 
 use std::sync::OnceLock;
 
-use unipool_ir::{Dtype, Layout, Result, Shape, Spec, Strides, ensure, error};
-use unipool_runtime::{
-    self as runtime, Batch, Buffer, CopyCause, Export, ForeignMemory, Residence, Tensor, count_copy,
-};
+use unipool_ir::{Dtype, Layout, Result, Shape, Spec, Strides, ensure};
+use unipool_runtime::{self as runtime, Buffer, CopyCause, ForeignMemory, Residence, Tensor, count_copy};
 
 use super::host::copy_bytes;
 use crate::device::first_lane;
-use crate::{Array, Device, graph, plan};
+use crate::{Array, Device, plan};
 
 /// An array of another library.
 pub struct ForeignArray {
@@ -95,26 +93,13 @@ impl ForeignArray {
 }
 
 /// A stream of its own, so that a snapshot does not wait behind the program's work.
-fn snapshot_lane() -> Result<&'static runtime::Stream> {
+pub(super) fn snapshot_lane() -> Result<&'static runtime::Stream> {
     static LANE: OnceLock<Result<&'static runtime::Stream>> = OnceLock::new();
     LANE.get_or_init(|| runtime::Stream::new(usize::MAX, None, unipool_cpu::run)).clone()
 }
 
-/// An array's bytes, lent to another library until this is dropped.
-pub struct Exported {
-    /// The buffer.
-    pub memory: Export,
-    /// Where in it the elements lie.
-    pub layout: Layout,
-}
-
 #[doc(hidden)]
 impl Array {
-    /// Whether it has bytes that outside code can write.
-    pub fn is_aliased(&self) -> bool {
-        self.tensor().is_some_and(|tensor| tensor.buffer.is_aliased())
-    }
-
     /// Evaluates it, and says which processors have its bytes.
     pub fn residence(&self) -> Result<Residence> {
         Ok(self.evaluated()?.buffer.residence())
@@ -123,25 +108,5 @@ impl Array {
     /// Evaluates it, and gives the identity and size of the buffer behind it.
     pub fn buffer_identity(&self) -> Result<(usize, usize)> {
         self.evaluated().map(|tensor| (tensor.buffer.id(), tensor.buffer.bytes()))
-    }
-
-    /// Evaluates it, and lends its bytes in host memory.
-    pub fn export_to_host(&self) -> Result<Exported> {
-        let Tensor { buffer, layout, .. } = self.evaluated()?;
-        Ok(Exported { memory: buffer.export_to_host()?, layout })
-    }
-
-    /// Evaluates it, and lends its bytes on the CUDA device. No work on them is in flight afterwards.
-    pub fn export_to_cuda(&self) -> Result<Exported> {
-        let (tensor, lane) = (self.evaluated()?, first_lane(Device::Gpu)?);
-        runtime::ensure_not_forked()?;
-        if crate::gpu_info()?.api != "cuda" {
-            return Err(error!(Value, "[dlpack] The GPU is not a CUDA device."));
-        }
-        let lock = graph::lock();
-        Batch::default().fetch(lane, &tensor);
-        drop(lock);
-        lane.end().wait()?;
-        Ok(Exported { memory: tensor.buffer.export_to_cuda()?, layout: tensor.layout })
     }
 }

@@ -3,14 +3,17 @@
 mod display;
 mod foreign;
 mod host;
+mod lend;
 mod number;
 mod operators;
 
 use std::sync::Arc;
 
 pub use display::{print_precision, set_print_precision};
-pub use foreign::{Exported, ForeignArray};
+pub use foreign::ForeignArray;
 pub use host::HostView;
+pub use lend::Exported;
+pub(crate) use lend::copy_together;
 pub use number::{Arg, Number, Operand};
 use unipool_ir::{Dtype, Result, Spec};
 use unipool_runtime::Tensor;

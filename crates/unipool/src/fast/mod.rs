@@ -12,11 +12,11 @@ pub use cuda_kernel::{CudaKernel, CudaLaunch, TemplateValue, precompiled_cuda_ke
 pub use gated_delta::gated_delta_update;
 pub(crate) use quantized_attention::as_attention;
 pub use rope::{Frequencies, Rope, rope};
-use unipool_ir::{Dtype, Result, Tuple, ensure};
+use unipool_ir::{AxisSet, Dtype, Result, Tuple, ensure};
 
 use crate::Array;
 use crate::ops::{
-    add, astype, expand_dims, logsumexp, mean, multiply, rsqrt, squeeze, subtract, take_along_axis,
+    add, astype, expand_dims, logsumexp_parts, mean, multiply, rsqrt, squeeze, subtract, take_along_axis,
 };
 use crate::plan::{Norm, Shortcut};
 
@@ -79,5 +79,7 @@ pub fn cross_entropy(logits: &Array, targets: &Array) -> Result<Array> {
         Tuple(targets.shape())
     );
     let chosen = take_along_axis(logits, &expand_dims(targets, -1)?, Some(-1))?;
-    subtract(logsumexp(&wide, -1, false)?, squeeze(&chosen, -1)?)
+    // The peak goes first, so that an offset which all logits share costs no digits.
+    let (peak, rest) = logsumexp_parts(&wide, AxisSet::EMPTY.with(batch.len()))?;
+    squeeze(&add(subtract(peak, chosen)?, rest)?, -1)
 }

@@ -119,6 +119,7 @@ impl Scores {
 
 /// What `array` is computed from, if its primitive `is_wanted` and it has not been scheduled.
 fn operands_of<const N: usize>(array: &Array, is_wanted: impl Fn(&Primitive) -> bool) -> Option<[Array; N]> {
+    let array = array.original();
     array.0.primitive().filter(|primitive| is_wanted(primitive))?;
     array.inputs().into_vec().try_into().ok()
 }

@@ -26,8 +26,9 @@ impl Array {
 
     /// How it was made and from what, unless it has been scheduled.
     pub(crate) fn idiom(&self) -> Option<(Idiom, SmallVec<[Self; 4]>)> {
-        let Op::Known(idiom) = self.0.op else { return None };
-        let mut inputs = self.inputs();
+        let marked = self.original();
+        let Op::Known(idiom) = marked.0.op else { return None };
+        let mut inputs = marked.inputs();
         (!inputs.is_empty()).then(|| {
             inputs.remove(0);
             (idiom, inputs)

@@ -1,5 +1,6 @@
 //! The lazy graph: its nodes, the traces that transforms leave on them, and the one way to walk it.
 
+pub(crate) mod aliasing;
 mod idiom;
 mod node;
 mod order;

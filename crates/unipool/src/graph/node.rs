@@ -1,13 +1,14 @@
 //! One array in the graph, and the ways to make one.
 
 use std::num::NonZeroU64;
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 use unipool_ir::{Dtype, Primitive, Result, Spec};
 use unipool_runtime::Tensor;
 
+use super::aliasing::{Membership, Slot};
 use super::order::next_turn;
 use super::{Idiom, InOrder, Trace};
 use crate::plan::{Function, Shortcut};
@@ -27,6 +28,8 @@ pub(crate) enum Op {
     Placeholder(&'static str),
     /// Its input, marked as an argument of a differentiated function.
     Argument,
+    /// Its input, in another alias set.
+    Copy,
     Load(Source),
     /// One result of its input, which is a joint node.
     Output(usize),
@@ -64,6 +67,7 @@ impl Op {
             Self::Data => "data",
             Self::Placeholder(_) => "placeholder",
             Self::Argument => "argument",
+            Self::Copy => "copy",
             Self::Load(_) => "load",
             Self::Output(_) => "output",
             Self::Custom(_) => "custom_function",
@@ -91,7 +95,8 @@ pub(crate) struct Node {
     /// Dropped once the node is scheduled, unless a transform still needs them.
     pub(crate) inputs: Mutex<SmallVec<[Array; 4]>>,
     /// Set when it is scheduled, under the lock of the graph.
-    pub(crate) tensor: OnceLock<Tensor>,
+    pub(crate) tensor: Slot,
+    pub(super) membership: Membership,
 }
 
 pub(crate) struct Joint {
@@ -105,6 +110,7 @@ impl Node {
     fn new(op: Op, spec: Spec, stream: Option<Stream>, inputs: &[&Array]) -> Self {
         let (trace, turn) = trace_and_turn(op.is_collective(), inputs);
         Self {
+            membership: Membership::of(&op, inputs),
             op,
             spec,
             stream,
@@ -112,7 +118,7 @@ impl Node {
             joint: None,
             turn,
             inputs: Mutex::new(handles(inputs)),
-            tensor: OnceLock::new(),
+            tensor: Slot::default(),
         }
     }
 
@@ -252,8 +258,17 @@ impl Array {
         Self(Arc::new(node))
     }
 
+    /// An array over a buffer that no other array has.
     #[inline]
     pub(crate) fn from_tensor(tensor: Tensor) -> Self {
+        let array = Self::data(&tensor, Membership::of_data());
+        array.occupy(tensor);
+        array
+    }
+
+    /// A node that is about to be given `tensor`.
+    #[inline]
+    pub(super) fn data(tensor: &Tensor, membership: Membership) -> Self {
         Self(Arc::new(Node {
             op: Op::Data,
             spec: Spec::new(&tensor.layout.shape, tensor.dtype),
@@ -262,7 +277,8 @@ impl Array {
             joint: None,
             turn: next_turn(),
             inputs: Mutex::default(),
-            tensor: tensor.into(),
+            tensor: Slot::default(),
+            membership,
         }))
     }
 

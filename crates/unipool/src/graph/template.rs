@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
-use unipool_ir::{Primitive, Result, Spec, error};
+use unipool_ir::{Primitive, Result, Routine, Spec, View, error};
 
 use super::{InOrder, Node, Op, Step, Tape, TraceScope};
 use crate::{Array, Stream};
@@ -18,20 +18,33 @@ pub(crate) struct Template {
     pub(crate) communicates: bool,
 }
 
+impl Array {
+    /// Records a primitive of a trace on inputs that may have other lengths.
+    pub(crate) fn apply_again(primitive: &Primitive, inputs: &[&Array]) -> Result<Vec<Array>> {
+        let fitted = match (primitive, inputs) {
+            (Primitive::Routine(Routine::Conv(conv)), [first, _]) => {
+                Primitive::Routine(Routine::Conv(conv.fitted_to(first.shape())))
+            }
+            _ => primitive.clone(),
+        };
+        Array::apply_many(fitted, inputs)
+    }
+}
+
 impl Step {
     /// Records its op again, on other inputs.
     pub(crate) fn reapply(&self, inputs: &[&Array]) -> Result<Vec<Array>> {
         let node = self.node();
         let _scopes = (node.stream.map(Stream::enter), node.turn.map(|_| InOrder::begin()));
         match &node.op {
-            Op::Primitive(primitive) => Array::apply_many(primitive.clone(), inputs),
+            Op::Primitive(primitive) => Array::apply_again(primitive, inputs),
             Op::Custom(_) => {
                 let results = node.joint.as_ref().map_or(0, |joint| joint.specs.len());
                 let specs =
                     inputs[inputs.len() - results..].iter().map(|result| result.spec().clone()).collect();
                 Ok(Array::record_joint(node.op.clone(), specs, None, inputs))
             }
-            Op::Argument => Ok(vec![inputs[0].clone()]),
+            Op::Argument | Op::Copy => Ok(vec![inputs[0].clone()]),
             Op::Placeholder(transform) => {
                 Err(error!(Value, "[{transform}] A placeholder has left its function through a side effect."))
             }
@@ -71,18 +84,6 @@ impl Tape {
         }
         Ok(self.roots.iter().flat_map(|&root| values[root].clone()).collect())
     }
-
-    /// The steps whose bytes may end up in a result, as it or under a view.
-    fn escaping_steps(&self) -> Vec<bool> {
-        let mut escapes = vec![false; self.steps.len()];
-        self.roots.iter().for_each(|&root| escapes[root] = true);
-        for (index, step) in self.steps.iter().enumerate().rev() {
-            if escapes[index] && step.node().op.may_share_bytes() {
-                step.inputs.iter().for_each(|&input| escapes[input] = true);
-            }
-        }
-        escapes
-    }
 }
 
 impl Template {
@@ -105,7 +106,6 @@ impl Template {
         places.extend(captured.iter().map(Array::id).zip(arguments.len()..));
         let specs: Vec<Spec> = arguments.iter().chain(&captured).map(|array| array.spec().clone()).collect();
         let template = Self::build(specs, |parameters| {
-            let escapes = tape.escaping_steps();
             let mut known = FxHashMap::<_, Vec<Array>>::default();
             let leaf = |index: usize| Ok(parameters[places[&tape.steps[index].array.id()]].clone());
             tape.interpret(leaf, |index, inputs| {
@@ -117,12 +117,9 @@ impl Template {
                     step.node().stream.map(Stream::index),
                     inputs.iter().map(|input| input.id()).collect::<Vec<_>>(),
                 );
-                // Two results never share bytes, since a write through a view of one would show in both.
-                match known.get(&key).filter(|_| !escapes[index]) {
+                match known.get(&key) {
                     Some(results) => Ok(results.clone()),
-                    None => step
-                        .reapply(inputs)
-                        .inspect(|results| _ = known.entry(key).or_insert_with(|| results.clone())),
+                    None => step.reapply(inputs).inspect(|results| _ = known.insert(key, results.clone())),
                 }
             })
         })?;
@@ -161,18 +158,14 @@ impl Template {
         self.tape.interpret(argument, |index, inputs| self.tape.steps[index].reapply(inputs))
     }
 
-    /// Whether no op has a length built into it.
+    /// Whether no op has a length built into it. A fill or a range may be a constant, and tells the trace if not.
     pub(crate) fn is_shape_generic(&self) -> bool {
-        use unipool_ir::{Routine, View};
         self.tape.steps.iter().filter_map(|step| step.node().primitive()).all(|primitive| match primitive {
-            Primitive::Fill(_, shape) => shape.is_empty(),
+            Primitive::Routine(Routine::Conv(conv)) => !conv.padding_after.is_empty(),
             Primitive::View(
                 View::Reshape(_) | View::Broadcast(_) | View::Slice(_) | View::Strided { .. },
             )
-            | Primitive::Routine(
-                Routine::Partition { .. } | Routine::Conv(_) | Routine::Fft(_) | Routine::Custom(_),
-            )
-            | Primitive::Iota(..)
+            | Primitive::Routine(Routine::Partition { .. } | Routine::Fft(_) | Routine::Custom(_))
             | Primitive::SliceUpdate(_) => false,
             _ => true,
         })

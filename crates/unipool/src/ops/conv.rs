@@ -4,7 +4,7 @@ use unipool_ir::{Conv, ConvAxis, ConvRole, Dtype, Primitive, Result, Routine, Sl
 
 use super::{
     astype, complex_from_parts, flatten, flip, imag, narrow, pad, real, reshape, signed, swapaxes,
-    take_slice, unflatten, zeros,
+    take_slice, zeros,
 };
 use crate::{Array, tf32};
 
@@ -144,14 +144,20 @@ pub fn conv(input: &Array, weight: &Array, options: ConvOptions<'_>) -> Result<A
     if options.flip != is_spread {
         weight = flip(&weight, signed(1..=rank))?;
     }
-    let conv = |role, axes| Conv { role, axes, groups, tf32: tf32() };
+    let conv = |role, axes, padding_after| Conv { role, axes, groups, tf32: tf32(), padding_after };
     if !is_spread {
         for (place, axis) in axes.iter_mut().enumerate() {
             let cropped = ((-before[place]).max(0) as usize).min(axis.input);
-            axis.input -= cropped;
-            input = narrow(&input, place + 1, cropped, axis.input)?;
+            if before[place] < 0 {
+                axis.input -= cropped;
+                input = narrow(&input, place + 1, cropped, axis.input)?;
+            }
         }
-        return apply_conv(conv(ConvRole::Output, axes), &input, &weight);
+        return apply_conv(
+            conv(ConvRole::Output, axes, after.iter().map(|&n| n as i64).collect()),
+            &input,
+            &weight,
+        );
     }
 
     // Spreading the input is what the gradient of a strided convolution does, with no zeros to multiply.
@@ -166,9 +172,18 @@ pub fn conv(input: &Array, weight: &Array, options: ConvOptions<'_>) -> Result<A
         let (stride, padding) = (spread[place] as usize, padding.max(0) as usize);
         *axis = ConvAxis { input: length - unreached, output: axis.input, stride, padding, ..*axis };
     }
-    let by_group = unflatten(&weight, 0, &signed([groups, filters / groups]))?;
+    // Not `unflatten`, which would bind a shapeless trace even if the weight is one of its constants.
+    let by_group = reshape(
+        &weight,
+        &signed([groups, filters / groups].into_iter().chain(weight.shape()[1..].iter().copied())),
+    )?;
     let turned = flatten(&swapaxes(&by_group, 1, -1)?, 0, 1)?;
-    take_slice(&pad(&apply_conv(conv(ConvRole::Input, axes), &input, &turned)?, &zeros_before, 0)?, kept)
+    let padding_after = axes.iter().map(ConvAxis::tight_padding).collect();
+    let spread_out = apply_conv(conv(ConvRole::Input, axes, padding_after), &input, &turned)?;
+    if stride.iter().all(|&step| step == 1) && zeros_before.iter().all(|&(zeros, _)| zeros == 0) {
+        return Ok(spread_out);
+    }
+    take_slice(&pad(&spread_out, &zeros_before, 0)?, kept)
 }
 
 /// The transpose of a convolution with this stride, padding, dilation and groups, which scales up.

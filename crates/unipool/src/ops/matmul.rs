@@ -58,7 +58,10 @@ pub fn addmm(c: &Array, a: &Array, b: &Array, alpha: f64, beta: f64) -> Result<A
     let product = matmul(&*a.arg().cast(roomy)?, &*b.arg().cast(roomy)?)?;
     let mismatch =
         || format!("[addmm] Shape {} cannot be broadcast to {}.", Tuple(c.shape()), Tuple(product.shape()));
-    Trace::note_fixed_shape();
+    // A bias suits any number of rows.
+    if c.ndim() > 1 {
+        Trace::note_fixed_shape();
+    }
     ensure!(broadcasts_to(c.shape(), product.shape()), "{}", mismatch());
     let scaled = |x: &Array, by: f64| {
         if by == 1.0 { Ok(x.clone()) } else { multiply(astype(x, dtype.widened())?, by) }

@@ -6,11 +6,12 @@ use super::axes::resolve_set;
 use super::compare::integer_distance;
 use super::{
     Axes, add, astype, complex_from_parts, diagonal, divide, equal, exp, flat_at_zero, flatten, full, imag,
-    iota, isfinite, isnan, log, logical_or, multiply, real, reshape_to, resolve_axis, select, sqrt, square,
-    squeeze_set, stop_gradient, subtract,
+    iota, isfinite, isnan, log, logical_and, logical_or, multiply, real, reshape_to, resolve_axis, select,
+    sqrt, square, squeeze_set, stop_gradient, subtract,
 };
 use crate::Array;
 use crate::graph::Idiom;
+use crate::transforms::CustomRules;
 
 pub(crate) fn reduce(a: &Array, reduction: Reduction, axes: AxisSet, keepdims: bool) -> Result<Array> {
     if axes.is_empty() {
@@ -57,7 +58,30 @@ pub fn sum(a: &Array, axes: impl Axes, keepdims: bool) -> Result<Array> {
 
 /// The product over `axes`.
 pub fn prod(a: &Array, axes: impl Axes, keepdims: bool) -> Result<Array> {
-    accumulate(a, ReduceOp::Prod, resolve_set("prod", axes.listed(), a.ndim())?, keepdims)
+    let axes = resolve_set("prod", axes.listed(), a.ndim())?;
+    let product = accumulate(a, ReduceOp::Prod, axes, keepdims)?;
+    zero_beats_overflow(product, a, |kinds| fold(kinds, ReduceOp::Max, axes, keepdims))
+}
+
+/// Products of `factors`, made zero where they are NaN only because a zero met an overflow. `greatest` takes the
+/// maximum over what each product covers.
+pub(crate) fn zero_beats_overflow(
+    products: Array,
+    factors: &Array,
+    greatest: impl FnOnce(&Array) -> Result<Array>,
+) -> Result<Array> {
+    if !factors.dtype().is_inexact() {
+        return Ok(products);
+    }
+    let kinds = select(isfinite(factors)?, astype(equal(factors, 0)?, Dtype::I32)?, 2)?;
+    let mended = select(logical_and(isnan(&products)?, equal(greatest(&kinds)?, 1)?)?, 0, &products)?;
+    if !products.is_traced() {
+        return Ok(mended);
+    }
+    let straight_through = CustomRules::default()
+        .vjp(|_, cotangents, _| Ok(cotangents.to_vec()))
+        .jvp(|_, tangents| Ok(tangents.iter().flatten().cloned().collect()));
+    Ok(straight_through.attach(&[products], vec![mended]).swap_remove(0))
 }
 
 fn extreme(name: &str, op: ReduceOp, a: &Array, axes: AxisSet, keepdims: bool) -> Result<Array> {
@@ -148,12 +172,22 @@ pub fn std(a: &Array, axes: impl Axes, keepdims: bool, ddof: f64) -> Result<Arra
 /// `log(sum(exp(a)))` over `axes`, without overflow.
 pub fn logsumexp(a: &Array, axes: impl Axes, keepdims: bool) -> Result<Array> {
     let (axes, dtype) = (resolve_set("logsumexp", axes.listed(), a.ndim())?, a.dtype().inexact());
+    let (shift, rest) = logsumexp_parts(&astype(a, dtype.widened())?, axes)?;
+    squeeze_set(&astype(add(rest, shift)?, dtype)?, if keepdims { AxisSet::EMPTY } else { axes })
+}
+
+/// Two terms that add up to [`logsumexp`], with the axes kept: the peak, and a small rest.
+pub(crate) fn logsumexp_parts(a: &Array, axes: AxisSet) -> Result<(Array, Array)> {
     ensure!(count(a, axes) > 0, "[logsumexp] An axis of shape {} to sum over is empty.", Tuple(a.shape()));
-    let wide = astype(a, dtype.widened())?;
-    let peak = fold(&real(stop_gradient(&wide)?)?, ReduceOp::Max, axes, true)?;
+    let peak = fold(&real(stop_gradient(a)?)?, ReduceOp::Max, axes, true)?;
     let shift = select(isfinite(&peak)?, &peak, 0)?;
-    let total = fold(&exp(subtract(wide, &shift)?)?, ReduceOp::Sum, axes, true)?;
-    squeeze_set(&astype(add(log(total)?, shift)?, dtype)?, if keepdims { AxisSet::EMPTY } else { axes })
+    let total = fold(&exp(subtract(a, &shift)?)?, ReduceOp::Sum, axes, true)?;
+    if !total.is_traced() {
+        return Ok((shift, log(total)?));
+    }
+    // Where every term is impossible the slope is zero, not 0 / 0.
+    let is_zero = equal(&total, 0)?;
+    Ok((shift, select(&is_zero, f64::NEG_INFINITY, log(select(&is_zero, 1, total)?)?)?))
 }
 
 /// `exp(a)`, scaled to sum to one over `axes`. It is always computed in at least `float32`.

@@ -4,7 +4,7 @@ use unipool_ir::{BinaryOp, Dtype, Primitive, Result, Routine};
 
 use super::{
     arctan2, astype, complex_from_parts, concatenate, cos, flatten, flip, imag, logaddexp, narrow, pad, real,
-    resolve_axis, sin,
+    resolve_axis, sin, zero_beats_overflow,
 };
 use crate::Array;
 
@@ -38,13 +38,8 @@ pub fn cumsum(a: &Array, axis: Option<isize>, order: ScanOrder) -> Result<Array>
 
 /// The running product along `axis`, or of the flattened array.
 pub fn cumprod(a: &Array, axis: Option<isize>, order: ScanOrder) -> Result<Array> {
-    scan(
-        "cumprod",
-        if a.dtype() == Dtype::Bool { BinaryOp::Minimum } else { BinaryOp::Multiply },
-        a,
-        axis,
-        order,
-    )
+    let op = if a.dtype() == Dtype::Bool { BinaryOp::Minimum } else { BinaryOp::Multiply };
+    zero_beats_overflow(scan("cumprod", op, a, axis, order)?, a, |kinds| cummax(kinds, axis, order))
 }
 
 /// The running maximum along `axis`, or of the flattened array.

@@ -5,6 +5,7 @@ use unipool_ir::{
     AxisSet, Dtype, Layout, MAX_RANK, Primitive, Result, Shape, Slice, Spec, Tuple, View, ensure, error,
     small_copy, small_from_fn,
 };
+use unipool_runtime::Tensor;
 
 use super::axes::resolve_set;
 use super::{Axes, resolve_axis};
@@ -34,16 +35,22 @@ fn reorder(a: &Array, order: Shape) -> Result<Array> {
     }
     if !a.is_traced() {
         // Layers transpose their weights at every call, which need not cost the planner a step.
-        if let Some(tensor) = a.0.tensor.get() {
+        let transposed = |tensor: &Tensor| {
             let Layout { shape, strides, offset } = &tensor.layout;
-            let layout =
-                Layout { shape: picked(shape, &order), strides: picked(strides, &order), offset: *offset };
-            return Ok(Array::from_tensor(tensor.with_layout(layout)));
+            tensor.with_layout(Layout {
+                shape: picked(shape, &order),
+                strides: picked(strides, &order),
+                offset: *offset,
+            })
+        };
+        if let Some(view) = a.scheduled_view(transposed) {
+            return Ok(view);
         }
         // Nor need undoing a transposition, as callers of attention do.
         if let Some(Primitive::View(View::Transpose(first))) = a.0.primitive()
             && order.iter().map(|&axis| first[axis]).eq(0..a.ndim())
             && let Some(source) = a.inputs().pop()
+            && source.alias_set() == a.alias_set()
         {
             return Ok(source);
         }
@@ -215,6 +222,7 @@ pub fn atleast_3d(a: &Array) -> Result<Array> {
 /// reaches outside the array is refused.
 pub fn as_strided(a: &Array, shape: &[usize], strides: Option<&[isize]>, offset: usize) -> Result<Array> {
     Spec::new(shape, a.dtype()).validate("as_strided")?;
+    Trace::note_fixed_shape();
     let strides = strides.map_or_else(|| Layout::contiguous(shape).strides, Into::into);
     view_as(a, View::Strided { shape: small_copy(shape), strides, offset })
 }

@@ -1,18 +1,18 @@
 //! Evaluation: plans the graph behind some arrays, queues it and, if asked, waits.
 
-use std::sync::Arc;
-
 use rustc_hash::FxHashMap;
-use unipool_ir::{Primitive, Result};
-use unipool_runtime::{Batch, Buffer, Donation, Tensor, ensure_not_forked, profile};
+use unipool_ir::Result;
+use unipool_runtime::{Batch, Buffer, Donation, ensure_not_forked, profile};
 
 use super::executable::{Leaf, Leaves, Request};
 use super::flat::Flat;
 use super::lower::Region;
 use super::place::{Placement, place};
+use super::wanted::wanted_steps;
 use super::{Function, cache, iota};
 use crate::Array;
-use crate::graph::{self, Op, Tape};
+use crate::array::copy_together;
+use crate::graph::{self, GraphLock, Op, Tape, aliasing};
 
 /// Computes the arrays and waits for them. If some fail, the rest are still computed, and the first
 /// error is returned.
@@ -50,7 +50,7 @@ pub fn schedule(arrays: &[&Array]) -> Result<Pending> {
     ensure_not_forked()?;
     let lock = graph::lock();
     let tape = Tape::record(&lock, arrays.iter().copied(), |_, scheduled| scheduled);
-    let unlinked = Evaluation::new(&tape)?.queue(&mut batch)?;
+    let unlinked = Evaluation::new(&tape)?.queue(&lock, &mut batch)?;
     drop(lock);
     // Before any job starts, so that each intermediate is freed by its last reader.
     drop((unlinked, tape));
@@ -86,40 +86,38 @@ impl<'a> Evaluation<'a> {
     }
 
     /// Queues the jobs and gives the wanted nodes their tensors. Returns the inputs that they let go of.
-    fn queue(self, batch: &mut Batch) -> Result<Vec<Array>> {
+    fn queue(self, lock: &GraphLock, batch: &mut Batch) -> Result<Vec<Array>> {
         let source = |step| match &self.flat.node(step).op {
             Op::Load(source) => source.clone(),
             _ => unreachable!("only a load reads a file"),
         };
-        cache::with_executable(&self.request(profile::is_recording()), &self.placement.lanes, |executable| {
-            let buffers = executable.jobs.queue(&executable.lowered, &self.leaves.buffers, source, batch);
-            let mut unlinked = Vec::new();
-            for &step in &self.results {
-                let value =
-                    executable.values[self.flat.at[step]].as_ref().expect("a wanted step has a value");
-                commit(&self.tape.steps[step].array, buffers.tensor(value), &mut unlinked);
-            }
-            unlinked
-        })
+        let mut exposed = Vec::new();
+        let unlinked = cache::with_executable(
+            &self.request(profile::is_recording()),
+            &self.placement.lanes,
+            |executable| {
+                let buffers = executable.jobs.queue(&executable.lowered, &self.leaves.buffers, source, batch);
+                let leaves = self.leaves.regions.iter().zip(&self.leaves.buffers);
+                let dying = leaves.filter(|(region, _)| region.donation != Donation::Nowhere);
+                dying.for_each(|(_, buffer)| aliasing::vacate(buffer));
+                let mut unlinked = Vec::new();
+                for &step in &self.results {
+                    let value =
+                        executable.values[self.flat.at[step]].as_ref().expect("a wanted step has a value");
+                    let array = &self.tape.steps[step].array;
+                    if !array.occupy(buffers.tensor(value)) {
+                        exposed.push(array.clone());
+                    }
+                    match array.0.live_trace() {
+                        Some(trace) => trace.retain(&array.0),
+                        None => unlinked.extend(array.0.inputs.lock().drain(..)),
+                    }
+                }
+                unlinked
+            },
+        )?;
+        move_out(lock, exposed, batch).map(|()| unlinked)
     }
-}
-
-/// The roots, and the steps that something outside the tape holds and may ask for later.
-fn wanted_steps(tape: &Tape) -> Vec<usize> {
-    let mut known_references = vec![1; tape.steps.len()];
-    tape.steps.iter().flat_map(|step| &step.inputs).for_each(|&input| known_references[input] += 1);
-    tape.roots.iter().for_each(|&root| known_references[root] = 0);
-    let is_wanted = |&index: &usize| {
-        let (step, known) = (&tape.steps[index], known_references[index]);
-        // These are as cheap to make again as to load.
-        let generated = || matches!(step.node().primitive(), Some(Primitive::Fill(..) | Primitive::Iota(..)));
-        // A backward pass may ask for it, and a collective must not run twice.
-        let may_return = step.node().op.is_collective() && step.node().live_trace().is_some();
-        (may_return || Arc::strong_count(&step.array.0) > known)
-            && step.node().joint.is_none()
-            && (known == 0 || step.is_leaf || !generated())
-    };
-    (0..tape.steps.len()).filter(is_wanted).collect()
 }
 
 /// Leaves that are about to be unreachable, unless the graph `stays_linked`, may be overwritten in place.
@@ -157,10 +155,13 @@ fn leaves<'a>(flat: &Flat<'a>, stays_linked: bool) -> Leaves<'a> {
     leaves
 }
 
-fn commit(array: &Array, tensor: Tensor, unlinked: &mut Vec<Array>) {
-    _ = array.0.tensor.set(tensor);
-    match array.0.live_trace() {
-        Some(trace) => trace.retain(&array.0),
-        None => unlinked.extend(array.0.inputs.lock().drain(..)),
+/// Gives bytes of their own to results that would borrow some which outside code can write.
+fn move_out(lock: &GraphLock, mut exposed: Vec<Array>, batch: &mut Batch) -> Result<()> {
+    let place = |array: &Array| (array.value().buffer.id(), array.alias_set());
+    exposed.sort_by_key(place);
+    for members in exposed.chunk_by(|a, b| place(a) == place(b)) {
+        let copies = copy_together(lock, members, batch)?;
+        members.iter().zip(copies).for_each(|(member, copy)| member.move_to(lock, copy));
     }
+    Ok(())
 }

@@ -61,7 +61,12 @@ impl<'a> Flat<'a> {
         for (index, step) in tape.steps.iter().enumerate() {
             match step.op() {
                 _ if at[index] != NONE => {}
-                Some(Op::Argument | Op::Known(_) | Op::Primitive(Primitive::View(View::StopGradient))) => {
+                Some(
+                    Op::Argument
+                    | Op::Copy
+                    | Op::Known(_)
+                    | Op::Primitive(Primitive::View(View::StopGradient)),
+                ) => {
                     at[index] = at[step.inputs[0]];
                 }
                 Some(Op::Custom(_)) => {

@@ -9,7 +9,7 @@ use unipool_runtime::{Batch, Buffer, Command, Donation, Tensor, Wiring};
 
 use super::Lane;
 use super::lower::{Action, Kind, Lowered, Lowerer, Region, Value};
-use crate::graph::Source;
+use crate::graph::{self, GraphLock, Source};
 
 pub(super) struct Jobs {
     jobs: Vec<Job>,
@@ -156,18 +156,19 @@ impl Jobs {
 
 /// Copies `from` into a new, contiguous buffer, outside any plan.
 pub(crate) fn copy_on(lane: Lane, from: &Tensor) -> Result<Tensor> {
+    let mut batch = Batch::default();
+    let copy = queue_copy(&graph::lock(), lane, from, &mut batch)?;
+    batch.assist()?;
+    copy.buffer.wait().map(|()| copy)
+}
+
+/// The first half of [`copy_on`], which does not wait.
+pub(crate) fn queue_copy(_lock: &GraphLock, lane: Lane, from: &Tensor, batch: &mut Batch) -> Result<Tensor> {
     unipool_runtime::ensure_not_forked()?;
     let region = Region::of(&from.buffer, Donation::Nowhere);
     let mut lowered = Lowered { regions: vec![region], ..Lowered::default() };
     let value = Value { region: 0, dtype: from.dtype, layout: from.layout.clone() };
     let copy = Lowerer::new(&mut lowered, unipool_runtime::profile::is_recording()).copy_on(lane, &value);
     let jobs = Jobs::new(&lowered, 1, [copy.region].into_iter());
-    let mut batch = Batch::default();
-    let lock = crate::graph::lock();
-    let copy = jobs
-        .queue(&lowered, &[&from.buffer], |_| unreachable!("nothing is loaded"), &mut batch)
-        .tensor(&copy);
-    drop(lock);
-    batch.assist()?;
-    copy.buffer.wait().map(|()| copy)
+    Ok(jobs.queue(&lowered, &[&from.buffer], |_| unreachable!("nothing is loaded"), batch).tensor(&copy))
 }

@@ -24,6 +24,7 @@ mod prune;
 mod shortcut;
 mod signature;
 mod task;
+mod wanted;
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -31,7 +32,7 @@ use std::sync::atomic::Ordering::Relaxed;
 pub use eval::{Pending, async_eval, eval, schedule};
 pub use explain::explain;
 pub(crate) use function::Function;
-pub(crate) use jobs::copy_on;
+pub(crate) use jobs::{copy_on, queue_copy};
 pub(crate) use shortcut::{Norm, Rotation, Shortcut};
 use unipool_ir::Result;
 use unipool_runtime::Limits;

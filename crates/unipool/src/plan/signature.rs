@@ -116,7 +116,13 @@ fn describe(op: &Op, structure: &mut Words, parameters: &mut Words) {
             (1, traditional, periods, position.is_some()).hash(structure);
             position.map(f32::to_bits).hash(parameters);
         }
-        Op::Data | Op::Placeholder(_) | Op::Argument | Op::Load(_) | Op::Custom(_) | Op::Known(_) => {}
+        Op::Data
+        | Op::Placeholder(_)
+        | Op::Argument
+        | Op::Copy
+        | Op::Load(_)
+        | Op::Custom(_)
+        | Op::Known(_) => {}
     }
 }
 

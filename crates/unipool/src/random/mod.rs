@@ -12,13 +12,15 @@
 //! # Ok::<(), unipool::Error>(())
 //! ```
 
+mod categorical;
 mod gaussian;
 
 use std::cell::RefCell;
 use std::hash::{BuildHasher, RandomState};
 
+pub use categorical::{categorical, categorical_samples};
 pub use gaussian::{multivariate_normal, normal, truncated_normal};
-use unipool_ir::{Dtype, Primitive, Result, Routine, Scalar, Shape, Spec, Tuple, ensure};
+use unipool_ir::{Dtype, Primitive, Result, Routine, Scalar, Spec, Tuple, ensure};
 
 use crate::ops::{
     self, add, astype, broadcast_to, less, log, maximum, minimum, multiply, negative, reshape_to,
@@ -56,6 +58,16 @@ pub fn set_state(key: &Array) -> Result<()> {
     check_key(key)?;
     STATE.set(Some(key.clone()));
     Ok(())
+}
+
+/// Makes `new` this thread's key if `old` is: for languages in which an array can be assigned to.
+#[doc(hidden)]
+#[inline]
+pub fn follow_assignment(old: &Array, new: &Array) {
+    let is_key = |array: &Array| array.dtype() == Dtype::U32 && array.shape() == [2];
+    if is_key(new) && STATE.with_borrow(|state| state.as_ref().is_some_and(|key| key.id() == old.id())) {
+        STATE.set(Some(new.clone()));
+    }
 }
 
 fn check_key(key: &Array) -> Result<()> {
@@ -215,39 +227,6 @@ pub fn bernoulli(p: impl Operand, shape: &[usize], key: Option<&Array>) -> Resul
         p.arg().dtype()
     );
     less(unit("bernoulli", shape, Dtype::F32, key)?, parameter("bernoulli", p.arg(), shape, Dtype::F32)?)
-}
-
-/// `uint32` indices along `axis`, drawn with the probabilities `softmax(logits)`. The other axes of
-/// `logits` broadcast to `shape`, which by default is theirs.
-pub fn categorical(
-    logits: &Array,
-    axis: isize,
-    shape: Option<&[usize]>,
-    key: Option<&Array>,
-) -> Result<Array> {
-    let axis = resolve_axis("categorical", axis, logits.ndim())?;
-    let mut batch = Shape::from_slice(logits.shape());
-    let classes = batch.remove(axis);
-    let mut shape = shape.map_or_else(|| batch.clone(), Shape::from_slice);
-    let fits = ops::broadcast_shapes([&batch[..], &shape]).is_ok_and(|joint| joint == shape);
-    ensure!(
-        fits,
-        "[categorical] Logits for shape {} cannot be broadcast to {}.",
-        Tuple(&batch),
-        Tuple(&shape)
-    );
-    let axis = axis + shape.len() - batch.len();
-    shape.insert(axis, classes);
-    ops::argmax(&add(gumbel(&shape, Dtype::F32, key)?, logits)?, Some(axis as isize), false)
-}
-
-/// `count` draws from each distribution of [`categorical`], along a new last axis.
-pub fn categorical_samples(logits: &Array, axis: isize, count: usize, key: Option<&Array>) -> Result<Array> {
-    let axis = resolve_axis("categorical", axis, logits.ndim())?;
-    let mut shape = Shape::from_slice(logits.shape());
-    shape.remove(axis);
-    shape.push(count);
-    categorical(&ops::expand_dims(logits, -1)?, axis as isize, Some(&shape), key)
 }
 
 /// The `uint32` from zero up to `count`, in random order.

@@ -28,7 +28,7 @@ impl Rules for Conv {
             let role = operands(self.role)[side];
             let [a, b] = operands(role)
                 .map(|array| if array == self.role { cotangent } else { &call.inputs[1 - side] });
-            apply_conv(Conv { role, ..self.clone() }, a, b).map(Some)
+            apply_conv(Conv { role, padding_after: Vec::new(), ..self.clone() }, a, b).map(Some)
         })
     }
 

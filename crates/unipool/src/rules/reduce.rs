@@ -5,8 +5,9 @@ use unipool_ir::{AxisSet, ReduceOp, Reduction, Result};
 use super::{Batched, Call, Derivatives, Rules, for_each_wanted, shifted, sum_of_terms};
 use crate::Array;
 use crate::ops::{
-    ScanOrder, astype, broadcast_to, conjugate, count, cumprod, divide, equal, expand_set, flatten, fold,
-    inverse_order, isnan, logical_or, multiply, permute, reduce, reshape_to, select,
+    ScanOrder, astype, broadcast_to, conjugate, count, cummax, cumprod, divide, equal, expand_set, flatten,
+    fold, inverse_order, isnan, logical_or, maximum, multiply, permute, reduce, reshape_to, select,
+    zero_beats_overflow,
 };
 
 pub(super) struct Reduce {
@@ -34,9 +35,14 @@ impl Reduce {
             (0..x.ndim()).filter(|&axis| !self.axes.contains(axis)).chain(self.axes.iter()).collect();
         let moved = permute(&astype(x, x.dtype().widened())?, order.iter().copied())?;
         let rows = flatten(&moved, -(self.axes.len() as isize), -1)?;
-        let [before, after] =
-            [false, true].map(|reverse| cumprod(&rows, Some(-1), ScanOrder { reverse, inclusive: false }));
-        permute(&reshape_to(&multiply(before?, after?)?, moved.shape())?, inverse_order(&order))
+        let both_ways = [false, true].map(|reverse| ScanOrder { reverse, inclusive: false });
+        let [before, after] = both_ways.map(|order| cumprod(&rows, Some(-1), order));
+        let of_others = |kinds: &Array| {
+            let [before, after] = both_ways.map(|order| cummax(kinds, Some(-1), order));
+            maximum(before?, after?)
+        };
+        let products = zero_beats_overflow(multiply(before?, after?)?, &rows, of_others)?;
+        permute(&reshape_to(&products, moved.shape())?, inverse_order(&order))
     }
 }
 

@@ -13,7 +13,8 @@ use unipool_ir::{Result, Spec};
 
 use super::Tree;
 use super::tree::description;
-use crate::graph::{Op, Template, TraceScope};
+use crate::graph::aliasing::Aliases;
+use crate::graph::{InOrder, Op, Template, Trace, TraceScope};
 use crate::plan::Function;
 use crate::settings::environment_flag;
 use crate::{Array, Stream, random, tf32};
@@ -109,11 +110,20 @@ impl<K: Hash> Context<K> {
 
 struct Entry<M> {
     template: Arc<Template>,
+    function: OnceLock<Arc<Function>>,
+    facts: Facts<M>,
+    last_use: AtomicU64,
+}
+
+/// What a trace found out, apart from its operations.
+#[derive(Clone)]
+struct Facts<M> {
     /// The template's last arguments.
     constants: Arc<[Array]>,
-    function: OnceLock<Arc<Function>>,
+    aliases: Arc<[Aliases]>,
+    /// Whether it holds only for the shapes that it ran with.
+    is_shape_bound: bool,
     note: M,
-    last_use: AtomicU64,
 }
 
 type Keyed<K, M> = (Key<K>, Arc<Entry<M>>);
@@ -148,7 +158,11 @@ impl<K: Clone + Eq + Hash, M: Clone> TraceCache<K, M> {
             Some(entry) => entry,
             None => self.make_entry(Key { context, specs: specs.cloned().collect() }, run)?,
         };
-        Ok((entry.apply(inputs)?, entry.note.clone()))
+        let Facts { aliases, is_shape_bound, note, .. } = &entry.facts;
+        if *is_shape_bound {
+            Trace::note_fixed_shape();
+        }
+        Ok((Aliases::restore(aliases, inputs, entry.apply(inputs)?), note.clone()))
     }
 
     /// Takes the key in parts, so that a hit copies nothing.
@@ -179,11 +193,14 @@ impl<K: Clone + Eq + Hash, M: Clone> TraceCache<K, M> {
         });
         if let Some(generic) = generic_key.as_ref().and_then(|key| self.find(&key.context, key.specs.iter()))
         {
-            let specs = key.specs.iter().chain(generic.constants.iter().map(Array::spec)).cloned().collect();
-            let template = Template::build(specs, |parameters| generic.template.instantiate(parameters))?;
-            return Ok(
-                self.insert(key, self.entry(template, generic.constants.clone(), generic.note.clone()))
-            );
+            let specs =
+                key.specs.iter().chain(generic.facts.constants.iter().map(Array::spec)).cloned().collect();
+            // If these shapes do not suit it, the function says why, or takes another way.
+            if let Ok(template) =
+                Template::build(specs, |parameters| generic.template.instantiate(parameters))
+            {
+                return Ok(self.insert(key, self.entry(template, generic.facts.clone())));
+            }
         }
         let scope = TraceScope::begin();
         let placeholders: Vec<Array> =
@@ -191,10 +208,12 @@ impl<K: Clone + Eq + Hash, M: Clone> TraceCache<K, M> {
         let (results, note) = run(&placeholders)?;
         let is_shape_bound = scope.is_shape_bound();
         let (template, constants) = Template::capture(&scope, &placeholders, &results)?;
+        let aliases = Aliases::of_results(&placeholders, &results);
         drop((scope, results));
-        let entry = self.entry(template, constants.into(), note);
+        let entry =
+            self.entry(template, Facts { constants: constants.into(), aliases, is_shape_bound, note });
         // What an enclosing transform is tracing will be another array next time.
-        if entry.constants.iter().any(|constant| constant.is_traced()) {
+        if entry.facts.constants.iter().any(|constant| constant.is_traced()) {
             return Ok(entry);
         }
         if let Some(key) = generic_key.filter(|_| !is_shape_bound && entry.template.is_shape_generic()) {
@@ -203,9 +222,9 @@ impl<K: Clone + Eq + Hash, M: Clone> TraceCache<K, M> {
         Ok(self.insert(key, entry))
     }
 
-    fn entry(&self, template: Template, constants: Arc<[Array]>, note: M) -> Arc<Entry<M>> {
+    fn entry(&self, template: Template, facts: Facts<M>) -> Arc<Entry<M>> {
         let last_use = AtomicU64::new(self.clock.fetch_add(1, Relaxed));
-        Arc::new(Entry { template: Arc::new(template), constants, function: OnceLock::new(), note, last_use })
+        Arc::new(Entry { template: Arc::new(template), function: OnceLock::new(), facts, last_use })
     }
 
     /// Adds an entry, and drops the least recently used ones that no longer fit.
@@ -234,20 +253,20 @@ impl<K: Clone + Eq + Hash, M: Clone> TraceCache<K, M> {
 impl<M> Entry<M> {
     /// The memory that dropping it would free. Constants that others hold too, such as weights, are free.
     fn bytes(&self) -> usize {
-        let owned = self.constants.iter().filter(|constant| Arc::strong_count(&constant.0) == 1);
+        let owned = self.facts.constants.iter().filter(|constant| Arc::strong_count(&constant.0) == 1);
         self.template.tape.steps.len() * STEP_BYTES + owned.map(Array::nbytes).sum::<usize>()
     }
 
     fn apply(&self, inputs: &[Array]) -> Result<Vec<Array>> {
         let template = &self.template;
-        let arguments: SmallVec<[&Array; 8]> = inputs.iter().chain(self.constants.iter()).collect();
+        let arguments: SmallVec<[&Array; 8]> = inputs.iter().chain(self.facts.constants.iter()).collect();
         // A transform needs to see the ops themselves.
         if arguments.iter().any(|argument| argument.is_traced())
-            || template.communicates && crate::graph::Trace::innermost().is_some()
+            || template.communicates && Trace::innermost().is_some()
         {
-            return template.instantiate(&[inputs, &self.constants].concat());
+            return template.instantiate(&[inputs, &self.facts.constants].concat());
         }
-        let _in_order = template.communicates.then(crate::graph::InOrder::begin);
+        let _in_order = template.communicates.then(InOrder::begin);
         let function = self.function.get_or_init(|| {
             let residence = |array: &&Array| {
                 array.0.tensor.get().map(|tensor| tensor.buffer.residence()).unwrap_or_default()

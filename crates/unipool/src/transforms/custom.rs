@@ -54,7 +54,7 @@ impl CustomRules {
     }
 
     /// The `outputs`, marked as following from `primals` by these rules.
-    pub(super) fn attach(self, primals: &[Array], outputs: Vec<Array>) -> Vec<Array> {
+    pub(crate) fn attach(self, primals: &[Array], outputs: Vec<Array>) -> Vec<Array> {
         if primals.iter().all(|primal| !primal.is_traced()) {
             return outputs;
         }

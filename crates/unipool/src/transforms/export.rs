@@ -9,7 +9,7 @@ use unipool_ir::{Primitive, Result, Routine, Spec, bail, ensure, error};
 use super::compile::TraceCache;
 use crate::Array;
 use crate::fast::{attention_gradient, gradient_in_bands};
-use crate::graph::{Op, Template, TraceScope};
+use crate::graph::{self, Op, Template, TraceScope};
 use crate::io::{Input, Output, Reader, write_elements};
 
 const MAGIC: [u8; 8] = *b"UNIPOOLF";
@@ -65,6 +65,9 @@ impl Trace {
                 })
                 .collect()
         };
+        if !self.shapeless {
+            graph::Trace::note_fixed_shape();
+        }
         let mut values = [inputs, &pick(constants, &self.constants)?].concat();
         for (primitive, inputs) in &self.operations {
             let inputs = pick(&values, inputs)?;
@@ -74,7 +77,7 @@ impl Trace {
                     attention_gradient(settings, &inputs)?
                         .map_or_else(|| gradient_in_bands(settings, &inputs), Ok)?
                 }
-                _ => crate::rules::apply_to(primitive.clone(), &inputs)?,
+                _ => Array::apply_again(primitive, &inputs.iter().collect::<Vec<_>>())?,
             });
         }
         pick(&values, &self.outputs)
