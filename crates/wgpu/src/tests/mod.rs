@@ -89,7 +89,13 @@ fn routines() -> Vec<(Routine, Vec<Spec>)> {
         ),
         (Routine::SegmentedMatmul { tf32: false }, vec![half(&[60, 8]), half(&[8, 60]), index(&[6, 2])]),
         (
-            Routine::Conv(Conv { role: ConvRole::Output, axes: vec![axis], groups: 1, tf32: false }),
+            Routine::Conv(Conv {
+                role: ConvRole::Output,
+                axes: vec![axis],
+                groups: 1,
+                tf32: false,
+                padding_after: Vec::new(),
+            }),
             vec![half(&[1, 1500, 8]), half(&[8, 3, 8])],
         ),
         (

@@ -4,7 +4,9 @@
 fn size_f64(x: f64) -> u64 { return bitcast<u64>(x) & 0x7ffffffffffffffflu; }
 fn is_finite_f64(x: f64) -> bool { return size_f64(x) < 0x7ff0000000000000lu; }
 fn has_sign_f64(x: f64) -> bool { return bitcast<i64>(x) < 0li; }
-fn with_sign_f64(x: f64, of_sign: f64) -> f64 { return bitcast<f64>(size_f64(x) | (bitcast<u64>(of_sign) ^ size_f64(of_sign))); }
+fn with_sign_f64(x: f64, of_sign: f64) -> f64 {
+    return fit_f64(bitcast<f64>(size_f64(x) | (bitcast<u64>(of_sign) ^ size_f64(of_sign))));
+}
 fn infinity_f64() -> f64 { return bitcast<f64>(0x7ff0000000000000lu ^ u64(p.zero)); }
 fn not_a_number_f64() -> f64 { return bitcast<f64>(0x7ff8000000000000lu ^ u64(p.zero)); }
 fn unless_nan_f64(x: f64, result: f64) -> f64 { return select(result, x, is_nan_f64(x)); }

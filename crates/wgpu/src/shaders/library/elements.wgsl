@@ -62,7 +62,10 @@ fn is_nan_ANY(x: T) -> bool { return false; }
 fn is_infinite(x: f32) -> bool { return size_f32(x) == 0x7f800000u; }
 fn is_finite(x: f32) -> bool { return (bitcast<u32>(x) << 1u) < 0xff000000u; }
 fn has_sign(x: f32) -> bool { return bitcast<i32>(x) < 0; }
-fn with_sign(x: f32, of_sign: f32) -> f32 { return bitcast<f32>(size_f32(x) | (bitcast<u32>(of_sign) & 0x80000000u)); }
+// LLVM 15, in Mesa 22.3, miscompiles a choice between this and `of_sign` for AVX-512, unless `fit` stands between.
+fn with_sign(x: f32, of_sign: f32) -> f32 {
+    return fit_f32(bitcast<f32>(size_f32(x) | (bitcast<u32>(of_sign) & 0x80000000u)));
+}
 fn infinity() -> f32 { return bitcast<f32>(0x7f800000u ^ p.zero); }
 fn not_a_number() -> f32 { return bitcast<f32>(0x7fc00000u ^ p.zero); }
 
