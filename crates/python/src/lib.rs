@@ -80,13 +80,19 @@ fn _add_library_dirs(folders: Vec<PathBuf>) {
     unipool::bridge::cuda::add_library_dirs(folders);
 }
 
+/// Whether there is a GPU that itself runs Metal source. This opens it.
+#[pyfunction]
+fn _gpu_runs_metal(py: Python<'_>) -> bool {
+    py.detach(unipool::bridge::gpu_runs_metal)
+}
+
 #[pymodule(gil_used = true)]
 fn _unipool(module: &Bound<'_, PyModule>) -> PyResult<()> {
     let py = module.py();
     interpreter::install(py)?;
     module.add("_version", env!("CARGO_PKG_VERSION"))?;
     module.add("_MAX_RANK", unipool::MAX_RANK)?;
-    add!(module, functions: _run_command, _check_hostfile, _add_library_dirs);
+    add!(module, functions: _run_command, _check_hostfile, _add_library_dirs, _gpu_runs_metal);
     module.add("AxisError", error::axis_error(py)?)?;
     dtype::register(module)?;
     device::register(module)?;

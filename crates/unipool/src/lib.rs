@@ -57,7 +57,7 @@ pub mod bridge {
     };
 
     pub use crate::array::{Exported, ForeignArray};
-    pub use crate::device::shut_down;
+    pub use crate::device::{gpu_runs_metal, shut_down};
     pub use crate::plan::{Pending, schedule};
     pub use crate::transforms::compile::TraceCache;
 }

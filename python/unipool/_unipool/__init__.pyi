@@ -78,6 +78,7 @@ def _check_hostfile(path: Any) -> str: 'Checks a hostfile, and returns it as JSO
 def _checkpoint(function: Any, arrays: Sequence[array]) -> list[array]: '`function(*arrays)`, whose intermediates are computed again for a gradient.'
 def _explain(trees: Any) -> str: ...
 def _flatten(tree: Any) -> tuple[list[array], Any]: 'The arrays of a tree, and a function that makes such a tree from others.'
+def _gpu_runs_metal() -> bool: 'Whether there is a GPU that itself runs Metal source. This opens it.'
 def _infer(operation: str, inputs: Sequence[tuple[int | Sequence[int], Dtype]]) -> Any: 'The shapes and dtypes that an operation, in the JSON of an exported file, gives for these inputs.'
 def _load(source: Any, format: str, mmap: bool) -> tuple[Any, Any]: 'The array or arrays in a path or in bytes, and the metadata if the format has any.'
 from . import _pool as _pool

@@ -31,6 +31,11 @@ pub fn gpu_info() -> Result<GpuInfo> {
     Ok(GpuInfo { name, api, architecture, unified, memory })
 }
 
+/// Whether there is a GPU that itself runs users' Metal kernels, rather than leaving them to the CPU. This opens it.
+pub fn gpu_runs_metal() -> bool {
+    open().is_ok_and(|gpu| matches!(gpu.info().api, "cuda" | "metal"))
+}
+
 pub(super) fn open() -> Result<&'static dyn Backend> {
     GPU.get_or_init(|| search().map(install_gpu)).clone()
 }
