@@ -137,6 +137,21 @@ def test_mpi(kind, size):
     assert_all_passed(done.stdout, size)
 
 
+@pytest.mark.parametrize("threads", [0, 3])
+def test_a_lone_process_in_which_another_library_started_mpi(threads):
+    report = "print(mx.distributed.init().size(), mx.distributed.all_sum(3).item(), flush=True)"
+    code = f"""
+        import ctypes, subprocess, sys
+        mpi = ctypes.CDLL("libmpi.so.40", ctypes.RTLD_GLOBAL)
+        mpi.MPI_Init_thread(None, None, {threads}, ctypes.byref(ctypes.c_int()))
+        {report}
+        subprocess.run([sys.executable, "-c", "import unipool.core as mx; {report}"], check=True)
+        assert mx.distributed.init(backend="mpi").size() == 1
+        assert mpi.MPI_Finalize() == 0
+    """
+    assert python(code, **mpi_environment("Open MPI")) == "1 3\n1 3"
+
+
 @pytest.mark.parametrize("kind", MPIS)
 def test_plain_mpirun(kind):
     code = "import unipool.core as mx; print(f'passed {mx.distributed.all_sum(1).item() - 2}\\n', end='')"

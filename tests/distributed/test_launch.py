@@ -285,3 +285,22 @@ def test_a_bad_hostfile_is_refused_before_anything_starts(contents, complaint, t
     (tmp_path / "hosts.json").write_text(contents if isinstance(contents, str) else json.dumps(contents))
     done = launch("--hostfile", tmp_path / "hosts.json", "echo", "started", status=2)
     assert "hosts.json: " in done.stderr and complaint in done.stderr and not done.stdout
+
+
+def test_input_that_a_rank_reads_late_is_kept_out_of_memory(tmp_path):
+    (tmp_path / "rank.py").write_text("""if True:
+        import os, sys, time
+        while os.environ["MLX_RANK"] == "1" and not os.path.exists("read"):
+            time.sleep(0.02)
+        print(sum(map(len, iter(lambda: sys.stdin.buffer.read(1 << 20), b""))))
+        open("read", "w")
+    """)
+    measure = """if True:
+        import resource, subprocess, sys
+        subprocess.run(["sh", "-c", 'head -c 200000000 /dev/zero | "$@"', "sh", *sys.argv[1:]], check=True)
+        unit = 1 if sys.platform == "darwin" else 1024
+        print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * unit)
+    """
+    done = launch("-n", 2, "rank.py", command=[sys.executable, "-c", measure, *LAUNCH], cwd=tmp_path)
+    first, second, peak = map(int, done.stdout.split())
+    assert first == second == 200_000_000 and peak < 100_000_000

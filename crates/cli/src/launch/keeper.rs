@@ -12,6 +12,7 @@ use rustix::event::PollFlags;
 use rustix::process::{Pid, Signal, kill_process_group};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 
+use super::input::BACKLOG;
 use super::streams::{is_ready, read_frame, say};
 use super::task::Task;
 use super::{Outcome, Python};
@@ -63,8 +64,20 @@ pub(crate) fn keep(python: Option<Python>) -> Outcome<i32> {
     orphans::reap_all_but(Pid::from_child(&rank));
     let (mut input, hung_up) = (rank.stdin.take(), stop.clone());
     std::thread::spawn(move || {
-        while let Ok(bytes) = read_frame(&mut io::stdin()) {
-            input.take_if(|input| bytes.is_empty() || input.write_all(&bytes).is_err());
+        loop {
+            match read_frame(&mut io::stdin()) {
+                Ok(bytes) => _ = input.take_if(|input| bytes.is_empty() || input.write_all(&bytes).is_err()),
+                Err(cause) if cause.kind() != io::ErrorKind::InvalidData => break,
+                // The rank's input stays open, since it must not take this for the end.
+                Err(_) if input.is_some() => {
+                    say(&format!(
+                        "a rank lost its input: it lagged by more than {} GiB, or than the disk could hold.",
+                        BACKLOG >> 30
+                    ));
+                    hung_up.store(SIGHUP as usize, SeqCst);
+                }
+                Err(_) => {}
+            }
         }
         hung_up.store(SIGHUP as usize, SeqCst);
     });

@@ -5,6 +5,7 @@
 //! that input closes, for whatever reason, it ends all that the rank has started.
 
 mod hostfile;
+mod input;
 mod keeper;
 mod mpirun;
 mod ranks;

@@ -3,14 +3,12 @@
 use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
 use std::process::Child;
-use std::sync::Arc;
-use std::sync::mpsc::{Sender, SyncSender};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-const CHUNK: usize = 64 << 10;
+pub(super) const CHUNK: usize = 64 << 10;
 /// How long the start of a line waits for its end before it is shown, as a prompt or a token must be.
 const LINE_PATIENCE: Duration = Duration::from_millis(50);
 
@@ -24,9 +22,16 @@ pub(super) fn write_frame(to: &mut impl Write, bytes: &[u8]) -> io::Result<()> {
     to.write_all(&[&(bytes.len() as u32).to_le_bytes(), bytes].concat())
 }
 
+/// Stands in the place of a part's length where the rest of the input has been lost.
+pub(super) const LOST: [u8; 4] = [0xff; 4];
+
+/// At [`LOST`], the error is [`io::ErrorKind::InvalidData`].
 pub(super) fn read_frame(from: &mut impl Read) -> io::Result<Vec<u8>> {
     let (mut length, mut bytes) = ([0; 4], Vec::new());
     from.read_exact(&mut length)?;
+    if length == LOST {
+        return Err(io::ErrorKind::InvalidData.into());
+    }
     let length = u32::from_le_bytes(length);
     match from.take(length.into()).read_to_end(&mut bytes)? {
         read if read == length as usize => Ok(bytes),
@@ -38,27 +43,6 @@ pub(super) fn read_frame(from: &mut impl Read) -> io::Result<Vec<u8>> {
 pub(super) fn is_ready(stream: impl AsFd, events: PollFlags, time: Duration) -> bool {
     let time = Timespec::try_from(time).unwrap_or_default();
     poll(&mut [PollFd::new(&stream, events)], Some(&time)).is_ok_and(|ready| ready > 0)
-}
-
-/// A part of the launcher's input, and where to say that a keeper has taken it.
-pub(super) type Input = (Arc<[u8]>, SyncSender<()>);
-
-/// Reads as fast as the fastest rank does, so that one which never reads holds up no other.
-pub(super) fn share_input(ranks: &[Sender<Input>]) {
-    let mut chunk = vec![0; CHUNK];
-    loop {
-        let length = match io::stdin().read(&mut chunk) {
-            Err(cause) if cause.kind() == io::ErrorKind::Interrupted => continue,
-            outcome => outcome.unwrap_or(0),
-        };
-        let ((taken, was_taken), bytes) =
-            (std::sync::mpsc::sync_channel(1), Arc::<[u8]>::from(&chunk[..length]));
-        ranks.iter().for_each(|rank| _ = rank.send((bytes.clone(), taken.clone())));
-        drop(taken);
-        if length == 0 || was_taken.recv().is_err() {
-            return;
-        }
-    }
 }
 
 /// Starts the threads that pass on a child's piped output and errors.

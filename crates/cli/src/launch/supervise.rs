@@ -1,21 +1,21 @@
 //! Runs the keepers of a job, and stops them all at the first failure or signal.
 
 use std::ffi::OsString;
-use std::io;
+use std::io::{self, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::mpsc::{Receiver, RecvTimeoutError, channel};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
 
 use super::Outcome;
+use super::input::{BACKLOG, Next, PATIENCE, SharedInput};
 use super::keeper::{GRACE, TICK, cannot_start, catch_signals, shell_status};
-use super::streams::{Input, forward_output, say, share_input, write_frame};
+use super::streams::{LOST, forward_output, say, write_frame};
 use super::task::Task;
 
 /// One keeper.
@@ -29,12 +29,13 @@ pub(super) struct Process {
 /// Returns the status of the first rank to fail, that of a signal, or zero.
 pub(super) fn run(processes: Vec<Process>, verbose: bool) -> Outcome<i32> {
     let (signal, stopping) = (catch_signals()?, Arc::new(AtomicBool::new(false)));
-    let (mut running, mut inputs, mut outputs, mut failure) = (Vec::new(), Vec::new(), Vec::new(), None);
-    for Process { name, command: words, task } in processes {
+    let (mut running, mut outputs, mut failure) = (Vec::new(), Vec::new(), None);
+    let input = Arc::new(SharedInput::new(processes.len(), BACKLOG));
+    for (rank, Process { name, command: words, task }) in processes.into_iter().enumerate() {
         if verbose {
             say(&format!("starting {name}: {:?}", task.command));
         }
-        let (mut command, (input, received)) = (Command::new(&words[0]), channel());
+        let mut command = Command::new(&words[0]);
         // In groups of their own, so that Ctrl-C reaches only the launcher, which stops them in good order.
         command
             .args(&words[1..])
@@ -44,8 +45,7 @@ pub(super) fn run(processes: Vec<Process>, verbose: bool) -> Outcome<i32> {
             .stderr(Stdio::piped());
         match command.spawn() {
             Ok(mut child) => {
-                outputs.extend(attend(&mut child, task, received, stopping.clone()));
-                inputs.push(input);
+                outputs.extend(attend(&mut child, task, rank, input.clone(), stopping.clone()));
                 running.push((name, child));
             }
             Err(cause) => {
@@ -54,7 +54,7 @@ pub(super) fn run(processes: Vec<Process>, verbose: bool) -> Outcome<i32> {
             }
         }
     }
-    std::thread::spawn(move || share_input(&inputs));
+    std::thread::spawn(move || input.fill(io::stdin(), PATIENCE));
 
     while failure.is_none() && !running.is_empty() {
         std::thread::sleep(TICK);
@@ -84,21 +84,30 @@ pub(super) fn run(processes: Vec<Process>, verbose: bool) -> Outcome<i32> {
 fn attend(
     child: &mut Child,
     task: Task,
-    input: Receiver<Input>,
+    rank: usize,
+    input: Arc<SharedInput>,
     stopping: Arc<AtomicBool>,
 ) -> [JoinHandle<()>; 2] {
     let mut stdin = child.stdin.take().expect("it is piped");
     // The end of this thread closes the keeper's input, which tells it to stop.
     std::thread::spawn(move || {
-        write_frame(&mut stdin, &serde_json::to_vec(&task)?)?;
-        while !stopping.load(SeqCst) {
-            match input.recv_timeout(2 * TICK) {
-                Ok((bytes, taken)) => write_frame(&mut stdin, &bytes).map(|()| _ = taken.try_send(()))?,
-                Err(RecvTimeoutError::Timeout) => {}
-                Err(RecvTimeoutError::Disconnected) => std::thread::sleep(2 * TICK),
+        let mut feed = || {
+            write_frame(&mut stdin, &serde_json::to_vec(&task)?)?;
+            while !stopping.load(SeqCst) {
+                match input.next(rank, 2 * TICK) {
+                    Next::Bytes(bytes) => write_frame(&mut stdin, &bytes)?,
+                    Next::NothingYet => {}
+                    Next::End => return write_frame(&mut stdin, &[]),
+                    Next::Lost => return stdin.write_all(&LOST),
+                }
             }
+            Ok(())
+        };
+        _ = feed();
+        input.leave(rank);
+        while !stopping.load(SeqCst) {
+            std::thread::sleep(2 * TICK);
         }
-        io::Result::Ok(())
     });
     forward_output(child)
 }

@@ -12,6 +12,9 @@ use unipool_comm::{LAUNCH_VARIABLES, SECRET};
 use super::hostfile::Hostfile;
 use super::{Options, Outcome, Python};
 
+/// What `unipool run` and `link` set, and the ranks on other hosts need too.
+const LIKE_MLX: &str = "UNIPOOL_LIKE_MLX";
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Task {
     pub command: Vec<OsString>,
@@ -54,10 +57,12 @@ impl Task {
         if options.cwd.is_some() && Path::new(&command[0]).is_file() {
             command[0] = std::path::absolute(&command[0]).map_err(|cause| cause.to_string())?.into();
         }
+        // Output that is still in a buffer would be lost when a rank is stopped.
+        let mut defaults = vec![("PYTHONUNBUFFERED".into(), "1".into())];
+        defaults.extend(std::env::var_os(LIKE_MLX).map(|choice| (LIKE_MLX.into(), choice)));
         Ok(Self {
             command,
-            // Output that is still in a buffer would be lost when a rank is stopped.
-            defaults: vec![("PYTHONUNBUFFERED".into(), "1".into())],
+            defaults,
             env,
             files: Vec::new(),
             python: options.python.clone().map(Into::into),

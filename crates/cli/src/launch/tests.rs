@@ -4,6 +4,7 @@ use fastrand::Rng;
 use serde_json::{Value, json};
 
 use super::hostfile::Hostfile;
+use super::input::{Next, SharedInput};
 use super::streams::{read_frame, write_frame};
 
 fn random_hostfile(rng: &mut Rng) -> Value {
@@ -99,5 +100,40 @@ fn frames_arrive_whole_or_not_at_all() {
         let mut rest = &bytes[..cut];
         let read = Vec::from_iter(std::iter::from_fn(|| read_frame(&mut rest).ok()));
         assert!(frames.starts_with(&read) && (read.len() == 3) == (cut == bytes.len()));
+    }
+}
+
+/// All that a rank gets, and whether that ends well.
+fn drain(input: &SharedInput, rank: usize) -> (Vec<u8>, bool) {
+    let mut all = Vec::new();
+    loop {
+        match input.next(rank, std::time::Duration::from_secs(1)) {
+            Next::Bytes(bytes) => all.extend(bytes),
+            Next::NothingYet => {}
+            last => return (all, last == Next::End),
+        }
+    }
+}
+
+#[test]
+fn ranks_that_read_get_all_input_through_a_small_ring() {
+    let (text, input) = (Vec::from_iter((0..300_000).map(|_| fastrand::u8(..))), &SharedInput::new(3, 1001));
+    std::thread::scope(|scope| {
+        let ranks = [0, 1, 2].map(|rank| scope.spawn(move || drain(input, rank)));
+        input.fill(&text[..], std::time::Duration::MAX);
+        assert!(ranks.into_iter().all(|rank| rank.join().unwrap() == (text.clone(), true)));
+    });
+}
+
+#[test]
+fn a_late_rank_gets_the_whole_backlog_or_is_told_of_its_loss() {
+    for (length, is_kept) in [(0, true), (99_999, true), (300_000, false)] {
+        let (text, input) =
+            (Vec::from_iter((0..length).map(|_| fastrand::u8(..))), SharedInput::new(2, 100_000));
+        std::thread::scope(|scope| {
+            scope.spawn(|| input.fill(&text[..], std::time::Duration::ZERO));
+            assert_eq!(drain(&input, 0), (text.clone(), true));
+        });
+        assert_eq!(drain(&input, 1), (if is_kept { text } else { Vec::new() }, is_kept));
     }
 }

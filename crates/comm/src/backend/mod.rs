@@ -86,8 +86,13 @@ impl Backend {
             (Self::Jaccl, "MLX_IBV_DEVICES"),
             (Self::Nccl, "MLX_WORLD_SIZE"),
         ];
-        // NCCL's address alone does not describe a job.
-        let counts = |name| name != "NCCL_HOST_IP" || text("MLX_WORLD_SIZE").is_some();
+        let counts = |name| match name {
+            // NCCL's address alone does not describe a job.
+            "NCCL_HOST_IP" => text("MLX_WORLD_SIZE").is_some(),
+            // Open MPI gives a rank to a lone process in which any library starts it, and children inherit that.
+            "PMIX_RANK" => text("OMPI_MCA_ess").is_none_or(|start| start != "singleton"),
+            _ => true,
+        };
         signs.into_iter().filter(move |&(_, name)| text(name).is_some() && counts(name))
     }
 }

@@ -61,13 +61,17 @@ fn start(mpi: &'static Mpi, is_ours: &mut bool) -> io::Result<Session> {
             _ => mpi.call(|calls| (calls.MPI_Query_thread)(&mut threads))?,
         }
         *is_ours = running == 0;
+        mpi.call(|calls| (calls.MPI_Comm_size)(mpi.everyone, &mut size))?;
+        if size == 1 {
+            // A lone rank sends nothing, so any level of thread support will do.
+            return Ok(Session { mpi, all: mpi.everyone, rank: 0, size: 1 });
+        }
         if threads < mpi.serialized {
             return Err(io::Error::other("streams need MPI_THREAD_SERIALIZED, and it offers less"));
         }
         mpi.call(|calls| (calls.MPI_Comm_dup)(mpi.everyone, &mut all))?;
         mpi.call(|calls| (calls.MPI_Comm_set_errhandler)(all, mpi.errors_return))?;
         mpi.call(|calls| (calls.MPI_Comm_rank)(all, &mut rank))?;
-        mpi.call(|calls| (calls.MPI_Comm_size)(all, &mut size))?;
     }
     Ok(Session { mpi, all, rank: rank as usize, size: size as usize })
 }
