@@ -2,9 +2,11 @@
 
 import gzip
 import io
+import json
 import os
 import subprocess
 import sys
+import zipfile
 
 import numpy as np
 import pytest
@@ -87,6 +89,38 @@ def test_safetensors_package(tmp_path):
     assert metadata == {'a"': "é\n"}
     mx.save_safetensors(path, {'b"\\': arrays["w"] * 2}, metadata)
     assert package.load_file(path)['b"\\'].tolist() == [[2, 0], [0, 2]]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape", "loaded"),
+    [("F4", [2, 6], (2, 3)), ("F4", [4, 3], (6,)), ("F6_E2M3", [2, 4], (2, 3)), ("F8_E8M0", [3, 2], (3, 2))],
+)
+def test_small_floats_in_safetensors_load_as_bytes(dtype, shape, loaded):
+    header = json.dumps({"x": {"dtype": dtype, "shape": shape, "data_offsets": [0, 6]}}).encode()
+    x = mx.load(io.BytesIO(len(header).to_bytes(8, "little") + header + bytes(range(6))))["x"]
+    assert x.dtype == mx.uint8
+    same(x, np.arange(6).reshape(loaded))
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_members_that_no_dtype_holds_are_named(tmp_path, save):
+    others = {
+        "strings": np.array(["a", "bc"]),
+        "Python objects": np.array({}),
+        "datetime64": np.array("2020-01-01", "M8[D]"),
+        "records": np.zeros(2, [("shape", "f4")]),
+        "complex128": np.ones(2, complex),
+    }
+    save(path := tmp_path / "a.npz", *others.values(), x=np.arange(3))
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("notes.txt", "hello")
+    with pytest.warns(UserWarning, match="a.npz.*notes.txt") as caught:
+        assert {name: a.tolist() for name, a in mx.load(path).items()} == {"x": [0, 1, 2]}
+    for number, (kind, values) in enumerate(others.items()):
+        assert f"'arr_{number}' ({kind})" in str(caught[0].message)
+        np.save(tmp_path / "one.npy", values)
+        with pytest.raises(RuntimeError, match=kind):
+            mx.load(tmp_path / "one.npy")
 
 
 def test_gguf_package(tmp_path):
@@ -177,7 +211,8 @@ def test_a_writer_s_error_comes_through():
     """load(3) load('none') load('none.other') load('none.npy') load('none.npz') load('none.gguf')
     load('none.safetensors') save(3,x) save('none/x',x) savez('none/x',x) savez('x',x,arr_0=x)
     save_safetensors('x',{'x':x},{'a':1}) save_gguf('x',{'x':x>0}) save_gguf('x',{'x':x},{'m':x[None]})
-    save_gguf('x',{'x':x},{'m':x[:0]}) import_function('none') export_to_dot(3,x)""".split(),
+    save_gguf('x',{'x':x},{'m':x[:0]}) save_gguf('x',{'x':x},{'m':x*1j})
+    import_function('none') export_to_dot(3,x)""".split(),
 )
 def test_errors_are_those_of_mlx(mlx, tmp_path, monkeypatch, code):
     monkeypatch.chdir(tmp_path)

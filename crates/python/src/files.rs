@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::io::Write;
 use std::path::PathBuf;
 
+use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
-use pyo3::types::{IntoPyDict, PyBytes, PyDict, PyList, PyString};
+use pyo3::types::{IntoPyDict, PyBytes, PyDict, PyList, PyString, PyTuple};
 use unipool::io::{self, GgufValue, Input, Named, Output};
 use unipool::{Array, Error};
 
@@ -14,6 +15,7 @@ use crate::callback::call;
 use crate::error::{Outcome, raise, type_name};
 use crate::interpreter::waiting;
 use crate::results::Out;
+use crate::tree::deeper;
 
 type Dict<'py> = Bound<'py, PyDict>;
 
@@ -75,13 +77,14 @@ pub fn dict(py: Python<'_>, arrays: Named<Array>) -> PyResult<Dict<'_>> {
     arrays.into_iter().map(|(name, array)| (name, Out(array))).into_py_dict(py)
 }
 
-/// The array or arrays in a path or in bytes, and the metadata if the format has any.
+/// The array or arrays in a path or in bytes, the metadata if the format has any, and what was left out.
 #[pyfunction]
 fn _load<'py>(
     source: &Bound<'py, PyAny>,
     format: &str,
     mmap: bool,
-) -> Outcome<(Bound<'py, PyAny>, Option<Dict<'py>>)> {
+    shards: bool,
+) -> Outcome<(Bound<'py, PyAny>, Option<Dict<'py>>, Named<String>)> {
     let py = source.py();
     let input = match source.cast::<PyBytes>() {
         Ok(bytes) => Input::Bytes(bytes.as_bytes().to_vec()),
@@ -89,29 +92,66 @@ fn _load<'py>(
         Err(_) => Input::Path(source.extract()?),
     };
     let (arrays, metadata) = match format {
-        "npy" => return Ok((Out(waiting(py, || io::load_npy(input))?).into_pyobject(py)?, None)),
-        "npz" => (waiting(py, || io::load_npz(input))?, None),
+        "npy" => return Ok((Out(waiting(py, || io::load_npy(input))?).into_pyobject(py)?, None, Vec::new())),
+        "npz" => {
+            let (arrays, others) = waiting(py, || io::load_npz_numbers(input))?;
+            return Ok((dict(py, arrays)?.into_any(), None, others));
+        }
         "safetensors" => {
             let (arrays, metadata) = waiting(py, || io::load_safetensors(input))?;
-            (arrays, Some(metadata.into_py_dict(py)?))
+            (arrays, metadata.into_py_dict(py)?)
         }
         "gguf" => {
-            let ((arrays, values), metadata) = (waiting(py, || io::load_gguf(input))?, PyDict::new(py));
+            let load = || if shards { io::load_gguf(input) } else { io::load_gguf_shard(input) };
+            let ((arrays, values), metadata) = (waiting(py, load)?, PyDict::new(py));
             for (name, value) in values {
-                match value {
-                    GgufValue::Array(array) => metadata.set_item(name, Out(array))?,
-                    GgufValue::String(text) => metadata.set_item(name, text)?,
-                    GgufValue::Strings(texts) => metadata.set_item(name, texts)?,
-                    other => {
-                        raise!(PyValueError, "[load] The value of {name:?} has no Python form: {other:?}")
-                    }
-                }
+                metadata.set_item(name, from_gguf(py, value)?)?;
             }
-            (arrays, Some(metadata))
+            (arrays, metadata)
         }
         _ => raise!(PyValueError, "[load] The format must be npy, npz, safetensors or gguf, not {format:?}."),
     };
-    Ok((dict(py, arrays)?.into_any(), metadata))
+    Ok((dict(py, arrays)?.into_any(), Some(metadata), Vec::new()))
+}
+
+fn from_gguf(py: Python<'_>, value: GgufValue) -> PyResult<Bound<'_, PyAny>> {
+    match value {
+        GgufValue::Array(array) => Out(array).into_bound_py_any(py),
+        GgufValue::String(text) => text.into_bound_py_any(py),
+        GgufValue::Strings(texts) => texts.into_bound_py_any(py),
+        GgufValue::List(items) => items
+            .into_iter()
+            .map(|item| from_gguf(py, item))
+            .collect::<PyResult<Vec<_>>>()?
+            .into_bound_py_any(py),
+        _ => raise!(PyValueError, "[load] A value of the metadata has no Python form."),
+    }
+}
+
+fn to_gguf(name: &str, value: &Bound<'_, PyAny>, depth: usize, visited: &mut usize) -> Outcome<GgufValue> {
+    *visited += 1;
+    Ok(match as_array(value) {
+        Some(array) if array.size() == 0 && depth == 0 => {
+            raise!(PyRuntimeError, "[save_gguf] The metadata {name:?} is an empty array.")
+        }
+        Some(array) => GgufValue::Array(array),
+        None if value.is_instance_of::<PyString>() => GgufValue::String(value.extract()?),
+        None if value.is_instance_of::<PyList>() || value.is_instance_of::<PyTuple>() => {
+            match value.extract() {
+                Ok(texts) => GgufValue::Strings(texts),
+                Err(_) => {
+                    let depth = deeper(depth, *visited)?;
+                    let items = value.try_iter()?.map(|item| to_gguf(name, &item?, depth, visited));
+                    GgufValue::List(items.collect::<Outcome<_>>()?)
+                }
+            }
+        }
+        None => raise!(
+            PyValueError,
+            "[save_gguf] The metadata {name:?} must be made of arrays, strings and lists, not {}.",
+            type_name(value)
+        ),
+    })
 }
 
 #[pyfunction]
@@ -136,18 +176,15 @@ fn _save_safetensors(file: Sink, arrays: NamedArrays, metadata: &Bound<'_, PyAny
 fn _save_gguf(file: Sink, arrays: NamedArrays, metadata: &Dict<'_>) -> Outcome<()> {
     let mut values = Vec::new();
     for (name, value) in entries(metadata) {
-        let value = match as_array(&value) {
-            Some(array) if array.size() == 0 => {
-                raise!(PyRuntimeError, "[save_gguf] The array {name} is empty.")
-            }
-            Some(array) => GgufValue::Array(array),
-            None if value.is_instance_of::<PyString>() => GgufValue::String(value.extract()?),
-            None if value.is_instance_of::<PyList>() => GgufValue::Strings(value.extract()?),
-            None => {
-                raise!(PyValueError, "[save_gguf] {name} must be an array, a string or a list of strings.")
-            }
+        let Ok(name) = name.extract::<String>() else {
+            raise!(
+                PyValueError,
+                "[save_gguf] The metadata's keys must be strings, not {}.",
+                type_name(&name)
+            );
         };
-        values.push((name.extract()?, value));
+        let value = to_gguf(&name, &value, 0, &mut 0)?;
+        values.push((name, value));
     }
     file.receive(metadata.py(), |output| io::save_gguf(output, &arrays.0, &values))
 }

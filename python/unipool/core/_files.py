@@ -6,6 +6,7 @@ import contextlib
 import errno
 import io
 import os
+import warnings
 from typing import IO, Any, TypeGuard
 
 from unipool import _unipool as core
@@ -30,13 +31,15 @@ def load(
     return_metadata: bool = False,
     *,
     mmap: bool = False,
+    shards: bool = True,
     stream: Any = None,
 ) -> Any:
     """Reads an array from an npy file, or a dict of them from an npz, safetensors or gguf file.
 
     The `format` is by default the extension of the name. From a path, an array's bytes are read when it is
     evaluated; with `mmap` they are the file's own pages, so the file must not change while they are used.
-    `return_metadata` gives a pair of the arrays and a dict.
+    `return_metadata` gives a pair of the arrays and a dict. A GGUF file that is a shard brings the others
+    with it, unless `shards` is false.
     """
     is_path = _is_path(file)
     if not is_path and (isinstance(file, io.TextIOBase) or not hasattr(file, "read")):
@@ -57,7 +60,12 @@ def load(
     source: Any = file if is_path else file.read()
     format = format or _format_of(source)
     with contextlib.nullcontext() if stream is None else core.stream(stream):
-        arrays, metadata = core._load(source, format, mmap)
+        arrays, metadata, left_out = core._load(source, format, mmap, shards)
+    if left_out:
+        members = ", ".join(f"{member!r} ({contents})" for member, contents in left_out)
+        warnings.warn(
+            f"[load] left out of {name or 'the file'}, as no dtype holds them: {members}", stacklevel=2
+        )
     if format == "npy" and not is_path and getattr(file, "seekable", bool)():
         # As with NumPy, arrays that were saved one after another are loaded one after another.
         field = 2 if source[6] == 1 else 4
@@ -108,7 +116,7 @@ def save_safetensors(
 def save_gguf(
     file: _File,
     arrays: dict[str, core.array],
-    metadata: dict[str, core.array | str | list[str]] | None = None,
+    metadata: dict[str, core.array | str | list[Any]] | None = None,
 ) -> None:
-    """Writes named arrays in the GGUF format. Arrays in the metadata have at most one axis."""
+    """Writes named arrays in the GGUF format. Metadata is numbers, vectors, strings and lists."""
     core._save_gguf(_with_extension(file, ".gguf"), arrays, {} if metadata is None else metadata)

@@ -4,6 +4,7 @@ mod structure;
 
 use std::collections::HashMap;
 
+use pyo3::exceptions::PyException;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyFloat, PyList, PyString, PyTuple};
@@ -22,7 +23,7 @@ type Object<'py> = Bound<'py, PyAny>;
 const MAX_DEPTH: usize = 200;
 
 /// The depth inside a container at `depth`, of a tree in which `visited` nodes came before.
-fn deeper(depth: usize, visited: usize) -> PyResult<usize> {
+pub fn deeper(depth: usize, visited: usize) -> PyResult<usize> {
     // Containers that are shared can make a small tree endless.
     if visited >= MAX_ITEMS {
         raise!(PyValueError, "a tree has more than {MAX_ITEMS} nodes");
@@ -125,7 +126,7 @@ fn replace_below<'py>(
             }
         }
         if let Some(children) = changed {
-            return Ok(Some(make_tuple(node.py(), named_tuple_class(tuple)?.as_ref(), children)?));
+            return Ok(Some(make_tuple(node.py(), subclass(tuple).as_ref(), children)?));
         }
     } else if node.is_instance_of::<State>() {
         let array = random::state()?;
@@ -175,10 +176,8 @@ pub fn with_stand_ins<T>(
     outcome
 }
 
-fn named_tuple_class<'py>(tuple: &Bound<'py, PyTuple>) -> PyResult<Option<Object<'py>>> {
-    let is_named =
-        !tuple.is_exact_instance_of::<PyTuple>() && tuple.hasattr(intern!(tuple.py(), "_fields"))?;
-    Ok(is_named.then(|| tuple.get_type().into_any()))
+fn subclass<'py>(tuple: &Bound<'py, PyTuple>) -> Option<Object<'py>> {
+    (!tuple.is_exact_instance_of::<PyTuple>()).then(|| tuple.get_type().into_any())
 }
 
 fn make_tuple<'py>(
@@ -187,5 +186,18 @@ fn make_tuple<'py>(
     children: Vec<Object<'py>>,
 ) -> PyResult<Object<'py>> {
     let tuple = PyTuple::new(py, children)?;
-    class.map_or_else(|| Ok(tuple.clone().into_any()), |class| call(class, tuple.clone(), None))
+    let Some(class) = class else { return Ok(tuple.into_any()) };
+    if class.hasattr(intern!(py, "_fields"))? {
+        return call(class, tuple, None);
+    }
+    let has_the_children = |made: &Object<'py>| {
+        let made = made.cast::<PyTuple>();
+        made.is_ok_and(|made| made.len() == tuple.len() && made.iter().zip(&tuple).all(|(a, b)| a.is(&b)))
+    };
+    match call(class, (&tuple,), None) {
+        Ok(made) if has_the_children(&made) => Ok(made),
+        Err(error) if !error.is_instance_of::<PyException>(py) => Err(error),
+        // Its constructor takes something other than the items.
+        _ => py.get_type::<PyTuple>().call_method1(intern!(py, "__new__"), (class, tuple)),
+    }
 }

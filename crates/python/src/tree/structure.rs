@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyBool, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
 use unipool::Array;
 
-use super::{Object, deeper, make_tuple, named_tuple_class};
+use super::{Object, deeper, make_tuple, subclass};
 use crate::arguments::{Arrays, as_array};
 use crate::dtype::PyDtype;
 use crate::error::raise;
@@ -39,7 +39,7 @@ impl Structure {
             self.0.push(Node::Array);
             return Ok(());
         } else if let Ok(tuple) = node.cast::<PyTuple>() {
-            (Node::Tuple(tuple.len(), named_tuple_class(tuple)?.map(Bound::unbind)), tuple.iter().collect())
+            (Node::Tuple(tuple.len(), subclass(tuple).map(Bound::unbind)), tuple.iter().collect())
         } else if let Ok(list) = node.cast::<PyList>() {
             (Node::List(list.len()), list.iter().collect())
         } else if let Ok(dict) = node.cast::<PyDict>() {

@@ -20,11 +20,11 @@ mod npz;
 mod output;
 mod safetensors;
 
-pub use gguf::{GgufValue, load_gguf, save_gguf};
+pub use gguf::{GgufValue, load_gguf, load_gguf_shard, save_gguf};
 pub use input::Input;
 pub(crate) use input::{MAX_HEADER, Reader};
 pub use npy::{load_npy, save_npy};
-pub use npz::{load_npz, save_npz};
+pub use npz::{load_npz, load_npz_numbers, save_npz};
 pub use output::Output;
 pub(crate) use output::write_elements;
 

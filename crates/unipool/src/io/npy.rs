@@ -1,5 +1,6 @@
 //! NumPy's format for one array: a magic string, a Python dictionary and the elements.
 
+use std::fmt;
 use std::io::{self, Read, Write};
 
 use unipool_ir::{Dtype, Result, Shape, Spec};
@@ -50,6 +51,43 @@ pub(super) fn write(writer: &mut dyn Write, array: &Array) -> io::Result<()> {
     write_elements(writer, array)
 }
 
+/// Why a header gives no array.
+pub(super) enum Refusal {
+    /// It is sound, but no dtype holds what it describes, which this names.
+    Foreign(String),
+    Invalid(String),
+}
+
+impl From<String> for Refusal {
+    fn from(cause: String) -> Self {
+        Self::Invalid(cause)
+    }
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Foreign(contents) => write!(f, "it holds {contents}, for which there is no dtype."),
+            Self::Invalid(cause) => f.write_str(cause),
+        }
+    }
+}
+
+/// The refusal of a type code that is no dtype's.
+fn foreign(code: &str) -> Refusal {
+    let bits = code.get(1..).and_then(|bytes| bytes.parse::<u8>().ok()).map(|bytes| 8 * u32::from(bytes));
+    Refusal::Foreign(match (code.chars().next(), bits) {
+        (Some('U' | 'S'), _) => "strings".into(),
+        (Some('O'), _) => "Python objects".into(),
+        (Some('M'), _) => "datetime64".into(),
+        (Some('m'), _) => "timedelta64".into(),
+        (Some('V'), _) => "raw bytes".into(),
+        (Some('f'), Some(bits)) => format!("float{bits}"),
+        (Some('c'), Some(bits)) => format!("complex{bits}"),
+        _ => return Refusal::Invalid(format!("its dtype {code:?} is unknown.")),
+    })
+}
+
 pub(super) struct Header {
     /// As stored: for Fortran order, with the axes reversed.
     pub(super) spec: Spec,
@@ -60,7 +98,7 @@ pub(super) struct Header {
 }
 
 impl Header {
-    pub(super) fn read(reader: &mut dyn Read) -> Result<Self, String> {
+    pub(super) fn read(reader: &mut dyn Read) -> Result<Self, Refusal> {
         let mut take = |length: usize| {
             let mut bytes = vec![0; length];
             reader
@@ -71,32 +109,35 @@ impl Header {
         let width = match take(MAGIC.len() + 2)?.strip_prefix(MAGIC) {
             Some([1, _]) => 2,
             Some([2 | 3, _]) => 4,
-            Some(version) => return Err(format!("npy version {} is unknown.", version[0])),
-            None => return Err("it is not an npy file.".to_owned()),
+            Some(version) => return Err(format!("npy version {} is unknown.", version[0]).into()),
+            None => return Err("it is not an npy file.".to_owned().into()),
         };
         let length = take(width)?.iter().rev().fold(0, |length, &byte| length << 8 | usize::from(byte));
         if length > MAX_HEADER {
-            return Err(format!("its header claims {length} bytes, and the limit is {MAX_HEADER}."));
+            return Err(format!("its header claims {length} bytes, and the limit is {MAX_HEADER}.").into());
         }
         let text = String::from_utf8_lossy(&take(length)?).replace(char::is_whitespace, "").replace('"', "'");
         Self::parse(&text, (MAGIC.len() + 2 + width + length) as u64)
     }
 
     /// `text` has no white space, and only single quotes.
-    fn parse(text: &str, length: u64) -> Result<Self, String> {
+    fn parse(text: &str, length: u64) -> Result<Self, Refusal> {
         let field = |key: &str, opening: &str, closing: &[char]| {
             let value =
                 text.split_once(&format!("'{key}':{opening}")).and_then(|(_, rest)| rest.split_once(closing));
             value.map(|(value, _)| value).ok_or_else(|| format!("its header has no valid '{key}'."))
         };
+        if text.contains("'descr':[") {
+            return Err(Refusal::Foreign("records".into()));
+        }
         let descr = field("descr", "'", &['\''])?;
         let code = descr.trim_start_matches(['<', '>', '|', '=']);
         let dtype = Dtype::ALL.into_iter().find(|&dtype| type_code(dtype) == code);
-        let dtype = dtype.ok_or_else(|| format!("the dtype {descr:?} is not supported."))?;
+        let dtype = dtype.ok_or_else(|| foreign(code))?;
         let fortran_order = match field("fortran_order", "", &[',', '}'])? {
             "True" => true,
             "False" => false,
-            other => return Err(format!("its 'fortran_order' is {other:?}.")),
+            other => return Err(format!("its 'fortran_order' is {other:?}.").into()),
         };
         let lengths = field("shape", "(", &[')'])?.split_terminator(',');
         let shape: Result<Shape, _> =

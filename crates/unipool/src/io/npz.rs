@@ -11,7 +11,7 @@ use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
 use super::input::CHUNK;
-use super::npy::{self, Header};
+use super::npy::{self, Header, Refusal};
 use super::{Input, Named, Output, Reader};
 use crate::Array;
 
@@ -20,21 +20,56 @@ const MAX_EXPANSION: u64 = 1032;
 
 type Archive = Arc<Mutex<ZipArchive<BufReader<Reader>>>>;
 
-/// The arrays in an npz file, compressed or not.
+/// The arrays in an npz file, compressed or not. A member that no dtype holds, such as a string, is an error.
 pub fn load_npz(input: impl Into<Input>) -> Result<Named<Array>> {
     let reader = Reader::open(input.into())?;
+    let (arrays, others) = members(&reader)?;
+    match others.into_iter().next() {
+        Some((name, contents)) => Err(reader.error(format!("in {name:?}, {}", Refusal::Foreign(contents)))),
+        None => Ok(arrays),
+    }
+}
+
+/// The arrays in an npz file; and its other members, each with what it holds, such as "strings".
+pub fn load_npz_numbers(input: impl Into<Input>) -> Result<(Named<Array>, Named<String>)> {
+    members(&Reader::open(input.into())?)
+}
+
+fn members(reader: &Reader) -> Result<(Named<Array>, Named<String>)> {
     let archive = ZipArchive::new(BufReader::new(reader.clone()));
     let archive =
         archive.map_err(|cause| reader.error(format!("it is truncated or not an npz file ({cause}).")))?;
     let (count, archive) = (archive.len(), Arc::new(Mutex::new(archive)));
-    (0..count).map(|number| member(&reader, &archive, number)).collect()
+    let (mut arrays, mut others) = (Vec::new(), Vec::new());
+    for number in 0..count {
+        let (file_name, member) = member(reader, &archive, number)?;
+        let name = file_name.strip_suffix(".npy").unwrap_or(&file_name).to_owned();
+        match member {
+            Member::Array(array) => arrays.push((name, array)),
+            Member::Other(contents) => others.push((name, contents)),
+            Member::Folder => {}
+        }
+    }
+    Ok((arrays, others))
 }
 
-fn member(reader: &Reader, archive: &Archive, number: usize) -> Result<(String, Array)> {
+enum Member {
+    Array(Array),
+    Other(String),
+    Folder,
+}
+
+fn member(reader: &Reader, archive: &Archive, number: usize) -> Result<(String, Member)> {
     let mut locked = archive.lock();
     let mut entry = locked.by_index(number).map_err(|cause| reader.error(cause))?;
     let name = entry.name().map_err(|cause| reader.error(cause))?.into_owned();
-    let header = Header::read(&mut entry).map_err(|cause| reader.error(format!("in {name:?}, {cause}")))?;
+    let header = match Header::read(&mut entry) {
+        Ok(header) => header,
+        Err(Refusal::Foreign(contents)) => return Ok((name, Member::Other(contents))),
+        Err(cause) if name.ends_with(".npy") => return Err(reader.error(format!("in {name:?}, {cause}"))),
+        Err(_) if name.ends_with('/') => return Ok((name, Member::Folder)),
+        Err(_) => return Ok((name, Member::Other("a file of another format".into()))),
+    };
     reader.validate(&header.spec)?;
     let room = entry.size().min(entry.compressed_size().min(reader.len()).saturating_mul(MAX_EXPANSION));
     if header.length + header.spec.bytes() as u64 > room {
@@ -53,7 +88,7 @@ fn member(reader: &Reader, archive: &Archive, number: usize) -> Result<(String, 
             inflate(&archive, number, skipped, target).map_err(|cause| reader.error(cause))
         })?,
     };
-    Ok((name.strip_suffix(".npy").unwrap_or(&name).to_owned(), array))
+    Ok((name, Member::Array(array)))
 }
 
 /// A member that is not compressed, and so can be read and checked on all cores.

@@ -18,7 +18,7 @@ const STORED: [Stored; 14] = {
     [BOOL, U8, U16, U32, U64, I8, I16, I32, I64, F16, F32, F64, BF16, C64]
 };
 
-/// The arrays and the metadata in a safetensors file. 8-bit floats come as their bytes.
+/// The arrays and the metadata in a safetensors file. Floats of up to 8 bits come as their bytes.
 pub fn load_safetensors(input: impl Into<Input>) -> Result<(Named<Array>, BTreeMap<String, String>)> {
     let mut reader = Reader::open(input.into())?;
     let length = reader.take_number::<u64>()?;
@@ -31,15 +31,29 @@ pub fn load_safetensors(input: impl Into<Input>) -> Result<(Named<Array>, BTreeM
     let header = header.map_err(|cause| reader.error(format!("its header is invalid ({cause}).")))?;
     reader.require(reader.position, header.data_len() as u64)?;
     let load = |(name, info): (String, &TensorInfo)| {
-        let dtype = STORED.iter().position(|&stored| stored == info.dtype).map(|place| Dtype::ALL[place]);
-        let dtype = dtype.or((info.dtype.bitsize() == 8).then_some(Dtype::U8));
-        let dtype = dtype
-            .ok_or_else(|| reader.error(format!("{name:?} has the unsupported dtype {}.", info.dtype)))?;
-        Ok((name, reader.array(reader.position + info.data_offsets.0 as u64, Spec::new(&info.shape, dtype))?))
+        let spec = match STORED.iter().position(|&stored| stored == info.dtype) {
+            Some(place) => Spec::new(&info.shape, Dtype::ALL[place]),
+            None if info.dtype.bitsize() <= 8 => as_bytes(info),
+            None => return Err(reader.error(format!("{name:?} has the unsupported dtype {}.", info.dtype))),
+        };
+        Ok((name, reader.array(reader.position + info.data_offsets.0 as u64, spec)?))
     };
     let infos =
         header.offset_keys().into_iter().filter_map(|name| header.info(&name).map(|info| (name, info)));
     Ok((infos.map(load).collect::<Result<_>>()?, header.metadata().clone().into_iter().flatten().collect()))
+}
+
+/// The bytes of each row, or one vector of them all if rows end within a byte.
+fn as_bytes(info: &TensorInfo) -> Spec {
+    let mut spec = Spec::new(&info.shape, Dtype::U8);
+    if let Some(row) = spec.shape.last_mut() {
+        let bits = *row as u128 * info.dtype.bitsize() as u128;
+        if !bits.is_multiple_of(8) {
+            return Spec::new(&[info.data_offsets.1 - info.data_offsets.0], Dtype::U8);
+        }
+        *row = (bits / 8) as usize;
+    }
+    spec
 }
 
 /// Writes a safetensors file.

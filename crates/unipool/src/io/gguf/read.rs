@@ -2,12 +2,13 @@
 
 use std::io::{BufReader, Read};
 
-use unipool_ir::{Dtype, MAX_RANK, Result, Shape, Spec, f16};
+use unipool_ir::{Dtype, MAX_RANK, Result, Shape, Spec, bf16, f16};
 
-use super::blocks::{Affine, Expanded, GROUP};
+use super::blocks::{Affine, GROUP};
+use super::expanded::Expanded;
 use super::{
-    ALIGNMENT_KEY, DEFAULT_ALIGNMENT, GgufValue, LIST, MAGIC, STRING, TENSOR_TYPES, VALUE_TYPES, companions,
-    dtype_of,
+    ALIGNMENT_KEY, DEFAULT_ALIGNMENT, GgufValue, LIST, MAGIC, MAX_NESTING, STRING, TENSOR_TYPES, TYPE_NAMES,
+    VALUE_TYPES, companions, dtype_of,
 };
 use crate::Array;
 use crate::io::{Input, Named, Reader};
@@ -15,38 +16,54 @@ use crate::io::{Input, Named, Reader};
 /// How many blocks one thread decodes at a time.
 const BATCH: usize = 8192;
 
-/// The arrays and the metadata in a GGUF file.
-///
-/// A Q4_0, Q4_1 or Q8_0 tensor `x.weight` stays quantized, as MLX's packed `x.weight`, `x.scales` and
-/// `x.biases` in groups of 32. Q5_0, Q5_1 and Q2_K to Q6_K are expanded to `float16`.
-pub fn load_gguf(input: impl Into<Input>) -> Result<(Named<Array>, Named<GgufValue>)> {
-    let file = Reader::open(input.into())?;
-    let mut header = Header { buffered: BufReader::new(file.clone()), file: &file, position: 0 };
-    if header.number::<[u8; 4]>()? != MAGIC {
-        return Err(file.error("it is not a GGUF file."));
+/// As [`load_gguf`](super::load_gguf), but only what this file holds, even if it is one of several shards.
+pub fn load_gguf_shard(input: impl Into<Input>) -> Result<(Named<Array>, Named<GgufValue>)> {
+    Shard::read(&Reader::open(input.into())?).map(|shard| (shard.arrays, shard.metadata))
+}
+
+/// The contents of one file.
+#[derive(Default)]
+pub(super) struct Shard {
+    pub(super) arrays: Named<Array>,
+    pub(super) metadata: Named<GgufValue>,
+    /// Fewer than the arrays, if some stay packed.
+    pub(super) tensors: u64,
+}
+
+impl Shard {
+    pub(super) fn read(file: &Reader) -> Result<Self> {
+        let mut header = Header { buffered: BufReader::new(file.clone()), file, position: 0 };
+        if header.number::<[u8; 4]>()? != MAGIC {
+            return Err(file.error("it is not a GGUF file."));
+        }
+        match header.number::<u32>()? {
+            2 | 3 => {}
+            version if version.swap_bytes() < 1 << 16 && version > 0 => {
+                return Err(
+                    file.error("it is a big-endian GGUF file, and only little-endian ones can be read.")
+                );
+            }
+            version => return Err(file.error(format!("GGUF version {version} is not supported."))),
+        }
+        let (tensors, entries) = (header.count(24)?, header.count(13)?);
+        let metadata =
+            (0..entries).map(|_| Ok((header.text()?, header.value()?))).collect::<Result<Named<_>>>()?;
+        let table = (0..tensors).map(|_| header.tensor()).collect::<Result<Vec<_>>>()?;
+        let alignment = match metadata.iter().find(|(key, _)| key == ALIGNMENT_KEY) {
+            Some((_, GgufValue::Array(value))) => value.item::<u32>().map_or(0, u64::from),
+            _ => DEFAULT_ALIGNMENT,
+        };
+        let start = header
+            .position
+            .checked_next_multiple_of(alignment)
+            .ok_or_else(|| file.error("its alignment is invalid."))?;
+        let mut arrays = Vec::new();
+        for mut tensor in table {
+            tensor.offset = tensor.offset.saturating_add(start);
+            arrays.extend(tensor.load(file)?);
+        }
+        Ok(Self { arrays, metadata, tensors })
     }
-    match header.number::<u32>()? {
-        2 | 3 => {}
-        version => return Err(file.error(format!("GGUF version {version} is not supported."))),
-    }
-    let (tensors, entries) = (header.count(24)?, header.count(13)?);
-    let metadata =
-        (0..entries).map(|_| Ok((header.text()?, header.value()?))).collect::<Result<Named<_>>>()?;
-    let table = (0..tensors).map(|_| header.tensor()).collect::<Result<Vec<_>>>()?;
-    let alignment = match metadata.iter().find(|(key, _)| key == ALIGNMENT_KEY) {
-        Some((_, GgufValue::Array(value))) => value.item::<u32>().map_or(0, u64::from),
-        _ => DEFAULT_ALIGNMENT,
-    };
-    let start = header
-        .position
-        .checked_next_multiple_of(alignment)
-        .ok_or_else(|| file.error("its alignment is invalid."))?;
-    let mut arrays = Vec::new();
-    for mut tensor in table {
-        tensor.offset = tensor.offset.saturating_add(start);
-        arrays.extend(tensor.load(&file)?);
-    }
-    Ok((arrays, metadata))
 }
 
 struct Header<'a> {
@@ -79,27 +96,31 @@ impl Header<'_> {
     }
 
     fn value(&mut self) -> Result<GgufValue> {
-        let mut code = self.number::<u32>()?;
-        let mut length = None;
-        if code == LIST {
-            code = self.number()?;
-            length = Some(self.count(if code == STRING { 8 } else { 1 })?);
+        match self.number()? {
+            STRING => self.text().map(GgufValue::String),
+            LIST => self.list(0),
+            code => self.numbers(code, None),
         }
-        Ok(match (dtype_of(&VALUE_TYPES, code), length) {
-            (Some(dtype), _) => {
-                let bytes = self.bytes(length.unwrap_or(1) * dtype.size() as u64)?;
-                GgufValue::Array(Array::from_bytes(
-                    &bytes,
-                    length.map(|length| length as usize).as_slice(),
-                    dtype,
-                )?)
+    }
+
+    fn list(&mut self, depth: usize) -> Result<GgufValue> {
+        let code = self.number()?;
+        let length = self.count(if matches!(code, STRING | LIST) { 8 } else { 1 })?;
+        match code {
+            STRING => (0..length).map(|_| self.text()).collect::<Result<_>>().map(GgufValue::Strings),
+            LIST if depth == MAX_NESTING => {
+                Err(self.file.error(format!("its metadata is nested more than {MAX_NESTING} deep.")))
             }
-            (None, None) if code == STRING => GgufValue::String(self.text()?),
-            (None, Some(length)) if code == STRING => {
-                GgufValue::Strings((0..length).map(|_| self.text()).collect::<Result<_>>()?)
-            }
-            _ => return Err(self.file.error(format!("metadata of type {code} is not supported here."))),
-        })
+            LIST => (0..length).map(|_| self.list(depth + 1)).collect::<Result<_>>().map(GgufValue::List),
+            _ => self.numbers(code, Some(length as usize)),
+        }
+    }
+
+    fn numbers(&mut self, code: u32, length: Option<usize>) -> Result<GgufValue> {
+        let unknown = || self.file.error(format!("its metadata has the unknown type {code}."));
+        let dtype = dtype_of(&VALUE_TYPES, code).ok_or_else(unknown)?;
+        let bytes = self.bytes((length.unwrap_or(1) * dtype.size()) as u64)?;
+        Array::from_bytes(&bytes, length.as_slice(), dtype).map(GgufValue::Array)
     }
 
     fn tensor(&mut self) -> Result<Tensor> {
@@ -140,16 +161,23 @@ impl Tensor {
             let [scales_name, biases_name] = companions(&self.name);
             return Ok(vec![(self.name, packed), (scales_name, scales), (biases_name, biases)]);
         }
+        let Some(type_name) = TYPE_NAMES.split(' ').nth(self.code as usize) else {
+            return Err(file.error(format!("{:?} has the unknown tensor type {}.", self.name, self.code)));
+        };
         let unsupported =
-            || file.error(format!("{:?} has the unsupported tensor type {}.", self.name, self.code));
-        let kind = Expanded::from_code(self.code).ok_or_else(unsupported)?;
+            || file.error(format!("{:?} has the unsupported tensor type {type_name}.", self.name));
+        let kind = Expanded::named(type_name).ok_or_else(unsupported)?;
         let expanded = self.decoded(
             file,
             (kind.weights, kind.block_bytes),
-            (kind.weights, Dtype::F16),
+            (kind.weights, kind.dtype),
             move |block, out| {
                 for (i, weight) in out.chunks_exact_mut(2).enumerate() {
-                    weight.copy_from_slice(&f16::from_f32((kind.weight)(block, i)).to_le_bytes());
+                    let value = (kind.weight)(block, i);
+                    weight.copy_from_slice(&match kind.dtype {
+                        Dtype::BF16 => bf16::from_f32(value).to_le_bytes(),
+                        _ => f16::from_f32(value).to_le_bytes(),
+                    });
                 }
             },
         )?;

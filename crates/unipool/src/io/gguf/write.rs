@@ -7,8 +7,8 @@ use unipool_ir::{Dtype, Result, Shape, ensure, error};
 
 use super::blocks::{Affine, GROUP};
 use super::{
-    ALIGNMENT_KEY, DEFAULT_ALIGNMENT, GgufValue, LIST, MAGIC, STRING, TENSOR_TYPES, VALUE_TYPES, code_of,
-    companions,
+    ALIGNMENT_KEY, DEFAULT_ALIGNMENT, GgufValue, LIST, MAGIC, MAX_NESTING, STRING, TENSOR_TYPES, VALUE_TYPES,
+    code_of, companions,
 };
 use crate::io::{MAX_HEADER, Output, write_elements};
 use crate::{Array, ops};
@@ -26,7 +26,7 @@ pub fn save_gguf<'a>(
     let mut alignment = DEFAULT_ALIGNMENT as usize;
     for (key, value) in metadata {
         put_text(&mut header, key);
-        put_value(&mut header, key, value)?;
+        put_value(&mut header, key, value, 0)?;
         if let (ALIGNMENT_KEY, GgufValue::Array(value)) = (key.as_str(), value) {
             alignment = value.item::<u32>()? as usize;
             ensure!(
@@ -59,9 +59,18 @@ fn put_text(header: &mut Vec<u8>, text: &str) {
     header.extend((text.len() as u64).to_le_bytes().into_iter().chain(text.bytes()));
 }
 
-fn put_value(header: &mut Vec<u8>, key: &str, value: &GgufValue) -> Result<()> {
+fn put_value(header: &mut Vec<u8>, key: &str, value: &GgufValue, depth: usize) -> Result<()> {
+    let is_single =
+        matches!(value, GgufValue::String(_)) || matches!(value, GgufValue::Array(a) if a.ndim() == 0);
+    ensure!(
+        depth == 0 || !is_single,
+        "[save_gguf] A list in {key:?} must hold only texts, or only vectors and lists."
+    );
+    ensure!(depth <= MAX_NESTING, "[save_gguf] The metadata {key:?} is nested more than {MAX_NESTING} deep.");
     let mut put_type = |code: u32, length: Option<usize>| {
-        header.extend(length.map(|_| LIST).into_iter().chain([code]).flat_map(u32::to_le_bytes));
+        // A list within a list has been announced by that.
+        let list = length.filter(|_| depth == 0).map(|_| LIST);
+        header.extend(list.into_iter().chain([code]).flat_map(u32::to_le_bytes));
         header.extend(length.into_iter().flat_map(|length| (length as u64).to_le_bytes()));
     };
     match value {
@@ -73,10 +82,17 @@ fn put_value(header: &mut Vec<u8>, key: &str, value: &GgufValue) -> Result<()> {
             put_type(STRING, Some(texts.len()));
             texts.iter().for_each(|text| put_text(header, text));
         }
+        GgufValue::List(items) => {
+            put_type(LIST, Some(items.len()));
+            items.iter().try_for_each(|item| put_value(header, key, item, depth + 1))?;
+        }
         GgufValue::Array(array) => {
-            let code = code_of(&VALUE_TYPES, array.dtype()).filter(|_| array.ndim() <= 1);
-            let code =
-                code.ok_or_else(|| error!(Runtime, "[save_gguf] The metadata {key:?} cannot be {array:?}."))?;
+            let dtype = array.dtype();
+            let code = code_of(&VALUE_TYPES, dtype)
+                .ok_or_else(|| error!(Value, "[save_gguf] The metadata {key:?} cannot be of {dtype}."))?;
+            if array.ndim() > 1 {
+                return Err(error!(Runtime, "[save_gguf] The metadata {key:?} has more than one axis."));
+            }
             put_type(code, array.shape().first().copied());
             header.extend(array.read_contiguous()?.as_bytes().unwrap_or_default());
         }
