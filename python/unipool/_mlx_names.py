@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import pkgutil
 import sys
 from collections.abc import Sequence
 from importlib.abc import Loader, MetaPathFinder
@@ -48,7 +49,9 @@ def _present_types_as_mlx() -> None:
         core.array.__module__ = "mlx.core"
 
 
-def install() -> None:
-    """Resolves later imports of MLX's modules to unipool's."""
+def install(path: list[str]) -> list[str]:
+    """Resolves later imports of MLX's modules to unipool's, and returns the package's whole path."""
     if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
         sys.meta_path.insert(0, _Finder())
+    # Other distributions, such as mlx-data, keep their place in the namespace.
+    return pkgutil.extend_path(path, "mlx")

@@ -135,7 +135,9 @@ def test_weights_round_trip(tmp_path, name):
 
 
 def test_mismatched_weights_are_named():
-    with pytest.raises(ValueError, match=r"(?s)extra is not.*weight has shape \(1,\).*bias is missing"):
+    with pytest.raises(
+        ValueError, match=r"(?s)not in model: \nextra.*Missing 1 .*bias.*shape \(1,\) for .*weight"
+    ):
         nn.Linear(2, 2).load_weights([("weight", mx.ones(1)), ("extra", mx.ones(1))])
 
 

@@ -70,7 +70,8 @@ TRANSFORMS = [
 # Larger results are not computed: that is slow, or fails for want of memory, as it should.
 LARGEST = 1 << 20
 SECONDS, MEMORY = 2, 6 << 30
-BUG = re.compile("internal error|PanicException|SystemError", re.IGNORECASE)
+# The last is Rust's debug form of a struct.
+BUG = re.compile(r"internal error|PanicException|SystemError|\w \{ \w+: ", re.IGNORECASE)
 
 
 class Drawer(random.Random):

@@ -3,6 +3,7 @@
 
 mod info;
 mod launch;
+mod switch;
 
 use std::ffi::OsString;
 use std::io::Write;
@@ -14,6 +15,12 @@ pub use launch::{Python, check_hostfile};
 #[derive(Parser)]
 #[command(name = "unipool", bin_name = "unipool", version)]
 enum Command {
+    /// Run any command, and its children, with `import mlx` giving unipool.
+    Run(switch::Arguments),
+    /// Make `import mlx` give unipool for good, in the current Python environment.
+    Link(switch::Arguments),
+    /// Undo `link`.
+    Unlink(switch::Arguments),
     /// List the processors, and their measured bandwidth beside published figures.
     Info {
         /// Also give the decode rates for weights of this size, such as 4.5GB or 700MB.
@@ -41,6 +48,9 @@ pub fn run_in(
     arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>,
 ) -> i32 {
     let report = match Command::try_parse_from(arguments) {
+        Ok(Command::Run(arguments)) => return switch::hand_to_python("run", arguments),
+        Ok(Command::Link(arguments)) => return switch::hand_to_python("link", arguments),
+        Ok(Command::Unlink(arguments)) => return switch::hand_to_python("unlink", arguments),
         Ok(Command::Info { model_size }) => info::report(model_size),
         Ok(Command::Launch(options)) => return launch::report(launch::launch(*options, python)),
         Ok(Command::Keep) => return launch::report(launch::keep(python)),

@@ -30,7 +30,7 @@ pub fn small_from_fn<T: Default>(length: usize, item: impl Fn(usize) -> T) -> Sm
 }
 
 /// What is known of an array before it is computed.
-#[derive(Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Spec {
     /// The length of each axis.
     pub shape: Shape,
@@ -40,6 +40,13 @@ pub struct Spec {
 
 /// The outputs of a primitive, of which there is nearly always one.
 pub type Specs = SmallVec<[Spec; 1]>;
+
+/// As messages show it: `float32[2, 3]`.
+impl fmt::Debug for Spec {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{:?}", self.dtype, &self.shape[..])
+    }
+}
 
 impl Clone for Spec {
     #[inline]

@@ -45,7 +45,10 @@ impl Slice {
         let ranks = [self.start.len(), self.step.len(), self.shape.len()];
         ensure!(
             ranks == [of.len(); 3] && (0..of.len()).all(inside),
-            "[slice] {self:?} does not lie within shape {}.",
+            "[slice] {} elements from {} in steps of {} do not lie within shape {}.",
+            Tuple(&self.shape),
+            Tuple(&self.start),
+            Tuple(&self.step),
             Tuple(of)
         );
         Ok(())

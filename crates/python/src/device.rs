@@ -1,5 +1,8 @@
 //! Devices.
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use unipool::{Device, bridge};
@@ -10,6 +13,9 @@ use crate::error::{Outcome, raise, type_name};
 
 static KINDS: Enum<Device> =
     Enum::new("DeviceType", &[("cpu", Device::Cpu), ("gpu", Device::Gpu), ("auto", Device::Auto)]);
+
+/// Whether the machine looks as MLX's programs expect, so that `gpu` is the CPU where there is no other.
+static LIKE_MLX: AtomicBool = AtomicBool::new(false);
 
 /// A member of Python's `DeviceType`.
 struct DeviceType(Device);
@@ -44,7 +50,8 @@ impl PyDevice {
         if self.index != 0 {
             raise!(PyValueError, "[device] There is no {}: a process has one of each kind.", self.__repr__());
         }
-        Ok(self.kind)
+        let stands_in = self.kind == Device::Gpu && LIKE_MLX.load(Relaxed) && !bridge::has_gpu()?;
+        Ok(if stands_in { Device::Cpu } else { self.kind })
     }
 }
 
@@ -103,7 +110,7 @@ fn device_count(device_type: PyDevice) -> usize {
     is_available(device_type).into()
 }
 
-/// Facts about a device, or the default one: at least `device_name` and `architecture`, if it is there.
+/// Facts about a device, or the default one, under all of MLX's keys for a Mac. Empty if it is not there.
 #[pyfunction(signature = (d = None))]
 fn device_info(py: Python<'_>, d: Option<PyDevice>) -> Outcome<Bound<'_, PyDict>> {
     let (info, device) = (PyDict::new(py), d.map_or_else(default_device, Ok)?);
@@ -111,9 +118,15 @@ fn device_info(py: Python<'_>, d: Option<PyDevice>) -> Outcome<Bound<'_, PyDict>
         return Ok(info);
     }
     let mut memory = bridge::host_memory_size();
-    if device.kind != Device::Cpu && Device::Gpu.is_available() {
+    let mut most = bridge::host_ceiling().min(memory);
+    if device.device()? != Device::Cpu && Device::Gpu.is_available() {
         let gpu = unipool::gpu_info()?;
         memory = gpu.memory.unwrap_or(memory);
+        most = if gpu.unified { most.min(memory) } else { memory };
+        if let Some(capability) = gpu.architecture.strip_prefix("sm_").and_then(|sm| sm.parse::<u32>().ok()) {
+            info.set_item("compute_capability_major", capability / 10)?;
+            info.set_item("compute_capability_minor", capability % 10)?;
+        }
         info.set_item("device_name", gpu.name)?;
         info.set_item("architecture", gpu.architecture)?;
         info.set_item("api", gpu.api)?;
@@ -126,11 +139,27 @@ fn device_info(py: Python<'_>, d: Option<PyDevice>) -> Outcome<Bound<'_, PyDict>
     }
     info.set_item("memory_size", memory)?;
     info.set_item("total_memory", memory)?;
+    // Programs size their caches by this, so it leaves room for the driver and the rest of the process.
+    info.set_item("max_recommended_working_set_size", most.min(memory / 10 * 9))?;
+    info.set_item("max_buffer_length", most)?;
+    // Only memory limits the number of buffers.
+    info.set_item("resource_limit", i32::MAX)?;
     Ok(info)
+}
+
+#[pyfunction]
+fn _like_mlx() -> bool {
+    LIKE_MLX.load(Relaxed)
+}
+
+#[pyfunction]
+fn _set_like_mlx(enabled: bool) {
+    LIKE_MLX.store(enabled, Relaxed);
 }
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     crate::add!(module, classes: PyDevice);
     crate::add!(module, functions: default_device, set_default_device, is_available, device_count, device_info);
+    crate::add!(module, functions: _like_mlx, _set_like_mlx);
     KINDS.register(module)
 }

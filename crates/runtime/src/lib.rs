@@ -24,7 +24,7 @@ pub use fork::{ensure_not_forked, is_forked};
 pub use gpu::{default_storage_mode, gpu, install_gpu, set_default_storage_mode};
 pub use memory::access::{Export, ForeignMemory, HostBytes};
 pub use memory::buffer::{Buffer, Donation, Residence, Tensor};
-pub use memory::capacity::host_memory_size;
+pub use memory::capacity::{host_ceiling, host_memory_size};
 pub use memory::host::map_file;
 pub use memory::pool;
 pub use stream::Stream;

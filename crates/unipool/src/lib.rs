@@ -53,11 +53,12 @@ pub mod bridge {
     pub use unipool_cuda as cuda;
     pub use unipool_ir::{Layout, Spec, Strides, Tuple, bail, ensure, error};
     pub use unipool_runtime::{
-        Export, ForeignMemory, Residence, count_copy, host_memory_size, is_forked, set_wait_hook,
+        Export, ForeignMemory, Residence, count_copy, host_ceiling, host_memory_size, is_forked,
+        set_wait_hook,
     };
 
     pub use crate::array::{Exported, ForeignArray};
-    pub use crate::device::{gpu_runs_metal, shut_down};
+    pub use crate::device::{gpu_runs_metal, has_gpu, shut_down};
     pub use crate::plan::{Pending, schedule};
     pub use crate::transforms::compile::TraceCache;
 }

@@ -4,7 +4,7 @@ import math as _math
 
 from unipool._unipool import *
 from unipool._unipool import linalg as _linalg
-from unipool.core import config, cuda, metal
+from unipool.core import _machine, config, cuda, metal
 from unipool.core._export import FunctionExporter, export_function, export_to_dot, exporter, import_function
 from unipool.core._extras import (
     ArrayLike,

@@ -18,8 +18,10 @@ def get_arch_list() -> list[str]:
 
 def _library_folders() -> list[str]:
     """Where pip has put NVIDIA's libraries."""
+    # Under `unipool run`, this package may be that of another environment than the interpreter's.
+    entries = dict.fromkeys([*sys.path, os.path.dirname(os.path.dirname(os.path.dirname(__file__)))])
     roots = [
-        os.path.join(entry, "nvidia") for entry in sys.path if isinstance(entry, str) and os.path.isabs(entry)
+        os.path.join(entry, "nvidia") for entry in entries if isinstance(entry, str) and os.path.isabs(entry)
     ]
     folders = [
         os.path.join(root, name, "lib")

@@ -1,6 +1,8 @@
 """MLX's names for its Metal back end, most of them older names for functions of `unipool.core`."""
 
 from unipool._unipool import (
+    _gpu_runs_metal,
+    _like_mlx,
     clear_cache,
     device_info,
     get_active_memory,
@@ -30,8 +32,8 @@ __all__ = [
 
 
 def is_available() -> bool:
-    """False, on a Mac too: programs take true as leave to send Metal source, which cannot be run."""
-    return False
+    """Whether the GPU itself runs Metal source. Always false, unless `UNIPOOL_LIKE_MLX` is in effect."""
+    return _like_mlx() and _gpu_runs_metal()
 
 
 def is_nax_available() -> bool:

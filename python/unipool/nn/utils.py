@@ -8,7 +8,7 @@ from typing import Any
 
 import unipool.core as mx
 from unipool.nn.layers.base import Module
-from unipool.utils import tree_flatten, tree_map
+from unipool.utils import tree_flatten, tree_map, tree_reduce, tree_unflatten  # noqa: F401 (as in MLX)
 
 
 def _of_parameters(
@@ -92,4 +92,8 @@ def _clip(gradients: Any, max_norm: float, total: Callable[[mx.array], mx.array]
         squares = squares + mx.square(mx.abs(leaf.astype(mx.result_type(leaf, mx.float32)))).sum()
     norm = mx.sqrt(total(squares))
     factor = mx.minimum(max_norm / (norm + 1e-6), 1.0)
-    return tree_map(lambda g: (g * factor).astype(g.dtype), gradients), norm
+
+    def scale(leaf: mx.array) -> mx.array:
+        return (leaf * factor).astype(leaf.dtype) if mx.issubdtype(leaf.dtype, mx.inexact) else leaf * factor
+
+    return tree_map(scale, gradients), norm

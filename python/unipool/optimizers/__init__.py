@@ -21,3 +21,4 @@ from unipool.optimizers.schedulers import (
     linear_schedule,
     step_decay,
 )
+from unipool.utils import tree_flatten, tree_map, tree_merge, tree_reduce, tree_unflatten

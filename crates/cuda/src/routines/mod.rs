@@ -121,7 +121,7 @@ pub(crate) fn launch(on: Launcher, routine: &Routine, launch: Launch) -> Result<
             order::sort(on, indices, input, output)
         }
         (&Routine::SearchSorted { right }, [rows, values]) => order::search(on, right, rows, values, output),
-        _ => Err(error!(Runtime, "[cuda] There is no kernel for {routine:?}.")),
+        _ => Err(error!(Runtime, "[cuda] There is no kernel for {}.", unipool_ir::variant_name(routine))),
     }?;
     Ok(None)
 }

@@ -67,7 +67,9 @@ impl Linalg {
     }
 
     pub(super) fn infer(self, inputs: &[&Spec]) -> Result<Specs> {
-        self.results(inputs).ok_or_else(|| error!(Value, "{self:?} cannot take the inputs {inputs:?}."))
+        let refusal =
+            || error!(Value, "[{}] It cannot take the inputs {inputs:?}.", crate::variant_name(self));
+        self.results(inputs).ok_or_else(refusal)
     }
 
     fn results(self, inputs: &[&Spec]) -> Option<Specs> {

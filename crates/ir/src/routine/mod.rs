@@ -133,9 +133,16 @@ pub enum Routine {
     Custom(Arc<CustomKernel>),
 }
 
+/// The variable that has indices clamped before any kernel sees them.
+pub const INDEX_CHECK: &str = "UNIPOOL_INDEX_CHECK";
+
 /// The failure of a launch that met `index` on an axis of `length`.
 pub fn index_error(index: i128, length: usize) -> Error {
-    error!(Index, "[index] Index {index} is out of range for an axis of length {length}.")
+    let way_out = match length {
+        0 => String::new(),
+        _ => format!(" For a program that discards such entries, set {INDEX_CHECK}=clamp."),
+    };
+    error!(Index, "[index] Index {index} is out of range for an axis of length {length}.{way_out}")
 }
 
 impl Routine {
@@ -152,7 +159,7 @@ impl Routine {
 
     #[cold]
     fn refusal(&self, inputs: &[&Spec]) -> Error {
-        error!(Value, "{self:?} cannot take the inputs {inputs:?}.")
+        error!(Value, "[{}] It cannot take the inputs {inputs:?}.", crate::variant_name(self))
     }
 
     /// The first result.

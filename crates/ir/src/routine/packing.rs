@@ -18,6 +18,12 @@ pub enum Mode {
     Nvfp4,
 }
 
+impl std::fmt::Display for Mode {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&crate::variant_name(self))
+    }
+}
+
 impl std::str::FromStr for Mode {
     type Err = Error;
 
@@ -55,9 +61,9 @@ impl Format {
         let (group_size, bits) = (group_size.unwrap_or(groups[0]), bits.unwrap_or(widths[0]));
         ensure!(
             groups.contains(&group_size),
-            "[quantize] {mode:?} takes group sizes {groups:?}, not {group_size}."
+            "[quantize] {mode} takes group sizes {groups:?}, not {group_size}."
         );
-        ensure!(widths.contains(&bits), "[quantize] {mode:?} takes {widths:?} bits, not {bits}.");
+        ensure!(widths.contains(&bits), "[quantize] {mode} takes {widths:?} bits, not {bits}.");
         Ok(Self { mode, group_size, bits })
     }
 

@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use unipool::{Arg, Array, Operand, ops};
 
 use super::{Object, PyArray};
-use crate::arguments::Value;
+use crate::arguments::{Value, argument};
 use crate::error::{Outcome, raise};
 use crate::results::{Out, Returned};
 
@@ -22,10 +22,29 @@ fn matmul(a: Arg<'_>, b: Arg<'_>) -> unipool::Result<Array> {
 #[inline]
 fn operand(other: &Object<'_>) -> Outcome<Option<Value>> {
     match Value::of(other)? {
-        None if !other.hasattr(intern!(other.py(), "__radd__"))? => other.extract().map(Some),
+        None if !has_arithmetic(other)? => other.extract().map(Some),
         value => Ok(value),
     }
 }
+
+#[cold]
+fn has_arithmetic(other: &Object<'_>) -> PyResult<bool> {
+    if other.hasattr(intern!(other.py(), "__radd__"))? {
+        return Ok(true);
+    }
+    // A container's `*`, `%` and `|` are no arithmetic.
+    let mut names = "sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split(' ');
+    Ok(!other.hasattr("__len__")? && names.any(|name| other.hasattr(format!("__r{name}__")).unwrap_or(false)))
+}
+
+/// The right side of an in-place operator. PyO3 answers `NotImplemented` if it cannot be extracted, so that
+/// happens only where the other operand should get its turn.
+struct Update(Outcome<Value>);
+
+argument!(Update, |object| match operand(object).transpose() {
+    Some(value) => Ok(Self(value)),
+    None => raise!(PyTypeError, "its type has arithmetic of its own"),
+});
 
 type Binary = fn(Arg<'_>, Arg<'_>) -> unipool::Result<Array>;
 
@@ -56,9 +75,8 @@ impl PyArray {
         self.answer(other.py(), operand(other)?, |own, other| operation(other, own))
     }
 
-    fn in_place(&self, other: &Object<'_>, operation: Binary) -> Outcome<()> {
-        let py = other.py();
-        let other = other.extract::<Value>()?;
+    fn in_place(&self, py: Python<'_>, other: Update, operation: Binary) -> Outcome<()> {
+        let other = other.0?;
         self.rebind(py, self.map(py, |own| operation(own.arg(), other.arg()))?.0);
         Ok(())
     }
@@ -77,8 +95,8 @@ macro_rules! operators {
                 self.reflected(other, |a, b| $operation(a, b))
             }
 
-            $(fn $in_place(&self, other: &Object<'_>) -> Outcome<()> {
-                self.in_place(other, |a, b| $operation(a, b))
+            $(fn $in_place(&self, py: Python<'_>, other: Update) -> Outcome<()> {
+                self.in_place(py, other, |a, b| $operation(a, b))
             })?
         }
     )*};
@@ -102,13 +120,12 @@ operators! {
 
 #[pymethods]
 impl PyArray {
-    fn __itruediv__(&self, other: &Object<'_>) -> Outcome<()> {
-        let py = other.py();
+    fn __itruediv__(&self, py: Python<'_>, other: Update) -> Outcome<()> {
         let dtype = self.0.borrow(py).dtype();
         if !dtype.is_inexact() {
             raise!(PyValueError, "[divide] An array of {dtype} cannot hold the result of /=.");
         }
-        self.in_place(other, |a, b| ops::divide(a, b))
+        self.in_place(py, other, |a, b| ops::divide(a, b))
     }
 
     fn __pow__(&self, other: &Object<'_>, modulus: &Object<'_>) -> Answer {
@@ -122,8 +139,8 @@ impl PyArray {
         self.reflected(other, |a, b| ops::power(a, b))
     }
 
-    fn __ipow__(&self, other: &Object<'_>, _modulus: &Object<'_>) -> Outcome<()> {
-        self.in_place(other, |a, b| ops::power(a, b))
+    fn __ipow__(&self, py: Python<'_>, other: Update, _modulus: &Object<'_>) -> Outcome<()> {
+        self.in_place(py, other, |a, b| ops::power(a, b))
     }
 
     fn __richcmp__(&self, other: &Object<'_>, comparison: CompareOp) -> Answer {

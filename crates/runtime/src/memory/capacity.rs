@@ -17,7 +17,7 @@ pub fn host_memory_size() -> usize {
 }
 
 /// The most that arrays may hold together. Linux would promise more, and kill the process when it is touched.
-pub(crate) fn host_ceiling() -> usize {
+pub fn host_ceiling() -> usize {
     static CEILING: LazyLock<usize> = LazyLock::new(|| {
         let for_the_rest = (host_memory_size() / 8).min(2 << 30);
         swap_size().map_or(usize::MAX, |swap| (host_memory_size() - for_the_rest).saturating_add(swap))

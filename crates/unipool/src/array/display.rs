@@ -46,10 +46,10 @@ impl fmt::Display for Array {
     }
 }
 
-/// Shows the shape and dtype, and evaluates nothing.
+/// Shows the dtype and shape, as in `float32[2, 3]`, and evaluates nothing.
 impl fmt::Debug for Array {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Array").field("shape", &self.shape()).field("dtype", &self.dtype()).finish()
+        self.spec().fmt(f)
     }
 }
 

@@ -41,7 +41,7 @@ pub(super) fn open() -> Result<&'static dyn Backend> {
 }
 
 /// Whether there is a GPU. Its absence is an error only if the user asked for one.
-pub(super) fn open_if_present() -> Result<bool> {
+pub fn open_if_present() -> Result<bool> {
     match open() {
         Err(error) if !matches!(choice().as_str(), "" | "none") => Err(error),
         outcome => Ok(outcome.is_ok()),

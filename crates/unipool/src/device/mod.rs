@@ -10,7 +10,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU8, AtomicUsize};
 
-pub use gpu::{GpuInfo, gpu_info, gpu_runs_metal};
+pub use gpu::{GpuInfo, gpu_info, gpu_runs_metal, open_if_present as has_gpu};
 use unipool_ir::Result;
 use unipool_runtime::{self as runtime, Batch};
 

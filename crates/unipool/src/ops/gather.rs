@@ -1,10 +1,12 @@
 //! Reading and writing elements at computed indices.
 //!
 //! Negative indices count from the end. One that is out of range makes the result fail with an
-//! [`ErrorKind::Index`](crate::ErrorKind::Index) error when it is evaluated, on every device.
+//! [`ErrorKind::Index`](crate::ErrorKind::Index) error when it is evaluated, on every device. With
+//! `UNIPOOL_INDEX_CHECK=clamp` it names the nearest entry instead.
 
 use unipool_ir::{AxisSet, Dtype, Primitive, ReduceOp, Result, Routine, Tuple, ensure, error};
 
+use super::clamp::{admit, clamps};
 use super::{
     add, astype, equal, expand_set, flatten, index_dtype, iota, minimum, narrow, permute, reshape_to,
     resolve_axis, select, zeros_like,
@@ -82,7 +84,7 @@ pub(super) fn leading_moved_to(place: usize, count: usize, rank: usize) -> impl 
 pub fn take(a: &Array, indices: &Array, axis: Option<isize>) -> Result<Array> {
     let Some(axis) = axis else { return take(&flatten(a, 0, -1)?, indices, Some(0)) };
     let axis = resolve_axis("take", axis, a.ndim())?;
-    let taken = gather(a, AxisSet::EMPTY.with(axis), std::slice::from_ref(indices))?;
+    let taken = gather(a, AxisSet::EMPTY.with(axis), &[admit(indices, a.shape()[axis])?])?;
     permute(&taken, leading_moved_to(axis, indices.ndim(), taken.ndim()))
 }
 
@@ -98,7 +100,7 @@ fn along_axis(op: &str, a: &Array, indices: &Array, axis: isize) -> Result<(Arra
     let mut shape =
         unipool_ir::broadcast_shapes(op, &only.collapse(a.shape()), &only.collapse(indices.shape()))?;
     shape[axis] = a.shape()[axis];
-    let indices = common_indices(std::slice::from_ref(indices))?.swap_remove(0);
+    let indices = common_indices(&[admit(indices, shape[axis])?])?.swap_remove(0);
     let index = |other: usize| {
         let dtype = if index_dtype(shape[other]) == Dtype::I32 { indices.dtype() } else { Dtype::I64 };
         if other == axis { Ok(indices.clone()) } else { iota(shape[other], rank - 1 - other, dtype) }
@@ -175,11 +177,10 @@ fn window(
         let start = reshape_to(&narrow(&starts, 0, given, 1)?, &[])?;
         // Made absolute first, so that a window cannot wrap around the end.
         let start = super::select(super::less(&start, 0)?, add(&start, a.shape()[axis])?, &start)?;
-        let start = super::select(
-            super::less(&start, 0)?,
-            a.shape()[axis],
-            super::minimum(&start, a.shape()[axis])?,
-        )?;
+        let start = match clamps()? {
+            true => minimum(super::maximum(&start, 0)?, a.shape()[axis] - lengths[axis])?,
+            false => select(super::less(&start, 0)?, a.shape()[axis], minimum(&start, a.shape()[axis])?)?,
+        };
         add(start, iota(lengths[axis], axes.len() - 1 - place, starts.dtype())?)
     };
     let order = set.iter().chain((0..a.ndim()).filter(|&axis| !set.contains(axis))).collect();

@@ -4,11 +4,11 @@ use std::ops::{Range, RangeFrom, RangeFull, RangeTo};
 
 use unipool_ir::{AxisSet, Dtype, MAX_RANK, ReduceOp, Result, Shape, Slice, Tuple, ensure, error};
 
+use super::clamp::{admit, clamps};
 use super::gather::leading_moved_to;
 use super::{
     ScanOrder, astype, broadcast_shapes, broadcast_to, cumsum, expand_set, flatten, gather, index_dtype,
-    inverse_order, nonzero, permute, reshape_to, scatter, select, squeeze_set, take, take_slice,
-    update_slice,
+    inverse_order, nonzero, permute, reshape_to, scatter, select, squeeze_set, take_slice, update_slice,
 };
 use crate::graph::Trace;
 use crate::{Array, Operand};
@@ -118,7 +118,7 @@ impl Selection {
                             (at, 1, this.dropped.with(axis));
                     }
                 }
-                Some(Index::Array(indices)) => this.push(axis, indices),
+                Some(Index::Array(indices)) => this.push(axis, admit(&indices, a.shape()[axis])?),
             }
             axis += 1;
         }
@@ -246,7 +246,11 @@ impl Basic {
 /// The entry that `index` names on an axis of `length`.
 fn entry(index: isize, length: usize) -> Result<usize> {
     Trace::note_fixed_shape();
-    super::resolve_axis("", index, length).map_err(|_| unipool_ir::index_error(index as i128, length))
+    match super::resolve_axis("", index, length) {
+        Ok(entry) => Ok(entry),
+        Err(_) if length > 0 && clamps()? => Ok(if index < 0 { 0 } else { length - 1 }),
+        Err(_) => Err(unipool_ir::index_error(index as i128, length)),
+    }
 }
 
 /// The items with one for each axis of `a`: the ellipsis spelled out and masks turned into indices.
@@ -440,10 +444,11 @@ fn assign_masked(a: &Array, mask: &Array, value: &Array) -> Result<Array> {
             let exclusive = ScanOrder { inclusive: false, ..ScanOrder::default() };
             let ranks =
                 select(&flat, cumsum(&astype(&flat, index_dtype(flat.size()))?, None, exclusive)?, 0)?;
-            take(
+            // Never clamped: with too few values, the gather fails.
+            gather(
                 &broadcast_to(value, &[&[count], entry].concat())?,
-                &reshape_to(&ranks, mask.shape())?,
-                Some(0),
+                AxisSet::all(1),
+                &[reshape_to(&ranks, mask.shape())?],
             )?
         }
     };

@@ -3,6 +3,7 @@
 use unipool_ir::{AxisSet, Dtype, Primitive, Result, Routine, Shape, Tuple, broadcasts_to, ensure};
 
 use super::axes::resolve_set;
+use super::clamp::{admit, clamps};
 use super::gather::common_indices;
 use super::{
     add, any, astype, broadcast_arrays, broadcast_to, conjugate, expand_dims, expand_set, flatten,
@@ -152,7 +153,7 @@ pub(crate) fn stacks_and_indices(
         let (batch, matrix) = side.shape().split_at(side.ndim() - 2);
         let count = batch.iter().product();
         let all = || reshape_to(&iota(count, 0, given_dtype.unwrap_or(index_dtype(count)))?, batch);
-        let indices = given.cloned().map_or_else(all, Ok)?;
+        let indices = given.map_or_else(all, |given| admit(given, count))?;
         if count == 0 && indices.size() > 0 {
             return Err(unipool_ir::index_error(0, 0));
         }
@@ -170,7 +171,11 @@ pub fn segmented_mm(a: &Array, b: &Array, segments: &Array) -> Result<Array> {
         "[segmented_mm] The segments must be pairs of integers, not {segments:?}."
     );
     let mut bounds = astype(segments, Dtype::U32)?;
-    if segments.dtype() != Dtype::U32 {
+    if clamps()? {
+        crate::graph::Trace::note_fixed_shape();
+        let wide = common_indices(std::slice::from_ref(segments))?.swap_remove(0);
+        bounds = astype(super::minimum(super::maximum(wide, 0)?, a.shape()[1])?, Dtype::U32)?;
+    } else if segments.dtype() != Dtype::U32 {
         // A pair that does not fit gets an end that is out of range, rather than wrap around.
         let is_lost = not_equal(astype(&bounds, Dtype::I64)?, astype(segments, Dtype::I64)?)?;
         bounds = select(any(&is_lost, -1, true)?, u32::MAX, bounds)?;

@@ -14,6 +14,7 @@
 
 mod arithmetic;
 mod axes;
+mod clamp;
 mod compare;
 mod complex;
 mod conv;

@@ -215,13 +215,15 @@ fn is_cheap(primitive: &Primitive) -> bool {
     )
 }
 
-/// As in MLX, a placeholder that has outlived its trace is a runtime error.
+/// As in MLX, a placeholder that has outlived its trace is a runtime error. Packages match on the first
+/// sentence, and on "function transformations".
 fn placeholder_error(transform: &str, leaked: bool) -> unipool_ir::Error {
     let message = format!(
-        "[eval] This array has no value: it depends on a placeholder of `{transform}`, which runs a function \
-         once on stand-ins for its arguments. Such a function cannot evaluate them (by printing, item, \
-         tolist, a mask index, nonzero or unique without a size), and what it makes from them must leave \
-         through its results or captured outputs, not through a side effect."
+        "[eval] Not allowed inside a graph transformation. This array has no value: it depends on a \
+         placeholder of `{transform}`. Such function transformations run a function once on stand-ins for \
+         its arguments. It cannot evaluate them (by printing, item, tolist, a mask index, nonzero or unique \
+         without a size), and what it makes from them must leave through its results or captured outputs, \
+         not through a side effect."
     );
     if leaked { error!(Runtime, "{message}") } else { error!(Value, "{message}") }
 }

@@ -59,9 +59,11 @@ impl Quantized {
         let shapes = (Tuple(packed.shape()), Tuple(scales.shape()));
         ensure!(
             fits,
-            "[{op}] Weights of shape {} and scales of shape {} do not fit {format:?}.",
+            "[{op}] Weights of shape {} and scales of shape {} do not fit {} bits in groups of {}.",
             shapes.0,
-            shapes.1
+            shapes.1,
+            format.bits(),
+            format.group_size()
         );
         let has_biases = biases.as_ref().map(|biases| biases.shape() == scales.shape());
         ensure!(
@@ -72,7 +74,7 @@ impl Quantized {
         let dtype = biases.as_ref().map_or(scales.dtype(), |biases| biases.dtype().promote(scales.dtype()));
         ensure!(
             if affine { dtype.is_float() } else { dtype == Dtype::U8 },
-            "[{op}] {:?} cannot have scales of {dtype}.",
+            "[{op}] The mode {} cannot have scales of {dtype}.",
             format.mode()
         );
         Ok(if affine { dtype } else { Dtype::BF16 })

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use unipool_ir::{Primitive, Result, Routine, Spec, bail, ensure, error};
 
 use super::compile::TraceCache;
+use super::constants::{deduplicate, untransposed};
 use crate::Array;
 use crate::fast::{attention_gradient, gradient_in_bands};
 use crate::graph::{self, Op, Template, TraceScope};
@@ -42,6 +43,16 @@ fn in_order(positional: &[Array], named: &[(String, Array)]) -> (Vec<Array>, Vec
     named.sort_by_key(|(name, _)| name);
     let arrays = positional.iter().chain(named.iter().map(|(_, array)| array)).cloned().collect();
     (arrays, named.iter().map(|(name, _)| name.clone()).collect())
+}
+
+/// Arguments as a call would be written.
+fn signature(inputs: &[Spec], keywords: &[String]) -> String {
+    let unnamed = std::iter::repeat_n(String::new(), inputs.len().saturating_sub(keywords.len()));
+    let names = unnamed.chain(keywords.iter().map(|name| format!("{name}=")));
+    format!(
+        "({})",
+        Vec::from_iter(names.zip(inputs).map(|(name, spec)| format!("{name}{spec:?}"))).join(", ")
+    )
 }
 
 impl Trace {
@@ -133,9 +144,18 @@ impl Exporter {
         let (template, captured) = Template::capture(&scope, &inputs, &results)?;
         ensure!(!template.communicates, "[export_function] An operation among processes cannot be saved.");
         let (mut operations, mut count) = (Vec::new(), template.parameters.len());
+        let (mut constants, mut values) = (Vec::new(), Vec::from_iter(0..count));
+        for (constant, value) in captured.into_iter().zip(&mut values[inputs.len()..]) {
+            let (stored, transpose) = untransposed(constant)?;
+            constants.push(stored);
+            if let Some(transpose) = transpose {
+                operations.push((transpose, vec![std::mem::replace(value, count)]));
+                count += 1;
+            }
+        }
         let tape = &template.tape;
         let outputs = tape.interpret(
-            |leaf| Ok(template.parameter_at[&leaf]),
+            |leaf| Ok(values[template.parameter_at[&leaf]]),
             |index, inputs| {
                 let (inputs, results): (Vec<usize>, _) =
                     (inputs.iter().map(|&&input| input).collect(), tape.outputs(index).len());
@@ -151,26 +171,21 @@ impl Exporter {
                 Ok((count - results..count).collect())
             },
         )?;
-        let constants = captured.into_iter().map(|constant| self.number_of(constant)).collect();
+        let numbers = self.constants.len()..self.constants.len() + constants.len();
+        self.constants.extend(constants);
+        let constants = numbers.collect();
         let shapeless = self.shapeless && !is_shape_bound && template.is_shape_generic();
         let inputs = examples.iter().map(|example| example.spec().clone()).collect();
         self.header.traces.push(Trace { keywords, inputs, shapeless, constants, operations, outputs });
         Ok(())
     }
 
-    fn number_of(&mut self, constant: Array) -> usize {
-        self.constants.iter().position(|known| known.id() == constant.id()).unwrap_or_else(|| {
-            self.constants.push(constant);
-            self.constants.len() - 1
-        })
-    }
-
     /// Writes the traces so far.
     pub fn save<'a>(&mut self, output: impl Into<Output<'a>>) -> Result<()> {
-        crate::eval(&self.constants)?;
-        for constant in &self.constants[self.header.constants.len()..] {
-            let checksum = crc32fast::hash(constant.read_contiguous()?.as_bytes().unwrap_or_default());
-            self.header.constants.push((constant.spec().clone(), checksum));
+        let (entries, numbers) = deduplicate(&mut self.constants)?;
+        self.header.constants = entries;
+        for number in self.header.traces.iter_mut().flat_map(|trace| &mut trace.constants) {
+            *number = numbers[*number];
         }
         output.into().write(|writer| {
             let text = serde_json::to_vec(&self.header)?;
@@ -243,9 +258,13 @@ impl ImportedFunction {
         let traces = &self.header.traces;
         ensure!(!traces.is_empty(), "[import_function] The file holds no trace.");
         let Some(number) = traces.iter().position(|trace| trace.accepts(&inputs, &keywords)) else {
-            let known: Vec<_> = traces.iter().map(|trace| (&trace.inputs, &trace.keywords)).collect();
+            let known: Vec<_> =
+                traces.iter().map(|trace| signature(&trace.inputs, &trace.keywords)).collect();
+            let given: Vec<_> = inputs.iter().map(|input| input.spec().clone()).collect();
             bail!(
-                "[import_function] No trace takes {inputs:?} with keywords {keywords:?}. There are: {known:?}."
+                "[import_function] No trace takes {}. There are: {}.",
+                signature(&given, &keywords),
+                known.join(", ")
             );
         };
         Ok(self

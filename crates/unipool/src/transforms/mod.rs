@@ -12,6 +12,7 @@
 mod autodiff;
 mod checkpoint;
 pub(crate) mod compile;
+mod constants;
 mod cotangents;
 mod custom;
 mod export;

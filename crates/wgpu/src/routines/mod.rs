@@ -158,7 +158,7 @@ pub(crate) fn launch(
         (&Routine::SearchSorted { right }, [rows, values]) => {
             order::search(recorder, right, rows, values, output)
         }
-        _ => Err(error!(Runtime, "[wgpu] There is no shader for {routine:?}.")),
+        _ => Err(error!(Runtime, "[wgpu] There is no shader for {}.", unipool_ir::variant_name(routine))),
     }?;
     Ok(None)
 }

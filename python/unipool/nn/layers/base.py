@@ -329,7 +329,8 @@ def _find_writes(target: Any, source: Any, leaf: type, strict: bool, path: str, 
             exists = isinstance(target, list) and isinstance(source, list) and key < len(target)
         if not exists:
             if strict:
-                raise ValueError(f"[update] the module has no {kind} {f'{path}.{key}'[1:]!r}")
+                name = f"{path}.{key}"[1:]
+                raise ValueError(f'[update] Module does not have {kind} named "{name}"')
         elif isinstance(target[place], leaf) and isinstance(new, leaf):
             writes.append((target, place, new))
         elif isinstance(new, leaf) or (leaf is mx.array and isinstance(target[place], leaf) and new != {}):
@@ -341,13 +342,22 @@ def _find_writes(target: Any, source: Any, leaf: type, strict: bool, path: str, 
 
 
 def _check_weights(given: dict[str, Any], expected: dict[str, mx.array]) -> None:
-    faults = [f"{name} is not in the model" for name in given if name not in expected]
+    """Packages match on these words, and take the names out of the lists."""
+    faults = []
+    extra, missing = given.keys() - expected.keys(), expected.keys() - given.keys()
+    for heading, names in (
+        ("Received {} parameters not in model", extra),
+        ("Missing {} parameters", missing),
+    ):
+        if names:
+            faults.append(heading.format(len(names)) + ": \n" + ",\n".join(sorted(map(str, names))) + ".")
     for name, current in expected.items():
-        if name not in given:
-            faults.append(f"{name} is missing")
-        elif not isinstance(given[name], mx.array):
-            faults.append(f"{name} is a {type(given[name]).__name__}, not an array")
-        elif given[name].shape != current.shape:
-            faults.append(f"{name} has shape {given[name].shape}, not {current.shape}")
+        new = given.get(name, current)
+        if not isinstance(new, mx.array):
+            faults.append(f"Expected mx.array but received {type(new).__name__} for parameter {name}")
+        elif new.shape != current.shape:
+            faults.append(
+                f"Expected shape {current.shape} but received shape {new.shape} for parameter {name}"
+            )
     if faults:
-        raise ValueError("[load_weights] the weights do not match the model:\n  " + "\n  ".join(faults))
+        raise ValueError("\n".join(faults))

@@ -79,3 +79,22 @@ class Upsample(Module):
         near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
         far = a * (((distance - 5) * distance + 8) * distance - 4)
         return mx.where(distance <= 1, near, mx.where(distance < 2, far, 0))
+
+
+def upsample_nearest(x: mx.array, scale_factor: Sequence[float]) -> mx.array:
+    """`Upsample` in the mode "nearest", as a function."""
+    return Upsample(scale_factor, "nearest")(x)
+
+
+def upsample_linear(
+    x: mx.array, scale_factor: Sequence[float], align_corners: bool = False, antialias: bool = False
+) -> mx.array:
+    """`Upsample` in the mode "linear", as a function."""
+    return Upsample(scale_factor, "linear", align_corners, antialias)(x)
+
+
+def upsample_cubic(
+    x: mx.array, scale_factor: Sequence[float], align_corners: bool = False, antialias: bool = False
+) -> mx.array:
+    """`Upsample` in the mode "cubic", as a function."""
+    return Upsample(scale_factor, "cubic", align_corners, antialias)(x)
