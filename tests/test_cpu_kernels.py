@@ -32,6 +32,30 @@ def test_scatters_add_many_updates_to_one_place_accurately(shape, dtype):
     same(mx.ones(shape, dtype).at[places].add(updates), want, rtol=5e-4 if dtype == mx.float16 else 1e-5)
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, np.int16, np.float32, np.int64])
+@pytest.mark.parametrize(
+    "shape", [(2,) * 15, (3,) * 9, (4, 2, 5, 3, 2, 7, 2, 3), (300, 4, 4), (3, 500, 2, 2)]
+)
+def test_permutations_of_many_short_axes(shape, dtype):
+    random = np.random.default_rng(len(shape))
+    values = random.integers(0, 50, shape).astype(dtype)
+    x, rank = mx.array(values), len(shape)
+    for order in [range(rank)[::-1], *(random.permutation(rank) for _ in range(4))]:
+        order = [int(axis) for axis in order]
+        turned, want = x.transpose(order), values.transpose(order)
+        same(turned + 1, want + 1)
+        same(
+            turned[::-1, ..., ::-1] + mx.array(want) + mx.arange(want.shape[-1]),
+            want[::-1, ..., ::-1] + want + np.arange(want.shape[-1]),
+        )
+        same(turned.max(tuple(range(0, rank, 2))), want.max(tuple(range(0, rank, 2))))
+        target = mx.zeros([length + 1 for length in want.shape[-2:]], x.dtype) + mx.zeros_like(
+            turned[..., :1, :1]
+        )
+        target[..., 1:, 1:] = turned
+        same(target[..., 1:, 1:], want)
+
+
 @pytest.mark.parametrize("columns", [1, 3])
 def test_long_complex_products_are_summed_in_blocks(columns):
     a, b = mx.full((2, 2**21), 0.1 + 0.1j), mx.ones((2**21, columns), mx.complex64)

@@ -152,18 +152,6 @@ def test_exit_with_work_in_flight(device):
         threading.Thread(target=mx.eval, args=(endless(),), daemon=True).start()
 
 
-@isolated
-def test_forked_child_computes_or_says_why_not(device):
-    mx.eval(mx.ones(4) + 1)
-    if (child := os.fork()) == 0:
-        signal.alarm(20)
-        try:
-            os._exit(mx.arange(4).sum().item() != 6)
-        except Exception as error:
-            os._exit("fork" not in str(error))
-    assert os.waitpid(child, 0)[1] == 0
-
-
 def test_config(monkeypatch):
     monkeypatch.setenv("UNIPOOL_TEST_SETTING", "2")
     assert (mx.config.get("UNIPOOL_TEST_UNSET", 1), mx.config.get("UNIPOOL_TEST_SETTING", 1)) == (1, 2)

@@ -14,7 +14,7 @@ static CHOSEN_MODE: AtomicU8 = AtomicU8::new(u8::MAX);
 
 /// Makes `backend` the process's GPU, unless it has one, and returns that GPU.
 pub fn install_gpu(backend: Arc<dyn Backend>) -> &'static dyn Backend {
-    crate::fork::watch();
+    crate::set_uses_gpu(true);
     &**GPU.get_or_init(|| backend)
 }
 

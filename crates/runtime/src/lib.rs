@@ -14,13 +14,16 @@ mod gpu;
 mod memory;
 pub mod profile;
 mod stream;
+mod sync;
 
 pub use backend::{
     Backend, Fence, Foreign, GpuInfo, HostKernels, Launch, Limits, Memo, Memory, Operand, Queue, Scratch,
     Verdict, Visibility,
 };
 pub use counters::{CopyCause, Stats, count_compilation, count_copy, count_plan, reset_stats, stats};
-pub use fork::{ensure_not_forked, is_forked};
+pub use fork::{
+    ensure_gpu_not_lost, ensure_not_forked, fork_generation, has_lost_gpu, is_forked, set_uses_gpu,
+};
 pub use gpu::{default_storage_mode, gpu, install_gpu, set_default_storage_mode};
 pub use memory::access::{Export, ForeignMemory, HostBytes};
 pub use memory::buffer::{Buffer, Donation, Residence, Tensor};
@@ -31,5 +34,5 @@ pub use stream::Stream;
 pub use stream::batch::Batch;
 pub use stream::command::{Command, Views};
 pub use stream::exchange::{Exchange, Transit, give_way};
-pub use stream::timeline::{Event, call_wait_hook, set_wait_hook};
+pub use stream::timeline::{Event, call_wait_hook, poll_wait_hook, set_wait_hook};
 pub use stream::wiring::Wiring;

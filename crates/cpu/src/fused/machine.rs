@@ -7,7 +7,8 @@ use unipool_ir::{Result, Scalar};
 
 use super::Starts;
 use super::compile::{Access, Code, Extent, Phase, Reg, Step};
-use crate::math::number::with_type;
+use super::tiling::SHORT_RUN;
+use crate::math::number::{with_size, with_type};
 use crate::memory::{Address, Grid, Run, Workspace, copy_grid, prefetch};
 
 /// A rectangle of the index space.
@@ -202,17 +203,13 @@ impl<'a> Machine<'a> {
                 Step::Read(access) => {
                     let access = &phase.reads[access];
                     if self.place(access.register) == self.home(access.register) {
-                        self.blocks(access, tile, |memory, register, lines, columns, size| {
-                            copy_grid(memory, register, lines.length, columns.length, size);
-                        });
+                        self.transfer::<true>(access, tile);
                     }
                 }
                 Step::Write(access) => {
                     let access = &phase.writes[access];
                     if !access.direct || self.place(access.register) == self.home(access.register) {
-                        self.blocks(access, tile, |memory, register, lines, columns, size| {
-                            copy_grid(register, memory, lines.length, columns.length, size);
-                        });
+                        self.transfer::<false>(access, tile);
                     }
                 }
                 Step::Count(access) => {
@@ -224,6 +221,51 @@ impl<'a> Machine<'a> {
                             }
                         })
                     })
+                }
+            }
+        }
+    }
+
+    /// Copies a tile into its register if it `READS`, else out of it.
+    ///
+    /// # Safety
+    /// As for [`Machine::run_body`].
+    #[inline]
+    unsafe fn transfer<const READS: bool>(&self, access: &Access, tile: &Tile) {
+        let (height, width, size) = self.dimensions(access.register, tile);
+        let block = access.lines.run.min(height) * access.columns.run.min(width);
+        if (1..SHORT_RUN).contains(&block) && 4 * block <= height * width {
+            // SAFETY: the elements have that size.
+            return with_size!(size, T => unsafe { self.transfer_each::<T, READS>(access, tile) });
+        }
+        self.blocks(access, tile, |memory, register, lines, columns, size| {
+            let (from, to) = if READS { (memory, register) } else { (register, memory) };
+            // SAFETY: the block lies in the tile, and a register that is copied is not in its operand.
+            unsafe { copy_grid(from, to, lines.length, columns.length, size) };
+        });
+    }
+
+    /// [`Machine::transfer`] element by element, through a table of the columns' offsets.
+    ///
+    /// # Safety
+    /// As for [`Machine::run_body`], and `T` must have the size of an element.
+    #[inline(never)]
+    unsafe fn transfer_each<T: Copy, const READS: bool>(&self, access: &Access, tile: &Tile) {
+        const TABLE: usize = 256;
+        let (height, width, _) = self.dimensions(access.register, tile);
+        let (memory, register) = (self.start(access).ptr::<T>(), self.place(access.register).ptr::<T>());
+        let (mut table, mut columns) = ([0; TABLE], access.columns.offsets(tile.columns.start));
+        for first in (0..width).step_by(TABLE) {
+            let table = &mut table[..TABLE.min(width - first)];
+            table.iter_mut().zip(&mut columns).for_each(|(entry, offset)| *entry = offset);
+            for (line, down) in access.lines.offsets(tile.lines.start).take(height).enumerate() {
+                for (column, across) in table.iter().enumerate() {
+                    // SAFETY: both are this element of the tile. Volatile keeps slower gather instructions out.
+                    unsafe {
+                        let (far, near) =
+                            (memory.offset(down + across), register.add(line * width + first + column));
+                        if READS { *near = far.read_volatile() } else { far.write_volatile(*near) }
+                    }
                 }
             }
         }

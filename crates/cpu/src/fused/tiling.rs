@@ -13,6 +13,9 @@ use crate::memory::Axes;
 
 pub(super) type AxisList = SmallVec<[usize; 8]>;
 
+/// Fewer evenly spaced elements than this cost less to copy than to find.
+pub(super) const SHORT_RUN: usize = 32;
+
 /// How tiles relate to the rows of a reduction.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Method {
@@ -109,8 +112,8 @@ impl Tiling {
     }
 
     fn for_map(problem: &Problem<'_>, mut lines: AxisList, mut area: usize, long_area: usize) -> Self {
-        let shape = problem.shape;
-        let columns: AxisList = lines.drain(joint_run(problem, &lines)..).collect();
+        let (shape, walked) = (problem.shape, lines.clone());
+        let mut columns: AxisList = lines.drain(joint_run(problem, &lines)..).collect();
         let mut width = if lines.is_empty() { long_area } else { area };
         // An input that is contiguous along another axis is read in tiles that are tall along that one.
         let turned = problem.inputs.iter().find_map(|input| {
@@ -121,6 +124,25 @@ impl Tiling {
             lines[place..].rotate_left(1);
             area = 8192;
             width = area / lines.last().map_or(1, |&axis| shape[axis].min(64));
+        }
+        // With many short axes, each side of a tile takes several: the columns those that are innermost for the
+        // lead, and the lines those that are for the operand that has another order.
+        let is_shuffled = |source: &&Source| {
+            lines.iter().chain(&columns).all(|&axis| source.strides[axis] != 0)
+                && walk(source, &lines, shape).run < SHORT_RUN.min(size(&lines, shape))
+        };
+        if size(&columns, shape) < SHORT_RUN
+            && let Some(shuffled) = problem.inputs.iter().chain(problem.outputs).find(is_shuffled)
+        {
+            lines = walked[..lines.len()].into();
+            while let Some(&axis) = lines.last()
+                && size(&columns, shape) < 2 * SHORT_RUN
+                && size(&columns, shape) * shape[axis] <= 8 * SHORT_RUN
+            {
+                lines.pop();
+                columns.insert(0, axis);
+            }
+            lines.sort_by_key(|&axis| Reverse(shuffled.strides[axis].unsigned_abs()));
         }
         let columns = Cut::new(columns, shape, width);
         Self { method: Method::Whole, lines: Cut::new(lines, shape, area / columns.step), columns }

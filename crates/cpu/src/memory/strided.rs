@@ -68,6 +68,27 @@ impl Axes {
         self.run_at(position).0
     }
 
+    /// The offset of each position from `first` on, counted up without a division. It wraps around.
+    pub fn offsets(&self, first: usize) -> impl Iterator<Item = isize> + '_ {
+        let axes = || [(self.run, self.stride)].into_iter().chain(self.outer.iter().rev().copied());
+        let digit = |rest: &mut usize, (length, stride): (usize, isize)| {
+            Some((std::mem::replace(rest, *rest / length) % length, length, stride))
+        };
+        let mut digits: SmallVec<[(usize, usize, isize); 24]> = axes().scan(first, digit).collect();
+        let mut next: isize = digits.iter().map(|&(index, _, stride)| index as isize * stride).sum();
+        std::iter::repeat_with(move || {
+            let offset = next;
+            for (index, length, stride) in &mut digits {
+                (*index, next) = (*index + 1, next + *stride);
+                if index < length {
+                    break;
+                }
+                (*index, next) = (0, next - *length as isize * *stride);
+            }
+            offset
+        })
+    }
+
     /// Cuts `positions` into evenly spaced runs.
     #[inline]
     pub fn runs(&self, positions: Range<usize>) -> impl Iterator<Item = Run> + '_ {

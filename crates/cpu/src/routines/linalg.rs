@@ -1,8 +1,11 @@
 //! Runs a factorisation on each matrix of a batch: one a thread if there are enough, else in turn.
 
+use std::sync::{Mutex, PoisonError};
+
+use rayon_core::{ThreadPool, ThreadPoolBuilder};
 use unipool_ir::{Complex32, Dtype, Error, Linalg, Primitive, Result, Routine, error};
 use unipool_linalg::{Failure, Input, Outcome, Real, Spectral};
-use unipool_runtime::Launch;
+use unipool_runtime::{Launch, fork_generation};
 
 use crate::math::number::{with_float, with_type};
 use crate::memory::Address;
@@ -46,16 +49,29 @@ pub(crate) unsafe fn run(op: Linalg, launch: Launch<'_>) -> Result<()> {
     let operands: Vec<_> =
         operands.map(|operand| (Address::of(operand), operand.layout.size() / count)).collect();
     let work = operands.iter().map(|operand| operand.1).sum::<usize>().saturating_mul(rows.min(columns));
-    // The threads of `faer` are not ours, and a forked child does not have them.
-    let shared = 2 * count <= threads() && work >= 1 << 25 && !unipool_runtime::is_forked();
-    let threads = if shared { threads() / count } else { 1 };
+    let team = (2 * count <= threads() && work >= 1 << 25).then(faer_threads).flatten();
+    let threads = if team.is_some() { threads() / count } else { 1 };
     share_ranges(count, work / 4 + 500, &|mut indices| {
         indices.try_for_each(|index| {
             // SAFETY: shape inference gave the operands these types, and each matrix has one thread.
-            unsafe { one(op, dtype, &Item { operands: &operands, index, columns, threads }) }
+            let factor = || unsafe { one(op, dtype, &Item { operands: &operands, index, columns, threads }) };
+            team.map_or_else(factor, |team| team.install(factor))
                 .map_err(|failure| describe(op, failure, (count > 1).then_some(index)))
         })
     })
+}
+
+/// The threads on which `faer` shares a matrix, if they can be had. Rayon's global pool would never start again
+/// after one failure, or in the child of a fork.
+fn faer_threads() -> Option<&'static ThreadPool> {
+    static TEAM: Mutex<Option<(u32, &ThreadPool)>> = Mutex::new(None);
+    let mut known = TEAM.lock().unwrap_or_else(PoisonError::into_inner);
+    if known.is_none_or(|(generation, _)| generation != fork_generation()) {
+        let builder = ThreadPoolBuilder::new().num_threads(threads()).stack_size(8 << 20);
+        let team = builder.thread_name(|member| format!("unipool-faer-{member}")).build().ok()?;
+        *known = Some((fork_generation(), Box::leak(Box::new(team))));
+    }
+    known.map(|(_, team)| team)
 }
 
 unsafe fn one(op: Linalg, dtype: Dtype, item: &Item<'_>) -> Outcome {

@@ -10,6 +10,7 @@ use unipool_ir::{Result, StorageMode, ensure, error};
 use super::block::{Allocation, Block, Kind};
 use super::host::HostMemory;
 use super::residency::{Contents, host_kind};
+use crate::sync::MutexGuard;
 use crate::{Buffer, Foreign, default_storage_mode, gpu, pool};
 
 /// Memory of another library that arrays can use in place.
@@ -128,12 +129,16 @@ impl Buffer {
     }
 
     /// Waits for its bytes, and lets outside code use them in host memory. Where they cannot be there
-    /// (private storage), it gets a copy.
+    /// (private storage), it gets a copy. No work that was queued before will see what it writes.
     pub fn export_to_host(&self) -> Result<Export> {
         let HostBytes { block, buffer } = self.read()?;
-        block.settle()?;
+        let is_own =
+            |contents: &Contents| contents.host.as_ref().is_some_and(|host| Arc::ptr_eq(host, &block));
         let mut contents = self.0.contents.lock();
-        let in_place = contents.host.as_ref().is_some_and(|host| Arc::ptr_eq(host, &block));
+        if is_own(&contents) && !contents.read_only {
+            MutexGuard::unlocked(&mut contents, || self.wait_for_readers())?;
+        }
+        let in_place = is_own(&contents);
         let writable = !(in_place && contents.read_only);
         if in_place && writable {
             contents.aliases += 1;
@@ -145,6 +150,7 @@ impl Buffer {
 
     /// Lets outside code use the bytes on the CUDA device, where a finished job has just read them.
     pub fn export_to_cuda(&self) -> Result<Export> {
+        self.wait_for_readers()?;
         let mut contents = self.0.contents.lock();
         contents.health.status()?;
         ensure!(!contents.read_only, "[dlpack] Read-only memory cannot be shared with CUDA.");

@@ -49,6 +49,11 @@ impl Allocation {
         self.owner.is_some()
     }
 
+    /// Whether the GPU's driver knows of it.
+    pub(crate) fn involves_gpu(&self) -> bool {
+        self.kind != Kind::Host || self.import.get().is_some()
+    }
+
     pub(crate) fn memory(&self) -> &dyn Memory {
         &*self.memory
     }

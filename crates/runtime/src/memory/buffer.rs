@@ -4,11 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
-use parking_lot::Mutex;
+use smallvec::SmallVec;
 use unipool_ir::{Dtype, Layout, Result, Spec, StorageMode};
 
 use super::residency::Contents;
-use crate::{Event, Stream, gpu};
+use crate::sync::Mutex;
+use crate::{Event, Stream, gpu, has_lost_gpu};
 
 /// A logical owner of bytes in the pool. Jobs keep the bytes alive too, but are not owners, so work
 /// in flight does not stand in the way of an update in place.
@@ -34,6 +35,8 @@ pub(crate) struct Schedule {
     donation: Donation,
     /// Where its bytes will be once the queued jobs have run.
     pub(crate) residence: Residence,
+    /// The last use by each stream. Those that are over may be missing.
+    uses: SmallVec<[Event; 1]>,
 }
 
 /// Which streams may overwrite some bytes that nothing will read again. Only its own order protects a stream's
@@ -45,7 +48,9 @@ pub enum Donation {
     Anywhere,
     /// Only this one has.
     On(&'static Stream),
-    /// None may.
+    /// Several have, so they can only be [handed over](crate::Command::handing_over).
+    Several,
+    /// Something else can see them.
     Nowhere,
 }
 
@@ -57,7 +62,11 @@ impl Donation {
 
     /// What holds once `stream` has used them.
     pub fn after_use(self, stream: &'static Stream) -> Self {
-        if self.allows(stream) { Self::On(stream) } else { Self::Nowhere }
+        match self {
+            _ if self.allows(stream) => Self::On(stream),
+            Self::Nowhere => Self::Nowhere,
+            _ => Self::Several,
+        }
     }
 }
 
@@ -73,9 +82,17 @@ pub struct Residence {
 }
 
 impl Schedule {
-    pub(crate) fn note_use(&mut self, stream: &'static Stream) {
+    /// Notes a job that uses the bytes up to its step `until`.
+    pub(crate) fn note_use(&mut self, until: Event) {
+        let stream = until.stream;
+        if let Some(earlier) = self.uses.iter_mut().find(|earlier| earlier.stream == stream) {
+            *earlier = until;
+        } else {
+            self.uses.retain(|other| !other.is_done());
+            self.uses.push(until);
+        }
         self.residence.reads = self.residence.reads.saturating_add(1);
-        self.donation = self.donation.after_use(stream);
+        self.donation = self.donation.after_use(stream.original());
         *(if stream.is_gpu() { &mut self.residence.gpu } else { &mut self.residence.host }) = true;
     }
 }
@@ -83,6 +100,11 @@ impl Schedule {
 impl Storage {
     pub(crate) fn mode(&self) -> StorageMode {
         self.chosen_mode.unwrap_or_else(gpu::natural_mode)
+    }
+
+    /// The end of the queued work on it, on each stream. Work that a fork left behind does not count.
+    pub(crate) fn uses(&self) -> SmallVec<[Event; 1]> {
+        self.schedule.lock().uses.iter().copied().filter(|last| !last.stream.is_inherited()).collect()
     }
 }
 
@@ -174,6 +196,10 @@ impl Buffer {
         if self.0.adopted || self.0.owners.load(Acquire) != known {
             return Donation::Nowhere;
         }
+        // The GPU's mappings may be shared with the parent of a fork.
+        if has_lost_gpu() && self.0.contents.lock().involves_gpu() {
+            return Donation::Nowhere;
+        }
         self.0.schedule.lock().donation
     }
 
@@ -187,6 +213,11 @@ impl Buffer {
     pub fn settle(&self) -> Result<()> {
         let last_write = self.0.schedule.lock().last_write;
         last_write.map_or(Ok(()), Event::wait)
+    }
+
+    /// Waits until the work that has been queued so far, on any stream, is through with it.
+    pub fn wait_for_readers(&self) -> Result<()> {
+        self.0.uses().into_iter().try_for_each(Event::wait)
     }
 
     /// Waits until it is written, and returns the error if that failed.

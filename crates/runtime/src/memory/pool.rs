@@ -13,6 +13,11 @@ use super::host::HostMemory;
 use super::residency;
 use crate::{Memory, Stream, Visibility, counters, fork, gpu, host_memory_size};
 
+/// Unless a limit is set, the cache grows only while it holds less than this many times the most that arrays have
+/// held, plus some slack. Sizes that keep growing would otherwise leave a block of every class behind.
+const CACHED_PEAKS: usize = 3;
+const CACHE_SLACK: usize = 64 << 20;
+
 /// The two memories that can fill up. With unified memory there is only the host's.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Side {
@@ -46,6 +51,8 @@ pub(crate) struct Pool {
     active: [usize; 2],
     cached: [usize; 2],
     peak: usize,
+    /// The peak since the cache was cleared.
+    demand: usize,
     cache_limit: Option<usize>,
     memory_limit: Option<usize>,
 }
@@ -78,7 +85,8 @@ impl Pool {
 
     fn activate(&mut self, kind: Kind, capacity: usize) {
         self.active[Side::of(kind) as usize] += capacity;
-        self.peak = self.peak.max(self.active.iter().sum());
+        let active = self.active.iter().sum();
+        (self.peak, self.demand) = (self.peak.max(active), self.demand.max(active));
         counters::ALLOCATED.fetch_add(capacity as u64, Relaxed);
     }
 
@@ -113,16 +121,28 @@ impl Pool {
 
     /// Makes room for `bytes` more out of the cache. Returns how many bytes are still lacking.
     fn make_room(&mut self, side: Side, bytes: usize) -> usize {
+        if self.cache_limit.is_none() {
+            let useful = self.demand.saturating_mul(CACHED_PEAKS).saturating_add(CACHE_SLACK);
+            self.shed(self.cached.iter().sum::<usize>().saturating_sub(useful), None);
+        }
         let on_side = self.held(side) + bytes;
         let lacking = self.shed(on_side.saturating_sub(side.budget()), Some(side));
         let in_all = self.active.iter().chain(&self.cached).sum::<usize>() + bytes;
         lacking.max(self.shed(in_all.saturating_sub(self.memory_limit()), None))
     }
+
+    /// In the child of a fork, drops the spare blocks that only the parent's GPU could free.
+    pub(crate) fn forget_lost_blocks(&mut self) {
+        if fork::has_lost_gpu() {
+            self.shed(usize::MAX, None);
+            self.retiring.extract_if(.., |allocation| allocation.involves_gpu()).for_each(std::mem::forget);
+        }
+    }
 }
 
 /// Frees the retired blocks that are out of flight, outside the lock since that can be slow.
 fn sweep(mut pool: MutexGuard<'_, Pool>) {
-    if !pool.retiring.is_empty() && !fork::is_forked() {
+    if !pool.retiring.is_empty() {
         let free: Vec<_> = pool.retiring.extract_if(.., |allocation| allocation.is_free(None)).collect();
         drop(pool);
         drop(free);
@@ -136,11 +156,15 @@ pub(crate) fn free_retired() {
 
 pub(crate) fn release(allocation: Allocation) {
     let mut pool = lock();
-    if allocation.is_adopted() {
+    let (side, capacity) = (Side::of(allocation.kind) as usize, allocation.capacity);
+    if !allocation.is_adopted() {
+        pool.active[side] -= capacity;
+    }
+    if fork::has_lost_gpu() && allocation.involves_gpu() {
+        std::mem::forget(allocation);
+    } else if allocation.is_adopted() {
         pool.retiring.push(allocation);
     } else {
-        let (side, capacity) = (Side::of(allocation.kind) as usize, allocation.capacity);
-        pool.active[side] -= capacity;
         pool.cached[side] += capacity;
         pool.clock += 1;
         let time = pool.clock;
@@ -238,6 +262,7 @@ pub fn cache_memory() -> usize {
 /// Gives the cached bytes back to the system.
 pub fn clear_cache() {
     let mut pool = lock();
+    pool.demand = 0;
     pool.shed(usize::MAX, None);
     sweep(pool);
 }

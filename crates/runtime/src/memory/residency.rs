@@ -3,6 +3,7 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use unipool_ir::{Error, Result, StorageMode};
@@ -38,6 +39,10 @@ impl Contents {
         Self { host: Some(block), ..Self::default() }
     }
 
+    pub(crate) fn involves_gpu(&self) -> bool {
+        self.host.iter().chain(&self.device).any(|block| block.involves_gpu())
+    }
+
     fn touch(&mut self) {
         static CLOCK: AtomicU64 = AtomicU64::new(0);
         if self.host.is_some() && self.device.is_some() {
@@ -50,7 +55,7 @@ impl Contents {
 pub(crate) fn host_kind(mode: StorageMode, bytes: usize) -> Kind {
     // Large blocks want huge pages, and an import costs little beside them.
     let small = bytes < 2 << 20;
-    let gpu_reads_in_place = mode == StorageMode::Shared && gpu().is_some() && !crate::is_forked();
+    let gpu_reads_in_place = mode == StorageMode::Shared && gpu().is_some() && !crate::has_lost_gpu();
     if small && gpu_reads_in_place { Kind::Shared } else { Kind::Host }
 }
 
@@ -66,6 +71,20 @@ impl Storage {
         contents.health.fail(error);
     }
 
+    /// Gives its blocks to the new `heir` in the place of a copy, if the other streams are through with them. It
+    /// waits for that about as long as the copy would take, so that a stalled reader holds up nobody.
+    pub(crate) fn hand_over(&self, heir: &Self, job: Event) -> bool {
+        let bytes_per_nanosecond = if job.stream.is_gpu() { 256 } else { 4 };
+        let deadline = Instant::now() + Duration::from_nanos(self.bytes as u64 / bytes_per_nanosecond);
+        let is_free = (self.bytes, self.mode()) == (heir.bytes, heir.mode())
+            && self.uses().iter().all(|last| last.stream == job.stream || last.is_done_by(deadline));
+        if is_free {
+            let contents = std::mem::take(&mut *self.contents.lock());
+            *heir.contents.lock() = contents;
+        }
+        is_free
+    }
+
     /// The bytes for the CPU to read. Their writer has been issued, and is waited for.
     pub(crate) fn read_on_host(self: &Arc<Self>) -> Result<Arc<Block>> {
         let mut contents = self.contents.lock();
@@ -78,7 +97,7 @@ impl Storage {
         }
         let block = pool::allocate(Kind::Host, self.bytes, None)?;
         if let Some((device, gpu)) = contents.device.as_ref().zip(gpu()) {
-            crate::ensure_not_forked()?;
+            crate::ensure_gpu_not_lost()?;
             // SAFETY: the block is new, so nothing else refers to it, and has room for the bytes.
             let bytes = unsafe { std::slice::from_raw_parts_mut(block.host_address().as_ptr(), self.bytes) };
             count_copy(CopyCause::Download, self.bytes, || gpu.download(device.memory(), bytes))?;

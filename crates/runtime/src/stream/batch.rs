@@ -1,6 +1,6 @@
 //! Puts jobs on streams.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use smallvec::SmallVec;
 use unipool_ir::Result;
@@ -13,7 +13,7 @@ use crate::{Buffer, Command, Event, Residence, Stream, Tensor, Wiring};
 
 /// The jobs of one evaluation. They start when it is dropped, or with [`Batch::assist`].
 ///
-/// Batches that share buffers must be filled one at a time. Then every job comes after those that it
+/// Batches that share buffers must be filled one at a time, each in its [`Batch::turn`]. Then every job comes after those that it
 /// waits for in one global order, and streams cannot deadlock.
 #[derive(Default)]
 pub struct Batch {
@@ -21,6 +21,13 @@ pub struct Batch {
 }
 
 impl Batch {
+    /// The process-wide lock under which batches are filled. A fork waits for it.
+    pub fn turn() -> MutexGuard<'static, ()> {
+        // The standard mutex, because it can be released in the child of a fork.
+        static TURN: Mutex<()> = Mutex::new(());
+        TURN.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     /// Queues commands that were made for `stream`, as one job, with a buffer for each slot that takes one.
     ///
     /// A buffer that they write must be new or [donated](crate::Buffer::donation).
@@ -36,8 +43,10 @@ impl Batch {
         let work = Work::Sequence(Sequence::new(commands, wiring.clone(), storages));
         self.push(stream, steps, work, |job| {
             let slots = wiring.slots.iter().filter(|slot| slot.home == Home::Bound).zip(buffers);
-            let first = job.event.job;
-            slots.clone().for_each(|(slot, buffer)| job.reads(&buffer.0, first + slot.first_use as u64));
+            let Event { stream, job: first } = job.event;
+            for (slot, buffer) in slots.clone() {
+                job.uses(&buffer.0, first + slot.first_use as u64, first + slot.last_use as u64);
+            }
             job.after.reverse();
             for (written, buffer) in slots.filter_map(|(slot, buffer)| Some((slot.last_write?, buffer))) {
                 let step = first + written as u64;
@@ -56,7 +65,7 @@ impl Batch {
         fill: impl FnOnce(&mut [u8]) -> Result<()> + Send + 'static,
     ) {
         self.push(stream, 1, Work::Fill(Box::new(fill), output.0.clone()), |job| {
-            output.0.schedule.lock().note_use(stream);
+            output.0.schedule.lock().note_use(job.event);
             note_write(&output.0, job.event, false);
         });
     }
@@ -64,7 +73,7 @@ impl Batch {
     /// Queues a job that brings `input` within reach of the stream's processor.
     pub fn fetch(&mut self, stream: &'static Stream, input: &Tensor) {
         let storage = &input.buffer.0;
-        self.push(stream, 1, Work::Fetch(storage.clone()), |job| job.reads(storage, job.last));
+        self.push(stream, 1, Work::Fetch(storage.clone()), |job| job.uses(storage, job.last, job.last));
     }
 
     /// Queues a call, which the stream's later jobs wait for.
@@ -84,7 +93,10 @@ impl Batch {
         let work = Work::Exchange(Box::new((name, exchange, input.map(Into::into), output.into())));
         self.push(stream, 1, work, |job| {
             job.after.extend(super::exchange::take_turn(job.event).map(|earlier| (job.last, earlier)));
-            input.into_iter().chain([output]).for_each(|tensor| job.reads(&tensor.buffer.0, job.last));
+            input
+                .into_iter()
+                .chain([output])
+                .for_each(|tensor| job.uses(&tensor.buffer.0, job.last, job.last));
             note_write(&output.buffer.0, job.event, stream.is_gpu());
         });
     }
@@ -97,6 +109,7 @@ impl Batch {
     }
 
     fn push(&mut self, stream: &'static Stream, steps: usize, work: Work, connect: impl FnOnce(&mut Job)) {
+        let stream = stream.living();
         if self.streams.last() != Some(&stream) {
             self.streams.retain(|known| *known != stream);
             self.streams.push(stream);
@@ -106,11 +119,11 @@ impl Batch {
 }
 
 impl Job {
-    /// Has `step` wait for whichever other stream is writing `storage`.
-    fn reads(&mut self, storage: &Storage, step: u64) {
+    /// Notes that the steps from `step` to `last` use `storage`, and has them wait for any other stream's write.
+    fn uses(&mut self, storage: &Storage, step: u64, last: u64) {
         let stream = self.event.stream;
         let mut schedule = storage.schedule.lock();
-        schedule.note_use(stream);
+        schedule.note_use(Event { stream, job: last });
         let write = schedule.last_write.filter(|write| write.stream != stream && !write.is_done());
         self.after.extend(write.map(|write| (step, write)));
     }

@@ -4,7 +4,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use smallvec::SmallVec;
-use unipool_ir::{Dtype, Kernel, Layout, Routine};
+use unipool_ir::{ConvRole, Dtype, Kernel, Layout, Linalg, Routine};
 
 use crate::{Memo, Stream};
 
@@ -18,6 +18,7 @@ pub struct Command {
     pub(crate) views: Views,
     pub(crate) inputs: usize,
     pub(crate) on_gpu: bool,
+    pub(crate) hands_over: bool,
     pub(crate) name: Option<String>,
     memo: Memo,
     has_run: AtomicBool,
@@ -43,7 +44,14 @@ impl Command {
     /// Waits for the first `inputs` views, and hands their failures on to the others.
     pub fn join(views: Views, inputs: usize) -> Self {
         let (memo, has_run) = Default::default();
-        Self { kernel: None, views, inputs, on_gpu: false, name: None, memo, has_run }
+        Self { kernel: None, views, inputs, on_gpu: false, hands_over: false, name: None, memo, has_run }
+    }
+
+    /// Lets the copy of a whole buffer, which nothing later reads, take that buffer's memory instead if earlier readers
+    /// on other streams have finished by then.
+    #[must_use]
+    pub fn handing_over(self) -> Self {
+        Self { hands_over: true, ..self }
     }
 
     /// Whether the GPU runs it.
@@ -97,9 +105,53 @@ impl Command {
             _ if self.on_gpu => true,
             None => true,
             Some(Kernel::Fused(fused)) => {
-                fused.shape.iter().product::<usize>() <= (1 << 28) / fused.program.instructions.len()
+                fused.shape.iter().product::<usize>() <= (1 << 26) / fused.program.instructions.len()
             }
-            Some(_) => self.views.iter().all(|(_, layout)| layout.size() <= 1 << 18),
+            Some(_) if self.views.iter().any(|(_, layout)| layout.size() > 1 << 18) => false,
+            Some(Kernel::Routine(routine)) => self.arithmetic(routine) <= 1 << 27,
+            Some(Kernel::Linear(_)) => true,
+        }
+    }
+
+    /// Roughly the multiply-adds of a routine whose operands are small, which can be far more than their elements.
+    fn arithmetic(&self, routine: &Routine) -> usize {
+        let shape = |operand: usize| &self.views[operand].1.shape[..];
+        let size = |operand: usize| self.views[operand].1.size();
+        let columns = |operand: usize| shape(operand).last().copied().unwrap_or(1);
+        match routine {
+            Routine::Matmul { .. }
+            | Routine::GatherMatmul { .. }
+            | Routine::SegmentedMatmul { .. }
+            | Routine::QuantizedMatmul(_)
+            | Routine::GatherQuantizedMatmul(_)
+            | Routine::GatherQuantizedMatmulUntransposed(_) => size(self.inputs) * columns(0),
+            Routine::Attention(_) | Routine::QuantizedAttention(..) | Routine::AttentionGradient(_) => {
+                // Each score also costs an exponential.
+                size(0) / columns(0) * shape(1)[2] * (columns(0) + columns(self.inputs) + 16)
+            }
+            Routine::Conv(conv) => {
+                let (output, weight) = match conv.role {
+                    ConvRole::Output => (2, 1),
+                    ConvRole::Input => (0, 1),
+                    ConvRole::Weight => (1, 2),
+                };
+                // With few channels, finding a window's elements costs more than multiplying them.
+                size(output) * size(weight) / shape(weight)[0] * (1 + 16 / columns(weight))
+            }
+            Routine::Linalg(op) => {
+                let iterates = matches!(
+                    op,
+                    Linalg::Svd { .. }
+                        | Linalg::Eigh { .. }
+                        | Linalg::Eig { .. }
+                        | Linalg::PseudoInverse { .. }
+                );
+                let largest = (0..self.views.len()).map(size).max().unwrap_or(0);
+                largest * columns(0).min(shape(0)[shape(0).len() - 2]) * if iterates { 64 } else { 1 }
+            }
+            // A user's code can take any time.
+            Routine::Custom(_) => usize::MAX,
+            _ => 0,
         }
     }
 

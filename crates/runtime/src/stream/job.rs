@@ -90,6 +90,7 @@ impl Job {
         let event = self.event;
         let ready = self.wait_for_inputs().and_then(|()| match super::EXITING.get() {
             Some(_) if !self.outlasts_exit => Err(abandoned()),
+            _ if event.stream.has_lost_gpu() => Err(crate::fork::lost_gpu()),
             _ => Ok(()),
         });
         self.event.job += 1;

@@ -12,17 +12,22 @@ pub(crate) mod wiring;
 
 use std::collections::VecDeque;
 use std::fmt;
-use std::time::{Duration, Instant};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{OnceLock, PoisonError};
+use std::time::Duration;
 
-use parking_lot::{Condvar, Mutex, MutexGuard};
 use unipool_ir::Result;
 
 use self::job::{Job, Work};
 use self::timeline::{Timeline, call_wait_hook};
-use crate::{Backend, Event, HostKernels, profile};
+use crate::sync::{self, Instant, Mutex, MutexGuard, Thread};
+use crate::{Backend, Event, HostKernels, fork, profile};
 
 /// The thread that is ending the process. Work of others would still be running when it has.
-static EXITING: std::sync::OnceLock<std::thread::ThreadId> = std::sync::OnceLock::new();
+static EXITING: OnceLock<std::thread::ThreadId> = OnceLock::new();
+/// Whether a stream has ever been refused a thread.
+pub(crate) static LACKS_THREADS: AtomicBool = AtomicBool::new(false);
 
 /// A stream's thread ends after this long without work, so that unused streams cost next to nothing.
 const IDLE_LIFETIME: Duration = Duration::from_secs(5);
@@ -32,7 +37,8 @@ const FLUSH_EVERY: u64 = 64;
 const MAX_BACKLOG: u64 = 8 * FLUSH_EVERY;
 const POLL_EVERY: Duration = Duration::from_millis(20);
 
-static STREAMS: Mutex<Vec<&'static Stream>> = Mutex::new(Vec::new());
+// The standard mutex, because it can be released in the child of a fork.
+static STREAMS: std::sync::Mutex<Vec<&'static Stream>> = std::sync::Mutex::new(Vec::new());
 
 /// Jobs in order on one processor. Streams belong to the process, and last as long.
 pub struct Stream {
@@ -44,7 +50,12 @@ pub struct Stream {
     /// Apart from the inbox, so that filling a batch does not contend with running the one before.
     staging: Mutex<Staging>,
     inbox: Mutex<Inbox>,
-    work_arrived: Condvar,
+    /// The [`fork_generation`](crate::fork_generation) of the process that made it.
+    generation: u32,
+    /// The stream that takes its jobs in the child of a fork.
+    successor: OnceLock<&'static Self>,
+    /// The first of the streams that it is a successor to. Plans know only that one.
+    original: Option<&'static Self>,
 }
 
 /// The jobs that have not been started. Locked after the inbox.
@@ -61,7 +72,7 @@ struct Inbox {
     unflushed: u64,
     /// Whether some thread is running this stream's jobs.
     claimed: bool,
-    has_worker: bool,
+    worker: Option<Thread>,
 }
 
 impl Stream {
@@ -71,18 +82,71 @@ impl Stream {
         gpu: Option<&'static dyn Backend>,
         host_kernels: HostKernels,
     ) -> Result<&'static Self> {
-        crate::fork::watch();
+        fork::watch();
         let timeline = Timeline::new(gpu.map(|gpu| gpu.queue()).transpose()?);
-        let (staging, inbox, work_arrived) = Default::default();
-        let stream = Self { index, gpu, host_kernels, timeline, staging, inbox, work_arrived };
-        let stream = Box::leak(Box::new(stream));
-        STREAMS.lock().push(stream);
-        Ok(stream)
+        Ok(Self { gpu, timeline, ..Self::on_cpu(index, host_kernels) }.register())
     }
 
-    /// Every stream so far.
+    fn on_cpu(index: usize, host_kernels: HostKernels) -> Self {
+        let (timeline, staging, inbox, successor) = Default::default();
+        let generation = fork::fork_generation();
+        Self {
+            index,
+            gpu: None,
+            host_kernels,
+            timeline,
+            staging,
+            inbox,
+            generation,
+            successor,
+            original: None,
+        }
+    }
+
+    fn register(self) -> &'static Self {
+        let stream = Box::leak(Box::new(self));
+        Self::registry().push(stream);
+        stream
+    }
+
+    pub(crate) fn registry() -> std::sync::MutexGuard<'static, Vec<&'static Self>> {
+        STREAMS.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Every stream that this process has made.
     pub fn all() -> Vec<&'static Self> {
-        STREAMS.lock().clone()
+        Self::registry().clone()
+    }
+
+    /// Whether it was made before a fork, and so runs nothing in this process.
+    #[inline]
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.generation != fork::fork_generation()
+    }
+
+    /// The stream that takes its jobs in this process.
+    pub(crate) fn living(&'static self) -> &'static Self {
+        let mut stream = self;
+        while stream.is_inherited() {
+            stream = stream.successor.get_or_init(|| {
+                Self { original: Some(self.original()), ..Self::on_cpu(self.index, self.host_kernels) }
+                    .register()
+            });
+        }
+        stream
+    }
+
+    pub(crate) fn original(&'static self) -> &'static Self {
+        self.original.unwrap_or(self)
+    }
+
+    /// Whether it is the successor to a GPU's stream, and so can only fail its jobs.
+    fn has_lost_gpu(&self) -> bool {
+        self.original.is_some_and(Self::is_gpu)
+    }
+
+    pub(crate) fn is_running(&self) -> bool {
+        self.inbox.lock().claimed
     }
 
     /// What users call it.
@@ -97,7 +161,8 @@ impl Stream {
 
     /// The end of everything that has been put on it.
     pub fn end(&'static self) -> Event {
-        Event { stream: self, job: self.staging.lock().enqueued }
+        let stream = self.living();
+        Event { stream, job: stream.staging.lock().enqueued }
     }
 
     /// Fails the jobs that have not begun, and waits for the rest: what an exiting process must do
@@ -150,19 +215,31 @@ impl Stream {
 
     /// Has the stream's thread run what is queued.
     pub(crate) fn start(&'static self) {
+        self.start_or_run(u64::MAX);
+    }
+
+    /// Sees to it that the step `awaited` will be run, once threads are short: the caller may be running another
+    /// stream's jobs, before it has started this one's. It takes no later step, which might need the caller's own.
+    fn stand_in(&'static self, awaited: u64) {
+        if LACKS_THREADS.load(Relaxed) && self.timeline.issued() < awaited {
+            self.start_or_run(awaited);
+        }
+    }
+
+    /// With no thread to be had, the steps up to `last` are merely not in the background.
+    fn start_or_run(&'static self, last: u64) {
         let mut inbox = self.admit();
         if inbox.jobs.is_empty() {
             return;
         }
-        if inbox.has_worker {
-            self.work_arrived.notify_one();
-            return;
+        if let Some(worker) = inbox.worker.clone() {
+            drop(inbox);
+            return worker.unpark();
         }
-        let thread = std::thread::Builder::new().name(format!("unipool-stream-{}", self.index));
-        inbox.has_worker = thread.stack_size(8 << 20).spawn(|| self.serve()).is_ok();
-        if !inbox.has_worker {
-            // With no thread to be had, the work is merely not in the background.
-            self.drain(&mut inbox, |_| true);
+        inbox.worker = sync::spawn(format!("unipool-stream-{}", self.index), || self.serve());
+        if inbox.worker.is_none() {
+            LACKS_THREADS.store(true, Relaxed);
+            self.drain(&mut inbox, |job| job.event.job <= last);
         }
     }
 
@@ -202,8 +279,8 @@ impl Stream {
             if has_work(&inbox) {
                 continue;
             }
-            if self.work_arrived.wait_for(&mut inbox, IDLE_LIFETIME).timed_out() && inbox.jobs.is_empty() {
-                inbox.has_worker = false;
+            if MutexGuard::unlocked(&mut inbox, || sync::park_for(IDLE_LIFETIME)) && inbox.jobs.is_empty() {
+                inbox.worker = None;
                 inbox.jobs.shrink_to_fit();
                 return;
             }
@@ -236,6 +313,7 @@ impl Stream {
     }
 
     fn step(&'static self, job: &mut Job, unflushed: &mut u64) {
+        fork::pause_for_fork();
         let number = job.event.job;
         if self.timeline.backlog() >= MAX_BACKLOG {
             // A lost device fails the job itself.

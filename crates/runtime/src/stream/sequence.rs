@@ -127,6 +127,9 @@ impl Run<'_> {
             });
             return Ok(());
         };
+        if command.hands_over && self.slots.hand_over(wires[0], wires[1], self.event) {
+            return Ok(());
+        }
         let mut operands = Operands::with_capacity(wires.len());
         for operand in 0..command.inputs {
             operands.push(self.hold(operand));

@@ -117,6 +117,15 @@ impl Slots {
         }
     }
 
+    /// Moves the memory of `source` to `heir`, if both have their own and no other stream still needs it.
+    pub(super) fn hand_over(&mut self, source: u32, heir: u32, event: Event) -> bool {
+        self.open(heir);
+        match [source, heir].map(|slot| &self.states[slot as usize]) {
+            [State::Whole(source), State::Whole(heir)] => source.hand_over(heir, event),
+            _ => false,
+        }
+    }
+
     pub(super) fn with_health<T>(&mut self, slot: u32, visit: impl FnOnce(&mut Health) -> T) -> T {
         match self.open(slot) {
             State::Whole(storage) => visit(&mut storage.contents.lock().health),

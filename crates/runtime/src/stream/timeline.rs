@@ -5,15 +5,16 @@
 //! *done* once its results exist. On the CPU that is the same; a GPU job is done when a later fence
 //! has passed.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::Mutex;
 use unipool_ir::Result;
 
+use crate::sync::{AtomicU64, Bed, Condvar};
 use crate::{Fence, Queue, Stream, Verdict};
 
 /// How often a waiting thread of the program looks for an interrupt.
@@ -32,6 +33,17 @@ pub fn call_wait_hook() -> Result<()> {
     WAIT_HOOK.get().map_or(Ok(()), |hook| hook())
 }
 
+/// [`call_wait_hook`], unless this thread did that a moment ago: for long work between many small pieces.
+pub fn poll_wait_hook() -> Result<()> {
+    thread_local! {
+        static POLLED: Cell<Option<Instant>> = const { Cell::new(None) };
+    }
+    if POLLED.get().is_some_and(|polled| polled.elapsed() < POLL) {
+        return Ok(());
+    }
+    call_wait_hook().inspect(|()| POLLED.set(Some(Instant::now())))
+}
+
 /// The end of one job, and so of all before it on its stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Event {
@@ -43,6 +55,18 @@ impl Event {
     /// Whether it is known to have happened.
     pub fn is_done(self) -> bool {
         self.stream.timeline.done.load(Acquire) >= self.job
+    }
+
+    /// Whether it has happened, asking its GPU if need be and waiting until `deadline`.
+    pub fn is_done_by(self, deadline: Instant) -> bool {
+        while !self.is_done() {
+            let patience = deadline.saturating_duration_since(Instant::now());
+            let advance = || self.stream.timeline.advance_to(self.job, patience);
+            if self.stream.is_inherited() || !advance().is_ok_and(|closer| closer || !patience.is_zero()) {
+                return false;
+            }
+        }
+        true
     }
 
     /// Waits for it on behalf of the program, which can interrupt that.
@@ -61,7 +85,7 @@ impl Event {
         if self.stream.timeline.issued() >= self.job {
             return self.block();
         }
-        crate::ensure_not_forked()?;
+        self.ensure_can_happen()?;
         let fence = self.stream.queue().fence()?;
         while !fence.wait(POLL)? {}
         Ok(())
@@ -69,12 +93,17 @@ impl Event {
 
     fn wait_polling(self, poll: fn() -> Result<()>) -> Result<()> {
         while !self.is_done() {
-            crate::ensure_not_forked()?;
-            if !self.stream.timeline.advance_to(self.job)? {
+            self.ensure_can_happen()?;
+            self.stream.stand_in(self.job);
+            if !self.stream.timeline.advance_to(self.job, POLL)? {
                 poll()?;
             }
         }
         Ok(())
+    }
+
+    fn ensure_can_happen(self) -> Result<()> {
+        if self.stream.is_inherited() { Err(crate::fork::lost_work()) } else { Ok(()) }
     }
 }
 
@@ -100,7 +129,7 @@ pub(crate) struct Timeline {
     /// Sleeper and stream each write one of this and `issued`, then read the other. They write with `swap`,
     /// since QEMU, emulating ARM on x86, lets a read overtake even a `SeqCst` store.
     awaited: AtomicU64,
-    bed: Mutex<()>,
+    bed: Bed<()>,
     progress: Condvar,
     /// Present on a GPU stream. Locked before `in_flight`.
     pub(crate) queue: Option<Mutex<Box<dyn Queue>>>,
@@ -186,21 +215,21 @@ impl Timeline {
         crate::memory::pool::free_retired();
     }
 
-    /// Waits a short while for `job` to come closer to done. False if the time ran out.
-    fn advance_to(&self, job: u64) -> Result<bool> {
+    /// Waits up to `patience` for `job` to come closer to done. False if it has not.
+    fn advance_to(&self, job: u64, patience: Duration) -> Result<bool> {
         super::exchange::linger(|| self.issued() >= job);
         if self.issued() < job {
-            let mut bed = self.bed.lock();
+            let bed = self.bed.lock().expect("nothing panics in bed");
             if !(1..job).contains(&self.awaited.load(SeqCst)) {
                 self.awaited.swap(job, SeqCst);
             }
             if self.issued() < job {
-                self.progress.wait_for(&mut bed, POLL);
+                drop(self.progress.wait_timeout(bed, patience));
             }
             return Ok(self.issued() >= job);
         }
         let Some((last, fence)) = self.fence_over(job)? else { return Ok(true) };
-        let passed = fence.wait(POLL)?;
+        let passed = fence.wait(patience)?;
         if passed {
             self.retire(last);
         }

@@ -2,10 +2,10 @@
 
 use std::sync::OnceLock;
 
+use unipool_cpu::copy_bytes;
 use unipool_ir::{Dtype, Layout, Result, Shape, Spec, Strides, ensure};
 use unipool_runtime::{self as runtime, Buffer, CopyCause, ForeignMemory, Residence, Tensor, count_copy};
 
-use super::host::copy_bytes;
 use crate::device::first_lane;
 use crate::{Array, Device, plan};
 

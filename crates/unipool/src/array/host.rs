@@ -1,7 +1,8 @@
 //! Arrays from Rust values, and back.
 
+use unipool_cpu::copy_bytes;
 use unipool_ir::{Dtype, Element, Layout, Result, Scalar, Spec, Tuple, ensure, error};
-use unipool_runtime::{Buffer, CopyCause, HostBytes, Tensor, count_copy, is_forked};
+use unipool_runtime::{Buffer, CopyCause, HostBytes, Tensor, count_copy};
 
 use crate::device::first_lane;
 use crate::{Array, Device, plan};
@@ -83,11 +84,6 @@ impl Array {
         let device = if tensor.buffer.residence().host { Device::Cpu } else { Device::Gpu };
         Self::from_tensor(plan::copy_on(first_lane(device)?, &tensor)?).read()
     }
-}
-
-/// On all cores, unless their threads were lost in a fork.
-pub(super) fn copy_bytes(from: &[u8], to: &mut [u8]) {
-    if is_forked() { to.copy_from_slice(from) } else { unipool_cpu::copy_bytes(from, to) }
 }
 
 /// The elements of an evaluated array, in host memory.

@@ -1,7 +1,7 @@
 //! Lending an array's bytes, so that writes to them show in its alias set and nowhere else.
 
 use unipool_ir::{Dtype, Layout, Primitive, Result, error};
-use unipool_runtime::{self as runtime, Batch, Buffer, CopyCause, Export, Tensor, count_copy, is_forked};
+use unipool_runtime::{Batch, CopyCause, Export, Tensor, count_copy};
 
 use super::foreign::snapshot_lane;
 use crate::device::first_lane;
@@ -39,7 +39,6 @@ impl Array {
     pub fn export_to_cuda(&self) -> Result<Exported> {
         self.lend(|tensor| {
             let lane = first_lane(Device::Gpu)?;
-            runtime::ensure_not_forked()?;
             if crate::gpu_info()?.api != "cuda" {
                 return Err(error!(Value, "[dlpack] The GPU is not a CUDA device."));
             }
@@ -97,7 +96,7 @@ pub(crate) fn copy_together(lock: &GraphLock, members: &[Array], batch: &mut Bat
         let bytes = from.layout.size() * from.dtype.size();
         count_copy(CopyCause::Snapshot, bytes, || plan::queue_copy(lock, lane, from, batch))
     };
-    if members.len() == 1 && !is_forked() {
+    if members.len() == 1 {
         return Ok(vec![copy(first)?]);
     }
     let tensors = || members.iter().map(Array::value);
@@ -105,16 +104,8 @@ pub(crate) fn copy_together(lock: &GraphLock, members: &[Array], batch: &mut Bat
         || tensors().filter(|tensor| tensor.layout.size() > 0).map(|t| (t.layout.span(), t.dtype.size()));
     let start = spans().map(|(span, size)| span.start * size).min().unwrap_or(0) / ALIGNMENT * ALIGNMENT;
     let end = spans().map(|(span, size)| span.end * size).max().unwrap_or(0);
-    let buffer = if is_forked() {
-        let bytes = first.buffer.read()?;
-        Buffer::filled(end - start, |target| {
-            count_copy(CopyCause::Snapshot, target.len(), || target.copy_from_slice(&bytes[start..end]));
-            Ok(())
-        })?
-    } else {
-        let layout = Layout { offset: start, ..Layout::contiguous(&[end - start]) };
-        copy(&Tensor { buffer: first.buffer.clone(), dtype: Dtype::U8, layout })?.buffer
-    };
+    let layout = Layout { offset: start, ..Layout::contiguous(&[end - start]) };
+    let buffer = copy(&Tensor { buffer: first.buffer.clone(), dtype: Dtype::U8, layout })?.buffer;
     let shifted = |&Tensor { dtype, ref layout, .. }: &Tensor| {
         let offset = if layout.size() == 0 { 0 } else { layout.offset - start / dtype.size() };
         Tensor { buffer: buffer.clone(), dtype, layout: Layout { offset, ..layout.clone() } }

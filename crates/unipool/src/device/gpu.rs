@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use unipool_ir::{Result, error};
-use unipool_runtime::{Backend, ensure_not_forked, install_gpu};
+use unipool_runtime::{Backend, ensure_gpu_not_lost, has_lost_gpu, install_gpu, set_uses_gpu};
 
 const CHOICE: &str = "UNIPOOL_GPU";
 
@@ -37,13 +37,18 @@ pub fn gpu_runs_metal() -> bool {
 }
 
 pub(super) fn open() -> Result<&'static dyn Backend> {
-    GPU.get_or_init(|| search().map(install_gpu)).clone()
+    ensure_gpu_not_lost()?;
+    let first_time = || {
+        set_uses_gpu(true);
+        search().map(install_gpu).inspect_err(|_| set_uses_gpu(false))
+    };
+    GPU.get_or_init(first_time).clone()
 }
 
 /// Whether there is a GPU. Its absence is an error only if the user asked for one.
 pub fn open_if_present() -> Result<bool> {
     match open() {
-        Err(error) if !matches!(choice().as_str(), "" | "none") => Err(error),
+        Err(error) if !has_lost_gpu() && !matches!(choice().as_str(), "" | "none") => Err(error),
         outcome => Ok(outcome.is_ok()),
     }
 }
@@ -53,7 +58,6 @@ fn choice() -> String {
 }
 
 fn search() -> Result<Arc<dyn Backend>> {
-    ensure_not_forked()?;
     let choice = choice();
     let missing =
         |cause| error!(Value, "[device] {CHOICE}={choice} asks for a GPU that is not there: {cause}");

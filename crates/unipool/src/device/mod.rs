@@ -103,7 +103,6 @@ impl Stream {
     /// Calls `function` on the stream's own thread, after the work that has been started on it and
     /// before any later. The function must not wait for this stream.
     pub fn enqueue(self, function: impl FnOnce() + Send + 'static) -> Result<()> {
-        runtime::ensure_not_forked()?;
         Batch::default().call(self.0.lane.map_or_else(|| first_lane(Device::Cpu), Ok)?, function);
         Ok(())
     }
@@ -157,9 +156,13 @@ impl Drop for StreamScope {
 
 /// The device that runs operations unless told otherwise: at first the GPU, if there is one.
 ///
-/// It fails if `UNIPOOL_GPU` asks for a GPU that is not there.
+/// It fails if `UNIPOOL_GPU` asks for a GPU that is not there. In a fork of a process that had opened the GPU it
+/// is the CPU.
 #[inline]
 pub fn default_device() -> Result<Device> {
+    if runtime::has_lost_gpu() {
+        return Ok(Device::Cpu);
+    }
     let chosen = SCOPED_DEVICE.get().or(Device::ALL.get(DEFAULT_DEVICE.load(Relaxed) as usize).copied());
     chosen.map_or_else(choose_default_device, Ok)
 }
@@ -234,10 +237,9 @@ pub fn cpu_info() -> CpuInfo {
 
 /// Abandons the work that has not begun and waits for the rest, before the process exits.
 pub fn shut_down() -> Result<()> {
-    if runtime::is_forked() {
-        return Ok(());
+    if !runtime::is_forked() {
+        unipool_comm::leave();
     }
-    unipool_comm::leave();
     runtime::Stream::all().into_iter().try_for_each(runtime::Stream::abandon)
 }
 
@@ -252,8 +254,9 @@ fn first_stream(device: Device) -> Result<Stream> {
     }
 }
 
-/// The queue of the first stream of the CPU or the GPU.
+/// The queue of the first stream of the CPU or the GPU. The CPU stands in for a GPU that was lost in a fork.
 pub(crate) fn first_lane(device: Device) -> Result<&'static runtime::Stream> {
+    let device = if runtime::has_lost_gpu() { Device::Cpu } else { device };
     Ok(first_stream(device)?.lane().expect("a processor's stream has a queue"))
 }
 

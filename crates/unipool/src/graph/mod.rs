@@ -9,10 +9,11 @@ mod tape;
 mod template;
 mod trace;
 
+use std::sync::MutexGuard;
+
 pub(crate) use idiom::Idiom;
 pub(crate) use node::{Node, Op, Source};
 pub(crate) use order::InOrder;
-use parking_lot::{Mutex, MutexGuard};
 pub(crate) use support::has_kernel;
 pub(crate) use tape::{Step, Tape};
 pub(crate) use template::Template;
@@ -30,12 +31,8 @@ pub(crate) fn check_rounds(op: &str, rounds: usize, what: &str) -> Result<()> {
 }
 
 /// Proof that no other thread is walking or scheduling a graph. Building nodes needs no lock.
-pub(crate) struct GraphLock(
-    #[expect(dead_code, reason = "held for its drop")] Option<MutexGuard<'static, ()>>,
-);
+pub(crate) struct GraphLock(#[expect(dead_code, reason = "held for its drop")] MutexGuard<'static, ()>);
 
 pub(crate) fn lock() -> GraphLock {
-    static GRAPH: Mutex<()> = Mutex::new(());
-    // A fork schedules nothing, and the thread that held the lock did not come along.
-    GraphLock((!unipool_runtime::is_forked()).then(|| GRAPH.lock()))
+    GraphLock(unipool_runtime::Batch::turn())
 }

@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 use unipool_ir::Result;
-use unipool_runtime::{Batch, Buffer, Donation, ensure_not_forked, profile};
+use unipool_runtime::{Batch, Buffer, Donation, profile};
 
 use super::executable::{Leaf, Leaves, Request};
 use super::flat::Flat;
@@ -47,7 +47,6 @@ pub fn schedule(arrays: &[&Array]) -> Result<Pending> {
     if let Some(results) = buffers() {
         return Ok(Pending { batch, results });
     }
-    ensure_not_forked()?;
     let lock = graph::lock();
     let tape = Tape::record(&lock, arrays.iter().copied(), |_, scheduled| scheduled);
     let unlinked = Evaluation::new(&tape)?.queue(&lock, &mut batch)?;

@@ -16,7 +16,6 @@ use crate::inspect::readable_size;
 /// reads and writes. Nothing is evaluated.
 pub fn explain<'a>(arrays: impl IntoIterator<Item = &'a Array>) -> Result<String> {
     let arrays: Vec<&Array> = arrays.into_iter().collect();
-    unipool_runtime::ensure_not_forked()?;
     let lock = graph::lock();
     let tape = Tape::record(&lock, arrays, |_, scheduled| scheduled);
     let evaluation = Evaluation::new(&tape)?;

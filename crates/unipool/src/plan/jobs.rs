@@ -137,6 +137,11 @@ impl Jobs {
                     }
                     Action { lane, kind: Kind::Collective(trade), .. } => {
                         let (collective, input, output) = &**trade;
+                        // The group's connections are the parent's.
+                        if let Err(error) = unipool_runtime::ensure_not_forked() {
+                            batch.fill(lane, buffers.get(output.region), |_| Err(error));
+                            continue;
+                        }
                         let input = input.as_ref().map(|input| buffers.tensor(input));
                         Group::numbered(collective.group).enqueue(
                             batch,
@@ -164,7 +169,6 @@ pub(crate) fn copy_on(lane: Lane, from: &Tensor) -> Result<Tensor> {
 
 /// The first half of [`copy_on`], which does not wait.
 pub(crate) fn queue_copy(_lock: &GraphLock, lane: Lane, from: &Tensor, batch: &mut Batch) -> Result<Tensor> {
-    unipool_runtime::ensure_not_forked()?;
     let region = Region::of(&from.buffer, Donation::Nowhere);
     let mut lowered = Lowered { regions: vec![region], ..Lowered::default() };
     let value = Value { region: 0, dtype: from.dtype, layout: from.layout.clone() };

@@ -6,6 +6,7 @@
 
 mod cache;
 mod chain;
+mod detach;
 mod emit;
 mod eval;
 mod executable;
@@ -58,6 +59,7 @@ impl Plan {
         let graph = prune::Graph::new(flat)?;
         let mut writer = emit::Writer::default();
         let tasks = fuse::make_tasks(&graph, lanes, &order::arrange(&graph), &mut writer);
+        let tasks = detach::detach_parts(&graph, tasks);
         let tasks = linear::merge_products(&graph, tasks, &mut writer);
         let mut tasks = chain::merge_chains(&graph, tasks, &mut writer);
         tasks.shrink_to_fit();

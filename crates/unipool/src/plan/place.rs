@@ -28,6 +28,11 @@ pub(super) struct Placement {
 pub(super) fn place(flat: &Flat, residence: &dyn Fn(usize) -> Residence) -> Result<Placement> {
     let streams = || (0..flat.len()).map(|index| flat.node(index).stream.filter(|_| !flat.is_leaf(index)));
     let is_open = |stream: Option<crate::Stream>| stream.is_some_and(|stream| stream.lane().is_none());
+    if unipool_runtime::has_lost_gpu() {
+        let cpu = first_lane(Device::Cpu)?;
+        let lanes = streams().map(|stream| Some(stream?.lane().filter(|lane| !lane.is_gpu()).unwrap_or(cpu)));
+        return Ok(Placement { lanes: lanes.collect(), reasons: FxHashMap::default() });
+    }
     let mut any_is_open = false;
     let lanes =
         streams().inspect(|&stream| any_is_open |= is_open(stream)).map(|stream| stream?.lane()).collect();

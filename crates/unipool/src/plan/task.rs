@@ -26,6 +26,8 @@ pub(super) struct Task {
 pub(super) enum Work {
     /// Its one member by itself.
     Step,
+    /// Its one member, a slice of an array that is about to be updated, with [bytes of its own](super::detach).
+    Detach,
     /// Its one member, an `arange` whose bytes no array will show, as a view of a table.
     Iota,
     Fused(Box<FusedWork>),

@@ -80,7 +80,7 @@ pub(super) struct Mark {
 pub(super) struct Lowered {
     pub(super) actions: Vec<Action>,
     pub(super) regions: Vec<Region>,
-    /// Each region that a task would have liked to overwrite, and whether it could.
+    /// Each region that a task has [asked](Lowerer::ask) about, and the answer.
     pub(super) answers: Vec<(usize, bool)>,
 }
 
@@ -184,6 +184,10 @@ impl<'a> Lowerer<'a> {
                 self.step(frame, task, &mut results);
                 Some(())
             }
+            Work::Detach => {
+                results.push((task.members[0], self.detach(frame, task)));
+                Some(())
+            }
             Work::Iota => {
                 iota::view(frame.flat.spec(task.members[0])).map(|view| results.push((task.members[0], view)))
             }
@@ -224,9 +228,14 @@ impl<'a> Lowerer<'a> {
     /// Whether no later task reads `region` and nothing else can see it. The current task may still read it.
     fn can_overwrite(&mut self, region: usize) -> bool {
         let lane = self.lane();
+        self.ask(region, |holders, donation| holders == 0 && donation.allows(lane))
+    }
+
+    /// A `question` about how many values in `region` later tasks read, and about who else uses it.
+    fn ask(&mut self, region: usize, question: impl FnOnce(u32, Donation) -> bool) -> bool {
         match &mut self.liveness {
             Liveness::Counted(holders) => {
-                let answer = holders[region] == 0 && self.lowered.regions[region].donation.allows(lane);
+                let answer = question(holders[region], self.lowered.regions[region].donation);
                 self.lowered.answers.push((region, answer));
                 answer
             }
@@ -295,11 +304,31 @@ impl<'a> Lowerer<'a> {
     /// `value` itself if nothing else can see its bytes, not even the task's `other` inputs; else a copy.
     fn writable(&mut self, value: Value, others: &[Value]) -> Value {
         let is_alone = others.iter().all(|other| other.region != value.region);
-        if is_alone && value.layout.is_dense() && self.can_overwrite(value.region) {
-            value
-        } else {
-            self.copy(&value, None)
+        if is_alone && value.layout.is_dense() {
+            if self.can_overwrite(value.region) {
+                return value;
+            }
+            if let Some(heir) = self.hand_over(&value) {
+                return heir;
+            }
         }
+        self.copy(&value, None)
+    }
+
+    /// A copy of a dense `value` that costs nothing if the other streams that have read it are through by then.
+    fn hand_over(&mut self, value: &Value) -> Option<Value> {
+        let Region { bytes, mode, .. } = self.lowered.regions[value.region];
+        let all = Spec::new(&[value.layout.size()], value.dtype);
+        let is_dead = |holders, donation| holders == 0 && donation != Donation::Nowhere;
+        (all.bytes() == bytes && self.ask(value.region, is_dead)).then(|| {
+            let heir = self.allocate(&all, mode);
+            let kernel = Kernel::Fused(Fused::copy(&all.shape, all.dtype, all.dtype));
+            let (regions, views) = split([value.with_layout(heir.layout.clone()), heir.clone()]);
+            let name = self.labels.as_ref().map(|_| "copy".to_owned());
+            let command = Command::launch(self.lane(), kernel, views, 1, name).handing_over();
+            self.push(Some("hand-over"), regions, Kind::Command(Arc::new(command)));
+            heir.with_layout(value.layout.clone())
+        })
     }
 
     fn contiguous(&mut self, value: Value) -> Value {

@@ -54,6 +54,15 @@ impl Lowerer<'_> {
         results.push((index, result));
     }
 
+    /// A slice, copied if that is cheap and can spare an update the copy of the whole.
+    pub(super) fn detach(&mut self, frame: &Frame, task: &Task) -> Value {
+        let (spec, whole) = (frame.flat.spec(task.members[0]), frame.value(task.inputs[0]));
+        let part = self.view(frame.flat.view(task.members[0]).expect("it is a slice"), whole, spec);
+        let is_small = spec.size() <= whole.layout.size() / 2;
+        let helps = is_small && self.ask(part.region, |_, donation| donation != Donation::Nowhere);
+        if helps { self.copy(&part, None) } else { part }
+    }
+
     /// An empty result, which still inherits the failure of its inputs.
     fn nothing(&mut self, spec: &Spec, inputs: &[Value]) -> Value {
         let output = self.allocate(spec, None);

@@ -1,0 +1,181 @@
+"""Updates stay in place, and nothing that was queued before sees them."""
+
+import numpy as np
+import pytest
+
+import unipool.core as mx
+from support import same
+from unipool import pool
+
+ROWS, COLUMNS = 600, 512
+WHOLE = 4 * ROWS * COLUMNS
+
+
+def table():
+    values = np.arange(ROWS * COLUMNS, dtype=np.float32).reshape(ROWS, COLUMNS) % 251
+    return values, mx.array(values) + 0
+
+
+def allocated(work):
+    mx.synchronize()
+    pool.reset_stats()
+    work()
+    return pool.stats()["allocated_bytes"]
+
+
+def slow_zero():
+    """A zero that takes some milliseconds."""
+    return mx.sort(mx.random.normal((1 << 20,)))[0] * 0
+
+
+def assign(x, i):
+    x[i] = 2
+
+
+def assign_computed(x, i):
+    x[i : i + 1] = np.ones((1, COLUMNS), np.float32) * i
+
+
+def scatter(x, i):
+    x[np.array([i, i + 1])] = 3
+
+
+@pytest.mark.parametrize("update", [assign, assign_computed, scatter])
+def test_an_update_stays_in_place_after_other_streams_have_read(device, update):
+    (want, x), others = table(), [mx.new_stream(mx.cpu), mx.new_stream(mx.cpu)]
+
+    def fill():
+        for i in range(12):
+            update(x, i), update(want, i)
+            mx.eval(x)
+            assert mx.sum(x, stream=others[i % 2]).item() == pytest.approx(want.sum(dtype=np.float64))
+
+    pool.set_default_storage_mode("shared")
+    try:
+        x = x + 0
+        mx.eval(x)
+        assert allocated(fill) < WHOLE
+    finally:
+        pool.set_default_storage_mode(None)
+    same(x, want)
+
+
+def test_an_update_does_not_overtake_a_reader_on_another_stream(device):
+    want, x = table()
+    mx.eval(x)
+    with mx.stream(mx.new_stream(mx.cpu)):
+        reading = x + slow_zero()
+    mx.async_eval(reading)
+    x[5] = -1
+    mx.eval(x)
+    same(reading, want)
+    want[5] = -1
+    same(x, want)
+
+
+def test_a_failure_survives_an_update_on_another_stream(device):
+    with mx.stream(mx.new_stream(mx.cpu)):
+        x = table()[1][mx.array(np.arange(1, ROWS + 1))]
+    mx.async_eval(x)
+    x[0] = 1
+    with pytest.raises(IndexError):
+        mx.eval(x)
+
+
+def shift(x, i):
+    x[i] = x[i - 1]
+
+
+def swap(x, i):
+    row = x[i] if isinstance(x, mx.array) else x[i].copy()
+    x[i] = x[i + 20]
+    x[i + 20] = row
+
+
+def overlap(x, i):
+    x[i : i + 3, ::2] = x[i + 1 : i + 4, 1::2]
+
+
+def scatter_own_rows(x, i):
+    x[np.array([i + 1, i])] = x[i : i + 2] if isinstance(x, mx.array) else x[i : i + 2].copy()
+
+
+def take_out(x, i):
+    row = x[i] + 0
+    x[i] = 0
+    return row
+
+
+def gather_out(x, i):
+    rows = mx.array([i, i + 9]) if isinstance(x, mx.array) else [i, i + 9]
+    taken = x[rows]
+    x[rows] = 0
+    return taken
+
+
+def keep_the_row(x, i):
+    row = x[i] if isinstance(x, mx.array) else x[i].copy()
+    x[i] = 0
+    return row
+
+
+@pytest.mark.parametrize("eagerly", [False, True])
+@pytest.mark.parametrize("step", [shift, swap, overlap, scatter_own_rows, take_out, gather_out, keep_the_row])
+def test_an_update_stays_in_place_when_parts_of_the_old_array_are_read(step, eagerly):
+    (want, x), results, wanted = table(), [], []
+    mx.eval(x)
+
+    def fill():
+        for i in range(1, 12):
+            results.append(step(x, i)), wanted.append(step(want, i))
+            if eagerly:
+                mx.eval(x, results)
+        mx.eval(x, results)
+
+    assert allocated(fill) < WHOLE
+    same(x, want)
+    for result, right in zip(results, wanted):
+        assert result is None or np.array_equal(result, right)
+
+
+def test_a_slice_of_an_array_that_is_held_stays_a_view_beside_an_update():
+    _, x = table()
+    mx.eval(x)
+    row, changed = x[1], x.at[0].add(1)
+    mx.eval(changed, row)
+    np.asarray(x)[1] = -1
+    assert row[0].item() == -1 and changed[1, 0].item() == COLUMNS % 251
+
+
+@pytest.mark.parametrize("place", [lambda i: i, lambda i: mx.array(i)], ids=["integer", "array"])
+@pytest.mark.parametrize("reads_back", [False, True])
+def test_the_gradient_of_filling_rows_is_linear(place, reads_back):
+    def filled(w):
+        out, h = mx.zeros((ROWS, COLUMNS)), w
+        for i in range(40):
+            h = mx.tanh(out[i - 1] * w + w if reads_back else h)
+            out[place(i)] = h
+        return mx.square(out).sum()
+
+    def listed(w):
+        rows, h = [], mx.zeros_like(w) if reads_back else w
+        for _ in range(40):
+            rows.append(h := mx.tanh(h * w + w if reads_back else h))
+        return mx.square(mx.stack(rows)).sum()
+
+    w = mx.linspace(-1, 1, COLUMNS)
+    gradient = mx.grad(filled)(w)
+    assert allocated(lambda: mx.eval(gradient)) < 6 * WHOLE
+    same(gradient, mx.grad(listed)(w), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("lend", [np.asarray, np.from_dlpack])
+@pytest.mark.parametrize("elsewhere", [False, True])
+def test_lending_waits_for_queued_readers(device, lend, elsewhere):
+    x = mx.array([1.0, 2.0])
+    with mx.stream(mx.cpu):
+        delay = slow_zero()
+    y = mx.add(delay, x[::-1], stream=mx.new_stream(device) if elsewhere else device)
+    mx.async_eval(y)
+    lend(x)[:] = 9
+    assert y.tolist() == [2, 1]
