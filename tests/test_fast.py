@@ -73,7 +73,8 @@ def test_rope_matches_mlx(traditional, length, dims, offset, periods, device, ml
     same(*results, atol=2e-5)
 
 
-def attention(q, k, v, scale, mask=None, window_size=-1, sinks=None):
+def attention(q, k, v, scale, mask=None, window_size=-1, sinks=None, power=1):
+    """With a `power` of two, the sum of the squares of each result's terms."""
     q, k, v = exact(q), *(np.repeat(exact(x), q.shape[1] // k.shape[1], 1) for x in (k, v))
     scores = q @ k.swapaxes(-1, -2) * scale
     ahead = np.arange(k.shape[2]) - np.arange(k.shape[2] - q.shape[2], k.shape[2])[:, None]
@@ -85,7 +86,7 @@ def attention(q, k, v, scale, mask=None, window_size=-1, sinks=None):
         scores = np.where(abs(ahead) >= window_size, -np.inf, scores)
     weights = np.exp(scores)
     total = weights.sum(-1, keepdims=True) + (0 if sinks is None else np.exp(exact(sinks))[:, None, None])
-    return weights / np.maximum(total, 1e-300) @ v
+    return (weights / np.maximum(total, 1e-300)) ** power @ v**power
 
 
 # Heads, groups, queries, keys, and the features of keys and of values.
@@ -106,6 +107,8 @@ SHAPES = [
     (2, 1, 70, 100, 20, 35),
     (2, 2, 40, 700, 192, 128),
     (2, 2, 40, 60, 72, 200),
+    (16, 1, 1, 300, 576, 512),
+    (3, 1, 2, 1100, 512, 512),
 ]
 
 
@@ -128,7 +131,10 @@ def test_attention_with_every_kind_of_mask(shape, dtype, device):
     for options in choices:
         got = mx.fast.scaled_dot_product_attention(q, k, v, scale=depth**-0.5, **options)
         assert kernels(got) and got.dtype == q.dtype
-        same(got, attention(q, k, v, depth**-0.5, **options), atol=TOLERANCES[dtype])
+        want, squares = (attention(q, k, v, depth**-0.5, power=power, **options) for power in (1, 2))
+        # The result is rounded, and so may each weight be. One key more or less is well beyond that.
+        bound = mx.finfo(q.dtype).eps * (abs(want) + 2 * np.sqrt(squares)) + TOLERANCES["float32"]
+        assert got.shape == want.shape and (abs(to_numpy(got) - want) / bound).max() <= 1
 
 
 @pytest.mark.parametrize(
@@ -183,6 +189,14 @@ def test_a_transform_changes_no_bit_of_a_norm_or_a_rotation(dtype, device):
         rope(True, 3, freqs=mx.arange(1, 9)),
     ]:
         same(function(x), mx.compile(function)(x))
+
+
+def test_latent_attention_decodes_in_one_pass_over_its_cache(device):
+    if device == mx.gpu and mx.cuda.is_available():
+        pytest.skip("CUDA's kernels take heads up to 256 wide")
+    q, cache = normal(1, 4, 1, 576, dtype="bfloat16"), normal(1, 1, 4000, 576, dtype="bfloat16")
+    assert kernels(mx.fast.scaled_dot_product_attention(q, cache, cache[..., :512], scale=0.04)) <= 2
+    assert pool.stats()["allocated_bytes"] < cache.nbytes / 4
 
 
 def test_attention_reads_misaligned_operands(device):

@@ -89,6 +89,7 @@ TINY = {
     "max_position_embeddings": 512,
     "tie_word_embeddings": True,
 }
+EXPERTS = {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "norm_topk_prob": True}
 FAMILIES = {
     "llama": {},
     "qwen3": {},
@@ -110,39 +111,86 @@ FAMILIES = {
         "use_conv_bias": True,
         "time_step_rank": 4,
     },
+    "mamba2": {
+        "num_heads": 4,
+        "head_dim": 32,
+        "state_size": 32,
+        "conv_kernel": 4,
+        "n_groups": 1,
+        "layer_norm_epsilon": 1e-5,
+        "use_bias": False,
+        "use_conv_bias": True,
+        "time_step_limit": [0.0, 100.0],
+        "time_step_rank": 4,
+    },
+    "qwen3_moe": {**EXPERTS, "decoder_sparse_step": 1, "mlp_only_layers": [], "head_dim": 32},
+    "gpt_oss": {"num_local_experts": 8, "num_experts_per_tok": 2, "sliding_window": 16},
+    "deepseek_v3": {
+        **EXPERTS,
+        "n_routed_experts": 8,
+        "n_shared_experts": 1,
+        "n_group": 2,
+        "q_lora_rank": 64,
+        "qk_nope_head_dim": 64,
+        "v_head_dim": 32,
+    },
+    "qwen3_next": {
+        **EXPERTS,
+        "decoder_sparse_step": 1,
+        "mlp_only_layers": [],
+        "shared_expert_intermediate_size": 64,
+        "full_attention_interval": 2,
+        "partial_rotary_factor": 0.5,
+        "linear_num_value_heads": 4,
+        "linear_num_key_heads": 2,
+        "linear_key_head_dim": 32,
+        "linear_value_head_dim": 32,
+        "linear_conv_kernel_dim": 4,
+    },
 }
+# A family, and the bits of its weights and of its cache.
+VARIANTS = [(family, 0, 0) for family in FAMILIES]
+VARIANTS += [("qwen3_moe", 4, 0), ("gpt_oss", 4, 0), ("deepseek_v3", 4, 0), ("qwen3_moe", 0, 8)]
 
-# The first library to run this makes up the weights, and the second loads them.
+# The first library to run this makes up the weights of each model, and the second loads them.
 LOGITS = """
-import importlib, json, os, sys, mlx.core as mx
+import importlib, json, os, sys, mlx.core as mx, mlx.nn as nn
 from mlx_lm.models.cache import make_prompt_cache
 
-config, path = json.loads(sys.argv[1]), sys.argv[2]
-family = importlib.import_module("mlx_lm.models." + config["model_type"])
-model = family.Model(family.ModelArgs.from_dict(config))
-model.load_weights(path) if os.path.exists(path) else model.save_weights(path)
-cache, calls = make_prompt_cache(model), [mx.arange(40)[None], mx.array([[7]]), mx.array([[9]])]
-print(json.dumps([model(tokens, cache=cache)[0, -1].tolist() for tokens in calls]))
+for config, path, bits, cache_bits in json.loads(sys.argv[1]):
+    mx.random.seed(0)
+    family = importlib.import_module("mlx_lm.models." + config["model_type"])
+    model = family.Model(family.ModelArgs.from_dict(config))
+    if bits:
+        nn.quantize(model, 32, bits)
+    model.load_weights(path) if os.path.exists(path) else model.save_weights(path)
+    model.eval()
+    cache, calls = make_prompt_cache(model), [mx.arange(40)[None], mx.array([[7]]), mx.array([[9]])]
+    if cache_bits:
+        cache = [each.to_quantized(32, cache_bits) for each in cache]
+    print(json.dumps([model(tokens, cache=cache)[0, -1].tolist() for tokens in calls]))
 """
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_tiny_models_of_other_families_give_the_logits_of_mlx(family, tmp_path):
-    config = json.dumps({**TINY, "model_type": family, **FAMILIES[family]})
-    theirs, ours = (
-        json.loads(run(library, "-c", LOGITS, config, tmp_path / "w.safetensors"))
-        for library in (MLX, UNIPOOL)
-    )
-    np.testing.assert_allclose(ours, theirs, rtol=1e-3, atol=1e-4)
+def test_tiny_models_of_other_families_give_the_logits_of_mlx(tmp_path):
+    models = [
+        ({**TINY, "model_type": family, **FAMILIES[family]}, str(tmp_path / f"{number}.safetensors"), *bits)
+        for number, (family, *bits) in enumerate(VARIANTS)
+    ]
+    theirs, ours = (run(library, "-c", LOGITS, json.dumps(models)).splitlines() for library in (MLX, UNIPOOL))
+    for variant, got, want in zip(VARIANTS, ours, theirs, strict=True):
+        # A value that lies between two codes of a cache may be given either.
+        tolerance = 2e-3 if variant[2] else 1e-4
+        np.testing.assert_allclose(json.loads(got), json.loads(want), 1e-3, tolerance, err_msg=str(variant))
 
 
 def test_lora_follows_the_losses_of_mlx_and_fuses(model, tmp_path):
     tiny, data = tmp_path / "tiny", tmp_path / "data"
     transformers = require("transformers")
     transformers.AutoTokenizer.from_pretrained(model).save_pretrained(tiny)
-    config = json.dumps({**TINY, "model_type": "llama", "vocab_size": 49152})
-    (tiny / "config.json").write_text(config)
-    run(UNIPOOL, "-c", LOGITS, config, tiny / "model.safetensors")
+    config = {**TINY, "model_type": "llama", "vocab_size": 49152}
+    (tiny / "config.json").write_text(json.dumps(config))
+    run(UNIPOOL, "-c", LOGITS, json.dumps([(config, str(tiny / "model.safetensors"), 0, 0)]))
     data.mkdir()
     for name in ("train", "valid"):
         (data / f"{name}.jsonl").write_text(

@@ -227,3 +227,17 @@ def test_fp8_matches_mlx(device, mlx):
 def test_misuse_is_explained(call, message):
     with pytest.raises(ValueError, match=message):
         call(mx.ones((4, 64)), mx.quantize(mx.ones((4, 64))))
+
+
+@pytest.mark.parametrize("transpose", [True, False])
+@pytest.mark.parametrize("rows", [(2, 5, 1), (1,), (3, 1, 4), (5, 70)], ids=str)
+def test_a_stack_of_weights_takes_rows_for_each_matrix(rows, transpose, device):
+    parts = mx.quantize(mx.random.normal((5, 128, 128)).astype(mx.float16))
+    x, values = (mx.random.normal((*rows, 128)) / 11).astype(mx.float16), mx.dequantize(*parts)
+    mx.eval(x, parts, values)
+    pool.reset_stats()
+    mx.eval(got := mx.quantized_matmul(x, *parts, transpose=transpose))
+    if rows[-1] == 1 and (transpose or device == mx.cpu):
+        assert pool.stats()["allocated_bytes"] < values.nbytes
+    weights = np.array(values, np.float64)
+    same(got, np.array(x, np.float64) @ (weights.swapaxes(1, 2) if transpose else weights), 2e-3, 4e-3)

@@ -15,6 +15,8 @@ pub(crate) trait Floats: Vector<Lane = f32> {
     unsafe fn if_below(self, limit: Self, less: Self, otherwise: Self) -> Self;
     /// The float whose exponent field is the low bits of this one.
     unsafe fn low_bits_as_exponent(self) -> Self;
+    /// The unsigned integers of 2, 4 or 8 `BITS` that are packed at `from`.
+    unsafe fn codes<const BITS: usize>(from: *const u8) -> Self;
 
     /// The weight that a softmax gives a score `self` relative to the greatest. Tiny weights are zero, since
     /// x86 is slow on products that underflow.
@@ -62,6 +64,13 @@ impl<const N: usize> Floats for Lanes<f32, N> {
     unsafe fn low_bits_as_exponent(self) -> Self {
         Self(self.0.map(|lane| f32::from_bits(lane.to_bits() << 23)))
     }
+
+    #[inline(always)]
+    unsafe fn codes<const BITS: usize>(from: *const u8) -> Self {
+        // SAFETY: the caller has a code for each lane.
+        let byte = |lane: usize| unsafe { *from.add(lane * BITS / 8) };
+        Self(std::array::from_fn(|lane| f32::from(byte(lane) >> (lane * BITS % 8) & (u8::MAX >> (8 - BITS)))))
+    }
 }
 
 #[cfg(target_arch = "x86_64")]
@@ -69,8 +78,14 @@ mod x86 {
     use std::arch::x86_64::*;
 
     macro_rules! floats {
-        ($type:ty, $($name:ident($this:ident $(, $other:ident)*) = $body:expr;)*) => {
-            impl super::Floats for $type {$(
+        ($type:ty, $codes:ident, $($name:ident($this:ident $(, $other:ident)*) = $body:expr;)*) => {
+            impl super::Floats for $type {
+                #[inline(always)]
+                unsafe fn codes<const BITS: usize>(from: *const u8) -> Self {
+                    // SAFETY: the caller has the level, and a code for each lane.
+                    unsafe { $codes::<BITS>(from) }
+                }
+            $(
                 #[inline(always)]
                 unsafe fn $name(self $(, $other: Self)*) -> Self {
                     let $this = self;
@@ -81,8 +96,49 @@ mod x86 {
         };
     }
 
+    /// How far each lane's code lies within its word.
+    const fn shifts<const BITS: usize, const LANES: usize>() -> [u32; LANES] {
+        let (mut shifts, mut lane) = ([0; LANES], 0);
+        while lane < LANES {
+            shifts[lane] = (lane * BITS % 32) as u32;
+            lane += 1;
+        }
+        shifts
+    }
+
+    #[inline(always)]
+    unsafe fn eight_codes<const BITS: usize>(from: *const u8) -> __m256 {
+        // SAFETY: each arm reads the bytes of eight codes.
+        unsafe {
+            let word = match BITS {
+                8 => return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadl_epi64(from.cast()))),
+                4 => _mm256_set1_epi32(from.cast::<i32>().read_unaligned()),
+                _ => _mm256_set1_epi16(from.cast::<i16>().read_unaligned()),
+            };
+            let low = _mm256_srlv_epi32(word, bytemuck::cast(const { shifts::<BITS, 8>() }));
+            _mm256_cvtepi32_ps(_mm256_and_si256(low, _mm256_set1_epi32((1 << BITS) - 1)))
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn sixteen_codes<const BITS: usize>(from: *const u8) -> __m512 {
+        // SAFETY: each arm reads the bytes of sixteen codes.
+        unsafe {
+            let word = |place| from.cast::<i32>().add(place).read_unaligned();
+            let words = match BITS {
+                8 => return _mm512_cvtepi32_ps(_mm512_cvtepu8_epi32(_mm_loadu_si128(from.cast()))),
+                4 => _mm512_mask_set1_epi32(_mm512_set1_epi32(word(0)), 0xff00, word(1)),
+                _ => _mm512_set1_epi32(word(0)),
+            };
+            let low =
+                _mm512_srlv_epi32(words, _mm512_loadu_si512(const { shifts::<BITS, 16>() }.as_ptr().cast()));
+            _mm512_cvtepi32_ps(_mm512_and_si512(low, _mm512_set1_epi32((1 << BITS) - 1)))
+        }
+    }
+
     floats! {
         __m256,
+        eight_codes,
         sub(a, b) = _mm256_sub_ps(a, b);
         mul(a, b) = _mm256_mul_ps(a, b);
         max(a, b) = _mm256_max_ps(a, b);
@@ -92,6 +148,7 @@ mod x86 {
 
     floats! {
         __m512,
+        sixteen_codes,
         sub(a, b) = _mm512_sub_ps(a, b);
         mul(a, b) = _mm512_mul_ps(a, b);
         max(a, b) = _mm512_max_ps(a, b);

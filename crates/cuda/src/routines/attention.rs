@@ -27,6 +27,8 @@ const TILE: usize = 64;
 const HOPPER_TILE: usize = 128;
 /// The most features for kernels that hold two or more rows of them in registers.
 const NARROW: usize = 128;
+/// The most for any kernel.
+const WIDE: usize = 256;
 
 fn has_tensor_cores(device: &Device, dtype: Dtype) -> bool {
     device.capability >= 80 && dtype.is_half()
@@ -38,13 +40,18 @@ fn fits(device: &Device, dtype: Dtype, features: [usize; 2], step: usize, most: 
     has_tensor_cores(device, dtype) && fit
 }
 
+/// Whether the features of the queries and of the result do.
+fn fits_registers(operands: &[(Dtype, &Layout)]) -> bool {
+    [0, operands.len() - 1].iter().all(|&place| operands[place].1.shape[3] <= WIDE)
+}
+
 pub(super) fn supports(device: &Device, operands: &[(Dtype, &Layout)]) -> bool {
     let (dtype, q) = operands[0];
-    q.shape[2] <= FEW_QUERIES || has_tensor_cores(device, dtype)
+    fits_registers(operands) && (q.shape[2] <= FEW_QUERIES || has_tensor_cores(device, dtype))
 }
 
 pub(super) fn supports_packed(device: &Device, operands: &[(Dtype, &Layout)]) -> bool {
-    has_tensor_cores(device, operands[0].0)
+    fits_registers(operands) && has_tensor_cores(device, operands[0].0)
 }
 
 pub(super) fn supports_gradient(device: &Device, operands: &[(Dtype, &Layout)]) -> bool {
@@ -210,7 +217,7 @@ impl<'a> Problem<'a> {
         let (on, [depth, width]) = (self.on, self.features.map(|features| features.div_ceil(64)));
         let keys = if self.fits(8, NARROW) { HOPPER_TILE } else { HOPPER_TILE / 2 };
         let mut tiles = self.main.iter().zip([HOPPER_TILE, keys, keys]);
-        let suits = on.device.capability == 90 && self.queries > TILE && self.fits(8, Attention::MAX_DEPTH);
+        let suits = on.device.capability == 90 && self.queries > TILE && self.fits(8, WIDE);
         let Some(maps) = suits.then(|| tiles.try_fold(Arguments::default(), with_tensor_map)).flatten()
         else {
             return Ok(false);
@@ -228,7 +235,7 @@ impl<'a> Problem<'a> {
         if self.on_hopper(output)? {
             return Ok(());
         }
-        if !self.fits(16, Attention::MAX_DEPTH) {
+        if !self.fits(16, WIDE) {
             // Features that are zero change nothing.
             self.features = self.features.map(|features| features.next_multiple_of(16));
             self.main
@@ -297,8 +304,7 @@ fn with_tensor_map(arguments: Arguments, (operand, lines): (&Operand, usize)) ->
 
 pub(super) fn attend(on: Launcher, settings: &Attention, inputs: &[Operand], output: &Operand) -> Result<()> {
     let problem = Problem::new(on, settings, inputs, &inputs[3..]);
-    let in_packs =
-        problem.fits(8, Attention::MAX_DEPTH) && problem.main.iter().all(|operand| is_aligned(operand, 8));
+    let in_packs = problem.fits(8, WIDE) && problem.main.iter().all(|operand| is_aligned(operand, 8));
     // Only splitting the keys fills the GPU where there are few tiles of queries.
     let is_sparse =
         problem.keys >= 16 * problem.queries && problem.bands(TILE) < on.device.machine.resident / 4096;

@@ -24,8 +24,8 @@ pub struct Attention {
 }
 
 impl Attention {
-    /// The most that `D` and `E` may be.
-    pub const MAX_DEPTH: usize = 256;
+    /// The most that `D` and `E` may be: that of latent attention.
+    pub const MAX_DEPTH: usize = 576;
 
     /// The most queries that read quantized keys in place. For more it pays to decode them once.
     pub const MAX_PACKED_QUERIES: usize = 8;

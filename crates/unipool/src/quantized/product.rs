@@ -87,10 +87,28 @@ pub fn quantized_matmul(x: &Array, w: &Quantized, transpose: bool) -> Result<Arr
             return Ok(product);
         }
     }
+    if let Some(product) = by_stack(x, w, dtype, transpose)? {
+        return Ok(product);
+    }
     with_values(x, w, dtype, transpose, |x, values| {
         let attention = if transpose { None } else { as_attention(x, values)? };
         attention.map_or_else(|| matmul(x, values), Ok)
     })
+}
+
+/// A few rows for each matrix of a stack, as in latent attention's projections, straight from the packed weights.
+fn by_stack(x: &Array, w: &Quantized, dtype: Dtype, transpose: bool) -> Result<Option<Array>> {
+    /// For more it pays to decode the weights once.
+    const MOST_ROWS: usize = 64;
+    let (&[matrices, _, _], &[ref batch @ .., height, _]) = (w.packed.shape(), x.shape()) else {
+        return Ok(None);
+    };
+    let Ok(products) = ops::broadcast_shapes([batch, &[matrices]]) else { return Ok(None) };
+    let rows = products.iter().fold(height, |rows, &length| rows.saturating_mul(length));
+    if w.global_scale.is_some() || rows > MOST_ROWS * matrices {
+        return Ok(None);
+    }
+    gather_packed(x, w, [None; 2], dtype, transpose)
 }
 
 /// The composite form of [`Routine::QuantizedMatmul`].

@@ -32,6 +32,11 @@ const STRIDES: [[&str; 3]; 8] = [
     ["vb_batch", "vb_head", "vb_line"],
 ];
 
+/// Whether there is a shader for so many queries of so many features. Wide tiles would not fit the registers.
+pub(super) fn suits(queries: usize, features: usize) -> bool {
+    queries <= FEW_QUERIES || features <= 4 * TILE
+}
+
 pub(super) fn attend(
     recorder: &mut Recorder,
     (settings, format): (&Attention, Option<Format>),

@@ -55,7 +55,9 @@ pub(crate) fn supports(device: &Device, routine: &Routine, operands: &[(Dtype, &
         }
         Routine::Attention(_) | Routine::QuantizedAttention(..) => {
             let stand_in = (first.span().len(), dtype.size());
-            bindable(&[stand_in; 2]) && (!device.profile.software || operands[1].1.shape[2] <= SOFTWARE_LOOP)
+            bindable(&[stand_in; 2])
+                && attention::suits(first.shape[2], last.max(output.shape[3]))
+                && (!device.profile.software || operands[1].1.shape[2] <= SOFTWARE_LOOP)
         }
         Routine::RandomBits(words) => *words < 1 << 31,
         Routine::Gather(_) => {

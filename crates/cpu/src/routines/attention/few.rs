@@ -24,18 +24,19 @@ pub(super) struct Worker<'a> {
     score: unsafe fn(&Scoring),
     queries: Grid,
     scores: Grid,
-    /// A tile each of keys and values, if they are quantized.
-    decoded: [Grid; 2],
-    /// What the kernels read those as.
-    dtype: Dtype,
+    /// For the scales and biases of a tile, if it is quantized.
+    factors: Address,
     _memory: Workspace,
 }
 
 impl<'a> Worker<'a> {
     pub fn new(problem: &'a Problem<'a>) -> Result<Self> {
         let depth = problem.depth.next_multiple_of(16);
-        let (dtype, tile) = problem.packing.map_or((problem.dtype, 0), |_| (Dtype::F32, packed::KEYS));
-        let mut memory = Workspace::new(4 * (ROWS * (depth + KEYS) + tile * (depth + problem.width)))?;
+        let (dtype, groups) = (
+            problem.dtype,
+            problem.packing.map_or(0, |(format, _)| depth.max(problem.width) / format.group_size()),
+        );
+        let mut memory = Workspace::new(4 * (ROWS * (depth + KEYS) + 2 * KEYS * groups))?;
         let (stored, queries) = (Kernels::new(dtype), Grid::rows(memory.address(), depth));
         let score = match dtype {
             Dtype::BF16 => multiversion!(V => |tile: &Scoring| score::<V, BF16>(tile)),
@@ -43,24 +44,65 @@ impl<'a> Worker<'a> {
             _ => multiversion!(V => |tile: &Scoring| score::<V, NATIVE>(tile)),
         };
         let scores = Grid::rows(queries.from(ROWS, 0, 4).start, KEYS);
-        let keys = Grid::rows(scores.from(ROWS, 0, 4).start, depth);
-        let decoded = [keys, Grid::rows(keys.from(tile, 0, 4).start, problem.width)];
-        Ok(Self { problem, stored, score, queries, scores, decoded, dtype, _memory: memory })
+        let factors = scores.from(ROWS, 0, 4).start;
+        Ok(Self { problem, stored, score, queries, scores, factors, _memory: memory })
     }
 
+    /// Writes the block's scores for `count` keys from `first` on.
+    ///
     /// # Safety
     /// The keys must lie within the launch, and be no more than a tile.
-    unsafe fn keys_and_values(&self, block: Block, first: usize, count: usize) -> [Grid; 2] {
-        let problem = self.problem;
-        let Some((format, factors)) = problem.packing else { return problem.keys_and_values(block, first) };
-        for (side, words) in [problem.k, problem.v].into_iter().enumerate() {
-            let parts = [words, &factors[2 * side], &factors[2 * side + 1]];
-            // SAFETY: the keys exist, and `decoded` has room for a tile of them.
-            unsafe {
-                packed::decode(format, parts, [block.batch, block.group, first], count, self.decoded[side])
-            };
+    unsafe fn score(&self, block: Block, first: usize, count: usize) {
+        let Self { problem, queries, scores, .. } = *self;
+        let (height, depth, scale) = (block.rows, problem.depth, problem.settings.scale.get::<f32>());
+        // SAFETY: the keys exist, and the buffers hold the rows of a block and the keys of a tile.
+        unsafe {
+            if let Some((format, factors)) = problem.packing {
+                let (parts, start) =
+                    ([problem.k, &factors[0], &factors[1]], [block.batch, block.group, first]);
+                let tile = packed::Tile::new(format, parts, start, count, self.factors);
+                return packed::kernels(format)[0](&packed::Product {
+                    rows: queries,
+                    tile,
+                    out: scores,
+                    height,
+                    scale,
+                });
+            }
+            let [keys, values] = problem.keys_and_values(block, first);
+            (self.score)(&Scoring { queries, keys, values, scores, height, count, depth, scale });
         }
-        self.decoded
+    }
+
+    /// Adds the values of those keys to `sums`, by the weights that their scores have become.
+    ///
+    /// # Safety
+    /// As for [`Worker::score`], and `sums` must have the block's rows.
+    unsafe fn mix(&self, block: Block, first: usize, count: usize, sums: Grid) {
+        let Self { problem, scores, stored, .. } = *self;
+        let (height, width, size, lanes) = (block.rows, problem.width, problem.dtype.size(), stored.lanes);
+        // SAFETY: the values exist, and the buffers hold the rows of a block and the keys of a tile.
+        unsafe {
+            if let Some((format, factors)) = problem.packing {
+                let (parts, start) =
+                    ([problem.v, &factors[2], &factors[3]], [block.batch, block.group, first]);
+                let tile = packed::Tile::new(format, parts, start, count, self.factors);
+                return packed::kernels(format)[1](&packed::Product {
+                    rows: scores,
+                    tile,
+                    out: sums,
+                    height,
+                    scale: 1.0,
+                });
+            }
+            let ([_, values], whole) = (problem.keys_and_values(block, first), width - width % lanes);
+            let product = Product { a: scores, b: values, out: sums, height, width: whole, depth: count };
+            sweep(stored, product, stored.width * size, 4, true);
+            if whole < width {
+                let (b, out) = (values.from(0, width - lanes, size), sums.from(0, whole, 4));
+                sweep(stored, Product { b, out, width: lanes, ..product }, 0, 4, true);
+            }
+        }
     }
 
     /// Features that end within a vector are read as a last vector that overlaps the one before. The queries
@@ -70,12 +112,11 @@ impl<'a> Worker<'a> {
     /// The block and the keys must lie within the launch, and `state` be started and this thread's alone.
     pub unsafe fn run(&mut self, block: Block, span: Range<usize>, state: Partial) {
         let (problem, height, Self { scores, queries, stored, .. }) = (self.problem, block.rows, &*self);
-        let (&Problem { depth, width, .. }, dtype, lanes) = (problem, self.dtype, stored.lanes);
-        let tile = if problem.packing.is_some() { packed::KEYS } else { KEYS };
+        let (&Problem { depth, width, .. }, lanes) = (problem, stored.lanes);
         let absorb =
             multiversion!(V => |line: &mut [f32], state: Partial, row: usize| absorb::<V>(line, state, row));
         let seen_by_all = problem.visible(block, height - 1).start..problem.visible(block, 0).end;
-        let (scale, whole) = (problem.settings.scale.get::<f32>(), width - width % lanes);
+        let whole = width - width % lanes;
         // SAFETY: the caller's promise; the buffers hold the rows of a block and the keys of a tile.
         unsafe {
             problem.copy_queries(block, Converter::new(problem.dtype, Dtype::F32), *queries, 4);
@@ -85,19 +126,9 @@ impl<'a> Worker<'a> {
                 last.rotate_left(depth % lanes);
             }
             state.sums.start.ptr::<f32>().write_bytes(0, height * state.sums.down as usize);
-            for first in span.clone().step_by(tile) {
-                let count = tile.min(span.end - first);
-                let [keys, values] = self.keys_and_values(block, first, count);
-                (self.score)(&Scoring {
-                    queries: *queries,
-                    keys,
-                    values,
-                    scores: *scores,
-                    height,
-                    count,
-                    depth,
-                    scale,
-                });
+            for first in span.clone().step_by(KEYS) {
+                let count = KEYS.min(span.end - first);
+                self.score(block, first, count);
                 let is_cut = first < seen_by_all.start || first + count > seen_by_all.end;
                 for row in 0..height {
                     let line = scores.from(row, 0, 4).start.slice_mut(0, count.next_multiple_of(16));
@@ -107,14 +138,7 @@ impl<'a> Worker<'a> {
                     }
                     absorb(line, state, row);
                 }
-                let product =
-                    Product { a: *scores, b: values, out: state.sums, height, width: whole, depth: count };
-                sweep(*stored, product, stored.width * dtype.size(), 4, true);
-                if whole < width {
-                    let (b, out) =
-                        (values.from(0, width - lanes, dtype.size()), state.sums.from(0, whole, 4));
-                    sweep(*stored, Product { b, out, width: lanes, ..product }, 0, 4, true);
-                }
+                self.mix(block, first, count, state.sums);
             }
             for row in (0..height).filter(|_| whole < width) {
                 state.sums.from(row, whole, 4).start.slice_mut::<f32>(0, lanes).rotate_right(width - whole);
