@@ -81,3 +81,13 @@ def isolated(test):
         """)
 
     return wrapper
+
+
+def peak_memory(work):
+    """The most bytes that evaluating the result of `work()` adds to those in use."""
+    import unipool.core as mx
+
+    mx.synchronize(), mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    mx.eval(work())
+    return mx.get_peak_memory() - before

@@ -73,6 +73,7 @@ class _Profiler:
     'A recording that is under way.'
     def __init__(self) -> None: 'A recording that is under way.'
     def finish(self, file: Any) -> str: 'Stops, writes the trace, and returns the summary.'
+def _adaptive_pool(x: array, average: bool, lengths: int | Sequence[int], *, stream: _Stream | None = None) -> array: 'The same over as many windows as `lengths` asks for.'
 def _add_library_dirs(folders: Any) -> None: "Names folders in which to look for NVIDIA's libraries."
 def _check_hostfile(path: Any) -> str: 'Checks a hostfile, and returns it as JSON with every field.'
 def _checkpoint(function: Any, arrays: Sequence[array]) -> list[array]: '`function(*arrays)`, whose intermediates are computed again for a gradient.'
@@ -95,6 +96,7 @@ def _to_dot(outputs: Any, names: Any) -> str: ...
 def _value_and_grad(function: Any, inputs: Any, unshare: Any) -> tuple[Any, Any]: 'What `function()` returns, and the gradients of its loss by the trees in `inputs`, which it reads. If another thread is taking a gradient by the same trees, `unshare()` first replaces them with copies.'
 _version: str
 def _vmap(function: Any, arrays: Sequence[array], in_axes: Sequence[int | None]) -> list[array]: 'Maps `function`, which takes a list of arrays and returns one with the axis of the batch in each.'
+def _window_pool(x: array, average: bool, sizes: int | Sequence[int], strides: int | Sequence[int], padding: int | Sequence[int], *, stream: _Stream | None = None) -> array: 'The maximum or the mean of windows over the spatial axes of `x [N, ..., C]`.'
 def _with_rules(primals: Sequence[array], outputs: Sequence[array], vjp: Any, jvp: Any, vmap: Any) -> list[array]: 'The `outputs`, marked as following from `primals` by rules on lists of arrays.'
 def abs(a: _Value, /, *, stream: _Stream | None = None) -> array: 'The magnitude, which is float32 for a complex number.'
 def acos(a: _Value, /, *, stream: _Stream | None = None) -> array: 'The inverse cosine.'

@@ -62,6 +62,11 @@ def cross_entropy(
     """
     if not 0 <= label_smoothing < 1:
         raise ValueError(f"[cross_entropy] label_smoothing must be in [0, 1), not {label_smoothing}")
+    is_plain = (
+        axis in (-1, logits.ndim - 1) and not label_smoothing and mx.issubdtype(logits.dtype, mx.floating)
+    )
+    if is_plain and logits.ndim and targets.shape == logits.shape[:-1]:
+        return _reduce(mx.fast.cross_entropy(logits, targets).astype(logits.dtype), reduction, weights)
     # Shifting keeps the small differences between large logits.
     peak = mx.stop_gradient(logits.max(axis=axis, keepdims=True))
     shifted = logits - peak

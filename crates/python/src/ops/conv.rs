@@ -1,9 +1,9 @@
-//! Convolutions.
+//! Convolutions and pooling.
 
 use pyo3::prelude::*;
-use unipool::ops::{self, ConvOptions, ConvolveMode};
+use unipool::ops::{self, ConvOptions, ConvolveMode, Pooling, Window};
 
-use crate::arguments::{Arr, Count, Ints, argument, items};
+use crate::arguments::{Arr, Count, Dims, Ints, argument, items};
 use crate::declare::operations;
 use crate::error::raise;
 
@@ -56,7 +56,19 @@ fn one() -> Ints {
     Ints::of([1])
 }
 
+fn pooling(average: bool) -> Pooling {
+    if average { Pooling::Average } else { Pooling::Max }
+}
+
 operations! {
+    /// The maximum or the mean of windows over the spatial axes of `x [N, ..., C]`.
+    fn _window_pool(x: Arr, average: bool, sizes: Dims, strides: Dims, padding: Dims, *) => {
+        let window = |((&size, &stride), &padding)| Window { size, stride, padding };
+        let windows: Vec<Window> = sizes.iter().zip(strides.iter()).zip(padding.iter()).map(window).collect();
+        ops::pool(&x, pooling(average), &windows)
+    };
+    /// The same over as many windows as `lengths` asks for.
+    fn _adaptive_pool(x: Arr, average: bool, lengths: Dims, *) => ops::adaptive_pool(&x, pooling(average), &lengths);
     /// Correlates `input` `(N, L, C)` with the filters `weight` `(O, K, C // groups)`.
     fn conv1d(
         input: Arr, weight: Arr, /, stride: Each<1> = (Each([1; _]), "1"), padding: Each<1> = (Each([0; _]), "0"),

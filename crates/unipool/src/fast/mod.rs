@@ -1,6 +1,7 @@
 //! The building blocks of transformers. All compute in `float32` or wider, whatever their inputs' dtype.
 
 mod attention;
+mod cross_entropy;
 mod cuda_kernel;
 mod gated_delta;
 mod quantized_attention;
@@ -8,16 +9,15 @@ mod rope;
 
 pub use attention::{AttentionOptions, Mask, scaled_dot_product_attention};
 pub(crate) use attention::{attend_in_bands, attention_gradient, gradient_in_bands};
+pub use cross_entropy::cross_entropy;
 pub use cuda_kernel::{CudaKernel, CudaLaunch, TemplateValue, precompiled_cuda_kernel};
 pub use gated_delta::gated_delta_update;
 pub(crate) use quantized_attention::as_attention;
 pub use rope::{Frequencies, Rope, rope};
-use unipool_ir::{AxisSet, Dtype, Result, Tuple, ensure};
+use unipool_ir::{Dtype, Result, Tuple, ensure};
 
 use crate::Array;
-use crate::ops::{
-    add, astype, expand_dims, logsumexp_parts, mean, multiply, rsqrt, squeeze, subtract, take_along_axis,
-};
+use crate::ops::{add, astype, mean, multiply, rsqrt, subtract};
 use crate::plan::{Norm, Shortcut};
 
 /// The dtype of an operation along the last axis of `x` with these `parameters`.
@@ -66,20 +66,4 @@ pub fn rms_norm(x: &Array, weight: Option<&Array>, eps: f64) -> Result<Array> {
 /// `x` with mean zero and variance one along its last axis, times `weight`, plus `bias`. It is one kernel.
 pub fn layer_norm(x: &Array, weight: Option<&Array>, bias: Option<&Array>, eps: f64) -> Result<Array> {
     normalise(x, true, [weight, bias], eps)
-}
-
-/// `-log(softmax(logits)[target])` over the last axis, in `float32` or wider.
-pub fn cross_entropy(logits: &Array, targets: &Array) -> Result<Array> {
-    let wide = astype(logits, result_dtype("cross_entropy", logits, [None; 2])?.widened())?;
-    let batch = &logits.shape()[..logits.ndim() - 1];
-    ensure!(
-        targets.shape() == batch,
-        "[cross_entropy] The targets must have shape {}, not {}.",
-        Tuple(batch),
-        Tuple(targets.shape())
-    );
-    let chosen = take_along_axis(logits, &expand_dims(targets, -1)?, Some(-1))?;
-    // The peak goes first, so that an offset which all logits share costs no digits.
-    let (peak, rest) = logsumexp_parts(&wide, AxisSet::EMPTY.with(batch.len()))?;
-    squeeze(&add(subtract(peak, chosen)?, rest)?, -1)
 }

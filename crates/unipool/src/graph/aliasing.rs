@@ -190,7 +190,7 @@ impl Array {
         copy
     }
 
-    fn lazy_copy(&self) -> Self {
+    pub(crate) fn lazy_copy(&self) -> Self {
         Self::record(Op::Copy, self.spec().clone(), None, &[self])
     }
 

@@ -1,6 +1,7 @@
 //! The lazy graph: its nodes, the traces that transforms leave on them, and the one way to walk it.
 
 pub(crate) mod aliasing;
+mod choice;
 mod idiom;
 mod node;
 mod order;

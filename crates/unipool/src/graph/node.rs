@@ -9,6 +9,7 @@ use unipool_ir::{Dtype, Primitive, Result, Spec};
 use unipool_runtime::Tensor;
 
 use super::aliasing::{Membership, Slot};
+use super::choice::Choice;
 use super::order::next_turn;
 use super::{Idiom, InOrder, Trace};
 use crate::plan::{Function, Shortcut};
@@ -30,6 +31,8 @@ pub(crate) enum Op {
     Argument,
     /// Its input, in another alias set.
     Copy,
+    /// One of its two inputs, which have the same value.
+    Choice(Choice),
     Load(Source),
     /// One result of its input, which is a joint node.
     Output(usize),
@@ -67,7 +70,7 @@ impl Op {
             Self::Data => "data",
             Self::Placeholder(_) => "placeholder",
             Self::Argument => "argument",
-            Self::Copy => "copy",
+            Self::Copy | Self::Choice(_) => "copy",
             Self::Load(_) => "load",
             Self::Output(_) => "output",
             Self::Custom(_) => "custom_function",

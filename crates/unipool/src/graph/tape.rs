@@ -98,6 +98,9 @@ impl Tape {
             let (scheduled, first) = (array.0.tensor.get().is_some(), unvisited.len());
             let stops = is_leaf(&array.0, scheduled);
             if !stops {
+                if let Op::Choice(choice) = &array.0.op {
+                    choice.settle(&array.0);
+                }
                 array.0.inputs.lock().iter().rev().for_each(|input| unvisited.push(input.clone()));
             }
             // A scheduled node that has let go of its inputs is just a value.

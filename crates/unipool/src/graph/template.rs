@@ -44,7 +44,7 @@ impl Step {
                     inputs[inputs.len() - results..].iter().map(|result| result.spec().clone()).collect();
                 Ok(Array::record_joint(node.op.clone(), specs, None, inputs))
             }
-            Op::Argument | Op::Copy => Ok(vec![inputs[0].clone()]),
+            Op::Argument | Op::Copy | Op::Choice(_) => Ok(vec![inputs[0].clone()]),
             Op::Placeholder(transform) => {
                 Err(error!(Value, "[{transform}] A placeholder has left its function through a side effect."))
             }

@@ -64,6 +64,7 @@ impl<'a> Flat<'a> {
                 Some(
                     Op::Argument
                     | Op::Copy
+                    | Op::Choice(_)
                     | Op::Known(_)
                     | Op::Primitive(Primitive::View(View::StopGradient)),
                 ) => {

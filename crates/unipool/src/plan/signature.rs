@@ -120,6 +120,7 @@ fn describe(op: &Op, structure: &mut Words, parameters: &mut Words) {
         | Op::Placeholder(_)
         | Op::Argument
         | Op::Copy
+        | Op::Choice(_)
         | Op::Load(_)
         | Op::Custom(_)
         | Op::Known(_) => {}

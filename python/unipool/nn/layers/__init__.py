@@ -70,7 +70,20 @@ from unipool.nn.layers.dropout import Dropout, Dropout2d, Dropout3d
 from unipool.nn.layers.embedding import Embedding
 from unipool.nn.layers.linear import Bilinear, Identity, Linear
 from unipool.nn.layers.normalization import BatchNorm, GroupNorm, InstanceNorm, LayerNorm, RMSNorm
-from unipool.nn.layers.pooling import AvgPool1d, AvgPool2d, AvgPool3d, MaxPool1d, MaxPool2d, MaxPool3d
+from unipool.nn.layers.pooling import (
+    AdaptiveAvgPool1d,
+    AdaptiveAvgPool2d,
+    AdaptiveAvgPool3d,
+    AdaptiveMaxPool1d,
+    AdaptiveMaxPool2d,
+    AdaptiveMaxPool3d,
+    AvgPool1d,
+    AvgPool2d,
+    AvgPool3d,
+    MaxPool1d,
+    MaxPool2d,
+    MaxPool3d,
+)
 from unipool.nn.layers.positional_encoding import ALiBi, RoPE, SinusoidalPositionalEncoding
 from unipool.nn.layers.quantized import QQLinear, QuantizedEmbedding, QuantizedLinear, quantize
 from unipool.nn.layers.recurrent import GRU, LSTM, RNN

@@ -1,14 +1,17 @@
 """Pooling over the spatial axes of inputs whose channels come last."""
 
+import operator
+from collections.abc import Sequence
+
 import unipool.core as mx
+from unipool._unipool import _adaptive_pool, _window_pool
 from unipool.nn.layers._shared import PerAxis, per_axis
 from unipool.nn.layers.base import Module
 
 
-def _lowest(dtype: mx.Dtype) -> float:
-    if dtype == mx.bool_:
-        return False
-    return mx.iinfo(dtype).min if mx.issubdtype(dtype, mx.integer) else -mx.inf
+def _check_axes(layer: Module, x: mx.array, spatial: int) -> None:
+    if x.ndim != spatial + 2:
+        raise ValueError(f"[{type(layer).__name__}] needs {spatial + 2} axes, not the shape {x.shape}")
 
 
 class _Pool(Module):
@@ -28,26 +31,8 @@ class _Pool(Module):
         return f"kernel_size={self._kernel_size}, stride={self._stride}, padding={self._padding}"
 
     def __call__(self, x: mx.array) -> mx.array:
-        if x.ndim != self._axes + 2:
-            raise ValueError(f"[{type(self).__name__}] needs {self._axes + 2} axes, not the shape {x.shape}")
-        if any(self._padding):
-            widths = [(width, width) for width in (0, *self._padding, 0)]
-            x = mx.pad(x, widths, constant_values=0 if self._averages else _lowest(x.dtype))
-        reduce = mx.mean if self._averages else mx.max
-        return reduce(self._windows(x), axis=tuple(range(2, 2 * self._axes + 1, 2)))
-
-    def _windows(self, x: mx.array) -> mx.array:
-        """A view in which each spatial axis is two: the window, then the place in it."""
-        shape, strides, step = [x.shape[-1]], [1], x.shape[-1]
-        for length, size, stride in reversed(list(zip(x.shape[1:], self._kernel_size, self._stride))):
-            shape = [max((length - size) // stride + 1, 0), size, *shape]
-            strides = [step * stride, step, *strides]
-            step *= length
-        if self._stride != self._kernel_size:
-            return mx.as_strided(x, [len(x), *shape], [step, *strides])
-        # Windows that tile the input are a reshape, whose gradient needs no scatter.
-        covered = [slice(count * size) for count, size in zip(shape[::2], self._kernel_size)]
-        return x[:, *covered].reshape(len(x), *shape)
+        _check_axes(self, x, self._axes)
+        return _window_pool(x, self._averages, self._kernel_size, self._stride, self._padding)
 
 
 class MaxPool1d(_Pool):
@@ -87,6 +72,69 @@ class AvgPool2d(_Pool):
 
 class AvgPool3d(_Pool):
     """The mean of each window of inputs shaped `(batch, depth, height, width, channels)`."""
+
+    _axes = 3
+    _averages = True
+
+
+class _AdaptivePool(Module):
+    _axes: int
+    _averages: bool
+
+    def __init__(self, output_size: int | Sequence[int | None]) -> None:
+        super().__init__()
+        sizes = tuple(output_size) if isinstance(output_size, Sequence) else (output_size,) * self._axes
+        if len(sizes) != self._axes or not all(size is None or operator.index(size) > 0 for size in sizes):
+            rule = f"output_size must be a positive integer, or {self._axes} of them or None"
+            raise ValueError(f"[{type(self).__name__}] {rule}, not {output_size!r}")
+        self._output_size = sizes
+
+    def _extra_repr(self) -> str:
+        return f"output_size={self._output_size}"
+
+    def __call__(self, x: mx.array) -> mx.array:
+        _check_axes(self, x, self._axes)
+        lengths = [own if size is None else size for size, own in zip(self._output_size, x.shape[1:])]
+        return _adaptive_pool(x, self._averages, lengths)
+
+
+class AdaptiveMaxPool1d(_AdaptivePool):
+    """The maxima of `output_size` windows over inputs shaped `(batch, length, channels)`."""
+
+    _axes = 1
+    _averages = False
+
+
+class AdaptiveMaxPool2d(_AdaptivePool):
+    """The maxima of `output_size` windows over inputs shaped `(batch, height, width, channels)`."""
+
+    _axes = 2
+    _averages = False
+
+
+class AdaptiveMaxPool3d(_AdaptivePool):
+    """The maxima of `output_size` windows over inputs shaped `(batch, depth, height, width, channels)`."""
+
+    _axes = 3
+    _averages = False
+
+
+class AdaptiveAvgPool1d(_AdaptivePool):
+    """The means of `output_size` windows over inputs shaped `(batch, length, channels)`."""
+
+    _axes = 1
+    _averages = True
+
+
+class AdaptiveAvgPool2d(_AdaptivePool):
+    """The means of `output_size` windows over inputs shaped `(batch, height, width, channels)`."""
+
+    _axes = 2
+    _averages = True
+
+
+class AdaptiveAvgPool3d(_AdaptivePool):
+    """The means of `output_size` windows over inputs shaped `(batch, depth, height, width, channels)`."""
 
     _axes = 3
     _averages = True
