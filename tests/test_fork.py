@@ -87,7 +87,7 @@ def test_a_child_leaves_the_gpu_and_its_memory_to_the_parent(gpu):
 @isolated
 def test_work_in_flight_fails_in_the_child_and_holds_up_nothing():
     source = mx.array(np.ones((1024, 1024), np.float32))
-    running = endless() + source
+    running = endless(10_000) + source
     mx.async_eval(running)
 
     def child():

@@ -15,10 +15,10 @@ import unipool.core as mx
 from support import isolated, python, same
 
 
-def endless():
-    """A result that takes hours."""
+def endless(steps=100_000):
+    """A result that takes hours, or minutes with fewer steps."""
     x = step = mx.full((1024, 1024), 1 / 1024)
-    for _ in range(100_000):
+    for _ in range(steps):
         x = x @ step
     return x
 

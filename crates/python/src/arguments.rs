@@ -101,12 +101,22 @@ pub fn entries<'py>(dict: &Bound<'py, PyDict>) -> Vec<(Bound<'py, PyAny>, Bound<
     dict.iter().collect()
 }
 
+/// Refuses a sequence of more than [`MAX_ITEMS`].
+#[inline]
+pub fn check_length(length: usize) -> PyResult<()> {
+    if length > MAX_ITEMS {
+        raise!(PyValueError, "a sequence has more than {MAX_ITEMS} items");
+    }
+    Ok(())
+}
+
 /// Converts each item of a sequence.
 pub fn items<'py, T, C: FromIterator<T>>(
     object: &Bound<'py, PyAny>,
     convert: impl Fn(&Bound<'py, PyAny>) -> Outcome<T>,
 ) -> Outcome<C> {
     if let Ok(tuple) = object.cast::<PyTuple>() {
+        check_length(tuple.len())?;
         return tuple.iter_borrowed().map(|item| convert(&item)).collect();
     }
     let is_sequence =
@@ -115,13 +125,8 @@ pub fn items<'py, T, C: FromIterator<T>>(
         raise!(PyTypeError, "expected a sequence, not {}", type_name(object));
     }
     // A range or an empty array can be longer than any memory.
-    if object.len().unwrap_or(0) > MAX_ITEMS {
-        raise!(PyValueError, "a sequence has more than {MAX_ITEMS} items");
-    }
-    let checked = |(count, item): (usize, PyResult<_>)| match count {
-        MAX_ITEMS.. => raise!(PyValueError, "a sequence has more than {MAX_ITEMS} items"),
-        _ => convert(&item?),
-    };
+    check_length(object.len().unwrap_or(0))?;
+    let checked = |(before, item): (usize, PyResult<_>)| convert(&check_length(before + 1).and(item)?);
     object.try_iter()?.enumerate().map(checked).collect()
 }
 
@@ -258,6 +263,7 @@ impl Ints {
 
     #[inline]
     pub fn of_tuple(tuple: &Bound<'_, PyTuple>) -> Outcome<Self> {
+        check_length(tuple.len())?;
         let mut ints = SmallVec::new();
         for item in tuple.iter_borrowed() {
             ints.push(item.extract()?);

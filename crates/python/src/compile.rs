@@ -7,14 +7,14 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 use pyo3::{PyTraverseError, PyVisit};
 use smallvec::SmallVec;
-use unipool::bridge::TraceCache;
-use unipool::{Array, transforms};
+use unipool::bridge::{Kept, TraceCache, keep_while_traced, kept_by_trace};
+use unipool::{Array, Error, transforms};
 
 use crate::arguments::as_array;
 use crate::callback::call;
 use crate::error::{Outcome, guard, raise, type_name};
 use crate::results::Out;
-use crate::tree::{self, Place, Structure, Writes};
+use crate::tree::{self, Claim, Place, Structure, Writes};
 
 type Object<'py> = Bound<'py, PyAny>;
 
@@ -33,7 +33,9 @@ struct Note {
     /// Where the captured outputs go, whose arrays follow the result's.
     output_places: Vec<Place>,
     /// Keeps alive what the key names by its address.
-    _arguments: Option<Structure>,
+    arguments: Option<Structure>,
+    /// The custom rules in its graph, which refers to them weakly.
+    rules: Vec<Py<PyAny>>,
 }
 
 /// `fun` with its traces. It also reads the tree `inputs` and writes the tree `outputs`.
@@ -66,6 +68,7 @@ impl Compiled {
             && self.inputs.is_none(py)
             && let Some(arrays) = only_arrays(args)
         {
+            self.state(py).map_or(Ok(()), Claim::wait_for_others)?;
             return self.replay(py, Key::Arrays, &arrays, |placeholders| {
                 self.trace(PyTuple::new(py, placeholders.iter().cloned().map(Out))?, None, None)
             });
@@ -81,10 +84,12 @@ impl Compiled {
             );
         }
         let inputs = self.inputs.bind(py);
+        let description = arguments.describe(py)?;
+        self.state(py).map_or(Ok(()), Claim::wait_for_others)?;
         let (captured, input_places) = tree::arrays_and_places(inputs)?;
         let given = arrays.len();
         arrays.extend(captured);
-        self.replay(py, Key::Trees(arguments.describe(py)?, input_places), &arrays, |placeholders| {
+        self.replay(py, Key::Trees(description, input_places), &arrays, |placeholders| {
             let (args, kwargs): (Bound<'_, PyTuple>, Bound<'_, PyDict>) =
                 arguments.with(py, placeholders)?.extract()?;
             tree::with_stand_ins(inputs, &placeholders[given..], Writes::Undone, || {
@@ -94,13 +99,26 @@ impl Compiled {
     }
 
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
-        [&self.fun, &self.inputs, &self.outputs].into_iter().try_for_each(|object| visit.call(object))
+        let mut notes = self.traces.notes();
+        notes.sort_unstable_by_key(Arc::as_ptr);
+        notes.dedup_by_key(|note| Arc::as_ptr(note));
+        let noted = notes.iter().flat_map(|note| {
+            note.arguments.iter().chain([&note.result]).flat_map(Structure::objects).chain(&note.rules)
+        });
+        noted.chain([&self.fun, &self.inputs, &self.outputs]).try_for_each(|object| visit.call(object))
     }
 }
 
 type Traced = Outcome<(Vec<Array>, Arc<Note>)>;
 
 impl Compiled {
+    /// The trees that it reads and writes, if there are any.
+    #[inline]
+    fn state<'a, 'py>(&'a self, py: Python<'py>) -> Option<[&'a Object<'py>; 2]> {
+        Some([self.inputs.bind(py), self.outputs.bind(py)])
+            .filter(|trees| !trees.iter().all(|tree| tree.is_none()))
+    }
+
     /// The result for `arrays` from the trace that fits, which `trace` makes if there is none.
     fn replay<'py>(
         &self,
@@ -109,8 +127,16 @@ impl Compiled {
         arrays: &[Array],
         trace: impl FnOnce(&[Array]) -> Traced,
     ) -> Outcome<Object<'py>> {
-        let (results, note) =
-            guard(|| Ok(self.traces.call(key, arrays, |placeholders| Ok(trace(placeholders)?))?))?;
+        // Until the outputs are written back, the state holds what a trace has left there.
+        let mut _claim = None;
+        let run = |placeholders: &[Array]| {
+            _claim = self.state(py).map(Claim::new).transpose().map_err(Error::external)?;
+            Ok(trace(placeholders)?)
+        };
+        let (results, note) = guard(|| Ok(self.traces.call(key, arrays, run)?))?;
+        if !note.rules.is_empty() {
+            keep_while_traced(&results, note.rules.iter().map(|rule| Arc::new(rule.clone_ref(py)) as Kept));
+        }
         if !self.outputs.is_none(py) {
             let written = &results[results.len() - note.output_places.len()..];
             write_back(self.outputs.bind(py), &note.output_places, written)?;
@@ -128,7 +154,11 @@ impl Compiled {
         let (mut results, result) = Structure::of(&call(self.fun.bind(py), args, kwargs)?)?;
         let (written, output_places) = tree::arrays_and_places(self.outputs.bind(py))?;
         results.extend(written);
-        Ok((results, Arc::new(Note { result, output_places, _arguments: arguments })))
+        let rules = kept_by_trace()
+            .iter()
+            .filter_map(|rule| Some(rule.downcast_ref::<Py<PyAny>>()?.clone_ref(py)))
+            .collect();
+        Ok((results, Arc::new(Note { result, output_places, arguments, rules })))
     }
 }
 

@@ -87,7 +87,14 @@ fn _load<'py>(
 ) -> Outcome<(Bound<'py, PyAny>, Option<Dict<'py>>, Named<String>)> {
     let py = source.py();
     let input = match source.cast::<PyBytes>() {
-        Ok(bytes) => Input::Bytes(bytes.as_bytes().to_vec()),
+        Ok(bytes) => {
+            let (bytes, mut copy) = (bytes.as_bytes(), Vec::new());
+            if copy.try_reserve_exact(bytes.len()).is_err() {
+                raise!(PyMemoryError, "[load] Cannot allocate {} bytes.", bytes.len());
+            }
+            copy.extend_from_slice(bytes);
+            Input::Bytes(copy)
+        }
         Err(_) if mmap => Input::Mapped(source.extract()?),
         Err(_) => Input::Path(source.extract()?),
     };

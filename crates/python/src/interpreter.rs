@@ -1,19 +1,19 @@
-//! Living beside the interpreter: waiting without its lock, signals, releasing its objects, and exit.
+//! Living beside the interpreter: waiting without its lock, releasing its objects, forks and exit.
 
 use std::cell::{Ref, RefCell};
 use std::ffi::{c_int, c_void};
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 
 use parking_lot::Mutex;
 use pyo3::ffi;
 use pyo3::prelude::*;
-use unipool::{Error, bridge};
+use pyo3::types::IntoPyDict;
+use unipool::bridge;
 
 use crate::error::{Outcome, guard};
+use crate::signals;
 
-/// The only thread on which Python runs signal handlers.
-static MAIN_THREAD: AtomicUsize = AtomicUsize::new(0);
 static EXITING: AtomicBool = AtomicBool::new(false);
 static AWAITING_RELEASE: Mutex<Vec<Box<dyn Send>>> = Mutex::new(Vec::new());
 
@@ -43,17 +43,10 @@ impl<T> GilCell<T> {
 
 /// Runs `work`, which may wait for results, while other Python threads go on.
 pub fn waiting<T: Send>(py: Python<'_>, work: impl FnOnce() -> unipool::Result<T> + Send) -> Outcome<T> {
+    signals::repeat_unheard(py)?;
     let outcome = py.detach(|| guard(|| Ok(work()?)));
     release_waiting(py);
     outcome
-}
-
-fn poll_signals() -> unipool::Result<()> {
-    // SAFETY: it has no preconditions.
-    if unsafe { libc::pthread_self() } as usize != MAIN_THREAD.load(Relaxed) {
-        return Ok(());
-    }
-    Python::try_attach(|py| py.check_signals()).unwrap_or(Ok(())).map_err(Error::external)
 }
 
 /// Keeps memory of another library alive. Its last user may be a worker, or hold the pool's locks, so
@@ -95,10 +88,17 @@ fn shut_down(py: Python<'_>) -> Outcome<()> {
     waiting(py, bridge::shut_down)
 }
 
+/// Only the thread that forked has come along.
+#[pyfunction]
+fn after_fork(py: Python<'_>) -> PyResult<()> {
+    crate::tree::Claim::forget_other_threads();
+    signals::install(py)
+}
+
 pub fn install(py: Python<'_>) -> PyResult<()> {
-    let main = py.import("threading")?.call_method0("main_thread")?;
-    MAIN_THREAD.store(main.getattr("ident")?.extract()?, Relaxed);
-    bridge::set_wait_hook(poll_signals);
+    signals::install(py)?;
+    let hooks = [("after_in_child", wrap_pyfunction!(after_fork, py)?)].into_py_dict(py)?;
+    py.import("os")?.call_method("register_at_fork", (), Some(&hooks))?;
     py.import("atexit")?.call_method1("register", (wrap_pyfunction!(shut_down, py)?,))?;
     Ok(())
 }

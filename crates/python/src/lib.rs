@@ -29,6 +29,7 @@ mod pool;
 mod random;
 mod results;
 mod settings;
+mod signals;
 mod stream;
 mod transforms;
 mod tree;

@@ -1,8 +1,8 @@
 //! The library's results as Python objects.
 
-use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
-use pyo3::types::{PyComplex, PyList, PyTuple};
+use pyo3::types::{PyList, PyTuple};
+use pyo3::{IntoPyObjectExt, ffi};
 use unipool::{Array, Dtype, Number};
 
 use crate::array::PyArray;
@@ -71,13 +71,24 @@ returned! {
     (Array, Array, Array): |(a, b, c), py| (Out(a), Out(b), Out(c)),
         |(a, b, c)| (a.unaliased(), b.unaliased(), c.unaliased());
     Py<PyAny>: |object, py| object;
-    Number: |number, py| match number {
-        Number::Bool(truth) => truth.into_bound_py_any(py)?,
-        Number::Int(integer) => match i64::try_from(integer) {
-            Ok(small) => small.into_bound_py_any(py)?,
-            Err(_) => integer.into_bound_py_any(py)?,
-        },
-        Number::Float(float) => float.into_bound_py_any(py)?,
-        Number::Complex(z) => PyComplex::from_doubles(py, z.re.into(), z.im.into()).into_any(),
-    };
+    Number: |number, py| python_number(py, number)?;
+}
+
+/// PyO3's own conversions panic where memory runs out, as it may among the numbers of a long list.
+#[inline]
+fn python_number(py: Python<'_>, number: Number) -> PyResult<Bound<'_, PyAny>> {
+    // SAFETY: each call returns a new reference, or null with an exception set.
+    unsafe {
+        let object = match number {
+            Number::Bool(truth) => ffi::PyBool_FromLong(truth.into()),
+            Number::Int(integer) => match (i64::try_from(integer), u64::try_from(integer)) {
+                (Ok(signed), _) => ffi::PyLong_FromLongLong(signed),
+                (_, Ok(unsigned)) => ffi::PyLong_FromUnsignedLongLong(unsigned),
+                _ => return integer.into_bound_py_any(py),
+            },
+            Number::Float(float) => ffi::PyFloat_FromDouble(float),
+            Number::Complex(z) => ffi::PyComplex_FromDoubles(z.re.into(), z.im.into()),
+        };
+        Bound::from_owned_ptr_or_err(py, object)
+    }
 }

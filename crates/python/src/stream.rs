@@ -2,11 +2,14 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
+use unipool::bridge::StreamLease;
 use unipool::{Device, Stream, StreamScope};
 
 use crate::arguments::argument;
@@ -16,19 +19,35 @@ use crate::interpreter::waiting;
 
 /// A sequence of operations on one device. Work on different streams overlaps; any thread can use any.
 #[pyclass(name = "Stream", module = "unipool.core", frozen, eq, hash)]
-#[derive(PartialEq, Hash)]
-struct PyStream(Stream);
+struct PyStream {
+    stream: Stream,
+    /// Its index at the time. A stream that is reused is another one to the program.
+    index: usize,
+    _lease: Option<Arc<StreamLease>>,
+}
+
+impl PartialEq for PyStream {
+    fn eq(&self, other: &Self) -> bool {
+        self.index == other.index
+    }
+}
+
+impl Hash for PyStream {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.index.hash(state);
+    }
+}
 
 #[pymethods]
 impl PyStream {
     /// The device that runs it.
     #[getter]
     fn device(&self) -> PyDevice {
-        self.0.device().into()
+        self.stream.device().into()
     }
 
     fn __repr__(&self) -> String {
-        self.0.to_string()
+        format!("Stream({}, {})", self.stream.device(), self.index)
     }
 }
 
@@ -41,7 +60,9 @@ struct ThreadLocalStream {
 }
 
 thread_local! {
-    static LOCAL_STREAMS: RefCell<HashMap<usize, Stream>> = RefCell::default();
+    static LOCAL_STREAMS: RefCell<HashMap<usize, StreamLease>> = RefCell::default();
+    /// The streams that this thread has made. Its lazy arrays may need them after their objects have gone.
+    static OWN_STREAMS: RefCell<Vec<Arc<StreamLease>>> = RefCell::default();
     /// The `with` blocks that this thread is in.
     static SCOPES: RefCell<Scopes> = RefCell::default();
 }
@@ -75,13 +96,17 @@ pub struct StreamArgument(pub Stream);
 
 argument!(StreamArgument, |object| {
     if let Ok(stream) = object.cast::<PyStream>() {
-        return Ok(Self(stream.get().0));
+        return Ok(Self(stream.get().stream));
     }
     if let Ok(local) = object.cast::<ThreadLocalStream>() {
         let ThreadLocalStream { device, index } = *local.get();
-        let known = LOCAL_STREAMS.with_borrow(|streams| streams.get(&index).copied());
-        let stream = known.map_or_else(|| unipool::new_stream(device), Ok)?;
-        LOCAL_STREAMS.with_borrow_mut(|streams| streams.insert(index, stream));
+        if let Some(known) = LOCAL_STREAMS.with_borrow(|streams| streams.get(&index).map(StreamLease::stream))
+        {
+            return Ok(Self(known));
+        }
+        let lease = StreamLease::new(device)?;
+        let stream = lease.stream();
+        LOCAL_STREAMS.with_borrow_mut(|streams| streams.insert(index, lease));
         return Ok(Self(stream));
     }
     match object.extract::<PyDevice>() {
@@ -123,7 +148,8 @@ fn stream(s: Bound<'_, PyAny>) -> Outcome<StreamContext> {
 /// This thread's default stream on the device.
 #[pyfunction]
 fn default_stream(device: PyDevice) -> Outcome<PyStream> {
-    Ok(PyStream(unipool::default_stream(device.device()?)?))
+    let stream = unipool::default_stream(device.device()?)?;
+    Ok(PyStream { stream, index: stream.index(), _lease: None })
 }
 
 /// Makes the stream this thread's default on its device, which does not become the default device.
@@ -135,7 +161,9 @@ fn set_default_stream(stream: StreamArgument) {
 /// A new stream on the device.
 #[pyfunction]
 fn new_stream(device: PyDevice) -> Outcome<PyStream> {
-    Ok(PyStream(unipool::new_stream(device.device()?)?))
+    let lease = Arc::new(StreamLease::new(device.device()?)?);
+    OWN_STREAMS.with_borrow_mut(|streams| streams.push(lease.clone()));
+    Ok(PyStream { stream: lease.stream(), index: lease.stream().index(), _lease: Some(lease) })
 }
 
 /// A name for one new stream in each thread that uses it.
@@ -146,11 +174,13 @@ fn new_thread_local_stream(device: PyDevice) -> Outcome<ThreadLocalStream> {
     Ok(ThreadLocalStream { device, index: COUNT.fetch_add(1, Relaxed) })
 }
 
-/// Waits for this thread's thread-local streams and forgets them. Other streams belong to the process.
+/// Waits for this thread's thread-local streams and forgets them, as its end does. They are then reused, and so
+/// is each stream that it made and that the program no longer holds.
 #[pyfunction]
 fn clear_streams(py: Python<'_>) -> Outcome<()> {
     let streams = LOCAL_STREAMS.take();
-    waiting(py, || streams.into_values().try_for_each(unipool::synchronize))
+    OWN_STREAMS.take();
+    waiting(py, || streams.values().map(StreamLease::stream).try_for_each(unipool::synchronize))
 }
 
 /// Waits for the work that has been started on a stream, or on the current one.

@@ -3,12 +3,14 @@
 
 use std::cell::RefCell;
 use std::collections::HashSet;
+use std::sync::Arc;
 use std::thread::{self, ThreadId};
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;
-use pyo3::types::{PyList, PyTuple};
+use pyo3::types::{PyList, PyTuple, PyWeakrefReference};
 use unipool::Array;
+use unipool::bridge::{Kept, keep_while_traced};
 use unipool::transforms::{self, CustomRules};
 
 use crate::arguments::{Arr, Arrays, Many, as_array};
@@ -152,7 +154,7 @@ fn _checkpoint(function: &Object<'_>, arrays: Arrays) -> Outcome<List> {
 }
 
 fn call_rule<T>(
-    rule: &Py<PyAny>,
+    rule: &Py<PyWeakrefReference>,
     arguments: impl for<'py> IntoPyObject<'py, Output = Bound<'py, PyTuple>, Error = PyErr>,
 ) -> unipool::Result<T>
 where
@@ -160,7 +162,10 @@ where
 {
     Python::attach(|py| {
         callback(|| {
-            call(rule.bind(py), arguments, None)?.extract::<T>().map_err(|e| Failure::Python(e.into()))
+            let Some(rule) = rule.bind(py).upgrade() else {
+                raise!(PyRuntimeError, "[custom_function] A rule is needed after its transform has ended.");
+            };
+            call(&rule, arguments, None)?.extract::<T>().map_err(|e| Failure::Python(e.into()))
         })
     })
 }
@@ -168,33 +173,41 @@ where
 /// The `outputs`, marked as following from `primals` by rules on lists of arrays.
 #[pyfunction]
 fn _with_rules(
+    py: Python<'_>,
     primals: Arrays,
     outputs: Arrays,
     vjp: Option<Py<PyAny>>,
     jvp: Option<Py<PyAny>>,
     vmap: Option<Py<PyAny>>,
 ) -> Outcome<List> {
+    let given = [vjp, jvp, vmap];
+    let [vjp, jvp, vmap] = given.each_ref().map(|rule| {
+        rule.as_ref().map(|rule| PyWeakrefReference::new(rule.bind(py)).map(Bound::unbind)).transpose()
+    });
     let mut rules = CustomRules::default();
-    if let Some(rule) = vjp {
+    if let Some(rule) = vjp? {
         rules = rules.vjp(move |primals, cotangents, outputs| {
             Ok(call_rule::<Arrays>(&rule, (list(primals), list(cotangents), list(outputs)))?.0)
         });
     }
-    if let Some(rule) = jvp {
+    if let Some(rule) = jvp? {
         rules = rules.jvp(move |primals, tangents| {
             let tangents: Vec<Option<Out>> =
                 tangents.iter().map(|tangent| tangent.clone().map(Out)).collect();
             Ok(call_rule::<Arrays>(&rule, (list(primals), tangents))?.0)
         });
     }
-    if let Some(rule) = vmap {
+    if let Some(rule) = vmap? {
         rules = rules.vmap(move |inputs| {
             let (arrays, axes): (Vec<Array>, Vec<Option<isize>>) = inputs.iter().cloned().unzip();
             let Many::<(Arr, Option<isize>)>(outputs) = call_rule(&rule, (Out(arrays), axes))?;
             Ok(outputs.into_iter().map(|(array, axis)| (array.0, axis)).collect())
         });
     }
-    guard(|| Ok(Out(transforms::custom_function(|_: &Vec<Array>| Ok(outputs.to_vec()), rules)(&primals.0)?)))
+    let marked =
+        guard(|| Ok(transforms::custom_function(|_: &Vec<Array>| Ok(outputs.to_vec()), rules)(&primals.0)?))?;
+    keep_while_traced(&marked, given.into_iter().flatten().map(|rule| Arc::new(rule) as Kept));
+    Ok(Out(marked))
 }
 
 pub fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {

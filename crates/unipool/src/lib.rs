@@ -58,7 +58,8 @@ pub mod bridge {
     };
 
     pub use crate::array::{Exported, ForeignArray};
-    pub use crate::device::{gpu_runs_metal, has_gpu, shut_down};
+    pub use crate::device::{StreamLease, gpu_runs_metal, has_gpu, shut_down};
+    pub use crate::graph::{Kept, keep_while_traced, kept_by_trace};
     pub use crate::plan::{Pending, schedule};
     pub use crate::transforms::compile::TraceCache;
 }

@@ -287,7 +287,7 @@ def broadcast_to(a: _Value, /, shape: int | Sequence[int], *, stream: _Stream | 
 def can_cast(from_: Any, to: Dtype) -> bool: 'Whether promoting `from_` with `to` gives `to`.'
 def ceil(a: _Value, /, *, stream: _Stream | None = None) -> array: 'Rounded up.'
 def clear_cache() -> None: 'Gives the bytes kept for reuse back to the system.'
-def clear_streams() -> None: "Waits for this thread's thread-local streams and forgets them. Other streams belong to the process."
+def clear_streams() -> None: "Waits for this thread's thread-local streams and forgets them, as its end does. They are then reused, and so is each stream that it made and that the program no longer holds."
 def clip(a: array, /, a_min: _Value | None, a_max: _Value | None, *, stream: _Stream | None = None) -> array: '`a` kept within the bounds, of which one may be `None`.'
 complex64: Dtype
 complexfloating: DtypeCategory

@@ -4,7 +4,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyList, PyTuple};
 use unipool::{Array, Dtype, MAX_RANK, Number, Scalar, Shape, ops};
 
-use crate::arguments::{MAX_ITEMS, Type, array_like, as_array, as_foreign_number, as_number};
+use crate::arguments::{MAX_ITEMS, Type, array_like, as_array, as_foreign_number, as_number, check_length};
 use crate::error::{Outcome, guard, raise, type_name};
 use crate::exchange;
 use crate::results::{Out, Returned};
@@ -19,7 +19,7 @@ pub fn convert(object: &Bound<'_, PyAny>, dtype: Option<Dtype>, copy: Option<boo
         return Ok(Array::constant(element(number, dtype.unwrap_or(number.dtype(None)))?)?);
     }
     if let Some(items) = items {
-        return from_nested(items, dtype, 1);
+        return from_nested(items, dtype, 1, &mut 0);
     }
     if let Some(array) = array_like(object)? {
         let dtype = dtype.unwrap_or(array.dtype());
@@ -110,7 +110,8 @@ pub fn check_list_size(operation: &str, shape: &[usize], item_bytes: usize) -> P
     Ok(())
 }
 
-fn from_nested(items: Items<'_>, dtype: Option<Dtype>, depth: usize) -> Outcome<Array> {
+/// `stacked` counts the items so far that have become arrays of their own.
+fn from_nested(items: Items<'_>, dtype: Option<Dtype>, depth: usize, stacked: &mut usize) -> Outcome<Array> {
     let mut shape = Shape::new();
     let mut level = Some(items.clone());
     while let Some(first) = level {
@@ -137,10 +138,14 @@ fn from_nested(items: Items<'_>, dtype: Option<Dtype>, depth: usize) -> Outcome<
         Ok(())
     })?;
     if !only_numbers {
+        *stacked += items.len();
+        check_length(shape.iter().copied().fold(1, usize::saturating_mul).max(*stacked))?;
         let part = |index| {
             let item = items.get(index)?;
-            Items::of(&item)
-                .map_or_else(|| convert(&item, dtype, None), |inner| from_nested(inner, dtype, depth + 1))
+            match Items::of(&item) {
+                Some(inner) => from_nested(inner, dtype, depth + 1, stacked),
+                None => convert(&item, dtype, None),
+            }
         };
         return Ok(ops::stack(&(0..items.len()).map(part).collect::<Outcome<Vec<_>>>()?, 0)?.unaliased());
     }

@@ -3,13 +3,13 @@
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use pyo3::exceptions::{PyOverflowError, PyValueError};
+use pyo3::exceptions::{PyOverflowError, PyTypeError, PyValueError};
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyEllipsis, PyInt, PyList, PySlice, PyTuple};
 use smallvec::SmallVec;
 use unipool::ops::{self, Index, Update};
-use unipool::{Array, Dtype};
+use unipool::{Array, Dtype, MAX_RANK, Operand};
 
 use super::PyArray;
 use super::from_python::convert;
@@ -44,6 +44,11 @@ fn slice(object: &Bound<'_, PySlice>) -> Outcome<Index> {
 
 #[cold]
 fn bad_slice(object: &Bound<'_, PySlice>, error: PyErr) -> PyErr {
+    // Evaluating a bound may have failed, or been interrupted.
+    if !error.is_instance_of::<PyTypeError>(object.py()) && !error.is_instance_of::<PyValueError>(object.py())
+    {
+        return error;
+    }
     let mut bounds = ["start", "stop", "step"].into_iter().filter_map(|name| object.getattr(name).ok());
     match bounds.find(|bound| !bound.is_none() && integer(bound).is_none()) {
         Some(bound) => {
@@ -93,6 +98,9 @@ fn indices(object: &Bound<'_, PyAny>) -> Outcome<Index> {
     })
 }
 
+/// An item for each axis, a new axis for each of the result's, and an ellipsis.
+const MAX_KEYS: usize = 2 * MAX_RANK + 1;
+
 type Items = SmallVec<[Index; 4]>;
 
 #[inline]
@@ -100,6 +108,9 @@ fn items(key: &Bound<'_, PyAny>) -> Outcome<Items> {
     let mut items = Items::new();
     match key.cast::<PyTuple>() {
         Ok(tuple) => {
+            if tuple.len() > MAX_KEYS {
+                raise!(PyValueError, "[index] Too many indices: an array has at most {MAX_RANK} axes.");
+            }
             for each in tuple.iter_borrowed() {
                 items.push(item(&each)?);
             }
@@ -130,13 +141,20 @@ impl PyArray {
     }
 
     fn __setitem__(&self, key: &Bound<'_, PyAny>, value: &Bound<'_, PyAny>) -> Outcome<()> {
-        let py = key.py();
-        let (array, items) = (self.array(py), items(key)?);
+        let (py, items) = (key.py(), items(key)?);
         let value = match Value::of(value)? {
             Some(value) => value,
-            None => Value::Array(convert(value, Some(array.dtype()), None)?),
+            None => Value::Array(convert(value, Some(self.array(py).dtype()), None)?),
         };
-        self.rebind(py, run(key.py(), &items, || ops::assign(&array, &items, value))?.unaliased());
+        let mut array = self.array(py);
+        let mut result = run(py, &items, || ops::assign(&array, &items, value.arg()))?;
+        // Another thread has assigned meanwhile. The masks are known by now, so this time the GIL is kept.
+        while array.id() != self.0.borrow(py).id() {
+            array = self.array(py);
+            result = guard(|| Ok(ops::assign(&array, &items, value.arg())?))?;
+        }
+        drop(array);
+        self.rebind(py, result.unaliased());
         Ok(())
     }
 

@@ -27,12 +27,13 @@ impl PyArray {
         let (array, numpy) = (self.array(py), py.import("numpy")?);
         let view =
             |array| numpy.call_method1("asarray", (PyMemoryView::from(&Array::into_python(array, py)?)?,));
-        let view = match (array.dtype(), buffer::numpy_bfloat16(py)) {
-            (Dtype::BF16, Some(bfloat16)) => {
-                view(ops::view(&array, Dtype::U16)?)?.call_method1("view", (bfloat16,))?
-            }
-            (Dtype::BF16, None) => raise!(PyTypeError, "NumPy needs the ml_dtypes package for bfloat16"),
-            _ => view(array)?,
+        let view = if array.dtype() == Dtype::BF16 {
+            let Some(bfloat16) = buffer::numpy_bfloat16(py)? else {
+                raise!(PyTypeError, "NumPy needs the ml_dtypes package for bfloat16");
+            };
+            view(ops::view(&array, Dtype::U16)?)?.call_method1("view", (bfloat16,))?
+        } else {
+            view(array)?
         };
         let convert = numpy.getattr(if copy == Some(true) { "array" } else { "asarray" })?;
         Ok(call(&convert, (view, dtype), None)?)

@@ -1,6 +1,7 @@
 //! Arrays as Python numbers, lists, bytes and pickles.
 
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyBytes, PyComplex, PyFloat, PyInt, PyList, PyTuple, PyType};
 use unipool::bridge::count_copy;
 use unipool::pool::CopyCause;
@@ -91,10 +92,14 @@ fn nest<'py>(
     let Some((&length, inner)) = shape.split_first() else {
         return Number::from(elements.next().expect("one for each index")).into_python(py);
     };
-    py.check_signals()?;
-    // Unlike `PyList::new`, this raises if memory runs out.
-    let list = PyList::new(py, [py.None()])?.as_sequence().repeat(length)?;
+    // Unlike `PyList::new`, repeating raises if memory runs out.
+    static ONE: PyOnceLock<Py<PyList>> = PyOnceLock::new();
+    let one = ONE.get_or_try_init(py, || PyList::new(py, [py.None()]).map(Bound::unbind))?;
+    let list = one.bind(py).as_sequence().repeat(length)?;
     for index in 0..length {
+        if index % (1 << 16) == 0 {
+            py.check_signals()?;
+        }
         list.set_item(index, nest(py, inner, elements)?)?;
     }
     Ok(list.into_any())

@@ -3,6 +3,7 @@
 use std::ffi::{CStr, c_int};
 use std::ptr::{null_mut, with_exposed_provenance_mut};
 
+use pyo3::exceptions::PyImportError;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::{ffi, intern};
@@ -12,6 +13,7 @@ use unipool::{Array, Dtype};
 use super::{Source, row_major_strides};
 use crate::error::{Outcome, raise};
 use crate::interpreter::{Owner, waiting};
+use crate::signals;
 
 /// The `struct` module's code for each of [`Dtype::ALL`]. It has none for bfloat16.
 const FORMATS: [&CStr; 14] =
@@ -102,9 +104,17 @@ fn borrow(object: &Bound<'_, PyAny>) -> Outcome<Source> {
 }
 
 /// NumPy's bfloat16, if ml_dtypes is installed.
-pub fn numpy_bfloat16(py: Python<'_>) -> Option<&Py<PyAny>> {
+pub fn numpy_bfloat16(py: Python<'_>) -> PyResult<Option<&Py<PyAny>>> {
     static TYPE: PyOnceLock<Option<Py<PyAny>>> = PyOnceLock::new();
-    TYPE.get_or_init(py, || Some(py.import("ml_dtypes").ok()?.getattr("bfloat16").ok()?.unbind())).as_ref()
+    let find = || match py.import("ml_dtypes") {
+        Err(error) if error.is_instance_of::<PyImportError>(py) => Ok(None),
+        // A handler may have run during the import.
+        module => module
+            .or_else(|error| signals::insist(py, error))?
+            .getattr("bfloat16")
+            .map(|class| Some(class.unbind())),
+    };
+    TYPE.get_or_try_init(py, find).map(Option::as_ref)
 }
 
 /// What a view that we have lent points into.
@@ -123,7 +133,7 @@ pub fn lend(
 ) -> Outcome<()> {
     let (asks, dtype) = (|flag| flags & flag == flag, array.dtype());
     view.obj = null_mut();
-    if dtype == Dtype::BF16 && asks(ffi::PyBUF_FORMAT) && numpy_bfloat16(object.py()).is_some() {
+    if dtype == Dtype::BF16 && asks(ffi::PyBUF_FORMAT) && numpy_bfloat16(object.py())?.is_some() {
         // NumPy tries this protocol first, and goes on to `__array__` only if it is refused.
         raise!(PyBufferError, "bfloat16 has no buffer format: use numpy.asarray, or view it as uint16");
     }

@@ -14,7 +14,7 @@ use unipool::{Array, Device, Dtype, Shape, ops};
 
 use crate::callback::call;
 use crate::error::{Outcome, raise, type_name};
-use crate::interpreter::{Owner, waiting};
+use crate::interpreter::{Owner, release_waiting, waiting};
 
 /// Another library's account of its array.
 struct Source {
@@ -38,6 +38,8 @@ struct Source {
 /// as a lazy graph would see later writes; CUDA memory unless it is true.
 pub fn import(object: &Bound<'_, PyAny>, dtype: Option<Dtype>, copy: Option<bool>) -> Outcome<Option<Array>> {
     let py = object.py();
+    // The main thread, which would do this by itself, may be blocked while a worker adopts one array after another.
+    release_waiting(py);
     let source = match buffer::describe(object)? {
         Some(source) => source,
         None if object.hasattr(intern!(py, "__dlpack__"))? || dlpack::is_capsule(object) => {

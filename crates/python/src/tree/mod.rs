@@ -1,9 +1,11 @@
 //! Trees of Python objects: lists, tuples and dicts around leaves.
 
+mod claim;
 mod structure;
 
 use std::collections::HashMap;
 
+pub use claim::Claim;
 use pyo3::exceptions::PyException;
 use pyo3::intern;
 use pyo3::prelude::*;

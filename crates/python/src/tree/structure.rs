@@ -4,6 +4,7 @@ use std::hash::{Hash, Hasher};
 
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyBool, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
+use pyo3::{PyTraverseError, PyVisit};
 use unipool::Array;
 
 use super::{Object, deeper, make_tuple, subclass};
@@ -83,6 +84,16 @@ impl Structure {
         self.0.iter().filter_map(|node| if let Node::Constant(object) = node { Some(object) } else { None })
     }
 
+    /// Every Python object that it holds.
+    pub fn objects(&self) -> impl Iterator<Item = &Py<PyAny>> {
+        self.0.iter().flat_map(|node| match node {
+            Node::Array | Node::List(_) => &[],
+            Node::Constant(object) => std::slice::from_ref(object),
+            Node::Tuple(_, class) => class.as_slice(),
+            Node::Dict(keys) => &keys[..],
+        })
+    }
+
     /// Bytes that are equal for two structures only if those are, in their types too. An object other than
     /// a plain value is told by its address, so the description is valid while this structure lives.
     pub fn describe(&self, py: Python<'_>) -> PyResult<Vec<u8>> {
@@ -149,6 +160,10 @@ impl Structure {
     /// The tree with these arrays.
     fn __call__<'py>(&self, py: Python<'py>, arrays: Arrays) -> PyResult<Object<'py>> {
         self.with(py, &arrays)
+    }
+
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        self.objects().try_for_each(|object| visit.call(object))
     }
 }
 

@@ -1,6 +1,7 @@
 //! Who runs the next operation: devices, streams and the defaults.
 
 mod gpu;
+mod lease;
 
 use std::cell::Cell;
 use std::fmt;
@@ -11,6 +12,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU8, AtomicUsize};
 
 pub use gpu::{GpuInfo, gpu_info, gpu_runs_metal, open_if_present as has_gpu};
+pub use lease::StreamLease;
 use unipool_ir::Result;
 use unipool_runtime::{self as runtime, Batch};
 
@@ -54,7 +56,8 @@ impl fmt::Display for Device {
 pub struct Stream(&'static Identity);
 
 struct Identity {
-    index: usize,
+    /// It changes with each [`StreamLease`].
+    index: AtomicUsize,
     device: Device,
     /// An automatic stream has none: it borrows the first stream of each processor.
     lane: Option<&'static runtime::Stream>,
@@ -84,7 +87,7 @@ impl Stream {
 
     /// Its number, unique in the process.
     pub fn index(self) -> usize {
-        self.0.index
+        self.0.index.load(Relaxed)
     }
 
     /// Makes it this thread's current stream until the result is dropped.
@@ -122,7 +125,7 @@ impl Eq for Stream {}
 
 impl Hash for Stream {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        self.index().hash(state);
+        std::ptr::hash(self.0, state);
     }
 }
 
@@ -260,16 +263,20 @@ pub(crate) fn first_lane(device: Device) -> Result<&'static runtime::Stream> {
     Ok(first_stream(device)?.lane().expect("a processor's stream has a queue"))
 }
 
-fn make_stream(device: Device) -> Result<Stream> {
+fn next_index() -> usize {
     static COUNT: AtomicUsize = AtomicUsize::new(0);
+    COUNT.fetch_add(1, Relaxed)
+}
+
+fn make_stream(device: Device) -> Result<Stream> {
     let gpu = (device == Device::Gpu).then(gpu::open).transpose()?;
     // Here rather than when planning, which holds the graph's lock.
     if device == Device::Auto && gpu::open_if_present()? {
         speed::rates(Device::Cpu)?;
         speed::rates(Device::Gpu)?;
     }
-    let index = COUNT.fetch_add(1, Relaxed);
+    let index = next_index();
     let lane =
         (device != Device::Auto).then(|| runtime::Stream::new(index, gpu, unipool_cpu::run)).transpose()?;
-    Ok(Stream(Box::leak(Box::new(Identity { index, device, lane }))))
+    Ok(Stream(Box::leak(Box::new(Identity { index: index.into(), device, lane }))))
 }

@@ -67,7 +67,11 @@ impl Rope<'_> {
             };
             (base.powf(-(pair as f64) / pairs as f64) * [-1.0, 1.0][second]) as f32
         };
-        let rates = Array::from_slice(&(0..self.dims).map(rate).collect::<Vec<_>>(), &self.pair_shape())?;
+        let rates = Array::build(&self.pair_shape(), Dtype::F32, |bytes| {
+            let features = bytes.as_chunks_mut().0.iter_mut().enumerate();
+            features.for_each(|(feature, bytes)| *bytes = rate(feature).to_ne_bytes());
+            Ok(())
+        })?;
         RECENT.with_borrow_mut(|recent| {
             recent.truncate(7);
             recent.insert(0, (key, rates.clone()));

@@ -11,7 +11,7 @@ use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
 use unipool_ir::Primitive;
-use unipool_runtime::{Buffer, Tensor, is_forked};
+use unipool_runtime::{Buffer, Tensor};
 
 use super::{GraphLock, Node, Op};
 use crate::Array;
@@ -89,10 +89,8 @@ struct Registry {
 
 static REGISTRY: Mutex<Registry> = Mutex::new(Registry { nodes: BTreeMap::new(), sweep_at: 0 });
 
-fn with_registry<T: Default>(work: impl FnOnce(&mut Registry) -> T) -> T {
-    // The thread that held the lock may not have come along into a fork.
-    let registry = if is_forked() { REGISTRY.try_lock() } else { Some(REGISTRY.lock()) };
-    registry.map(|mut registry| work(&mut registry)).unwrap_or_default()
+fn with_registry<T>(work: impl FnOnce(&mut Registry) -> T) -> T {
+    work(&mut REGISTRY.lock())
 }
 
 fn register(key: Key, array: &Array) {

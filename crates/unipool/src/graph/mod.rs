@@ -18,6 +18,7 @@ pub(crate) use order::InOrder;
 pub(crate) use support::has_kernel;
 pub(crate) use tape::{Step, Tape};
 pub(crate) use template::Template;
+pub use trace::{Kept, keep_while_traced, kept_by_trace};
 pub(crate) use trace::{Trace, TraceScope};
 use unipool_ir::{Result, ensure};
 

@@ -1,5 +1,6 @@
 //! Marks the nodes that depend on the arguments of a transform while it runs its function.
 
+use std::any::Any;
 use std::cell::RefCell;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -20,6 +21,24 @@ pub(crate) struct Trace {
     shape_bound: AtomicBool,
     /// Nodes that were evaluated meanwhile, and kept their inputs for the transform's sake.
     retained: Mutex<Vec<Weak<Node>>>,
+    kept: Mutex<Vec<Kept>>,
+}
+
+/// Something that nodes need only while a transform may look at them, such as the code of a custom rule.
+pub type Kept = Arc<dyn Any + Send + Sync>;
+
+/// Keeps `items` alive until every transform that is following one of `arrays` has ended.
+///
+/// Nodes can then refer to them weakly. A compiled function's nodes would otherwise hide them from a collector.
+pub fn keep_while_traced(arrays: &[Array], items: impl IntoIterator<Item = Kept>) {
+    if let Some(trace) = arrays.iter().filter_map(|array| array.0.live_trace()).max_by_key(|trace| trace.id) {
+        trace.kept.lock().extend(items);
+    }
+}
+
+/// What this thread's innermost transform has been asked to [keep](keep_while_traced) so far.
+pub fn kept_by_trace() -> Vec<Kept> {
+    Trace::innermost().map(|trace| trace.kept.lock().clone()).unwrap_or_default()
 }
 
 thread_local! {
@@ -69,6 +88,7 @@ impl TraceScope {
             running: AtomicBool::new(true),
             shape_bound: AtomicBool::new(false),
             retained: Mutex::default(),
+            kept: Mutex::default(),
         });
         INNERMOST.set(Some(trace.clone()));
         Self(trace)
@@ -76,7 +96,14 @@ impl TraceScope {
 
     /// An argument with the value of `array`.
     pub(crate) fn argument(&self, array: &Array) -> Array {
-        Array::traced(Op::Argument, array.0.spec.clone(), &[array], &self.0)
+        // One that has left an earlier call is only its input. A loop would otherwise chain them without end.
+        let input = |array: &Array| {
+            let has_ended = array.0.trace.as_ref().is_some_and(|own| !own.running.load(Relaxed));
+            let is_stale = matches!(array.0.op, Op::Argument) && has_ended && !array.is_scheduled();
+            is_stale.then(|| array.inputs().pop()).flatten()
+        };
+        let source = std::iter::successors(input(array), input).last();
+        Array::traced(Op::Argument, array.0.spec.clone(), &[source.as_ref().unwrap_or(array)], &self.0)
     }
 
     /// An argument without a value. `transform` is for the error if someone asks for one.
@@ -105,6 +132,10 @@ impl Drop for TraceScope {
     fn drop(&mut self) {
         self.0.running.store(false, Relaxed);
         INNERMOST.set(self.0.outer.clone());
+        let kept = std::mem::take(&mut *self.0.kept.lock());
+        if let Some(outer) = self.0.live() {
+            outer.kept.lock().extend(kept);
+        }
         let retained = std::mem::take(&mut *self.0.retained.lock());
         for node in retained.iter().filter_map(Weak::upgrade) {
             match node.live_trace() {

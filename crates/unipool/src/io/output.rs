@@ -83,5 +83,9 @@ fn destination(path: &Path) -> io::Result<PathBuf> {
 /// Evaluates `array`, and writes its elements in row-major order.
 pub(crate) fn write_elements(writer: &mut dyn Write, array: &Array) -> io::Result<()> {
     let view = array.read_contiguous().map_err(io::Error::other)?;
-    writer.write_all(view.as_bytes().unwrap_or_default())
+    // In pieces, since compression or a slow disk can take long enough for Ctrl-C.
+    view.as_bytes().unwrap_or_default().chunks(1 << 20).try_for_each(|piece| {
+        unipool_runtime::poll_wait_hook().map_err(io::Error::other)?;
+        writer.write_all(piece)
+    })
 }

@@ -125,6 +125,7 @@ impl Rules for Scatter {
                 (Some(weights), _) => multiply(passed, conjugate(&weights[input])?),
                 (None, Some(_)) => Ok(passed),
                 (None, None) if input == 0 => places.write(&passed, &zeros(&[], passed.dtype())?, None),
+                (None, None) if places.1.iter().all(|index| index.size() == 1) => Ok(passed),
                 (None, None) => select(places.survivors(cotangent)?, passed, 0),
             }
             .map(Some)

@@ -165,6 +165,12 @@ impl<K: Clone + Eq + Hash, M: Clone> TraceCache<K, M> {
         Ok((Aliases::restore(aliases, inputs, entry.apply(inputs)?), note.clone()))
     }
 
+    /// The note of each trace, perhaps twice; none while the cache is being changed.
+    pub fn notes(&self) -> Vec<M> {
+        let entries = self.entries.try_lock();
+        entries.iter().flat_map(|entries| entries.iter()).map(|(_, entry)| entry.facts.note.clone()).collect()
+    }
+
     /// Takes the key in parts, so that a hit copies nothing.
     fn find<'a>(
         &self,

@@ -4,7 +4,7 @@ use unipool_ir::{Result, Spec, ensure, error};
 
 use super::Tree;
 use super::tree::{FlatFunction, flatten_function, rebuild};
-use crate::graph::{Op, Tape, TraceScope};
+use crate::graph::{Op, Tape, TraceScope, kept_by_trace};
 use crate::ops::{moveaxis, resolve_axis};
 use crate::rules::{Batched, with_rules};
 use crate::{Array, Stream};
@@ -64,6 +64,7 @@ pub(crate) fn map_flat(function: FlatFunction, inputs: &[Batched], size: usize) 
     };
     let members: Vec<Array> = inputs.iter().map(member).collect();
     let tape = Tape::of_trace(&scope, &function(&members)?);
+    let _rules = kept_by_trace();
     drop(scope);
     let unbatched = |step: usize| Batched { array: tape.steps[step].array.clone(), is_batched: false };
     let mut leaves = vec![None; tape.steps.len()];
