@@ -71,7 +71,7 @@ def test_run_takes_any_command_and_reaches_its_children(tmp_path):
     tool.chmod(0o755)
     for form in ([sys.executable, "x.py"], ["x.py"], ["-m", "x"], ["--", "./tool"]):
         assert run(*UNIPOOL, "run", *form, "-h", "$a b", cwd=tmp_path) == "unipool.core True\n['-h', '$a b']"
-    run(*UNIPOOL, "run", "sh", "-c", "exit 7", status=7)
+    run(*UNIPOOL, "run", "sh", "-c", "exit 7", status=7, UNIPOOL_CACHE_DIR=str(tool / "cannot be made"))
 
 
 def test_run_reaches_an_environment_with_neither_library(tmp_path):
@@ -142,7 +142,9 @@ def test_mlx_launch(environment, tmp_path):
         import sys, mlx.core as mx
         sys.stdout.write(f"{mx.distributed.all_sum(mx.ones(1, stream=mx.gpu)).item()}\\n")
     """)
-    assert environment.unipool("run", "mlx.launch", "-n", 2, rank) == "2.0\n2.0"
+    assert (
+        environment.unipool("run", "mlx.launch", "-n", 2, rank, UNIPOOL_CACHE_DIR=str(tmp_path)) == "2.0\n2.0"
+    )
     environment.unipool("link")
     assert run(environment.root / "bin" / "mlx.launch", "-n", 2, rank, PYTHONPATH="") == "2.0\n2.0"
 

@@ -81,6 +81,12 @@ fn _add_library_dirs(folders: Vec<PathBuf>) {
     unipool::bridge::cuda::add_library_dirs(folders);
 }
 
+/// The folder for what unipool can rebuild, if there is to be one.
+#[pyfunction]
+fn _cache_dir() -> Option<std::ffi::OsString> {
+    unipool::bridge::cache_dir().map(Into::into)
+}
+
 /// Whether there is a GPU that itself runs Metal source. This opens it.
 #[pyfunction]
 fn _gpu_runs_metal(py: Python<'_>) -> bool {
@@ -93,7 +99,7 @@ fn _unipool(module: &Bound<'_, PyModule>) -> PyResult<()> {
     interpreter::install(py)?;
     module.add("_version", env!("CARGO_PKG_VERSION"))?;
     module.add("_MAX_RANK", unipool::MAX_RANK)?;
-    add!(module, functions: _run_command, _check_hostfile, _add_library_dirs, _gpu_runs_metal);
+    add!(module, functions: _run_command, _check_hostfile, _cache_dir, _add_library_dirs, _gpu_runs_metal);
     module.add("AxisError", error::axis_error(py)?)?;
     dtype::register(module)?;
     device::register(module)?;

@@ -49,6 +49,7 @@ pub use unipool_ir::{
 /// What a bridge to another language needs. It is not covered by any promise of stability.
 #[doc(hidden)]
 pub mod bridge {
+    pub use unipool_codegen::cache_dir;
     #[cfg(feature = "cuda")]
     pub use unipool_cuda as cuda;
     pub use unipool_ir::{Layout, Spec, Strides, Tuple, bail, ensure, error};

@@ -1,6 +1,6 @@
 """`unipool run`, `link` and `unlink`, which put unipool in the place of MLX.
 
-The folder `running` joins the paths of a command under `run`, and `linked` that of a linked environment.
+The folder `running` joins the Python path under `run`, and `linked` that of a linked environment.
 """
 
 import sys

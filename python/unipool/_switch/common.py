@@ -8,7 +8,7 @@ PACKAGE = Path(os.path.abspath(__file__)).parent.parent
 # Each of these two holds a package `mlx`. The second also makes the machine look as MLX's programs expect.
 ALIAS = PACKAGE / "_alias"
 LINKED = PACKAGE / "_switch" / "linked"
-# MLX's metadata and its command `mlx.launch`.
+# MLX's metadata.
 RUNNING = PACKAGE / "_switch" / "running"
 
 

@@ -7,9 +7,12 @@ import shutil
 import signal
 import sys
 import sysconfig
+import tempfile
+from pathlib import Path
 
 from unipool._switch.common import ALIAS, RUNNING, Refusal, ignores_environment, prepend
 from unipool._switch.link import is_linked
+from unipool._unipool import _cache_dir
 from unipool.core._machine import LIKE_MLX
 
 USAGE = """\
@@ -25,14 +28,27 @@ def _own_commands() -> str:
     return folder if name == "unipool" else sysconfig.get_path("scripts")
 
 
+def _offer_launcher(folder: Path) -> None:
+    """Puts `mlx.launch` on the path. It is written here because an sdist keeps no file executable."""
+    if not os.access(folder / "mlx.launch", os.X_OK):
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=folder, delete=False) as file:
+            file.write('#!/bin/sh\nexec "$_UNIPOOL_PYTHON" -P -m mlx._distributed_utils.launch "$@"\n')
+        os.chmod(file.name, 0o755)
+        os.replace(file.name, folder / "mlx.launch")
+    os.environ["_UNIPOOL_PYTHON"] = sys.executable
+    prepend("PATH", folder, default=os.defpath)
+
+
 def _switch_environment() -> None:
     # An environment that has not been activated still offers its commands.
     if (commands := _own_commands()) not in os.get_exec_path():
         prepend("PATH", commands, default=os.defpath)
-    prepend("PATH", RUNNING, default=os.defpath)
+    if cache := _cache_dir():
+        with contextlib.suppress(OSError):  # The cache may be read-only, and few commands need this.
+            _offer_launcher(Path(cache, "commands").absolute())
     prepend("PYTHONPATH", ALIAS, RUNNING)
     os.environ[LIKE_MLX] = os.environ.get(LIKE_MLX) or "1"
-    os.environ["_UNIPOOL_PYTHON"] = sys.executable
 
 
 def _is_for_python(first: str) -> bool:

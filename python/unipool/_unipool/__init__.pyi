@@ -75,6 +75,7 @@ class _Profiler:
     def finish(self, file: Any) -> str: 'Stops, writes the trace, and returns the summary.'
 def _adaptive_pool(x: array, average: bool, lengths: int | Sequence[int], *, stream: _Stream | None = None) -> array: 'The same over as many windows as `lengths` asks for.'
 def _add_library_dirs(folders: Any) -> None: "Names folders in which to look for NVIDIA's libraries."
+def _cache_dir() -> Any: 'The folder for what unipool can rebuild, if there is to be one.'
 def _check_hostfile(path: Any) -> str: 'Checks a hostfile, and returns it as JSON with every field.'
 def _checkpoint(function: Any, arrays: Sequence[array]) -> list[array]: '`function(*arrays)`, whose intermediates are computed again for a gradient.'
 def _explain(trees: Any) -> str: ...
