@@ -47,7 +47,10 @@ def like(x, **more):
 )
 def test_a_kernel_with_template_arguments(dtype, files, cuda):
     header = "".join(f"#include <{file}>\n" for file in files)
-    source = f"{RANK} T wide = inp[i]; if constexpr (NEGATE) wide = -wide; out[i] = exp(wide) * N;"
+    source = f"""{RANK}
+        T wide = inp[i];
+        if constexpr (NEGATE) wide = -wide;
+        out[i] = exp(wide) * N * (WARP_SIZE / 32);"""
     kernel = mx.fast.cuda_kernel("exp", ["inp"], ["out"], source, header)
     x = mx.linspace(-1, 1, 512).astype(getattr(mx, dtype)).reshape(16, 32).T
     run = lambda x: kernel(**like(x * 2, template=[("T", mx.float32), ("N", 3), ("NEGATE", True)]))[0] + 1
@@ -70,6 +73,16 @@ def test_strided_inputs_several_outputs_and_shared_memory(cuda):
     flipped, total = kernel(**like(mx.array(x)[:, ::2].T, **outputs))
     same(flipped, x[:, ::2].T.ravel()[::-1])
     assert total.item() == x[:, ::2].sum() + 5
+
+
+def test_blocks_of_three_axes_are_replayed_among_other_kernels(cuda):
+    source = f"{RANK} y[i] = x[i] + blockIdx.z + threadIdx.y * step[0];"
+    kernel = mx.fast.cuda_kernel("place", ["x", "step"], ["y"], source)
+    x, added = mx.zeros((2, 2, 3, 4)), np.arange(2).reshape(2, 1, 1, 1) + 2 * np.arange(3).reshape(3, 1)
+    for turn in range(1, 6):
+        for _ in range(8):
+            x = mx.abs(kernel(**like(x, inputs=[x, 2], grid=(4, 3, 4), threadgroup=(4, 3, 2)))[0])
+        same(x, np.broadcast_to(8 * turn * added, x.shape))
 
 
 def test_a_precompiled_kernel(cuda):
@@ -105,9 +118,8 @@ def test_faults_are_explained_and_the_gpu_goes_on(cuda, tmp_path):
     copy = lambda x: make(f"{RANK} y[i] = x[i];")(**like(x))[0]
     with pytest.raises(ValueError, match="cannot be transformed"):
         mx.grad(lambda x: copy(x).sum())(x)
-    with pytest.raises(ValueError, match="cannot be saved"):
-        mx.export_function(str(tmp_path / "copy.fn"), copy, x)
-    same(copy(x), x)
+    mx.export_function(str(tmp_path / "copy.fn"), copy, x)
+    same(mx.import_function(str(tmp_path / "copy.fn"), allow_kernels=True)(x)[0], x)
 
 
 def test_misuse_is_refused_on_any_machine():

@@ -269,9 +269,3 @@ def test_gated_delta_update_matches_mlx(per_feature, device, mlx):
             *(xp.fast.gated_delta_update(*map(xp.array, arrays[:count])) for xp in (mx, mlx.core))
         ):
             same(got, want, rtol=1e-4, atol=1e-5)
-
-
-def test_a_metal_kernel_can_be_made_but_not_run():
-    kernel = mx.fast.metal_kernel("twice", ["x"], ["y"], "y[0] = 2 * x[0];")
-    with pytest.raises(RuntimeError, match="twice.*Metal"):
-        kernel(inputs=[mx.ones(1)])

@@ -1,13 +1,15 @@
-//! What the CUDA and WGSL back ends of unipool share.
+//! What the back ends of unipool that write code share.
 //!
 //! [`schedule`] turns a fused launch into [`Dispatch`]es for a [`Machine`]: it chooses how threads
 //! share the points, splits long rows and cuts what one binding cannot hold. A dispatch names its
 //! code by a [`Variant`], which holds no size, and [`emit`] writes that code in a [`Dialect`].
+//! [`custom`] completes the kernels that users write.
 //!
 //! This crate is an implementation detail of `unipool` and makes no promise of stability.
 #![forbid(unsafe_code)]
 
 mod cache;
+pub mod custom;
 mod dialect;
 mod dispatch;
 mod emit;

@@ -3,8 +3,9 @@
 use std::ffi::{CString, c_char};
 use std::ptr::null;
 
+use unipool_codegen::custom::compile_error;
 use unipool_codegen::{DiskCache, cache_dir};
-use unipool_ir::{Result, error};
+use unipool_ir::{KernelSource, Language, MathMode, Result, error};
 use unipool_runtime::count_compilation;
 
 use crate::driver::{Handle, for_this_driver};
@@ -75,25 +76,40 @@ impl Compiler {
     pub(crate) fn cached(&self, source: &str) -> Result<Vec<u8>> {
         // It is counted either way, so that the count does not depend on earlier runs.
         count_compilation();
-        self.disk.get(&format!("{:?} {} {OPTIONS:?}\n{source}", self.version, self.target), || {
-            self.compile(source)
-        })
+        self.disk.get(&self.key(source, &OPTIONS), || self.compile(source))
     }
 
-    /// The image of a user's source. It may include files, so it is not kept on disk.
-    pub(crate) fn for_user(&self, source: &str) -> Result<Vec<u8>> {
+    /// The image of `program`, which holds a user's `code`.
+    pub(crate) fn for_user(&self, code: &KernelSource, program: &str) -> Result<Vec<u8>> {
         count_compilation();
-        let includes: Vec<String> =
-            include_folders().iter().map(|folder| format!("-I{}", folder.display())).collect();
-        let options = ["--std=c++17", "--device-as-default-execution-space"].into_iter();
-        self.compile_with(source, &options.chain(includes.iter().map(String::as_str)).collect::<Vec<_>>())
+        let mut options = vec!["--std=c++17".to_owned(), "--device-as-default-execution-space".to_owned()];
+        match code.language {
+            Language::Cuda => {
+                options.extend(include_folders().iter().map(|folder| format!("-I{}", folder.display())))
+            }
+            Language::Metal { math_mode, .. } => {
+                options.extend(["-w".to_owned(), format!("--fmad={}", math_mode != MathMode::Safe)]);
+            }
+        }
+        let options: Vec<&str> = options.iter().map(String::as_str).collect();
+        let compile = || self.compile_with(program, &options).map_err(|log| compile_error(code, &log));
+        // An included file may change, and the key would not.
+        if code.language == Language::Cuda && program.contains("#include") {
+            return compile();
+        }
+        self.disk.get(&self.key(program, &options), compile)
+    }
+
+    fn key(&self, source: &str, options: &[&str]) -> String {
+        format!("{:?} {} {options:?}\n{source}", self.version, self.target)
     }
 
     pub(crate) fn compile(&self, source: &str) -> Result<Vec<u8>> {
-        self.compile_with(source, &OPTIONS)
+        self.compile_with(source, &OPTIONS).map_err(|log| error!(Runtime, "[cuda] NVRTC failed: {log}"))
     }
 
-    fn compile_with(&self, source: &str, options: &[&str]) -> Result<Vec<u8>> {
+    /// The image, or NVRTC's log.
+    fn compile_with(&self, source: &str, options: &[&str]) -> std::result::Result<Vec<u8>, String> {
         let nvrtc = self.nvrtc;
         let text = |text: &str| CString::new(text).expect("kernels and options are plain text");
         let options: Vec<_> =
@@ -124,11 +140,7 @@ impl Compiler {
             (nvrtc.nvrtcDestroyProgram)(&mut program);
             if status != 0 || fetched != 0 {
                 let log = String::from_utf8_lossy(&bytes);
-                return Err(error!(
-                    Runtime,
-                    "[cuda] NVRTC failed with status {status}: {}",
-                    log.trim_end_matches('\0')
-                ));
+                return Err(format!("{}(status {status})", log.trim_end_matches('\0')));
             }
             Ok(bytes)
         }

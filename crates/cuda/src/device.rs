@@ -1,11 +1,12 @@
 //! The open device: its context, what it can do, and the kernels loaded on it.
 
 use std::ffi::{CStr, CString};
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
+use unipool_codegen::custom::{Instance, Parameter, Target};
 use unipool_codegen::{KernelCache, Machine, Variant};
-use unipool_ir::{CustomCode, Result};
+use unipool_ir::{InternedCode, Language, Result};
 use unipool_runtime::{GpuInfo, Limits};
 
 use crate::compile::Compiler;
@@ -47,7 +48,8 @@ pub(crate) struct Device {
     generated: KernelCache<Variant, Function>,
     linear: KernelCache<LinearCode, Function>,
     hand_written: KernelCache<(Module, &'static CStr), Function>,
-    custom: KernelCache<CustomCode, Handle>,
+    custom: KernelCache<(Instance, Target), (Function, Arc<[Parameter]>)>,
+    precompiled: KernelCache<InternedCode, Handle>,
     modules: KernelCache<Module, Handle>,
 }
 
@@ -100,7 +102,7 @@ impl Device {
         };
         let multiprocessors = attribute(MULTIPROCESSORS)? as usize;
         let machine = machine(multiprocessors * attribute(THREADS_PER_MULTIPROCESSOR)? as usize);
-        let (events, generated, linear, hand_written, custom, modules) = Default::default();
+        let (events, generated, linear, hand_written, custom, precompiled, modules) = Default::default();
         Ok(Self {
             driver,
             info,
@@ -115,6 +117,7 @@ impl Device {
             linear,
             hand_written,
             custom,
+            precompiled,
             modules,
         })
     }
@@ -155,14 +158,26 @@ impl Device {
         })
     }
 
-    /// A user's kernel.
-    pub(crate) fn custom(&self, code: &CustomCode, name: &str) -> Result<Handle> {
-        let module = self.custom.get(code, || match code {
-            CustomCode::Source(source) => self.load(&self.compiler.for_user(source)?),
+    /// A user's kernel from source, and what it is passed.
+    pub(crate) fn custom(&self, instance: Instance, target: Target) -> Result<(Function, Arc<[Parameter]>)> {
+        let key = (instance, target);
+        self.custom.get(&key, || {
+            let (code, program) = (key.0.source(), key.0.program(target));
+            let module = self.load(&self.compiler.for_user(code, &program.text)?)?;
+            let function = self.own(module, &CString::new(program.entry).unwrap_or_default())?;
+            // CUDA source may read through the read-only cache, and such loads can overtake the wait of PDL.
+            let pdl = function.pdl && code.language != Language::Cuda;
+            Ok((Function { pdl, ..function }, program.parameters.into()))
+        })
+    }
+
+    /// A user's kernel in `image`, which is that of `code`.
+    pub(crate) fn precompiled(&self, code: InternedCode, image: &[u8]) -> Result<Handle> {
+        self.precompiled.get(&code, || {
             // PTX is text, whose end must be marked.
-            CustomCode::Image(image) => self.load(&[image, &[0][..]].concat()),
-        })?;
-        self.function(module, &CString::new(name).unwrap_or_default())
+            let module = self.load(&[image, &[0]].concat())?;
+            self.function(module, &CString::new(code.name()).unwrap_or_default())
+        })
     }
 
     /// The bytes of each parameter of a kernel, if the driver can tell.
@@ -201,7 +216,7 @@ impl Device {
         self.driver.check(status, "load a kernel").map(|()| module)
     }
 
-    /// A kernel of ours, all of which call `pdl_wait`.
+    /// A kernel whose entry point is ours, and calls `pdl_wait`.
     fn own(&self, module: Handle, name: &CStr) -> Result<Function> {
         let handle = self.function(module, name)?;
         self.allow_shared_memory(handle)?;

@@ -30,6 +30,7 @@ mod transfer;
 use std::sync::Arc;
 
 pub use library::add_library_dirs;
+pub use routines::custom::compile_custom;
 use unipool_ir::{Dtype, Kernel, Layout, Result};
 use unipool_runtime::{Backend, Foreign, GpuInfo, Memory, Queue, Visibility};
 

@@ -32,8 +32,8 @@ pub use op::{BinaryOp, ReduceOp, UnaryOp, variant_name};
 pub use primitive::{Primitive, Reduction, StorageMode};
 pub use program::{Expr, Fused, Instruction, Kernel, Program, ProgramBuilder, Store, Value};
 pub use routine::{
-    Attention, Conv, ConvAxis, ConvRole, CustomCode, CustomKernel, Fft, Format, INDEX_CHECK, Linalg, Mode,
-    Parameter, Routine, index_error,
+    Attention, Conv, ConvAxis, ConvRole, CustomCode, CustomInput, CustomKernel, Fft, Format, INDEX_CHECK,
+    InternedCode, KernelSource, Language, Linalg, MathMode, Mode, Routine, TemplateValue, index_error,
 };
 pub use scalar::Scalar;
 pub use shape::{

@@ -90,7 +90,7 @@ impl Primitive {
             Self::Reduce { reduction, .. } => variant_name(reduction),
             Self::View(view) => variant_name(view),
             Self::Routine(Routine::Linalg(linalg)) => variant_name(linalg),
-            Self::Routine(Routine::Custom(kernel)) => kernel.entry.clone(),
+            Self::Routine(Routine::Custom(kernel)) => kernel.code.name().to_owned(),
             Self::Routine(routine) => variant_name(routine),
             _ => variant_name(self),
         }

@@ -53,8 +53,13 @@ struct Imported(ImportedFunction);
 #[pymethods]
 impl Imported {
     #[new]
-    fn new(py: Python<'_>, path: PathBuf) -> Outcome<Self> {
-        waiting(py, || ImportedFunction::load(path)).map(Self)
+    fn new(py: Python<'_>, path: PathBuf, allow_kernels: bool) -> Outcome<Self> {
+        let load = || match allow_kernels {
+            // SAFETY: the caller has said that it trusts the file.
+            true => unsafe { ImportedFunction::load_with_kernels(path) },
+            false => ImportedFunction::load(path),
+        };
+        waiting(py, load).map(Self)
     }
 
     fn metadata(&self) -> &str {

@@ -15,7 +15,7 @@
 //!
 //! Named operations return a [`Result`] that tells of bad shapes and dtypes at the call; operators
 //! panic instead. A failure while computing is the permanent state of that array and its dependents.
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod array;
 mod device;
@@ -60,6 +60,8 @@ pub mod bridge {
 
     pub use crate::array::{Exported, ForeignArray};
     pub use crate::device::{StreamLease, gpu_runs_metal, has_gpu, shut_down};
+    #[cfg(feature = "cuda")]
+    pub use crate::fast::kernels::compile_for_cuda;
     pub use crate::graph::{Kept, keep_while_traced, kept_by_trace};
     pub use crate::plan::{Pending, schedule};
     pub use crate::transforms::compile::TraceCache;

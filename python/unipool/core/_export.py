@@ -100,9 +100,12 @@ def export_function(
         trace(*args, **kwargs)
 
 
-def import_function(file: _Path, return_metadata: bool = False) -> Any:
-    """Reads an exported function, which returns a tuple; with `return_metadata`, also its text."""
-    imported = core._Imported(file)
+def import_function(file: _Path, return_metadata: bool = False, *, allow_kernels: bool = False) -> Any:
+    """Reads an exported function, which returns a tuple; with `return_metadata`, also its text.
+
+    A file that holds custom kernels is refused without `allow_kernels`, since their code can do anything.
+    """
+    imported = core._Imported(file, allow_kernels)
 
     def function(*args: Any, **kwargs: Any) -> tuple[core.array, ...]:
         return imported.call(*_arguments(args, kwargs))

@@ -2,6 +2,7 @@
 
 mod attention;
 mod conv;
+mod custom;
 mod fft;
 mod index;
 mod linalg;
@@ -44,9 +45,8 @@ pub(crate) unsafe fn run(routine: &Routine, launch: Launch<'_>, scratch: &dyn Sc
             Routine::GatherQuantizedMatmulUntransposed(format) => {
                 weights::multiply_untransposed(format, launch)
             }
-            Routine::AttentionGradient(_) | Routine::Custom(_) => {
-                Err(error!(Runtime, "[eval] This kernel runs only on a GPU."))
-            }
+            Routine::Custom(ref kernel) => custom::run(kernel, launch, scratch),
+            Routine::AttentionGradient(_) => Err(error!(Runtime, "[eval] This kernel runs only on a GPU.")),
             Routine::RandomBits(words) => random::bits(words, launch),
             Routine::Linalg(op) => linalg::run(op, launch),
         }

@@ -4,7 +4,7 @@ pub(crate) mod attention;
 mod conv;
 mod cublas;
 mod cudnn;
-mod custom;
+pub(crate) mod custom;
 mod fft;
 mod index;
 pub(crate) mod linear;
@@ -14,6 +14,7 @@ mod quantized;
 mod random;
 mod scan;
 
+use unipool_codegen::custom::Arguments;
 use unipool_ir::{Dtype, Layout, Result, Routine, error};
 use unipool_runtime::{Launch, Operand, Verdict};
 
@@ -104,7 +105,7 @@ pub(crate) fn launch(on: Launcher, routine: &Routine, launch: Launch) -> Result<
             return checked(left, &|report| quantized::gathered(on, format, launch, report));
         }
         (Routine::AttentionGradient(settings), _) => attention::gradient(on, settings, inputs, outputs),
-        (Routine::Custom(kernel), _) => custom::run(on, kernel, inputs, outputs),
+        (Routine::Custom(kernel), _) => custom::run(on, Arguments { kernel, inputs, outputs }),
         (&Routine::Matmul { tf32 }, _) => matmul::multiply(on, tf32, launch),
         (Routine::Conv(conv), [a, b]) => conv::convolve(on, conv, a, b, output),
         (&Routine::QuantizedAttention(ref settings, format), _) => {

@@ -16,7 +16,9 @@ use std::sync::Arc;
 
 pub use attention::Attention;
 pub use conv::{Conv, ConvAxis, ConvRole};
-pub use custom::{CustomCode, CustomKernel, Parameter};
+pub use custom::{
+    CustomCode, CustomInput, CustomKernel, InternedCode, KernelSource, Language, MathMode, TemplateValue,
+};
 pub use fft::Fft;
 pub use linalg::Linalg;
 pub use packing::{Format, Mode};
@@ -128,8 +130,7 @@ pub enum Routine {
     GatherQuantizedMatmul(Format),
     /// The same with a stack `[B, K, ..]` whose lines are the rows of the right side: `x[left[i]] × w[right[i]]`.
     GatherQuantizedMatmulUntransposed(Format),
-    /// A user's kernel. It is code that can do anything, so it is never stored in a file.
-    #[serde(skip)]
+    /// A user's kernel. It is code that can do anything, so a file that holds one is read only on request.
     Custom(Arc<CustomKernel>),
 }
 
@@ -152,7 +153,7 @@ impl Routine {
                 attention.infer_gradient(inputs).ok_or_else(|| self.refusal(inputs))
             }
             Self::Linalg(linalg) => linalg.infer(inputs),
-            Self::Custom(kernel) => Ok(kernel.outputs.iter().cloned().collect()),
+            Self::Custom(kernel) => kernel.infer(inputs),
             _ => Ok(smallvec![self.infer_one(inputs)?]),
         }
     }

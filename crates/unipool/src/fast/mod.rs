@@ -2,19 +2,20 @@
 
 mod attention;
 mod cross_entropy;
-mod cuda_kernel;
 mod gated_delta;
+pub(crate) mod kernels;
 mod quantized_attention;
 mod rope;
 
 pub use attention::{AttentionOptions, Mask, scaled_dot_product_attention};
 pub(crate) use attention::{attend_in_bands, attention_gradient, gradient_in_bands};
 pub use cross_entropy::cross_entropy;
-pub use cuda_kernel::{CudaKernel, CudaLaunch, TemplateValue, precompiled_cuda_kernel};
 pub use gated_delta::gated_delta_update;
+pub use kernels::{CudaKernel, CudaLaunch, MetalKernel, MetalLaunch, MetalSource, precompiled_cuda_kernel};
 pub(crate) use quantized_attention::as_attention;
 pub use rope::{Frequencies, Rope, rope};
 use unipool_ir::{Dtype, Result, Tuple, ensure};
+pub use unipool_ir::{MathMode, TemplateValue};
 
 use crate::Array;
 use crate::ops::{add, astype, mean, multiply, rsqrt, subtract};

@@ -146,11 +146,7 @@ fn describe_primitive(primitive: &Primitive, structure: &mut Words, parameters: 
         Primitive::Routine(routine @ Routine::QuantizedMatmul(_)) => routine.hash(structure),
         Primitive::Routine(routine) => {
             discriminant(routine).hash(structure);
-            match routine {
-                // The executable keeps the kernel alive, so no other can have its address.
-                Routine::Custom(kernel) => std::sync::Arc::as_ptr(kernel).hash(parameters),
-                _ => routine.hash(parameters),
-            }
+            routine.hash(parameters);
         }
         Primitive::Iota(..) | Primitive::Select | Primitive::Cast(_) | Primitive::Depends => {}
         Primitive::Contiguous { .. }

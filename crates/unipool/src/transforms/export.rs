@@ -163,9 +163,6 @@ impl Exporter {
                 let Op::Primitive(primitive) = &tape.steps[index].node().op else {
                     return Ok(inputs[inputs.len() - results..].to_vec());
                 };
-                if let Primitive::Routine(Routine::Custom(kernel)) = primitive {
-                    bail!("[export_function] The custom kernel {} cannot be saved.", kernel.entry);
-                }
                 operations.push((primitive.clone(), inputs));
                 count += results;
                 Ok((count - results..count).collect())
@@ -205,9 +202,23 @@ pub struct ImportedFunction {
 }
 
 impl ImportedFunction {
-    /// Reads a file, and refuses it if it is damaged.
+    /// Reads a file, and refuses it if it is damaged or holds a custom kernel.
     pub fn load(input: impl Into<Input>) -> Result<Self> {
-        let mut reader = Reader::open(input.into())?;
+        Self::read(input.into(), false)
+    }
+
+    /// Reads a file that may hold custom kernels.
+    ///
+    /// # Safety
+    /// Calling the function runs their code, which can do anything. Each must meet the conditions of
+    /// [`MetalKernel::call`](crate::fast::MetalKernel::call), so the file must come from a source that is trusted.
+    #[allow(unsafe_code, reason = "it only passes the duty on to its caller")]
+    pub unsafe fn load_with_kernels(input: impl Into<Input>) -> Result<Self> {
+        Self::read(input.into(), true)
+    }
+
+    fn read(input: Input, allow_kernels: bool) -> Result<Self> {
+        let mut reader = Reader::open(input)?;
         if reader.take_number::<[u8; 8]>().ok() != Some(MAGIC) {
             return Err(reader.error("it is not a function that unipool exported."));
         }
@@ -228,6 +239,15 @@ impl ImportedFunction {
         };
         verify(&text, checksum)?;
         let header: Header = serde_json::from_slice(&text).map_err(|cause| damaged(&cause))?;
+        for (primitive, _) in header.traces.iter().flat_map(|trace| &trace.operations) {
+            if !allow_kernels && matches!(primitive, Primitive::Routine(Routine::Custom(_))) {
+                return Err(reader.error(format!(
+                    "it holds the custom kernel {:?}, whose code can do anything. If you trust the file, pass \
+                     allow_kernels=True, or in Rust call load_with_kernels.",
+                    primitive.name()
+                )));
+            }
+        }
         let (mut constants, mut offset) = (Vec::new(), reader.position);
         for (spec, checksum) in &header.constants {
             reader.validate(spec)?;

@@ -10,6 +10,8 @@ typedef unsigned int uint32_t;
 typedef unsigned long long uint64_t;
 struct alignas(8) complex64_t { float real, imag; };
 
+#define WARP_SIZE 32
+
 #ifndef INFINITY
 #define INFINITY __uint_as_float(0x7f800000)
 #define NAN __uint_as_float(0x7fc00000)
