@@ -1,5 +1,8 @@
 """Updates stay in place, and nothing that was queued before sees them."""
 
+import math
+import random
+
 import numpy as np
 import pytest
 
@@ -179,3 +182,51 @@ def test_lending_waits_for_queued_readers(device, lend, elsewhere):
     mx.async_eval(y)
     lend(x)[:] = 9
     assert y.tolist() == [2, 1]
+
+
+def random_program(seed, shift, shape, streams):
+    """Arrays beside their values in NumPy. Only the indices depend on `shift`, so the plans are replayed."""
+    pick = random.Random(seed)
+    values = (np.arange(math.prod(shape), dtype=np.float32) % 97).reshape(shape)
+    tables, rows = [(mx.array(values), values)], []
+    for _ in range(pick.randrange(3, 25)):
+        (x, want), (i, j) = pick.choice(tables), ((pick.randrange(4) + shift) % shape[0] for _ in "ij")
+        with mx.stream(pick.choice(streams if seed % 3 else streams[:1])):
+            match pick.randrange(10):
+                case 0:
+                    x[i], want[i] = x[j], want[j]
+                case 1:
+                    x[i], want[i] = x[j] * 2 + 1, want[j] * 2 + 1
+                case 2:
+                    x[mx.array([i])], want[i] = x[j], want[j]
+                case 3 if rows:
+                    x[i], want[i] = rows.pop(pick.randrange(len(rows)))
+                case 4:
+                    rows.append((x[i], want[i].copy()))
+                case 5:
+                    rows.append((x[mx.array([i, j])][1], want[j].copy()))
+                case 6:
+                    rows.append((x.max(0), want.max(0)))
+                case 7:
+                    tables.append((x.at[:, i].add(1), want + (np.arange(shape[1]) == i)))
+                case 8 if len(tables) > 1:
+                    tables.pop(pick.randrange(len(tables)))
+                case _:
+                    pick.choice([mx.eval, mx.async_eval])(pick.choice(tables + rows)[0])
+    return pick.sample(tables + rows, len(tables + rows))
+
+
+@pytest.mark.parametrize("mode", ["shared", "managed", "private"])
+def test_random_updates_and_reads_on_several_streams(device, mode):
+    streams = [device, mx.new_stream(mx.cpu), mx.new_stream(device), mx.cpu]
+    pool.set_default_storage_mode(mode)
+    try:
+        for seed in range(30):
+            large = [(0, (ROWS, COLUMNS))] if seed % 5 == 0 else []
+            for shift, shape in [(0, (6, 7)), (1, (6, 7)), (2, (6, 7)), (0, (2, 7)), *large]:
+                pairs = random_program(seed, shift, shape, streams)
+                mx.eval([x for x, _ in pairs])
+                for x, want in pairs:
+                    same(x, want)
+    finally:
+        pool.set_default_storage_mode(None)
