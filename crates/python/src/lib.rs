@@ -8,6 +8,7 @@ mod arguments;
 mod array;
 mod callback;
 mod compile;
+mod control;
 mod declare;
 mod device;
 mod distributed;
@@ -109,6 +110,7 @@ fn _unipool(module: &Bound<'_, PyModule>) -> PyResult<()> {
     ops::register(module)?;
     array::register(module)?;
     transforms::register(module)?;
+    control::register(module)?;
     compile::register(module)?;
     entry::register(module)?;
     files::register(module)?;

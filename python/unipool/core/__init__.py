@@ -5,6 +5,7 @@ import math as _math
 from unipool._unipool import *
 from unipool._unipool import linalg as _linalg
 from unipool.core import _machine, config, cuda, metal
+from unipool.core._control import cond, scan, while_loop
 from unipool.core._export import FunctionExporter, export_function, export_to_dot, exporter, import_function
 from unipool.core._extras import (
     ArrayLike,

@@ -14,6 +14,7 @@ use super::order::next_turn;
 use super::{Idiom, InOrder, Trace};
 use crate::plan::{Function, Shortcut};
 use crate::transforms::CustomRules;
+use crate::transforms::control::Control;
 use crate::{Array, Stream};
 
 /// Writes an array's bytes, in row-major order.
@@ -39,6 +40,8 @@ pub(crate) enum Op {
     /// A function's arguments and then its results, of which it hands on the results, under rules of
     /// the user's for transforms.
     Custom(Arc<CustomRules>),
+    /// A loop or a branch, which hands on its last inputs once it has run.
+    Control(Arc<Control>),
     /// A compiled function.
     Call(Arc<Function>),
     /// A composition as one node, which is cheaper to record and to plan. Like a call, it is made only where
@@ -51,7 +54,11 @@ pub(crate) enum Op {
 impl Op {
     #[inline]
     pub(crate) fn is_collective(&self) -> bool {
-        matches!(self, Self::Primitive(Primitive::Collective(_)))
+        match self {
+            Self::Primitive(primitive) => matches!(primitive, Primitive::Collective(_)),
+            Self::Control(control) => control.communicates(),
+            _ => false,
+        }
     }
 
     /// Whether its result can be the bytes of an input that is still in use.
@@ -74,6 +81,7 @@ impl Op {
             Self::Load(_) => "load",
             Self::Output(_) => "output",
             Self::Custom(_) => "custom_function",
+            Self::Control(control) => control.kind.name(),
             Self::Call(_) => "compiled",
             Self::Known(Idiom::Softmax) => "softmax",
             Self::Known(Idiom::Decoded(_)) => "dequantize",
@@ -111,7 +119,7 @@ impl Node {
     // Inlined, so that a node is built where it will stay.
     #[inline(always)]
     fn new(op: Op, spec: Spec, stream: Option<Stream>, inputs: &[&Array]) -> Self {
-        let (trace, turn) = trace_and_turn(op.is_collective(), inputs);
+        let (trace, turn) = trace_and_turn(&op, inputs);
         Self {
             membership: Membership::of(&op, inputs),
             op,
@@ -130,21 +138,29 @@ impl Node {
         self.trace.as_ref()?.live()
     }
 
+    /// Whether it is a loop or a branch that has yet to run.
+    #[inline]
+    pub(crate) fn awaits_host(&self) -> bool {
+        matches!(&self.op, Op::Control(control) if !control.results.is_empty() && self.inputs.lock().len() == control.inputs)
+    }
+
     #[inline]
     pub(crate) fn primitive(&self) -> Option<&Primitive> {
         if let Op::Primitive(primitive) = &self.op { Some(primitive) } else { None }
     }
 }
 
-fn trace_and_turn(is_collective: bool, inputs: &[&Array]) -> (Option<Arc<Trace>>, Option<NonZeroU64>) {
+fn trace_and_turn(op: &Op, inputs: &[&Array]) -> (Option<Arc<Trace>>, Option<NonZeroU64>) {
     let mut trace: Option<&Arc<Trace>> = None;
     for live in inputs.iter().filter_map(|input| input.0.live_trace()) {
         if trace.is_none_or(|known| known.id() < live.id()) {
             trace = Some(live);
         }
     }
-    if !is_collective {
-        return (trace.cloned(), next_turn());
+    if !op.is_collective() {
+        let staging = Trace::staging().filter(|_| matches!(op, Op::Primitive(_) | Op::Control(_)));
+        let is_inner = |staging: &Arc<Trace>| trace.is_none_or(|known| known.id() < staging.id());
+        return (staging.filter(is_inner).or_else(|| trace.cloned()), next_turn());
     }
     // A collective reads other processes, so it is no constant of any transform, and it keeps its turn.
     let _in_order = InOrder::begin();
@@ -294,6 +310,12 @@ impl Array {
             *known = Arc::downgrade(&output.0);
             output
         })
+    }
+
+    /// Whether each result of this joint node is held, or may yet be asked for by a transform.
+    pub(crate) fn needed_outputs(&self) -> Vec<bool> {
+        let joint = self.0.joint.as_ref().expect("only joint nodes have outputs");
+        joint.outputs.lock().iter().map(|output| self.is_traced() || output.strong_count() > 0).collect()
     }
 
     /// What it is computed from, unless it has let go of that.

@@ -16,6 +16,8 @@ pub(crate) struct Template {
     pub(crate) parameter_at: FxHashMap<usize, usize>,
     /// Whether it holds a collective.
     pub(crate) communicates: bool,
+    /// Whether it holds a loop or a branch, and so cannot be one plan.
+    pub(crate) has_control: bool,
 }
 
 impl Array {
@@ -44,6 +46,7 @@ impl Step {
                     inputs[inputs.len() - results..].iter().map(|result| result.spec().clone()).collect();
                 Ok(Array::record_joint(node.op.clone(), specs, None, inputs))
             }
+            Op::Control(control) => control.apply(inputs),
             Op::Argument | Op::Copy | Op::Choice(_) => Ok(vec![inputs[0].clone()]),
             Op::Placeholder(transform) => {
                 Err(error!(Value, "[{transform}] A placeholder has left its function through a side effect."))
@@ -144,7 +147,8 @@ impl Template {
             .filter_map(|((_, step), parameter)| Some(((*step)?, parameter)))
             .collect();
         let communicates = tape.steps.iter().any(|step| step.node().op.is_collective());
-        Ok(Self { tape, parameters, parameter_at, communicates })
+        let has_control = tape.steps.iter().any(|step| matches!(step.op(), Some(Op::Control(_))));
+        Ok(Self { tape, parameters, parameter_at, communicates, has_control })
     }
 
     /// Each parameter that some result depends on, with its step.

@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::cell::RefCell;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
@@ -17,6 +17,8 @@ pub(crate) struct Trace {
     id: u64,
     outer: Option<Arc<Trace>>,
     running: AtomicBool,
+    /// Whether it also marks the operations that do not depend on its arguments.
+    is_staging: bool,
     /// Whether it recorded something that holds only for the shapes that it ran with.
     shape_bound: AtomicBool,
     /// Nodes that were evaluated meanwhile, and kept their inputs for the transform's sake.
@@ -45,6 +47,9 @@ thread_local! {
     static INNERMOST: RefCell<Option<Arc<Trace>>> = const { RefCell::new(None) };
 }
 
+/// How many staging traces are running, so that recording need not look for one.
+static STAGING: AtomicUsize = AtomicUsize::new(0);
+
 impl Trace {
     pub(crate) fn id(&self) -> u64 {
         self.id
@@ -59,6 +64,15 @@ impl Trace {
     /// The latest trace that is running on this thread.
     pub(crate) fn innermost() -> Option<Arc<Self>> {
         INNERMOST.with_borrow(Clone::clone)
+    }
+
+    /// The latest staging trace that is running on this thread.
+    #[inline]
+    pub(crate) fn staging() -> Option<Arc<Self>> {
+        if STAGING.load(Relaxed) == 0 {
+            return None;
+        }
+        std::iter::successors(Self::innermost(), |trace| trace.outer.clone()).find(|trace| trace.is_staging)
     }
 
     /// Tells this thread's running traces that an operation has built a length into the graph.
@@ -80,12 +94,23 @@ pub(crate) struct TraceScope(Arc<Trace>);
 
 impl TraceScope {
     pub(crate) fn begin() -> Self {
+        Self::new(false)
+    }
+
+    /// A trace of all the operations that this thread records meanwhile.
+    pub(crate) fn begin_staging() -> Self {
+        STAGING.fetch_add(1, Relaxed);
+        Self::new(true)
+    }
+
+    fn new(is_staging: bool) -> Self {
         static COUNT: AtomicU64 = AtomicU64::new(0);
         let (id, outer) = (COUNT.fetch_add(1, Relaxed), INNERMOST.take());
         let trace = Arc::new(Trace {
             id,
             outer,
             running: AtomicBool::new(true),
+            is_staging,
             shape_bound: AtomicBool::new(false),
             retained: Mutex::default(),
             kept: Mutex::default(),
@@ -131,6 +156,9 @@ impl TraceScope {
 impl Drop for TraceScope {
     fn drop(&mut self) {
         self.0.running.store(false, Relaxed);
+        if self.0.is_staging {
+            STAGING.fetch_sub(1, Relaxed);
+        }
         INNERMOST.set(self.0.outer.clone());
         let kept = std::mem::take(&mut *self.0.kept.lock());
         if let Some(outer) = self.0.live() {

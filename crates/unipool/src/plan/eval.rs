@@ -13,6 +13,7 @@ use super::{Function, cache, iota};
 use crate::Array;
 use crate::array::copy_together;
 use crate::graph::{self, GraphLock, Op, Tape, aliasing};
+use crate::transforms::control;
 
 /// Computes the arrays and waits for them. If some fail, the rest are still computed, and the first
 /// error is returned.
@@ -34,9 +35,14 @@ pub struct Pending {
 impl Pending {
     /// Waits for the results.
     pub fn wait(self) -> Result<()> {
+        self.settle()?.iter().try_for_each(Buffer::wait)
+    }
+
+    /// Waits until they have ended, well or not. An error means that the wait was cut short.
+    pub(crate) fn settle(self) -> Result<Vec<Buffer>> {
         self.batch.assist()?;
         self.results.iter().try_for_each(Buffer::settle)?;
-        self.results.iter().try_for_each(Buffer::wait)
+        Ok(self.results)
     }
 }
 
@@ -47,13 +53,31 @@ pub fn schedule(arrays: &[&Array]) -> Result<Pending> {
     if let Some(results) = buffers() {
         return Ok(Pending { batch, results });
     }
-    let lock = graph::lock();
-    let tape = Tape::record(&lock, arrays.iter().copied(), |_, scheduled| scheduled);
+    let (lock, tape) = record(arrays)?;
     let unlinked = Evaluation::new(&tape)?.queue(&lock, &mut batch)?;
     drop(lock);
     // Before any job starts, so that each intermediate is freed by its last reader.
     drop((unlinked, tape));
     Ok(Pending { batch, results: buffers().unwrap_or_default() })
+}
+
+/// The graph behind the arrays, once the loops and branches in it have run.
+pub(super) fn record(arrays: &[&Array]) -> Result<(GraphLock, Tape)> {
+    loop {
+        let lock = graph::lock();
+        let tape = Tape::record(&lock, arrays.iter().copied(), |_, scheduled| scheduled);
+        let waiting: Vec<Array> = tape
+            .steps
+            .iter()
+            .filter(|step| step.node().awaits_host())
+            .map(|step| step.array.clone())
+            .collect();
+        if waiting.is_empty() {
+            return Ok((lock, tape));
+        }
+        drop((lock, tape));
+        control::run_all(waiting)?;
+    }
 }
 
 /// The graph of one evaluation, with its leaves and its streams.

@@ -5,19 +5,17 @@ use std::fmt::Write;
 use unipool_ir::Result;
 
 use super::Plan;
-use super::eval::Evaluation;
+use super::eval::{Evaluation, record};
 use super::executable::Executable;
 use super::lower::Kind;
 use crate::Array;
-use crate::graph::{self, Tape};
 use crate::inspect::readable_size;
 
 /// What evaluating the arrays would do: each kernel, its processor, why that one, and the bytes that it
-/// reads and writes. Nothing is evaluated.
+/// reads and writes. Nothing is evaluated, except loops and the conditions of branches.
 pub fn explain<'a>(arrays: impl IntoIterator<Item = &'a Array>) -> Result<String> {
     let arrays: Vec<&Array> = arrays.into_iter().collect();
-    let lock = graph::lock();
-    let tape = Tape::record(&lock, arrays, |_, scheduled| scheduled);
+    let (_lock, tape) = record(&arrays)?;
     let evaluation = Evaluation::new(&tape)?;
     let plan = Plan::new(&evaluation.flat, &evaluation.placement.lanes)?;
     let Executable { lowered, descriptions, .. } =

@@ -70,7 +70,7 @@ impl<'a> Flat<'a> {
                 ) => {
                     at[index] = at[step.inputs[0]];
                 }
-                Some(Op::Custom(_)) => {
+                Some(Op::Custom(_) | Op::Control(_)) => {
                     let results = tape.outputs(index).rev().zip(step.inputs.iter().rev());
                     results.for_each(|(output, &result)| at[output] = at[result]);
                 }

@@ -123,6 +123,7 @@ fn describe(op: &Op, structure: &mut Words, parameters: &mut Words) {
         | Op::Choice(_)
         | Op::Load(_)
         | Op::Custom(_)
+        | Op::Control(_)
         | Op::Known(_) => {}
     }
 }

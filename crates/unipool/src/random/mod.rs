@@ -80,7 +80,7 @@ pub fn split(key: &Array, count: usize) -> Result<Array> {
     bits(&[count, 2], Some(key))
 }
 
-fn next_key() -> Result<Array> {
+pub(crate) fn next_key() -> Result<Array> {
     let pair = ops::unstack(&split(&state()?, 2)?, 0)?;
     set_state(&pair[0])?;
     Ok(pair[1].clone())

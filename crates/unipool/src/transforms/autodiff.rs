@@ -8,7 +8,7 @@ use super::cotangents::{Cotangents, slice_of};
 use super::tree::{FlatFunction, flatten_function, rebuild};
 use crate::graph::{InOrder, Op, Tape, TraceScope};
 use crate::ops::{astype, broadcast_to, ones_like};
-use crate::rules::{Call, Derivatives, or_zeros, with_rules};
+use crate::rules::{Call, Derivatives, Rules, or_zeros, with_rules};
 use crate::{Array, Stream};
 
 /// The result of `function` at `primals`, and the product of `cotangents` with its Jacobian.
@@ -167,6 +167,7 @@ pub(super) fn reverse(
         let wanted: Vec<bool> = step.inputs.iter().map(|&input| cotangents.is_active(input)).collect();
         let pulled = recording.differentiate(index, |op, call| match op {
             Op::Primitive(primitive) => with_rules(primitive, |rules| rules.vjp(call, &given, &wanted)),
+            Op::Control(control) => control.vjp(call, &given, &wanted),
             Op::Custom(rules) => rules.apply_vjp(call, &given),
             _ => Ok(given.clone()),
         })?;
@@ -209,6 +210,7 @@ fn forward(function: FlatFunction, primals: &[Array], given: &[Array]) -> Result
         recording.differentiate(index, |op, call| {
             let mut pushed = match op {
                 Op::Primitive(primitive) => with_rules(primitive, |rules| rules.jvp(call, &tangents))?,
+                Op::Control(control) => control.jvp(call, &tangents)?,
                 Op::Custom(rules) => rules.apply_jvp(call, &tangents)?,
                 _ => tangents.clone(),
             };

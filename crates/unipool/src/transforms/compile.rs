@@ -268,6 +268,7 @@ impl<M> Entry<M> {
         let arguments: SmallVec<[&Array; 8]> = inputs.iter().chain(self.facts.constants.iter()).collect();
         // A transform needs to see the ops themselves.
         if arguments.iter().any(|argument| argument.is_traced())
+            || template.has_control
             || template.communicates && Trace::innermost().is_some()
         {
             return template.instantiate(&[inputs, &self.facts.constants].concat());

@@ -159,6 +159,10 @@ impl Exporter {
             |index, inputs| {
                 let (inputs, results): (Vec<usize>, _) =
                     (inputs.iter().map(|&&input| input).collect(), tape.outputs(index).len());
+                ensure!(
+                    !matches!(tape.steps[index].op(), Some(Op::Control(_))),
+                    "[export_function] A loop or a branch cannot be saved."
+                );
                 // Custom rules are code, and stay behind.
                 let Op::Primitive(primitive) = &tape.steps[index].node().op else {
                     return Ok(inputs[inputs.len() - results..].to_vec());

@@ -6,7 +6,7 @@ use super::Tree;
 use super::tree::{FlatFunction, flatten_function, rebuild};
 use crate::graph::{Op, Tape, TraceScope, kept_by_trace};
 use crate::ops::{moveaxis, resolve_axis};
-use crate::rules::{Batched, with_rules};
+use crate::rules::{Batched, Rules, with_rules};
 use crate::{Array, Stream};
 
 /// Turns a function into one that maps it over the first axis of every array, and stacks the results.
@@ -83,6 +83,7 @@ pub(crate) fn map_flat(function: FlatFunction, inputs: &[Batched], size: usize) 
                 wrap(step.reapply(&inputs.iter().map(|input| &input.array).collect::<Vec<_>>())?, false)
             }
             Op::Primitive(primitive) => wrap(with_rules(primitive, |rules| rules.vmap(&inputs, size))?, true),
+            Op::Control(control) => wrap(control.vmap(&inputs, size)?, true),
             Op::Custom(rules) => rules.apply_vmap(&inputs, tape.outputs(index).len(), size)?,
             _ => inputs,
         })
