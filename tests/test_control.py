@@ -244,7 +244,8 @@ def test_a_result_can_be_read_while_a_gradient_is_taken():
 @pytest.mark.parametrize(
     "call, message",
     [
-        (lambda: mx.scan(lambda c, x: ({"a": [c["a"][0], x]}, None), {"a": [0, mx.ones(2)]}, mx.ones((3, 4))), r"carry\['a'\]\[1\] is first float32 \(2,\) and then float32 \(4,\)"),
+        (lambda: mx.scan(lambda c, x: ({"a": [0, x]}, None), {"a": [0, mx.ones(2)]}, mx.ones((3, 4))),
+         r"carry\['a'\]\[1\] is first float32 \(2,\) and then float32 \(4,\)"),
         (lambda: mx.while_loop(lambda c: c < 3, lambda c: c + 0.5, mx.array(0)), "first int32 .* float32"),
         (lambda: mx.while_loop(lambda c: True, lambda c: c[:1], (0, 1)), "tuple of 2 and then a tuple of 1"),
         (lambda: mx.while_loop(lambda c: c < 3, lambda c: c, mx.ones(2)), "one element"),
@@ -267,7 +268,8 @@ def test_ctrl_c_ends_an_endless_loop():
     code = """
         import signal
         signal.signal(signal.SIGVTALRM, signal.default_int_handler)
-        for endless in (mx.while_loop(lambda x: x >= 0, abs, 1), mx.scan(lambda c, _: (-c, None), 1, length=2**50)[0]):
+        long = mx.scan(lambda c, _: (-c, None), 1, length=2**50)[0]
+        for endless in (mx.while_loop(lambda x: x >= 0, abs, 1), long):
             signal.setitimer(signal.ITIMER_VIRTUAL, 0.1)
             try:
                 endless.item()

@@ -80,6 +80,14 @@ listed! {
         ErfInv,
         /// `1 / (1 + exp(-x))`, accurate in both tails.
         Sigmoid,
+        Erfc,
+        Lgamma,
+        /// The derivative of `Lgamma`: infinite at zero, and NaN at the other poles.
+        Digamma,
+        /// The modified Bessel function of the first kind, of order zero.
+        I0,
+        /// The same of order one.
+        I1,
     }
 }
 
@@ -133,6 +141,9 @@ listed! {
         ShiftRight,
         /// Joins a real and an imaginary `float32`.
         Complex,
+        CopySign,
+        /// Not for 16-bit floats.
+        NextAfter,
     }
 }
 
@@ -143,7 +154,8 @@ impl BinaryOp {
         use BinaryOp::*;
         match self {
             Add | Subtract | Multiply => (input != Dtype::Bool).then_some(input),
-            Divide | Atan2 | LogAddExp => input.is_float().then_some(input),
+            Divide | Atan2 | LogAddExp | CopySign => input.is_float().then_some(input),
+            NextAfter => (input.is_float() && !input.is_half()).then_some(input),
             FloorDivide | ShiftLeft | ShiftRight => input.is_integer().then_some(input),
             Remainder | Power => (input.is_float() || input.is_integer()).then_some(input),
             Maximum | Minimum => Some(input),

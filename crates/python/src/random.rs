@@ -95,6 +95,24 @@ operations! {
     /// Laplace's distribution.
     fn laplace(shape: Dims = (Dims::default(), "()"), dtype: Option<Type> = None, loc: f64 = 0.0, scale: f64 = 1.0, key: Option<Arr> = None)
         => placed(random::laplace(&shape, or_float32(dtype), key.as_deref())?, Some(Value::float(loc)), Some(Value::float(scale)));
+    /// Exponential with the mean `scale`.
+    fn exponential(shape: Dims = (Dims::default(), "()"), dtype: Option<Type> = None, scale: Option<Value> = None, key: Option<Arr> = None)
+        => placed(random::exponential(&shape, or_float32(dtype), key.as_deref())?, None, scale);
+    /// The gamma distribution with the concentration `a` and the scale one. Gradients reach `a`.
+    fn gamma(a: Value, shape: Option<Dims> = None, dtype: Option<Type> = None, key: Option<Arr> = None)
+        => random::gamma(&a, &shape_for(shape, &[&a])?, or_float32(dtype), key.as_deref());
+    /// The beta distribution with the concentrations `a` and `b`.
+    fn beta(a: Value, b: Value, shape: Option<Dims> = None, dtype: Option<Type> = None, key: Option<Arr> = None)
+        => random::beta(&a, &b, &shape_for(shape, &[&a, &b])?, or_float32(dtype), key.as_deref());
+    /// Vectors that sum to one, by the concentrations in the last axis of `alpha`, whose others broadcast to `shape`.
+    fn dirichlet(alpha: Value, shape: Option<Dims> = None, dtype: Option<Type> = None, key: Option<Arr> = None) => {
+        let alpha = alpha.array()?;
+        let batch = &alpha.shape()[..alpha.ndim().saturating_sub(1)];
+        random::dirichlet(&alpha, shape.as_deref().unwrap_or(batch), or_float32(dtype), key.as_deref())
+    };
+    /// Poisson's distribution with the mean `lam`, by default in int32.
+    fn poisson(lam: Value, shape: Option<Dims> = None, dtype: Option<Type> = None, key: Option<Arr> = None)
+        => random::poisson(&lam, &shape_for(shape, &[&lam])?, dtype.map_or(Dtype::I32, |dtype| dtype.0), key.as_deref());
     /// Integers, by default int32, from `low` up to but not including `high`.
     fn randint(low: Value, high: Value, shape: Dims = (Dims::default(), "()"), dtype: Option<Type> = None, key: Option<Arr> = None)
         => random::randint(low, high, &shape, dtype.map_or(Dtype::I32, |dtype| dtype.0), key.as_deref());

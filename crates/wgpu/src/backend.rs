@@ -2,7 +2,7 @@
 
 use parking_lot::Mutex;
 use unipool_codegen::{CHAIN, WORKGROUP};
-use unipool_ir::UnaryOp::{Cos, ErfInv, Sin, Tan};
+use unipool_ir::UnaryOp::{Cos, Digamma, ErfInv, Erfc, I0, I1, Lgamma, Sin, Tan};
 use unipool_ir::{BinaryOp, Dtype, Expr, Fused, Instruction, Kernel, Layout, Program, Result, error};
 use unipool_runtime::{Backend, Foreign, GpuInfo, Memory, Queue, Visibility};
 
@@ -30,7 +30,7 @@ impl Gpu {
         let (device, steps) = (self.device, &fused.program.instructions);
         let known = |step: &Instruction| match step.expr {
             Expr::Counter(_) if fused.counters.iter().any(|&axis| fused.shape[axis] > 1 << 31) => false,
-            _ => device.has(step.dtype),
+            expr => device.has(step.dtype) && has_function(expr, step.dtype),
         };
         let moves_bits =
             matches!(steps[..], [only] if matches!(only.expr, Expr::Load(_) | Expr::Constant(_)));
@@ -59,6 +59,11 @@ pub(crate) fn window<'a>(
         fused.reduced.iter().map(reach).sum::<usize>() * dtype.size() >= page / 4
     };
     if fused.program.revisits_rows() && operands.any(too_long) { usize::MAX } else { page }
+}
+
+/// Whether the shaders' library can compute `expr`, whose result has `dtype`.
+pub(crate) fn has_function(expr: Expr, dtype: Dtype) -> bool {
+    dtype != Dtype::F64 || !matches!(expr, Expr::Unary(Erfc | Lgamma | Digamma | I0 | I1, _))
 }
 
 /// A bound on the turns that one thread takes through all its loops, for rows of this length.

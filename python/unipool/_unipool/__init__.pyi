@@ -308,6 +308,7 @@ def conv_transpose1d(input: array, weight: array, /, stride: Any = 1, padding: A
 def conv_transpose2d(input: array, weight: array, /, stride: Any = 1, padding: Any = 0, dilation: Any = 1, output_padding: Any = 0, groups: int = 1, *, stream: _Stream | None = None) -> array: 'The transpose of `conv2d`, which scales up. `output_padding` lengthens the result at its far end.'
 def conv_transpose3d(input: array, weight: array, /, stride: Any = 1, padding: Any = 0, dilation: Any = 1, output_padding: Any = 0, groups: int = 1, *, stream: _Stream | None = None) -> array: 'The transpose of `conv3d`, which scales up. `output_padding` lengthens the result at its far end.'
 def convolve(a: array, v: array, /, mode: str = 'full', *, stream: _Stream | None = None) -> array: 'The convolution of two vectors. `mode` is "full", "same" or "valid", as in NumPy.'
+def copysign(a: _Value, b: _Value, /, *, stream: _Stream | None = None) -> array: 'The magnitude of `a` with the sign of `b`.'
 def cos(a: _Value, /, *, stream: _Stream | None = None) -> array: 'The cosine.'
 def cosh(a: _Value, /, *, stream: _Stream | None = None) -> array: 'The hyperbolic cosine.'
 def count_nonzero(a: array, /, axis: int | Sequence[int] | None = None, *, keepdims: bool = False, stream: _Stream | None = None) -> array: 'How many elements are nonzero.'
@@ -328,6 +329,7 @@ def device_info(d: Device | DeviceType | None = None) -> Any: "Facts about a dev
 def diag(a: array, /, k: int = 0, *, stream: _Stream | None = None) -> array: 'Diagonal `k` of a matrix, or the matrix that has a vector as that diagonal.'
 def diagonal(a: array, offset: int = 0, axis1: int = 0, axis2: int = 1, stream: _Stream | None = None) -> array: 'The diagonal that lies `offset` above the main one of two axes, as a new last axis in their place.'
 def diff(a: array, /, n: int = 1, axis: int = -1, *, stream: _Stream | None = None) -> array: 'The differences between neighbours along `axis`, taken `n` times.'
+def digamma(a: _Value, /, *, stream: _Stream | None = None) -> array: 'The derivative of `lgamma`.'
 def disable_compile() -> None: 'Makes compiled functions run as they are written, as `MLX_DISABLE_COMPILE=1` does.'
 from . import distributed as distributed
 def divide(a: _Value, b: _Value, *, stream: _Stream | None = None) -> array: '`a / b`, in floating point even for integers.'
@@ -339,6 +341,7 @@ def empty_like(a: array, /, dtype: Dtype | None = None, *, stream: _Stream | Non
 def enable_compile() -> None: 'Undoes `disable_compile`.'
 def equal(a: _Value, b: _Value, *, stream: _Stream | None = None) -> array: '`a == b`.'
 def erf(a: _Value, /, *, stream: _Stream | None = None) -> array: 'The error function.'
+def erfc(a: _Value, /, *, stream: _Stream | None = None) -> array: '`1 - erf(a)`, accurate where that is small.'
 def erfinv(a: _Value, /, *, stream: _Stream | None = None) -> array: 'The inverse of `erf`.'
 def eval(*args: Any) -> None: 'Computes the arrays in the given trees, and waits for them.'
 def exp(a: _Value, /, *, stream: _Stream | None = None) -> array: '`e ** a`.'
@@ -390,6 +393,9 @@ def hadamard_transform(a: array, scale: float | None = None, *, stream: _Stream 
 def hamming(M: int, *, stream: _Stream | None = None) -> array: "Hamming's window of `M` points."
 def hanning(M: int, *, stream: _Stream | None = None) -> array: "Hann's window of `M` points."
 def histogram(a: array, /, bins: Any = None, range: tuple[float, float] | None = None, density: bool = False, weights: array | None = None, *, stream: _Stream | None = None) -> tuple[array, array]: "The count or weight in each bin, and the bins' edges, as in NumPy. `bins` is a number of bins, by default 10, or their edges. A number with no `range` evaluates `a`."
+def hypot(a: _Value, b: _Value, /, *, stream: _Stream | None = None) -> array: '`sqrt(a * a + b * b)`, without overflow or underflow on the way.'
+def i0(a: _Value, /, *, stream: _Stream | None = None) -> array: 'The modified Bessel function of the first kind, of order zero.'
+def i1(a: _Value, /, *, stream: _Stream | None = None) -> array: 'The modified Bessel function of the first kind, of order one.'
 def identity(n: int, dtype: Dtype | None = None, *, stream: _Stream | None = None) -> array: 'The identity matrix.'
 class iinfo:
     'The limits of an integer dtype.'
@@ -424,6 +430,7 @@ def kron(a: _Value, b: _Value, *, stream: _Stream | None = None) -> array: 'The 
 def left_shift(a: _Value, b: _Value, *, stream: _Stream | None = None) -> array: '`a << b`.'
 def less(a: _Value, b: _Value, *, stream: _Stream | None = None) -> array: '`a < b`.'
 def less_equal(a: _Value, b: _Value, *, stream: _Stream | None = None) -> array: '`a <= b`.'
+def lgamma(a: _Value, /, *, stream: _Stream | None = None) -> array: 'The logarithm of the magnitude of the gamma function.'
 from . import linalg as linalg
 def linspace(start: float, stop: float, num: int = 50, endpoint: bool = True, dtype: Dtype | None = None, stream: _Stream | None = None) -> array: '`num` evenly spaced numbers from `start` to `stop`, which is the last one if `endpoint` is set.'
 def log(a: _Value, /, *, stream: _Stream | None = None) -> array: 'The natural logarithm.'
@@ -454,6 +461,7 @@ def negative(a: _Value, /, *, stream: _Stream | None = None) -> array: '`-a`.'
 def new_stream(device: Device | DeviceType) -> Stream: 'A new stream on the device.'
 def new_thread_local_stream(device: Device | DeviceType) -> ThreadLocalStream: 'A name for one new stream in each thread that uses it.'
 def new_thread_unsafe_stream(device: Device | DeviceType) -> Stream: 'A new stream on the device.'
+def nextafter(a: _Value, b: _Value, /, *, stream: _Stream | None = None) -> array: 'The next value of their dtype after `a` toward `b`.'
 def nonzero(a: array, /, *, stream: _Stream | None = None) -> tuple[array, ...]: 'For each axis, the indices of the nonzero elements. This evaluates `a`.'
 def not_equal(a: _Value, b: _Value, *, stream: _Stream | None = None) -> array: '`a != b`.'
 number: DtypeCategory
@@ -540,5 +548,6 @@ def vecdot(a: array, b: array, /, axis: int = -1, *, stream: _Stream | None = No
 def view(a: _Value, dtype: Dtype, *, stream: _Stream | None = None) -> array: 'The same bytes as `dtype`. If its size differs, the last axis grows or shrinks.'
 def vjp(fun: Any, primals: Sequence[array], cotangents: Sequence[array]) -> tuple[list[array], list[array]]: 'The outputs of `fun(*primals)`, and the products of `cotangents`, one an output, with its Jacobian.'
 def where(condition: _Value, x: _Value, y: _Value, /, *, stream: _Stream | None = None) -> array: '`x` where `condition` is nonzero, else `y`.'
+def xlogy(a: _Value, b: _Value, /, *, stream: _Stream | None = None) -> array: '`a * log(b)`, but zero where `a` is, unless `b` is NaN.'
 def zeros(shape: int | Sequence[int], dtype: Dtype | None = None, *, stream: _Stream | None = None) -> array: 'An array of zeros, by default float32.'
 def zeros_like(a: array, /, dtype: Dtype | None = None, *, stream: _Stream | None = None) -> array: 'Zeros with the shape of `a`, and by default its dtype.'

@@ -57,7 +57,7 @@ def _beside(array: core.array, number: Any) -> core.Dtype:
 
 
 def _pairs(tree: Any, like: Any, place: str, rule: str) -> list[tuple[str, core.array, core.array]]:
-    """Each array of `like` with its place and its partner in `tree`, where a number takes its dtype if it can."""
+    """Each array of `like` with its place and its partner in `tree`, where a number is weakly typed."""
     children, others = _children(like), _children(tree)
     if children is not None and others is not None and dict(children).keys() == dict(others).keys():
         return [

@@ -95,6 +95,8 @@ def records(exported: bytes) -> Iterator[dict[str, Any]]:
             case {"Fill": [{"dtype": name, "bits": bits}, shape]}:
                 element = _array(bits.to_bytes(_DTYPES[name].size, "little"), _DTYPES[name])
                 add_constant(core.broadcast_to(element[0], shape))
+            case {"Control": _}:
+                raise ValueError("[export_function] A callback has no records for loops and branches")
             case {"Iota": [length, name]}:
                 add_constant(core.arange(length, dtype=_DTYPES[name]))
             case _:

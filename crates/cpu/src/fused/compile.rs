@@ -330,7 +330,12 @@ impl Compiler<'_> {
                 use UnaryOp::*;
                 let exact = matches!(op, Abs | Negative | Sign | Not | Floor | Ceil | Round | Trunc);
                 let (function, a) = (loops::unary(op, self.dtype(a).widened()), self.wide(a));
-                (self.apply(function, wide_size, &[a], if exact { 2 } else { 16 }), !exact)
+                let cost = match op {
+                    Erfc | Lgamma | Digamma | I0 | I1 => 512,
+                    _ if exact => 2,
+                    _ => 16,
+                };
+                (self.apply(function, wide_size, &[a], cost), !exact)
             }
             Expr::Binary(op, a, b) => {
                 if let Some(function) = loops::binary_as_stored(op, self.dtype(a))

@@ -110,6 +110,9 @@ fn general(op: BinaryOp, dtype: Dtype) -> Loop {
             if count & !(T::BITS as T - 1) == 0 { a >> count } else { a >> (T::BITS - 1) >> 1 }
         })),
         (Complex, _) => pairwise!(Complex32::new),
+        (CopySign, _) => with_float!(dtype, T => pairwise!(T::copysign)),
+        (NextAfter, Dtype::F32) => scalar!(libm::nextafterf),
+        (NextAfter, _) => scalar!(libm::nextafter),
         (Atan2, Dtype::F32) => pairwise!(inlined!(single::atan2, y, x)),
         (Atan2, _) => pairwise!(inlined!(double::atan2, y, x)),
         (LogAddExp, Dtype::F32) => pairwise!(inlined!(single::log_add_exp, a, b)),

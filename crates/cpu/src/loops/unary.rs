@@ -4,7 +4,7 @@ use unipool_ir::{Complex32, Dtype, UnaryOp};
 
 use super::{Loop, elementwise, inlined, map};
 use crate::math::number::{Number, with_float, with_integer, with_size};
-use crate::math::{double, single};
+use crate::math::{double, single, special};
 use crate::memory::Address;
 
 /// The loop for `op` on a dtype that is no 16-bit float.
@@ -41,6 +41,13 @@ macro_rules! vector {
     };
 }
 
+macro_rules! scalar {
+    ($function:expr) => {
+        // SAFETY: the contract of a loop.
+        |out, a, _, _, n| unsafe { map(out.slice_mut(0, n), a.slice(0, n), $function) }
+    };
+}
+
 fn transcendental_f32(op: UnaryOp) -> Loop {
     use UnaryOp::*;
     match op {
@@ -65,18 +72,17 @@ fn transcendental_f32(op: UnaryOp) -> Loop {
         Erf => vector!(single::erf),
         ErfInv => vector!(single::erf_inv),
         Sigmoid => vector!(single::sigmoid),
+        Erfc => scalar!(libm::erfcf),
+        Lgamma => scalar!(|x: f32| libm::lgamma(x.into()) as f32),
+        Digamma => scalar!(|x: f32| special::digamma(x.into()) as f32),
+        I0 => scalar!(|x: f32| special::bessel_i::<0>(x.into()) as f32),
+        I1 => scalar!(|x: f32| special::bessel_i::<1>(x.into()) as f32),
         _ => unreachable!("{op:?} is not transcendental"),
     }
 }
 
 fn transcendental_f64(op: UnaryOp) -> Loop {
     use UnaryOp::*;
-    macro_rules! scalar {
-        ($function:expr) => {
-            // SAFETY: the contract of a loop.
-            |out, a, _, _, n| unsafe { map(out.slice_mut(0, n), a.slice(0, n), $function) }
-        };
-    }
     match op {
         Exp => vector!(double::exp),
         Log => vector!(double::log),
@@ -99,6 +105,11 @@ fn transcendental_f64(op: UnaryOp) -> Loop {
         Atanh => vector!(double::atanh),
         Erf => vector!(double::erf),
         ErfInv => scalar!(double::erf_inv),
+        Erfc => scalar!(libm::erfc),
+        Lgamma => scalar!(libm::lgamma),
+        Digamma => scalar!(special::digamma),
+        I0 => scalar!(special::bessel_i::<0>),
+        I1 => scalar!(special::bessel_i::<1>),
         _ => unreachable!("{op:?} is not transcendental"),
     }
 }

@@ -174,10 +174,32 @@ template <class T> INLINE T op_power(T a, T b) {
     return result;
 }
 
+// `log(x) - digamma(x)`, from ten on.
+INLINE f64 digamma_tail(f64 x) {
+    const f64 z = 1 / (x * x), tail = -1.0 / 240 + z * (1.0 / 132 + z * (-691.0 / 32760 + z / 12));
+    return 0.5 / x + z * (1.0 / 12 + z * (-1.0 / 120 + z * (1.0 / 252 + z * tail)));
+}
+
+// As on the CPU, in 64 bits for both dtypes.
+inline __device__ f64 digamma(f64 x) {
+    if (x == 0) return -1 / x;
+    f64 total = 0;
+    if (x < 0) {
+        if (x == rint(x)) return from_bits<f64>(0x7ff8000000000000ull);
+        total = -3.141592653589793 * cospi(x) / sinpi(x);
+        x = 1 - x;
+    }
+    if (x >= 10) return total + (log(x) - digamma_tail(x));
+    const f64 root = 1.4616321449683622, far = root + 10, distance = (x - root) - 9.549995429965697e-17;
+    f64 steps = 0;
+    for (int k = 9; k >= 0; k--) steps += distance / ((x + k) * (root + k));
+    return total + (steps + (log1p(distance / far) + (digamma_tail(far) - digamma_tail(x + 10))));
+}
+
 #define IN_C(F, S, name) INLINE F op_##name(F x) { return name##S(x); }
 #define FLOAT_OPERATIONS(F, S) \
     IN_C(F, S, floor) IN_C(F, S, ceil) IN_C(F, S, trunc) IN_C(F, S, sqrt) IN_C(F, S, exp) IN_C(F, S, expm1) \
-    IN_C(F, S, log) IN_C(F, S, log2) IN_C(F, S, log10) IN_C(F, S, log1p) IN_C(F, S, erf) \
+    IN_C(F, S, log) IN_C(F, S, log2) IN_C(F, S, log10) IN_C(F, S, log1p) IN_C(F, S, erf) IN_C(F, S, erfc) IN_C(F, S, lgamma) \
     IN_C(F, S, sin) IN_C(F, S, cos) IN_C(F, S, tan) IN_C(F, S, asin) IN_C(F, S, acos) IN_C(F, S, atan) \
     IN_C(F, S, sinh) IN_C(F, S, cosh) IN_C(F, S, tanh) IN_C(F, S, asinh) IN_C(F, S, acosh) IN_C(F, S, atanh) \
     INLINE F op_abs(F x) { return fabs##S(x); } \
@@ -185,6 +207,11 @@ template <class T> INLINE T op_power(T a, T b) {
     INLINE F op_round(F x) { return rint##S(x); } \
     INLINE F op_rsqrt(F x) { return 1 / sqrt##S(x); } \
     INLINE F op_erf_inv(F x) { return erfinv##S(x); } \
+    INLINE F op_digamma(F x) { return digamma(x); } \
+    INLINE F op_i0(F x) { return cyl_bessel_i0##S(x); } \
+    INLINE F op_i1(F x) { return cyl_bessel_i1##S(x); } \
+    INLINE F op_copy_sign(F a, F b) { return copysign##S(a, b); } \
+    INLINE F op_next_after(F a, F b) { return nextafter##S(a, b); } \
     INLINE F op_sigmoid(F x) { \
         F small = exp##S(-fabs##S(x)); \
         return (x < 0 ? small : 1) / (1 + small); \

@@ -35,6 +35,24 @@ operations! {
     fn ceil(a: Value, /, *) => ops::ceil(a);
     /// Rounded toward zero.
     fn trunc(a: Value, /, *) => ops::trunc(a);
+    /// The logarithm of the magnitude of the gamma function.
+    fn lgamma(a: Value, /, *) => ops::lgamma(a);
+    /// The derivative of `lgamma`.
+    fn digamma(a: Value, /, *) => ops::digamma(a);
+    /// `1 - erf(a)`, accurate where that is small.
+    fn erfc(a: Value, /, *) => ops::erfc(a);
+    /// The modified Bessel function of the first kind, of order zero.
+    fn i0(a: Value, /, *) => ops::i0(a);
+    /// The modified Bessel function of the first kind, of order one.
+    fn i1(a: Value, /, *) => ops::i1(a);
+    /// `sqrt(a * a + b * b)`, without overflow or underflow on the way.
+    fn hypot(a: Value, b: Value, /, *) => ops::hypot(a, b);
+    /// The magnitude of `a` with the sign of `b`.
+    fn copysign(a: Value, b: Value, /, *) => ops::copysign(a, b);
+    /// The next value of their dtype after `a` toward `b`.
+    fn nextafter(a: Value, b: Value, /, *) => ops::nextafter(a, b);
+    /// `a * log(b)`, but zero where `a` is, unless `b` is NaN.
+    fn xlogy(a: Value, b: Value, /, *) => ops::xlogy(a, b);
     /// The square root.
     fn sqrt(a: Value, /, *) => ops::sqrt(a);
     /// One over the square root.

@@ -32,6 +32,7 @@ mod scan;
 mod sets;
 mod shape;
 mod sort;
+mod special;
 
 pub use arithmetic::*;
 pub use axes::Axes;
@@ -54,3 +55,4 @@ pub use scan::*;
 pub use sets::*;
 pub use shape::*;
 pub use sort::*;
+pub use special::*;

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::Array;
 use crate::graph::Idiom;
-use crate::transforms::CustomRules;
+use crate::transforms::straight_through;
 
 pub(crate) fn reduce(a: &Array, reduction: Reduction, axes: AxisSet, keepdims: bool) -> Result<Array> {
     if axes.is_empty() {
@@ -75,13 +75,7 @@ pub(crate) fn zero_beats_overflow(
     }
     let kinds = select(isfinite(factors)?, astype(equal(factors, 0)?, Dtype::I32)?, 2)?;
     let mended = select(logical_and(isnan(&products)?, equal(greatest(&kinds)?, 1)?)?, 0, &products)?;
-    if !products.is_traced() {
-        return Ok(mended);
-    }
-    let straight_through = CustomRules::default()
-        .vjp(|_, cotangents, _| Ok(cotangents.to_vec()))
-        .jvp(|_, tangents| Ok(tangents.iter().flatten().cloned().collect()));
-    Ok(straight_through.attach(&[products], vec![mended]).swap_remove(0))
+    Ok(straight_through(&products, mended))
 }
 
 fn extreme(name: &str, op: ReduceOp, a: &Array, axes: AxisSet, keepdims: bool) -> Result<Array> {

@@ -10,8 +10,7 @@ use crate::graph::Trace;
 use crate::ops::{
     self, astype, flatten, gather_mm, matmul, matrix_transpose, reshape_to, stacks_and_indices, take,
 };
-use crate::rules::or_zeros;
-use crate::transforms::{CustomRules, Tree, checkpoint, custom_function};
+use crate::transforms::{Tree, checkpoint, straight_through};
 use crate::{Arg, Array};
 
 impl Tree for Quantized {
@@ -181,12 +180,6 @@ pub fn gather_qmm(
 
 /// The values that `x` has once it is quantized. Gradients pass through as if it were unchanged.
 pub fn round_trip(x: &Array, format: Format, global_scale: Option<&Array>) -> Result<Array> {
-    let rules = CustomRules::default()
-        .vjp(|_, cotangents, _| Ok(cotangents.to_vec()))
-        .jvp(|primals, tangents| Ok(vec![or_zeros(tangents[0].clone(), &primals[0])?]));
-    let there_and_back = |x: &Array| {
-        let values = quantize(&ops::atleast_2d(x)?, format, global_scale)?.dequantize(Some(x.dtype()))?;
-        ops::reshape_to(&values, x.shape())
-    };
-    custom_function(there_and_back, rules)(x)
+    let values = quantize(&ops::atleast_2d(x)?, format, global_scale)?.dequantize(Some(x.dtype()))?;
+    Ok(straight_through(x, ops::reshape_to(&values, x.shape())?))
 }

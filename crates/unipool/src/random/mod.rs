@@ -14,12 +14,14 @@
 
 mod categorical;
 mod gaussian;
+mod rejection;
 
 use std::cell::RefCell;
 use std::hash::{BuildHasher, RandomState};
 
 pub use categorical::{categorical, categorical_samples};
 pub use gaussian::{multivariate_normal, normal, truncated_normal};
+pub use rejection::{beta, dirichlet, exponential, gamma, poisson};
 use unipool_ir::{Dtype, Primitive, Result, Routine, Scalar, Spec, Tuple, ensure};
 
 use crate::ops::{

@@ -84,6 +84,15 @@ fn unary(op: UnaryOp, x: &Array, y: &Array, d: &Array, mode: Mode) -> Result<Opt
         Erf => multiply(d, multiply(exp(negative(square(x)?)?)?, FRAC_2_SQRT_PI)?),
         ErfInv => multiply(d, divide(exp(square(y)?)?, FRAC_2_SQRT_PI)?),
         Sigmoid => multiply(d, multiply(y, subtract(1, y)?)?),
+        Erfc => multiply(d, multiply(exp(negative(square(widened(x)?)?)?)?, -FRAC_2_SQRT_PI)?),
+        Lgamma => multiply(d, ops::digamma(x)?),
+        Digamma => multiply(d, ops::trigamma(x)?),
+        I0 => multiply(d, ops::i1(x)?),
+        I1 => {
+            let (x, at_zero) = (widened(x)?, equal(x, 0)?);
+            let ratio = select(&at_zero, 0.5, divide(ops::i1(&x)?, select(&at_zero, 1, &x)?)?)?;
+            multiply(d, subtract(ops::i0(&x)?, ratio)?)
+        }
     }
     .map(Some)
 }
@@ -105,7 +114,9 @@ fn binary(
         FloorDivide | Equal | NotEqual | Less | LessEqual | And | Or | Xor | ShiftLeft | ShiftRight => {
             return Ok(None);
         }
-        Add => Ok(d.clone()),
+        CopySign | NextAfter if !first => return Ok(None),
+        CopySign => multiply(d, multiply(ops::copysign(1, a)?, ops::copysign(1, b)?)?),
+        Add | NextAfter => Ok(d.clone()),
         Subtract | Remainder if first => Ok(d.clone()),
         Subtract => negative(d),
         Remainder => negative(multiply(d, ops::floor_divide(a, b)?)?),

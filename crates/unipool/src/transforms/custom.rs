@@ -10,7 +10,7 @@ use super::vmap::map_flat;
 use crate::Array;
 use crate::graph::Op;
 use crate::ops::{astype, moveaxis, sum};
-use crate::rules::{Batched, Call, Derivatives};
+use crate::rules::{Batched, Call, Derivatives, or_zeros};
 
 /// An array, and the axis that `vmap` maps over if there is one.
 pub type Mapped = (Array, Option<isize>);
@@ -201,4 +201,12 @@ pub fn custom_function<T: Tree, U: Tree>(
         let output = function(input)?;
         Ok(output.with_leaves(&rules.clone().attach(&input.leaves(), output.leaves())))
     }
+}
+
+/// `value`, with the derivatives of `source`, which has its shape and dtype.
+pub(crate) fn straight_through(source: &Array, value: Array) -> Array {
+    let rules = CustomRules::default()
+        .vjp(|_, cotangents, _| Ok(cotangents.to_vec()))
+        .jvp(|primals, tangents| Ok(vec![or_zeros(tangents[0].clone(), &primals[0])?]));
+    rules.attach(std::slice::from_ref(source), vec![value]).swap_remove(0)
 }

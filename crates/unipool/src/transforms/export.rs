@@ -4,17 +4,19 @@
 //! that header, and the elements of each constant; all little-endian.
 
 use serde::{Deserialize, Serialize};
-use unipool_ir::{Primitive, Result, Routine, Spec, bail, ensure, error};
+use unipool_ir::{Result, Spec, bail, ensure, error};
 
 use super::compile::TraceCache;
 use super::constants::{deduplicate, untransposed};
+use super::program::{Operation, Program, pick};
 use crate::Array;
-use crate::fast::{attention_gradient, gradient_in_bands};
-use crate::graph::{self, Op, Template, TraceScope};
+use crate::graph::{self, Template, TraceScope};
 use crate::io::{Input, Output, Reader, write_elements};
 
 const MAGIC: [u8; 8] = *b"UNIPOOLF";
 const VERSION: u32 = 1;
+/// The parser of the header takes no deeper nesting.
+const MAX_DEPTH: usize = 16;
 
 #[derive(Default, Serialize, Deserialize)]
 struct Header {
@@ -24,7 +26,7 @@ struct Header {
     traces: Vec<Trace>,
 }
 
-/// Its values are numbered: the inputs, its constants, and then the results of each operation.
+/// Its program takes the inputs and then its constants.
 #[derive(Serialize, Deserialize)]
 struct Trace {
     /// The names of the last inputs, sorted.
@@ -33,8 +35,8 @@ struct Trace {
     /// Whether it holds for any shapes of these ranks.
     shapeless: bool,
     constants: Vec<usize>,
-    operations: Vec<(Primitive, Vec<usize>)>,
-    outputs: Vec<usize>,
+    #[serde(flatten)]
+    program: Program,
 }
 
 /// The arguments of a call in the order of a trace, and the names of the last ones.
@@ -66,32 +68,11 @@ impl Trace {
             && inputs.iter().zip(&self.inputs).all(fits)
     }
 
-    /// Records its operations. Shape inference refuses whatever a damaged file may hold.
     fn apply(&self, inputs: &[Array], constants: &[Array]) -> Result<Vec<Array>> {
-        let pick = |from: &[Array], numbers: &[usize]| -> Result<Vec<Array>> {
-            numbers
-                .iter()
-                .map(|&number| {
-                    from.get(number).cloned().ok_or_else(|| error!(Value, "There is no value {number}."))
-                })
-                .collect()
-        };
         if !self.shapeless {
             graph::Trace::note_fixed_shape();
         }
-        let mut values = [inputs, &pick(constants, &self.constants)?].concat();
-        for (primitive, inputs) in &self.operations {
-            let inputs = pick(&values, inputs)?;
-            values.extend(match primitive {
-                // The device that it was exported on had a kernel, which this one may lack.
-                Primitive::Routine(Routine::AttentionGradient(settings)) => {
-                    attention_gradient(settings, &inputs)?
-                        .map_or_else(|| gradient_in_bands(settings, &inputs), Ok)?
-                }
-                _ => Array::apply_again(primitive, &inputs.iter().collect::<Vec<_>>())?,
-            });
-        }
-        pick(&values, &self.outputs)
+        self.program.apply([inputs, &pick(constants, &self.constants)?].concat())
     }
 }
 
@@ -149,35 +130,22 @@ impl Exporter {
             let (stored, transpose) = untransposed(constant)?;
             constants.push(stored);
             if let Some(transpose) = transpose {
-                operations.push((transpose, vec![std::mem::replace(value, count)]));
+                operations.push((Operation::Primitive(transpose), vec![std::mem::replace(value, count)]));
                 count += 1;
             }
         }
-        let tape = &template.tape;
-        let outputs = tape.interpret(
-            |leaf| Ok(values[template.parameter_at[&leaf]]),
-            |index, inputs| {
-                let (inputs, results): (Vec<usize>, _) =
-                    (inputs.iter().map(|&&input| input).collect(), tape.outputs(index).len());
-                ensure!(
-                    !matches!(tape.steps[index].op(), Some(Op::Control(_))),
-                    "[export_function] A loop or a branch cannot be saved."
-                );
-                // Custom rules are code, and stay behind.
-                let Op::Primitive(primitive) = &tape.steps[index].node().op else {
-                    return Ok(inputs[inputs.len() - results..].to_vec());
-                };
-                operations.push((primitive.clone(), inputs));
-                count += results;
-                Ok((count - results..count).collect())
-            },
-        )?;
+        let mut program = Program::of(&template, &values, count)?;
+        program.operations.splice(..0, operations);
+        ensure!(
+            program.depth() <= MAX_DEPTH,
+            "[export_function] Loops and branches nest more than {MAX_DEPTH} deep."
+        );
         let numbers = self.constants.len()..self.constants.len() + constants.len();
         self.constants.extend(constants);
         let constants = numbers.collect();
         let shapeless = self.shapeless && !is_shape_bound && template.is_shape_generic();
         let inputs = examples.iter().map(|example| example.spec().clone()).collect();
-        self.header.traces.push(Trace { keywords, inputs, shapeless, constants, operations, outputs });
+        self.header.traces.push(Trace { keywords, inputs, shapeless, constants, program });
         Ok(())
     }
 
@@ -243,14 +211,12 @@ impl ImportedFunction {
         };
         verify(&text, checksum)?;
         let header: Header = serde_json::from_slice(&text).map_err(|cause| damaged(&cause))?;
-        for (primitive, _) in header.traces.iter().flat_map(|trace| &trace.operations) {
-            if !allow_kernels && matches!(primitive, Primitive::Routine(Routine::Custom(_))) {
-                return Err(reader.error(format!(
-                    "it holds the custom kernel {:?}, whose code can do anything. If you trust the file, pass \
-                     allow_kernels=True, or in Rust call load_with_kernels.",
-                    primitive.name()
-                )));
-            }
+        let kernel = header.traces.iter().find_map(|trace| trace.program.custom_kernel());
+        if let Some(name) = kernel.filter(|_| !allow_kernels) {
+            return Err(reader.error(format!(
+                "it holds the custom kernel {name:?}, whose code can do anything. If you trust the file, pass \
+                 allow_kernels=True, or in Rust call load_with_kernels."
+            )));
         }
         let (mut constants, mut offset) = (Vec::new(), reader.position);
         for (spec, checksum) in &header.constants {

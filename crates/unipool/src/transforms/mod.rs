@@ -17,6 +17,7 @@ pub(crate) mod control;
 mod cotangents;
 mod custom;
 mod export;
+mod program;
 mod tree;
 mod vmap;
 
@@ -24,6 +25,7 @@ pub use autodiff::{grad, jvp, value_and_grad, value_and_grad_with, vjp};
 pub use checkpoint::checkpoint;
 pub use compile::{compile, compile_shapeless, is_compile_enabled, set_compile_enabled};
 pub use control::{ScanOptions, cond, scan, while_loop};
+pub(crate) use custom::straight_through;
 pub use custom::{CustomRules, Mapped, custom_function};
 pub use export::{Exporter, ImportedFunction};
 pub use tree::Tree;

@@ -47,7 +47,8 @@ fn generated_shaders_are_valid() {
         alignment: 256,
         address: |_| 0,
     };
-    let all = samples::variants(&machine, |_, _| true).unwrap();
+    let all =
+        samples::variants(&machine, |expr, [_, result]| crate::backend::has_function(expr, result)).unwrap();
     let on_metal = samples::variants(&machine, |_, dtypes| !dtypes.contains(&Dtype::F64)).unwrap();
     for variant in all.iter().chain(on_metal.iter().filter(|variant| !all.contains(variant))) {
         let bindings = (0..variant.operands().len()).map(|track| Binding::of_track(variant, track));

@@ -12,11 +12,12 @@ use std::sync::LazyLock;
 
 use unipool_ir::Dtype;
 
-const SOURCES: [&str; 5] = [
+const SOURCES: [&str; 6] = [
     include_str!("../shaders/library/elements.wgsl"),
     include_str!("../shaders/library/operations.wgsl"),
     include_str!("../shaders/library/singles.wgsl"),
     include_str!("../shaders/library/doubles.wgsl"),
+    include_str!("../shaders/library/special.wgsl"),
     include_str!("../shaders/library/walk.wgsl"),
 ];
 

@@ -131,7 +131,6 @@ impl Control {
         arguments: &[Array],
         functions: Vec<FlatFunction>,
     ) -> Result<Vec<Array>> {
-        ensure!(arguments.len() == kind.arguments(), "[{}] It has too few inputs.", kind.name());
         Trace::note_fixed_shape();
         let (parameters, state) = (kind.parameters(arguments)?, random::state()?);
         // All that a branch records is part of it, but a loop leaves out what is the same at every step.

@@ -36,7 +36,7 @@ pub(crate) fn supports(device: &Device, linear: &Linear, operands: &[(Dtype, &La
     let Linear { rows, depth, dtype, .. } = *linear;
     let is_known = |step: &Instruction| match step.expr {
         Expr::Reduce(..) => step.dtype == Dtype::F32,
-        _ => device.has(step.dtype),
+        expr => device.has(step.dtype) && crate::backend::has_function(expr, step.dtype),
     };
     let can_stage = depth.is_multiple_of(8) && gemv::band(rows) * depth <= MOST_STAGED;
     // Its parallelism comes from the columns alone.
