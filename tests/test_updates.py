@@ -156,7 +156,7 @@ def test_the_gradient_of_filling_rows_is_linear(place, reads_back):
     def filled(w):
         out, h = mx.zeros((ROWS, COLUMNS)), w
         for i in range(40):
-            h = mx.tanh(out[i - 1] * w + w if reads_back else h)
+            h = mx.tanh(out[place(i - 1)] * w + w if reads_back else h)
             out[place(i)] = h
         return mx.square(out).sum()
 
@@ -170,6 +170,39 @@ def test_the_gradient_of_filling_rows_is_linear(place, reads_back):
     gradient = mx.grad(filled)(w)
     assert allocated(lambda: mx.eval(gradient)) < 6 * WHOLE
     same(gradient, mx.grad(listed)(w), rtol=1e-4, atol=1e-5)
+
+
+def test_the_gradient_of_scattering_elements_is_linear():
+    def filled(values):
+        out = mx.zeros((ROWS, COLUMNS))
+        for i in range(40):
+            out[i, mx.array([3, 7, 3 - COLUMNS, 9])] = values * i
+        return out.sum()
+
+    gradient = mx.grad(filled)(mx.ones(4))
+    assert allocated(lambda: mx.eval(gradient)) < 6 * WHOLE
+    same(gradient, [0, 780, 780, 780])
+
+
+@pytest.mark.parametrize("side", [3, 30], ids=["many updates", "few"])
+@pytest.mark.parametrize("dtype", [mx.int32, mx.int64, mx.uint32], ids=str)
+def test_only_the_last_update_of_a_place_gets_its_gradient(device, side, dtype):
+    rows, columns = np.array([[0], [2], [0]]), np.array([1, 2, 1 if dtype == mx.uint32 else 1 - side, 0])
+
+    def total(values):
+        out = mx.zeros((side, side, 2))
+        out[mx.array(rows, dtype), mx.array(columns, dtype)] = values
+        return out.sum()
+
+    same(mx.grad(total)(mx.ones((3, 4, 2))), np.einsum("i,j,k", [0, 1, 1], [0, 1, 1, 1], [1, 1]))
+
+
+@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16], ids=str)
+def test_the_gradient_of_gathering_rows_is_linear(dtype):
+    total = lambda x: sum(x[mx.array([i % 2, 5])].sum().astype(mx.float32) for i in range(300))
+    gradient = mx.grad(total)(mx.ones((ROWS, COLUMNS), dtype))
+    assert allocated(lambda: mx.eval(gradient)) < 6 * WHOLE
+    same(gradient[:7, 0], [150, 150, 0, 0, 0, 300, 0])
 
 
 @pytest.mark.parametrize("lend", [np.asarray, np.from_dlpack])

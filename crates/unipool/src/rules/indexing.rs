@@ -5,8 +5,9 @@ use unipool_ir::{AxisSet, ReduceOp, Result};
 use super::{Batched, Call, Derivatives, Rules, for_each_wanted, shifted, sum_of_terms};
 use crate::Array;
 use crate::ops::{
-    add, astype, broadcast_shapes, broadcast_to, conjugate, divide, equal, expand_set, gather, index_dtype,
-    iota, isnan, logical_or, multiply, ones_like, reshape_to, scatter, select, subtract, zeros, zeros_like,
+    add, astype, broadcast_shapes, broadcast_to, conjugate, divide, equal, expand_set, fold, gather,
+    index_dtype, iota, isnan, less_equal, logical_or, multiply, not_equal, ones_like, remainder, reshape_to,
+    scatter, select, subtract, zeros, zeros_like,
 };
 
 /// The indexed axes and the indices for a batch. With `batch_too`, the batch axis is indexed as well.
@@ -65,13 +66,23 @@ impl Places<'_> {
     /// Whether each update is the last one for its place.
     fn survivors(&self, target: &Array) -> Result<Array> {
         let shape = broadcast_shapes(self.1.iter().map(Array::shape))?;
-        let (count, all) = (shape.iter().product(), Places(AxisSet::all(self.0.len()), self.1));
-        let numbers = reshape_to(&iota(count, 0, index_dtype(count))?, &shape)?;
-        let last = all.write(&zeros(&self.0.select(target.shape()), numbers.dtype())?, &numbers, None)?;
-        expand_set(
-            &equal(all.read(&last)?, numbers)?,
-            (0..target.ndim() - self.0.len()).map(|axis| axis + shape.len()).collect(),
-        )
+        let (count, lengths) = (shape.iter().product::<usize>(), self.0.select(target.shape()));
+        let numbers = |later| iota(count, later, index_dtype(count));
+        // A table of all places for each of a few updates would make a loop over them quadratic.
+        let is_last = if (1..=lengths.iter().product::<usize>().isqrt()).contains(&count) {
+            let mut spares = less_equal(numbers(0)?, numbers(1)?)?;
+            for (index, &length) in self.1.iter().zip(&lengths) {
+                let place = remainder(astype(index, index_dtype(length))?, length)?;
+                let place = reshape_to(&broadcast_to(&place, &shape)?, &[count])?;
+                spares = logical_or(spares, not_equal(reshape_to(&place, &[count, 1])?, place)?)?;
+            }
+            reshape_to(&fold(&spares, ReduceOp::Min, AxisSet::EMPTY.with(1), false)?, &shape)?
+        } else {
+            let (all, numbers) =
+                (Places(AxisSet::all(self.0.len()), self.1), reshape_to(&numbers(0)?, &shape)?);
+            equal(all.read(&all.write(&zeros(&lengths, numbers.dtype())?, &numbers, None)?)?, numbers)?
+        };
+        expand_set(&is_last, (0..target.ndim() - self.0.len()).map(|axis| axis + shape.len()).collect())
     }
 
     /// The derivatives of the result by the target and by each update, where those are not just one.
@@ -125,7 +136,6 @@ impl Rules for Scatter {
                 (Some(weights), _) => multiply(passed, conjugate(&weights[input])?),
                 (None, Some(_)) => Ok(passed),
                 (None, None) if input == 0 => places.write(&passed, &zeros(&[], passed.dtype())?, None),
-                (None, None) if places.1.iter().all(|index| index.size() == 1) => Ok(passed),
                 (None, None) => select(places.survivors(cotangent)?, passed, 0),
             }
             .map(Some)

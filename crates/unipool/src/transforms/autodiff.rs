@@ -164,6 +164,11 @@ pub(super) fn reverse(
             cotangents.add_to_slice(step.inputs[0], slice, part)?;
             continue;
         }
+        if let [Some(part)] = &given[..]
+            && cotangents.add_to_gathered(step, part)?
+        {
+            continue;
+        }
         let wanted: Vec<bool> = step.inputs.iter().map(|&input| cotangents.is_active(input)).collect();
         let pulled = recording.differentiate(index, |op, call| match op {
             Op::Primitive(primitive) => with_rules(primitive, |rules| rules.vjp(call, &given, &wanted)),

@@ -1,10 +1,12 @@
 //! Adds up what the backward pass hands to each step of a tape.
 
-use unipool_ir::{AxisSet, Dtype, Primitive, ReduceOp, Result, Slice, View};
+use unipool_ir::{AxisSet, Dtype, Primitive, ReduceOp, Result, Routine, Slice, View};
 
 use crate::Array;
 use crate::graph::{Step, Tape, Trace};
-use crate::ops::{add, astype, broadcast_to, fold, squeeze_set, take_slice, update_slice, zeros_like};
+use crate::ops::{
+    add, astype, broadcast_to, fold, scatter, squeeze_set, take_slice, update_slice, zeros_like,
+};
 use crate::rules::{Derivatives, accumulate};
 
 /// A 16-bit total stalls after a few hundred terms, as that of a recurrent layer's weight would. One with more
@@ -65,6 +67,19 @@ impl<'a> Cotangents<'a> {
         };
         self.totals[step] = Some(update_slice(&total, slice.clone(), &part)?);
         Ok(())
+    }
+
+    /// Adds the cotangent of a gather in place, for the same reason. False if there is no total to add it to.
+    pub(super) fn add_to_gathered(&mut self, gather: &Step, part: &Array) -> Result<bool> {
+        let Some(&Primitive::Routine(Routine::Gather(axes))) = gather.node().primitive() else {
+            return Ok(false);
+        };
+        let Some(total) = self.totals[gather.inputs[0]].take() else { return Ok(false) };
+        let indices: Vec<Array> =
+            gather.inputs[1..].iter().map(|&index| self.tape.steps[index].array.clone()).collect();
+        let part = astype(part, total.dtype())?;
+        self.totals[gather.inputs[0]] = Some(scatter(&total, axes, &indices, &part, Some(ReduceOp::Sum))?);
+        Ok(true)
     }
 
     /// The total of a step, once all its readers have been visited.
