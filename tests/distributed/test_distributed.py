@@ -260,6 +260,22 @@ def test_ranks_that_pass_different_half_types_get_no_sum(hosts):
         assert "RuntimeError" in output and "disagree on the dtype" in output and "array(" not in output
 
 
+def test_the_fork_of_a_rank_computes_but_leaves_the_job_alone(hosts):
+    code = """
+        import os, sys
+        x = d.all_sum(mx.ones(2), group=d.init(strict=True, backend="ring"))
+        mx.eval(x)
+        if os.fork() == 0:
+            print("child", (x + 1).tolist(), flush=True)
+            sys.exit(d.all_sum(x).tolist())
+        os.wait()
+        print("parent", d.all_sum(x).tolist())
+    """
+    for output in finish(start_rank(hosts, 0, code), start_rank(hosts, 1, code)):
+        assert "child [3.0, 3.0]" in output and "cannot be part of a job" in output
+        assert "parent [4.0, 4.0]" in output
+
+
 def test_ranks_that_wait_for_each_other_time_out(hosts):
     code = "mx.eval(d.recv((1,), mx.int8, 1 - d.init().rank()))"
     for output in finish(*[start_rank(hosts, rank, code, **{TIMEOUT: "3"}) for rank in (0, 1)]):
