@@ -157,13 +157,10 @@ impl Commands {
     ) -> Result<()> {
         let offset =
             (!pipeline.immediate).then(|| self.stash(bytemuck::cast_slice(arguments))).transpose()?;
+        self.enter_pass();
         let (encoder, layout) = (&mut self.encoder, &pipeline.layout);
         // SAFETY: the encoder is recording, and the rest is the caller's.
         unsafe {
-            if !std::mem::replace(&mut self.in_pass, true) {
-                encoder
-                    .begin_compute_pass(&hal::ComputePassDescriptor { label: None, timestamp_writes: None });
-            }
             encoder.set_compute_pipeline(&pipeline.compute);
             encoder.set_bind_group(layout, 0, operands.raw(), &[]);
             match offset.zip(self.arena.as_ref()) {
@@ -175,6 +172,22 @@ impl Commands {
             encoder.dispatch_workgroups(grid);
         }
         Ok(())
+    }
+
+    /// The encoder with no pass open, for one that wgpu knows nothing of. Only a new pass ends that of a copy.
+    #[cfg(target_vendor = "apple")]
+    pub(crate) fn between_passes(&mut self) -> &raw::CommandEncoder {
+        self.enter_pass();
+        self.leave_pass();
+        &self.encoder
+    }
+
+    fn enter_pass(&mut self) {
+        if !std::mem::replace(&mut self.in_pass, true) {
+            let pass = hal::ComputePassDescriptor { label: None, timestamp_writes: None };
+            // SAFETY: the encoder is recording, and no pass is open.
+            unsafe { self.encoder.begin_compute_pass(&pass) };
+        }
     }
 
     fn leave_pass(&mut self) {

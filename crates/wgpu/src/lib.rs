@@ -10,6 +10,9 @@
 
 mod backend;
 mod commands;
+#[cfg(target_vendor = "apple")]
+#[path = "native/custom.rs"]
+mod custom;
 mod device;
 mod memory;
 #[cfg_attr(target_vendor = "apple", path = "native/metal.rs")]

@@ -215,6 +215,12 @@ impl Queue for Recorder {
     unsafe fn launch(&mut self, launch: Launch<'_>, scratch: &dyn Scratch) -> Result<Option<Verdict>> {
         match launch.kernel {
             Kernel::Fused(fused) => self.fused(fused, launch.inputs, launch.outputs, scratch).map(|()| None),
+            #[cfg(target_vendor = "apple")]
+            Kernel::Routine(unipool_ir::Routine::Custom(kernel)) => {
+                let Launch { inputs, outputs, .. } = launch;
+                let arguments = unipool_codegen::custom::Arguments { kernel, inputs, outputs };
+                crate::custom::launch(self, arguments, scratch).map(|()| None)
+            }
             Kernel::Routine(routine) => {
                 routines::launch(self, routine, launch.inputs, &launch.outputs[0], scratch)
             }

@@ -59,6 +59,7 @@ pub(crate) fn supports(device: &Device, routine: &Routine, operands: &[(Dtype, &
                 && attention::suits(first.shape[2], last.max(output.shape[3]))
                 && (!device.profile.software || operands[1].1.shape[2] <= SOFTWARE_LOOP)
         }
+        Routine::Custom(kernel) => cfg!(target_vendor = "apple") && kernel.code.is_metal(),
         Routine::RandomBits(words) => *words < 1 << 31,
         Routine::Gather(_) => {
             // A broadcast source may have a longer axis than its memory.
