@@ -47,6 +47,20 @@ def test_inputs_that_start_anywhere(device):
         same(shift(x[start : start + 32], source=source), np.arange(32) + start + 1)
 
 
+def test_a_pointer_that_a_loop_advances_gets_wide_loads_on_cuda():
+    if not has_nvrtc():
+        pytest.skip("needs NVRTC")
+    source = """
+        const device float* row = x + 4 * thread_position_in_grid.x;
+        for (int k = 0; k < by; ++k) {
+            y[k] = row[0] + row[1] + row[2] + row[3];
+            row += 256;
+        }"""
+    # For a GPU that NVRTC does not know, the image is PTX.
+    ptx = mx.fast._compile_for_cuda(shift(mx.ones(4), 1, source), 91)
+    assert b"ld.global.v4" in ptx and b"ld.global.f32" not in ptx
+
+
 def test_empty_grids_and_outputs(device):
     outputs = {"y": ((2,), mx.int32), "none": ((0, 3), mx.float32)}
     for threads, expected in [(0, [7, 7]), (1, [1, 7])]:

@@ -86,10 +86,17 @@ def test_templates_headers_and_address_spaces(device):
         #pragma clang loop unroll_count(2)
         for (int k = 0; k < N; ++k) add(total, staged, i);
         EACH(k) total += k;
+        auto walker = x + i % 2;
+        float walked = 0;
+        for (uint k = 0; k < 3; ++k) {
+            walked += walker[1];
+            walker += k + 1;
+        }
         const device auto* bytes = reinterpret_cast<const device uint8_t*>(x);"""
     x = np.arange(32, dtype=np.float32)
     formulas = {
         "total": 3 * x + 1,
+        "walked + walker[0]": 4 * (x % 2) + 13,
         "TABLE[i % 3] + HALVES[i % 2]": np.resize([1.5, 2.5, 0.25], 32) + np.resize([0.5, -2], 32),
         "Pair{x[i], 2}.sum() + Pair{1, 0}.xy": x + 3,
         "first(x + i) * (NEGATE ? -1 : 1)": -x,
@@ -250,6 +257,8 @@ def test_vectors(device):
         float4 v = ((const device float4*)(x + 1))[i], w = v;
         w.zx = float2(1, 2);
         w.yw += v.xx;
+        int2 counted = (int2){1, 2};
+        counted++;
         vec<half, 4> narrow(v);
         uchar4 bytes = uchar4(200, i, 3, 4) + 100;
         float3 p = ((const device packed_float3*)x)[i];
@@ -266,6 +275,7 @@ def test_vectors(device):
         "any(v > 9) + 2 * all(v != 0)": (v > 9).any(0) + 2 * (v != 0).all(0),
         "cross(p, v.xyz).z + length(float2(3, 4))": p[0] * v[1] - p[1] * v[0] + 5,
         "(m * transpose(m) * float2(1, 0)).y": v[0] * v[1] + v[2] * v[3],
+        "counted.y + determinant(m)": 3 + v[0] * v[3] - v[1] * v[2],
         "sizeof(float3) + sizeof(packed_half3)": 22,
         "as_type<uchar4>(as_type<uint>(v.x)).w": v[0].copy().view(np.uint8)[3::4],
         "as_type<half2>(ushort2(0x3c00, 0xc000)).y": -2,

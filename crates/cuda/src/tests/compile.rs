@@ -3,7 +3,10 @@
 use std::env;
 
 use unipool_codegen::samples;
-use unipool_ir::{BinaryOp, Dtype, Format, Linear, Mode};
+use unipool_ir::{
+    BinaryOp, CustomCode, CustomInput, CustomKernel, Dtype, Format, InternedCode, KernelSource, Language,
+    Linear, Mode, Spec, TemplateValue,
+};
 
 use super::layers;
 use crate::compile::Compiler;
@@ -177,5 +180,31 @@ fn prologues_and_epilogues_compile() {
             shape.mixed(77),
         ];
         compile_all(capability, layers.iter().map(|linear| product(capability, linear, false)));
+    }
+}
+
+#[test]
+fn the_program_around_a_users_cuda_source_compiles() {
+    let source = KernelSource {
+        name: "mine".into(),
+        language: Language::Cuda,
+        inputs: vec!["x".into()],
+        outputs: vec!["y".into()],
+        header: String::new(),
+        source: "y[0] = T(x[elem_to_loc(WARP_SIZE, x_shape.data(), x_strides, x_ndim)]);".into(),
+    };
+    let kernel = CustomKernel {
+        code: InternedCode::new(CustomCode::Source(source)),
+        template: vec![("T".into(), TemplateValue::Type(Dtype::F32))],
+        inputs: vec![CustomInput::Array(Spec::new(&[64], Dtype::BF16))],
+        outputs: vec![Spec::new(&[], Dtype::F16)],
+        grid: [1; 3],
+        group: [1; 3],
+        shared_memory: 0,
+        initial: None,
+        contiguous: false,
+    };
+    if compiler(90).is_some() {
+        crate::compile_custom(&kernel, 90).unwrap();
     }
 }

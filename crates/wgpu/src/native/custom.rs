@@ -8,8 +8,8 @@ use objc2::rc::{Retained, autoreleasepool};
 use objc2::runtime::ProtocolObject;
 use objc2_foundation::NSString;
 use objc2_metal::{
-    MTLCommandBuffer, MTLCommandEncoder, MTLCompileOptions, MTLComputeCommandEncoder, MTLComputePipelineState,
-    MTLDevice, MTLLibrary, MTLMathMode, MTLSize,
+    MTLCommandBuffer, MTLCommandEncoder, MTLCompileOptions, MTLComputeCommandEncoder,
+    MTLComputePipelineState, MTLDevice, MTLLibrary, MTLMathMode, MTLSize,
 };
 use unipool_codegen::KernelCache;
 use unipool_codegen::custom::{Arguments, Instance, Parameter, Target, compile_error};
@@ -30,7 +30,8 @@ pub(crate) fn launch(recorder: &mut Recorder, arguments: Arguments, scratch: &dy
     // A process has one GPU, and Metal keeps what it compiles on disk by itself.
     static PIPELINES: LazyLock<KernelCache<Instance, Arc<Pipeline>>> = LazyLock::new(KernelCache::default);
     let (kernel, instance) = (arguments.kernel, Instance::new(arguments.kernel));
-    let pipeline = PIPELINES.get(&instance, || autoreleasepool(|_| compile(recorder.device, &instance)).map(Arc::new))?;
+    let pipeline = PIPELINES
+        .get(&instance, || autoreleasepool(|_| compile(recorder.device, &instance)).map(Arc::new))?;
     let most = pipeline.state.maxTotalThreadsPerThreadgroup();
     ensure!(
         kernel.group.iter().product::<usize>() <= most,
@@ -45,8 +46,10 @@ pub(crate) fn launch(recorder: &mut Recorder, arguments: Arguments, scratch: &dy
     let commands = recorder.commands(0)?;
     autoreleasepool(|_| {
         // Metal orders this encoder among the others by the buffers that they share.
-        let encoder = commands.between_passes().raw_command_buffer().and_then(|buffer| buffer.computeCommandEncoder());
-        let encoder = encoder.ok_or_else(|| error!(Runtime, "[metal_kernel] Metal refused to record a kernel."))?;
+        let encoder =
+            commands.between_passes().raw_command_buffer().and_then(|buffer| buffer.computeCommandEncoder());
+        let encoder =
+            encoder.ok_or_else(|| error!(Runtime, "[metal_kernel] Metal refused to record a kernel."))?;
         encoder.setComputePipelineState(&pipeline.state);
         for (index, &parameter) in pipeline.parameters.iter().enumerate() {
             if let Some(operand) = arguments.operand(parameter) {
@@ -57,7 +60,13 @@ pub(crate) fn launch(recorder: &mut Recorder, arguments: Arguments, scratch: &dy
             } else {
                 let words = arguments.pack(&[parameter], |_| 0);
                 // SAFETY: Metal copies that many bytes of the words before it returns.
-                unsafe { encoder.setBytes_length_atIndex(NonNull::from(&words[..]).cast(), size_of_val(&words[..]), index) };
+                unsafe {
+                    encoder.setBytes_length_atIndex(
+                        NonNull::from(&words[..]).cast(),
+                        size_of_val(&words[..]),
+                        index,
+                    )
+                };
             }
         }
         let size = |[width, height, depth]: [usize; 3]| MTLSize { width, height, depth };
@@ -69,7 +78,8 @@ pub(crate) fn launch(recorder: &mut Recorder, arguments: Arguments, scratch: &dy
 
 fn compile(device: &Device, instance: &Instance) -> Result<Pipeline> {
     count_compilation();
-    let (code, program, device) = (instance.source(), instance.program(Target::Apple), device.raw.raw_device());
+    let (code, program, device) =
+        (instance.source(), instance.program(Target::Apple), device.raw.raw_device());
     let mode = match code.language {
         Language::Metal { math_mode: MathMode::Fast, .. } => MTLMathMode::Fast,
         Language::Metal { math_mode: MathMode::Relaxed, .. } => MTLMathMode::Relaxed,
@@ -82,10 +92,14 @@ fn compile(device: &Device, instance: &Instance) -> Result<Pipeline> {
         #[allow(deprecated, reason = "older systems have only this")]
         options.setFastMathEnabled(mode == MTLMathMode::Fast);
     }
-    let library = device.newLibraryWithSource_options_error(&NSString::from_str(&program.text), Some(&options));
+    let library =
+        device.newLibraryWithSource_options_error(&NSString::from_str(&program.text), Some(&options));
     let library = library.map_err(|cause| compile_error(code, &cause.to_string()))?;
     let function = library.newFunctionWithName(&NSString::from_str(&program.entry));
     let function = function.ok_or_else(|| compile_error(code, "It has no entry point."))?;
     let state = device.newComputePipelineStateWithFunction_error(&function);
-    Ok(Pipeline { state: state.map_err(|cause| compile_error(code, &cause.to_string()))?, parameters: program.parameters })
+    Ok(Pipeline {
+        state: state.map_err(|cause| compile_error(code, &cause.to_string()))?,
+        parameters: program.parameters,
+    })
 }

@@ -6,18 +6,20 @@ using namespace metal;
 #define UNIPOOL_FOR_BFLOAT template <typename T, enable_if_t<is_same<T, bfloat>::value, int> = 0> inline bfloat
 #define UNIPOOL_BFLOAT_1(name) UNIPOOL_FOR_BFLOAT name(T x) { return bfloat(name(float(x))); }
 #define UNIPOOL_BFLOAT_2(name) UNIPOOL_FOR_BFLOAT name(T x, T y) { return bfloat(name(float(x), float(y))); }
-#define UNIPOOL_BFLOAT_3(name) UNIPOOL_FOR_BFLOAT name(T x, T y, T z) { return bfloat(name(float(x), float(y), float(z))); }
+#define UNIPOOL_BFLOAT_3(name) \
+    UNIPOOL_FOR_BFLOAT name(T x, T y, T z) { return bfloat(name(float(x), float(y), float(z))); }
 #define UNIPOOL_BFLOAT_SHUFFLE(name) \
     UNIPOOL_FOR_BFLOAT name(T x, ushort lane) { return as_type<bfloat>(name(as_type<ushort>(x), lane)); }
 #define UNIPOOL_BFLOAT_MATH \
-    UNIPOOL_BFLOAT_1(abs) UNIPOOL_BFLOAT_1(acos) UNIPOOL_BFLOAT_1(acosh) UNIPOOL_BFLOAT_1(asin) UNIPOOL_BFLOAT_1(asinh) \
-    UNIPOOL_BFLOAT_1(atan) UNIPOOL_BFLOAT_1(atanh) UNIPOOL_BFLOAT_1(ceil) UNIPOOL_BFLOAT_1(cos) UNIPOOL_BFLOAT_1(cosh) \
-    UNIPOOL_BFLOAT_1(exp) UNIPOOL_BFLOAT_1(exp2) UNIPOOL_BFLOAT_1(exp10) UNIPOOL_BFLOAT_1(fabs) UNIPOOL_BFLOAT_1(floor) \
-    UNIPOOL_BFLOAT_1(fract) UNIPOOL_BFLOAT_1(log) UNIPOOL_BFLOAT_1(log2) UNIPOOL_BFLOAT_1(log10) UNIPOOL_BFLOAT_1(rint) \
-    UNIPOOL_BFLOAT_1(round) UNIPOOL_BFLOAT_1(rsqrt) UNIPOOL_BFLOAT_1(sin) UNIPOOL_BFLOAT_1(sinh) UNIPOOL_BFLOAT_1(sqrt) \
-    UNIPOOL_BFLOAT_1(tan) UNIPOOL_BFLOAT_1(tanh) UNIPOOL_BFLOAT_1(trunc) UNIPOOL_BFLOAT_2(atan2) UNIPOOL_BFLOAT_2(fmax) \
-    UNIPOOL_BFLOAT_2(fmin) UNIPOOL_BFLOAT_2(fmod) UNIPOOL_BFLOAT_2(max) UNIPOOL_BFLOAT_2(min) UNIPOOL_BFLOAT_2(pow) \
-    UNIPOOL_BFLOAT_3(fma)
+    UNIPOOL_BFLOAT_1(abs) UNIPOOL_BFLOAT_1(acos) UNIPOOL_BFLOAT_1(acosh) UNIPOOL_BFLOAT_1(asin) \
+    UNIPOOL_BFLOAT_1(asinh) UNIPOOL_BFLOAT_1(atan) UNIPOOL_BFLOAT_1(atanh) UNIPOOL_BFLOAT_1(ceil) \
+    UNIPOOL_BFLOAT_1(cos) UNIPOOL_BFLOAT_1(cosh) UNIPOOL_BFLOAT_1(exp) UNIPOOL_BFLOAT_1(exp2) \
+    UNIPOOL_BFLOAT_1(exp10) UNIPOOL_BFLOAT_1(fabs) UNIPOOL_BFLOAT_1(floor) UNIPOOL_BFLOAT_1(fract) \
+    UNIPOOL_BFLOAT_1(log) UNIPOOL_BFLOAT_1(log2) UNIPOOL_BFLOAT_1(log10) UNIPOOL_BFLOAT_1(rint) \
+    UNIPOOL_BFLOAT_1(round) UNIPOOL_BFLOAT_1(rsqrt) UNIPOOL_BFLOAT_1(sin) UNIPOOL_BFLOAT_1(sinh) \
+    UNIPOOL_BFLOAT_1(sqrt) UNIPOOL_BFLOAT_1(tan) UNIPOOL_BFLOAT_1(tanh) UNIPOOL_BFLOAT_1(trunc) \
+    UNIPOOL_BFLOAT_2(atan2) UNIPOOL_BFLOAT_2(fmax) UNIPOOL_BFLOAT_2(fmin) UNIPOOL_BFLOAT_2(fmod) \
+    UNIPOOL_BFLOAT_2(max) UNIPOOL_BFLOAT_2(min) UNIPOOL_BFLOAT_2(pow) UNIPOOL_BFLOAT_3(fma)
 
 namespace metal {
 UNIPOOL_BFLOAT_MATH

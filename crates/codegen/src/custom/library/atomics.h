@@ -22,7 +22,8 @@ template <class T> inline T atomic_load_explicit(const volatile atomic<T>* objec
     return as_type<T>(*reinterpret_cast<const volatile make_unsigned_t<T>*>(object));
 }
 
-template <class T> inline void atomic_store_explicit(volatile atomic<T>* object, typename atomic<T>::value_type value, memory_order) {
+template <class T> inline void atomic_store_explicit(
+    volatile atomic<T>* object, typename atomic<T>::value_type value, memory_order) {
     *reinterpret_cast<volatile make_unsigned_t<T>*>(object) = as_type<make_unsigned_t<T>>(value);
 }
 
@@ -38,7 +39,8 @@ template <class T> inline bool atomic_compare_exchange_weak_explicit(
 
 // What the processor has no instruction for is a loop of compare-and-swap.
 #define UNIPOOL_ATOMIC(name, Operation, updated) \
-    template <class T> inline T name(volatile atomic<T>* object, typename atomic<T>::value_type operand, memory_order order) { \
+    template <class T> \
+    inline T name(volatile atomic<T>* object, typename atomic<T>::value_type operand, memory_order order) { \
         if constexpr (target::Operation::has<T>) { \
             return target::Operation::apply((T*)object, operand); \
         } else { \

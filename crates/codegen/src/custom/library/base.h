@@ -114,7 +114,9 @@ UNIPOOL_TRAIT(is_arithmetic, is_integral_v<T> || is_floating_point_v<T>)
 UNIPOOL_TRAIT(is_signed, is_arithmetic_v<T> && !is_unsigned_v<T>)
 
 template <class T> using make_unsigned_t =
-    conditional_t<sizeof(T) == 1, uchar, conditional_t<sizeof(T) == 2, ushort, conditional_t<sizeof(T) == 4, uint, ulong>>>;
+    conditional_t<sizeof(T) == 1, uchar,
+    conditional_t<sizeof(T) == 2, ushort,
+    conditional_t<sizeof(T) == 4, uint, ulong>>>;
 
 template <class To, class From> constexpr To as_type(From value) {
     static_assert(sizeof(To) == sizeof(From), "as_type needs two types of one size");

@@ -192,7 +192,7 @@ template <class T> struct Lanes {
             T values[32];
             for (uint from = 0; from < 32; ++from) values[from] = in(all.met[from]);
             for (uint count = 16; count > 0; count /= 2) {
-                for (uint pair = 0; pair < count; ++pair) values[pair] = combine(values[2 * pair], values[2 * pair + 1]);
+                for (uint at = 0; at < count; ++at) values[at] = combine(values[2 * at], values[2 * at + 1]);
             }
             in(all.reduced) = values[0];
             all.is_reduced = true;

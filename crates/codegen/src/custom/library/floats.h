@@ -43,6 +43,12 @@ constexpr conditional_t<is_narrow<Plain<T>> && !is_same_v<Plain<T>, Plain<Other>
 
 namespace metal {
 
+#define UNIPOOL_STEPS(Self) \
+    constexpr Self& operator++() { return *this += 1; } \
+    constexpr Self& operator--() { return *this -= 1; } \
+    constexpr Self operator++(int) { const Self old = *this; return ++*this, old; } \
+    constexpr Self operator--(int) { const Self old = *this; return --*this, old; }
+
 template <int FRACTION_BITS> struct narrow_float {
     ushort bits;
 
@@ -55,8 +61,7 @@ template <int FRACTION_BITS> struct narrow_float {
     constexpr operator float() const { return detail::decode<FRACTION_BITS>(bits); }
     constexpr narrow_float operator+() const { return *this; }
     constexpr narrow_float operator-() const { return as_type<narrow_float>(ushort(bits ^ 0x8000)); }
-    constexpr narrow_float& operator++() { return *this = *this + 1; }
-    constexpr narrow_float& operator--() { return *this = *this - 1; }
+    UNIPOOL_STEPS(narrow_float)
 };
 
 #define UNIPOOL_NARROW_OPERATOR(op) \

@@ -35,6 +35,8 @@ template <typename T, typename U> constexpr T ceildiv(T total, U part) { return 
 template <typename Location = int64_t, typename Place, typename Shape, typename Strides>
 inline Location elem_to_loc(Place place, Shape shape, Strides strides, int ndim) {
     Location location = 0;
-    for (int axis = ndim - 1; axis >= 0; place /= shape[axis--]) location += Location(place % shape[axis]) * strides[axis];
+    for (int axis = ndim - 1; axis >= 0; place /= shape[axis--]) {
+        location += Location(place % shape[axis]) * strides[axis];
+    }
     return location;
 }

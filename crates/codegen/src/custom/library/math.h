@@ -100,10 +100,13 @@ UNIPOOL_ANY(popcount, 1, target::popcount(detail::bits_of(x)))
 UNIPOOL_ANY(clz, 1, target::leading_zeros(detail::bits_of(x)) - (64 - 8 * sizeof(T)))
 UNIPOOL_ANY(ctz, 1, popcount(T(~x & (detail::bits_of(x) - 1))))
 UNIPOOL_ANY(reverse_bits, 1, target::reverse_bits(detail::bits_of(x)) >> (64 - 8 * sizeof(T)))
-UNIPOOL_ANY(rotate, 2, detail::bits_of(x) << (y & (8 * sizeof(T) - 1)) | detail::bits_of(x) >> (-y & (8 * sizeof(T) - 1)))
+UNIPOOL_ANY(rotate, 2,
+    detail::bits_of(x) << (y & (8 * sizeof(T) - 1)) | detail::bits_of(x) >> (-y & (8 * sizeof(T) - 1)))
 UNIPOOL_ANY(absdiff, 2, detail::bits_of(max(x, y)) - detail::bits_of(min(x, y)))
-UNIPOOL_ANY(addsat, 2, y > 0 ? min(x, T(numeric_limits<T>::max() - y)) + y : max(x, T(numeric_limits<T>::min() - y)) + y)
-UNIPOOL_ANY(subsat, 2, y > 0 ? max(x, T(numeric_limits<T>::min() + y)) - y : min(x, T(numeric_limits<T>::max() + y)) - y)
+UNIPOOL_ANY(addsat, 2,
+    y > 0 ? min(x, T(numeric_limits<T>::max() - y)) + y : max(x, T(numeric_limits<T>::min() - y)) + y)
+UNIPOOL_ANY(subsat, 2,
+    y > 0 ? max(x, T(numeric_limits<T>::min() + y)) - y : min(x, T(numeric_limits<T>::max() + y)) - y)
 UNIPOOL_ANY(hadd, 2, (x >> 1) + (y >> 1) + (x & y & 1))
 UNIPOOL_ANY(rhadd, 2, (x >> 1) + (y >> 1) + ((x | y) & 1))
 UNIPOOL_ANY(mulhi, 2, sizeof(T) == 8 ? target::high_product(x, y) - (x < 0 ? y : 0) - (y < 0 ? x : 0)
@@ -115,7 +118,8 @@ UNIPOOL_ANY(mad24, 3, x * y + z)
 template <class T, detail::Takes<1, T> = 0> constexpr auto extract_bits(T value, uint offset, uint bits) {
     typedef detail::Element<T> E;
     typedef conditional_t<is_signed_v<E>, long, ulong> Wide;
-    return detail::map([=](E x) { return E(bits == 0 ? 0 : Wide(ulong(x) << (64 - offset - bits)) >> (64 - bits)); }, value);
+    const auto extract = [=](E x) { return E(bits == 0 ? 0 : Wide(ulong(x) << (64 - offset - bits)) >> (64 - bits)); };
+    return detail::map(extract, value);
 }
 
 template <class T, detail::Takes<1, T> = 0> constexpr T insert_bits(T base, T inserted, uint offset, uint bits) {
@@ -167,6 +171,9 @@ template <class T, int N, bool A> inline T length(vec<T, N, A> a) { return sqrt(
 template <class T, int N, bool A> inline vec<T, N> normalize(vec<T, N, A> a) { return a / length(a); }
 template <class T, int N> constexpr T distance_squared(vec<T, N> a, vec<T, N> b) { return length_squared(a - b); }
 template <class T, int N> inline T distance(vec<T, N> a, vec<T, N> b) { return length(a - b); }
+
+template <class T> constexpr T determinant(matrix<T, 2> a) { return a[0].x * a[1].y - a[1].x * a[0].y; }
+template <class T> constexpr T determinant(matrix<T, 3> a) { return dot(a[0], cross(a[1], a[2])); }
 
 namespace precise {
 using namespace metal;

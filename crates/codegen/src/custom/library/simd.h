@@ -18,17 +18,20 @@ template <class T> inline T shuffle(T value, uint from, Site site) { return read
 template <uint WIDTH> inline uint peers() { return ~0u >> (32 - WIDTH) << (target::lane() & -WIDTH); }
 
 // Lane `index` of this one's group of `WIDTH`; or this one, if there is no such lane.
-template <uint WIDTH> inline uint peer(uint index) { return index < WIDTH ? (target::lane() & -WIDTH) + index : target::lane(); }
+template <uint WIDTH> inline uint peer(uint index) {
+    return index < WIDTH ? (target::lane() & -WIDTH) + index : target::lane();
+}
 
 // Combines the values of the active lanes among `wanted`, in order.
 template <class T, class Combine> inline T fold(const Lanes<T>& lanes, uint wanted, T none, Combine combine) {
     T total = none;
     bool is_first = true;
-    for (uint rest = lanes.active; rest != 0; rest &= rest - 1) {
+    uint rest = lanes.active;
+    do {
         const uint from = ctz(rest);
         const T value = read(lanes, from);
         if (wanted >> from & 1) total = is_first ? value : combine(total, value), is_first = false;
-    }
+    } while ((rest &= rest - 1) != 0);
     return total;
 }
 
@@ -126,9 +129,12 @@ UNIPOOL_FILL(simd_shuffle_and_fill_up, quad_shuffle_and_fill_up, -)
 
 UNIPOOL_BOTH(simd_broadcast_first, quad_broadcast_first, template <class T> inline T,
     (T value, detail::Site site = {}), detail::first<WIDTH>(value, site))
-UNIPOOL_BOTH(simd_is_first, quad_is_first, inline bool, (detail::Site site = {}), detail::first<WIDTH>(own, site) == own)
-UNIPOOL_BOTH(simd_any, quad_any, inline bool, (bool truth, detail::Site site = {}), detail::ballot<WIDTH>(truth, site) != 0)
-UNIPOOL_BOTH(simd_all, quad_all, inline bool, (bool truth, detail::Site site = {}), detail::ballot<WIDTH>(!truth, site) == 0)
+UNIPOOL_BOTH(simd_is_first, quad_is_first, inline bool, (detail::Site site = {}),
+    detail::first<WIDTH>(own, site) == own)
+UNIPOOL_BOTH(simd_any, quad_any, inline bool, (bool truth, detail::Site site = {}),
+    detail::ballot<WIDTH>(truth, site) != 0)
+UNIPOOL_BOTH(simd_all, quad_all, inline bool, (bool truth, detail::Site site = {}),
+    detail::ballot<WIDTH>(!truth, site) == 0)
 UNIPOOL_BOTH(simd_ballot, quad_ballot, inline auto, (bool truth, detail::Site site = {}),
     vote<WIDTH>(detail::ballot<WIDTH>(truth, site)))
 UNIPOOL_BOTH(simd_active_threads_mask, quad_active_threads_mask, inline auto, (detail::Site site = {}),

@@ -6,7 +6,9 @@ namespace detail {
 
 inline uint own_row() { return (target::lane() >> 2 & 4) + (target::lane() >> 1 & 3); }
 inline uint own_column() { return (target::lane() >> 1 & 4) + (target::lane() & 1) * 2; }
-constexpr uint holder(uint row, uint column) { return (row & 4) * 4 + (row & 3) * 2 + (column & 4) * 2 + (column & 2) / 2; }
+constexpr uint holder(uint row, uint column) {
+    return (row & 4) * 4 + (row & 3) * 2 + (column & 4) * 2 + (column & 2) / 2;
+}
 
 inline ulong place(int element, ulong stride, ulong2 origin, bool transposed) {
     const ulong row = own_row(), column = own_column() + element;
@@ -59,14 +61,16 @@ template <class T> inline void simdgroup_store(const simdgroup_matrix<T, 8>& fro
 }
 
 template <class D, class A, class B, class C>
-inline void simdgroup_multiply_accumulate(simdgroup_matrix<D, 8>& result, simdgroup_matrix<A, 8> a, simdgroup_matrix<B, 8> b,
-                                          simdgroup_matrix<C, 8> addend, detail::Site site = {}) {
+inline void simdgroup_multiply_accumulate(simdgroup_matrix<D, 8>& result, simdgroup_matrix<A, 8> a,
+                                          simdgroup_matrix<B, 8> b, simdgroup_matrix<C, 8> addend,
+                                          detail::Site site = {}) {
     const detail::Lanes<float4> lanes(float4(a.elements, b.elements), site);
     const uint row = detail::own_row(), column = detail::own_column();
     float2 total(addend.elements);
     for (uint inner = 0; inner < 8; ++inner) {
         const float left = lanes.at(detail::holder(row, inner), [=](const float4& both) { return both.at(inner % 2); });
-        const float2 right = lanes.at(detail::holder(inner, column), [](const float4& both) { return float2(both.z, both.w); });
+        const float2 right =
+            lanes.at(detail::holder(inner, column), [](const float4& both) { return float2(both.z, both.w); });
         total = fma(left, right, total);
     }
     result.elements = vec<D, 2>(total);

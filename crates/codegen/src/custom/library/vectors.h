@@ -9,7 +9,10 @@ template <class T, int N, bool PACKED = false> struct vec;
 namespace detail {
 
 template <class T> struct Form { typedef T Element; static constexpr int width = 0; };
-template <class T, int N, bool PACKED> struct Form<vec<T, N, PACKED>> { typedef T Element; static constexpr int width = N; };
+template <class T, int N, bool PACKED> struct Form<vec<T, N, PACKED>> {
+    typedef T Element;
+    static constexpr int width = N;
+};
 template <class T> using Element = typename Form<T>::Element;
 
 constexpr int widest() { return 0; }
@@ -24,7 +27,8 @@ template <class... A> constexpr bool are_numeric = (is_number<Element<A>> && ...
 // The type in which operands meet. A scalar takes that of a vector's elements.
 template <class A, class... Rest> struct Meeting { typedef Element<A> type; };
 template <class A, class B, class... Rest> struct Meeting<A, B, Rest...> {
-    typedef conditional_t<is_same_v<Element<A>, Element<B>>, Element<A>, decltype(Element<A>() + Element<B>())> Promoted;
+    typedef decltype(Element<A>() + Element<B>()) Sum;
+    typedef conditional_t<is_same_v<Element<A>, Element<B>>, Element<A>, Sum> Promoted;
     typedef conditional_t<(width<A> > 0), A, conditional_t<(width<B> > 0), B, Promoted>> First;
     typedef typename Meeting<First, Rest...>::type type;
 };
@@ -112,6 +116,7 @@ template <class T, int N, bool PACKED> struct vec : detail::Elements<T, N, PACKE
     constexpr vec operator-() const { return detail::map([](T a) { return T(-a); }, *this); }
     constexpr vec operator~() const { return detail::map([](T a) { return T(~a); }, *this); }
     constexpr vec<bool, N> operator!() const { return detail::map([](T a) { return !a; }, *this); }
+    UNIPOOL_STEPS(vec)
 
 private:
     template <class Piece> constexpr int put(int next, Piece piece) {

@@ -11,8 +11,8 @@ pub(super) fn rewrite(unit: &mut Tokens) {
     for question in unit.indices() {
         let Some([yes, no]) = arms(unit, question) else { continue };
         for (arm, other) in [(yes.clone(), no.clone()), (no, yes)] {
-            // A wrapped `0` would be no null pointer.
-            if arm.len() == 1 && !unit.is_word(arm.start) {
+            // A wrapped `0` would be no null pointer, and `(void)0` is no value.
+            if arm.len() == 1 && !unit.is_word(arm.start) || unit.at(arm.start + 1) == "void" {
                 continue;
             }
             // Repeating a chain of conditionals would double its length with each link.

@@ -17,6 +17,11 @@ pub(super) fn rewrite(unit: &mut Tokens, context: &Context) {
                 unit.erase(index..unit.skip(index));
                 None
             }
+            // `(float4){..}` is Clang's way to write `float4{..}`.
+            "(" if is_compound_literal(unit, index) => {
+                unit.erase([index, index + 2]);
+                None
+            }
             name if matches!(unit.before(index), "." | "->") && !context.members.contains(name) => {
                 swizzle(name, unit.at(index + 1))
             }
@@ -41,6 +46,12 @@ pub(super) fn members<'a>(unit: &Tokens<'a>) -> Vec<&'a str> {
         swizzle(unit.at(index), "").is_some() && unit.0[index].parent.is_some_and(is_structure)
     };
     unit.indices().filter(is_member).map(|index| unit.at(index)).collect()
+}
+
+fn is_compound_literal(unit: &Tokens, index: usize) -> bool {
+    matches!(unit.before(index), "=" | "(" | "," | "return")
+        && unit.is_word(index + 1)
+        && [unit.at(index + 2), unit.at(index + 3)] == [")", "{"]
 }
 
 /// Whether the words around `index` make its declaration constant already.

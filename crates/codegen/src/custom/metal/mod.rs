@@ -4,6 +4,7 @@ mod conditionals;
 mod dialect;
 mod directives;
 mod divergence;
+mod pointers;
 mod tokens;
 
 use rustc_hash::FxHashSet;
@@ -77,6 +78,8 @@ pub(super) fn translate(code: &KernelSource, target: Target, has_narrow_floats: 
     let has_atomics = matches!(code.language, Language::Metal { atomic_outputs: true, .. })
         || used.iter().any(|word| word.starts_with("atomic"));
 
+    let [header, body] = &mut units;
+    pointers::rewrite(body, &code.inputs, header);
     units.iter_mut().for_each(|unit| context.rewrite(unit));
     divergence::mark(&mut units, simd_functions, context.is_host);
     let mut helpers = Tokens::new(HELPERS);
