@@ -24,8 +24,11 @@ pub(super) fn untransposed(constant: Array) -> Result<(Array, Option<Primitive>)
     Ok((ops::permute(&constant, order)?, Some(Primitive::View(back))))
 }
 
+/// A constant's shape and dtype, and the CRC-32 of its bytes.
+type Checksum = (Spec, u32);
+
 /// Drops each constant that equals an earlier one. Returns the checksums of the rest, and every new number.
-pub(super) fn deduplicate(constants: &mut Vec<Array>) -> Result<(Vec<(Spec, u32)>, Vec<usize>)> {
+pub(super) fn deduplicate(constants: &mut Vec<Array>) -> Result<(Vec<Checksum>, Vec<usize>)> {
     crate::eval(&*constants)?;
     let (mut kept, mut entries, mut numbers) = (Vec::<Array>::new(), Vec::new(), Vec::new());
     let mut known = FxHashMap::<_, usize>::default();
