@@ -8,11 +8,11 @@ use unipool_codegen::{DiskCache, cache_dir};
 use unipool_ir::{KernelSource, Language, MathMode, Result, error};
 use unipool_runtime::count_compilation;
 
-use crate::driver::{Handle, for_this_driver};
+use crate::driver::{Handle, for_this_machine, needs_cuda_12};
 use crate::library::{functions, include_folders};
 
 functions! {
-    struct Nvrtc in for_this_driver(&["libnvrtc.so.13", "libnvrtc.so.12"]), after ["libnvrtc-builtins.so"];
+    struct Nvrtc in for_this_machine(&["libnvrtc.so.13", "libnvrtc.so.12"]), after ["libnvrtc-builtins.so"];
     fn nvrtcVersion(*mut i32, *mut i32) -> i32;
     fn nvrtcGetNumSupportedArchs(*mut i32) -> i32;
     fn nvrtcGetSupportedArchs(*mut i32) -> i32;
@@ -43,8 +43,9 @@ pub(crate) struct Compiler {
 impl Compiler {
     /// A compiler for GPUs of this compute capability, such as 90.
     pub(crate) fn new(capability: i32) -> Result<Self> {
-        let nvrtc =
-            Nvrtc::get().map_err(|cause| error!(Runtime, "{cause} pip has it as nvidia-cuda-nvrtc."))?;
+        let extra = if needs_cuda_12() { "cuda12" } else { "cuda" };
+        let nvrtc = Nvrtc::get()
+            .map_err(|cause| error!(Runtime, "{cause} `pip install \"unipool[{extra}]\"` brings it."))?;
         let (mut major, mut minor, mut count) = (0, 0, 0);
         // SAFETY: each call writes integers, the last as many as the one before it said.
         let known = unsafe {

@@ -29,7 +29,9 @@ const SHARED_PER_BLOCK: i32 = 97;
 const INTEGRATED: i32 = 18;
 const MULTIPROCESSORS: i32 = 16;
 const THREADS_PER_MULTIPROCESSOR: i32 = 39;
-const CAPABILITY: [i32; 2] = [75, 76];
+
+/// A user's kernel, and what its launch must pass.
+type CustomKernel = (Function, Arc<[Parameter]>);
 
 pub(crate) struct Device {
     pub driver: &'static Driver,
@@ -48,7 +50,7 @@ pub(crate) struct Device {
     generated: KernelCache<Variant, Function>,
     linear: KernelCache<LinearCode, Function>,
     hand_written: KernelCache<(Module, &'static CStr), Function>,
-    custom: KernelCache<(Instance, Target), (Function, Arc<[Parameter]>)>,
+    custom: KernelCache<(Instance, Target), CustomKernel>,
     precompiled: KernelCache<InternedCode, Handle>,
     modules: KernelCache<Module, Handle>,
 }
@@ -67,11 +69,10 @@ impl Device {
     }
 
     fn open() -> Result<Self> {
-        let driver = Driver::get()?;
+        let (driver, capability) = (Driver::get()?, crate::driver::capability()?);
         let (mut device, mut memory, mut context, mut name) = (0, 0, 0, [0u8; 256]);
         // SAFETY: each call writes one value of its type, or a name of at most the given length.
         unsafe {
-            driver.check((driver.cuInit)(0), "start the driver")?;
             driver.check((driver.cuDeviceGet)(&mut device, 0), "find a device")?;
             driver
                 .check((driver.cuDeviceGetName)(name.as_mut_ptr().cast(), 255, device), "name the device")?;
@@ -83,7 +84,6 @@ impl Device {
             let status = unsafe { (driver.cuDeviceGetAttribute)(&mut value, which, device) };
             driver.check(status, "describe the device").map(|()| value)
         };
-        let capability = 10 * attribute(CAPABILITY[0])? + attribute(CAPABILITY[1])?;
         let compiler = Compiler::new(capability)?;
         // SAFETY: it writes one handle.
         let status = unsafe { (driver.cuDevicePrimaryCtxRetain)(&mut context, device) };
@@ -159,7 +159,7 @@ impl Device {
     }
 
     /// A user's kernel from source, and what it is passed.
-    pub(crate) fn custom(&self, instance: Instance, target: Target) -> Result<(Function, Arc<[Parameter]>)> {
+    pub(crate) fn custom(&self, instance: Instance, target: Target) -> Result<CustomKernel> {
         let key = (instance, target);
         self.custom.get(&key, || {
             let (code, program) = (key.0.source(), key.0.program(target));

@@ -68,12 +68,32 @@ impl Driver {
     }
 }
 
-/// Of a library's files for CUDA 13 and CUDA 12, those that the driver can serve.
-pub(crate) fn for_this_driver(files: &'static [&'static str; 2]) -> &'static [&'static str] {
+/// The compute capability of the first card, such as 90, if there is one.
+pub(crate) fn capability() -> Result<i32> {
+    const MAJOR: i32 = 75;
+    const MINOR: i32 = 76;
+    let (driver, mut device, mut major, mut minor) = (Driver::get()?, 0, 0, 0);
+    // SAFETY: each call writes one integer.
+    unsafe {
+        driver.check((driver.cuInit)(0), "start the driver")?;
+        driver.check((driver.cuDeviceGet)(&mut device, 0), "find a device")?;
+        driver.check((driver.cuDeviceGetAttribute)(&mut major, MAJOR, device), "describe the device")?;
+        driver.check((driver.cuDeviceGetAttribute)(&mut minor, MINOR, device), "describe the device")?;
+    }
+    Ok(10 * major + minor)
+}
+
+/// Whether the driver is too old for CUDA 13, or the card is older than Turing, which CUDA 13 has dropped.
+pub(crate) fn needs_cuda_12() -> bool {
     let mut version = i32::MAX;
     if let Ok(driver) = Driver::get() {
         // SAFETY: it writes one integer, and needs no initialisation.
         unsafe { (driver.cuDriverGetVersion)(&mut version) };
     }
-    &files[usize::from(version < 13000)..]
+    version < 13000 || capability().is_ok_and(|capability| capability < 75)
+}
+
+/// Of a library's files for CUDA 13 and CUDA 12, those that suit the driver and the card.
+pub(crate) fn for_this_machine(files: &'static [&'static str; 2]) -> &'static [&'static str] {
+    &files[usize::from(needs_cuda_12())..]
 }

@@ -47,6 +47,11 @@ pub fn open() -> Result<Arc<dyn Backend>> {
     Ok(Arc::new(Gpu { device, staging: Staging::default(), downloads: Stream::new(device)? }))
 }
 
+/// Whether the driver sees a card, usable or not.
+pub fn has_card() -> bool {
+    driver::capability().is_ok()
+}
+
 struct Gpu {
     device: &'static Device,
     staging: Staging,

@@ -11,13 +11,13 @@ use unipool_ir::{Dtype, Layout, MatrixOrder, Result, error};
 use unipool_runtime::Operand;
 
 use super::{Owned, accepted};
-use crate::driver::{Address, Handle, for_this_driver};
+use crate::driver::{Address, Handle, for_this_machine};
 use crate::launcher::Launcher;
 use crate::library::functions;
 use crate::memory::{Allocation, address};
 
 functions! {
-    struct Lt in for_this_driver(&["libcublasLt.so.13", "libcublasLt.so.12"]), after [];
+    struct Lt in for_this_machine(&["libcublasLt.so.13", "libcublasLt.so.12"]), after [];
     fn cublasLtCreate(*mut Handle) -> i32;
     fn cublasLtDestroy(Handle) -> i32;
     fn cublasLtMatmulDescCreate(*mut Handle, i32, i32) -> i32;

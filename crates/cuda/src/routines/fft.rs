@@ -8,14 +8,14 @@ use unipool_ir::{Dtype, Fft, Layout, Result, Shape, error};
 use unipool_runtime::Operand;
 
 use crate::arguments::Arguments;
-use crate::driver::{Address, Handle, for_this_driver};
+use crate::driver::{Address, Handle, for_this_machine};
 use crate::launcher::Launcher;
 use crate::library::functions;
 use crate::memory::{Allocation, address};
 use crate::source::{File, Module};
 
 functions! {
-    struct Cufft in for_this_driver(&["libcufft.so.12", "libcufft.so.11"]), after ["libnvJitLink.so"];
+    struct Cufft in for_this_machine(&["libcufft.so.12", "libcufft.so.11"]), after ["libnvJitLink.so"];
     fn cufftCreate(*mut i32) -> i32;
     fn cufftDestroy(i32) -> i32;
     fn cufftSetAutoAllocation(i32, i32) -> i32;

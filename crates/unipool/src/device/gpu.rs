@@ -1,5 +1,7 @@
 //! Finds and opens the GPU, the first time that it is asked for.
 
+#[cfg(feature = "cuda")]
+use std::io::Write;
 use std::sync::{Arc, OnceLock};
 
 use unipool_ir::{Result, error};
@@ -63,6 +65,14 @@ fn search() -> Result<Arc<dyn Backend>> {
         |cause| error!(Value, "[device] {CHOICE}={choice} asks for a GPU that is not there: {cause}");
     match choice.as_str() {
         "" => open_cuda().or_else(|cuda| {
+            // The program would otherwise just be many times slower.
+            #[cfg(feature = "cuda")]
+            if unipool_cuda::has_card() {
+                _ = writeln!(
+                    std::io::stderr(),
+                    "unipool: There is an NVIDIA card, but CUDA cannot be used. {cuda}"
+                );
+            }
             open_wgpu(false)
                 .map_err(|wgpu| error!(Value, "[device] No GPU was found. CUDA: {cuda} wgpu: {wgpu}"))
         }),
