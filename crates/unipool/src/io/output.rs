@@ -64,9 +64,17 @@ fn replace(path: &Path, contents: impl FnOnce(&mut dyn Write) -> io::Result<()>)
     if let Some(old) = old {
         file.as_file().set_permissions(old.permissions())?;
         // Only when there is something to lose is a crash of the machine worth waiting for the disk.
-        file.as_file().sync_data()?;
+        sync(file.as_file())?;
     }
     file.persist(path).map(drop).map_err(|failure| failure.error)
+}
+
+/// On a Mac `sync_data` also flushes the drive's cache, which network shares refuse. They take a plain `fsync`.
+fn sync(file: &File) -> io::Result<()> {
+    file.sync_data().or_else(|cause| match rustix::io::Errno::from_io_error(&cause) {
+        Some(rustix::io::Errno::NOTSUP | rustix::io::Errno::NOTTY) => Ok(rustix::fs::fsync(file)?),
+        _ => Err(cause),
+    })
 }
 
 /// Where `path` leads, which need not exist yet: a link stays, and is written through.
