@@ -40,7 +40,7 @@ pub(crate) fn parse_size(text: &str) -> std::result::Result<f64, String> {
     bytes.filter(|bytes| bytes.is_finite() && *bytes >= 1.0).ok_or_else(|| expected.to_owned())
 }
 
-pub(crate) fn report(model_bytes: Option<f64>) -> Result<String> {
+pub(crate) fn report(model_bytes: Option<f64>, verbose: bool) -> Result<String> {
     let gigabytes = |bytes: usize| format!("{:.1} GB", bytes as f64 / 1e9);
     let mut measured = Vec::new();
     let mut bandwidth = |name, device| {
@@ -58,7 +58,8 @@ pub(crate) fn report(model_bytes: Option<f64>) -> Result<String> {
             let reads = bandwidth("this GPU, measured", Device::Gpu)?;
             (format!("{} through {}, {size}{reads}", gpu.name, gpu.api), memory)
         }
-        Err(cause) => (format!("none. {cause}"), "the host's only"),
+        Err(cause) if verbose => (format!("none. {cause}"), "the host's only"),
+        Err(_) => ("none; --verbose says why".to_owned(), "the host's only"),
     };
     let mode = format!("{:?}", pool::default_storage_mode()).to_lowercase();
     let table = bandwidths(&[&measured[..], &PUBLISHED].concat(), model_bytes);

@@ -1,6 +1,7 @@
 //! The `unipool` command, as a library so that the Python package can install it too.
 #![forbid(unsafe_code)]
 
+mod check;
 mod info;
 mod launch;
 mod switch;
@@ -26,7 +27,12 @@ enum Command {
         /// Also give the decode rates for weights of this size, such as 4.5GB or 700MB.
         #[arg(long, value_name = "SIZE", value_parser = info::parse_size)]
         model_size: Option<f64>,
+        /// If there is no GPU, say what was looked for.
+        #[arg(long, short)]
+        verbose: bool,
     },
+    /// Run each family of kernels on the GPU and on the CPU, and fail unless they agree.
+    Check,
     /// Start a program on several processes or machines, which `distributed::init` then connects.
     Launch(Box<launch::Options>),
     /// Look after one rank for `launch`.
@@ -47,11 +53,15 @@ pub fn run_in(
     python: Option<Python>,
     arguments: impl IntoIterator<Item = impl Into<OsString> + Clone>,
 ) -> i32 {
-    let report = match Command::try_parse_from(arguments) {
+    let outcome = match Command::try_parse_from(arguments) {
         Ok(Command::Run(arguments)) => return switch::hand_to_python("run", arguments),
         Ok(Command::Link(arguments)) => return switch::hand_to_python("link", arguments),
         Ok(Command::Unlink(arguments)) => return switch::hand_to_python("unlink", arguments),
-        Ok(Command::Info { model_size }) => info::report(model_size),
+        Ok(Command::Info { model_size, verbose }) => {
+            // A closed pipe is the reader's choice, not a reason to panic.
+            info::report(model_size, verbose).map(|text| std::io::stdout().write_all(text.as_bytes()).is_ok())
+        }
+        Ok(Command::Check) => check::run(&mut std::io::stdout()),
         Ok(Command::Launch(options)) => return launch::report(launch::launch(*options, python)),
         Ok(Command::Keep) => return launch::report(launch::keep(python)),
         Ok(Command::Rank) => return launch::report(launch::run_rank(python)),
@@ -60,9 +70,8 @@ pub fn run_in(
             return usage.exit_code();
         }
     };
-    match report {
-        // A closed pipe is the reader's choice, not a reason to panic.
-        Ok(text) => i32::from(std::io::stdout().write_all(text.as_bytes()).is_err()),
+    match outcome {
+        Ok(succeeded) => i32::from(!succeeded),
         Err(error) => {
             eprintln!("unipool: {error}");
             1

@@ -12,8 +12,8 @@ fn main() -> Result<()> {
             println!("GPU: {}, with {} memory", gpu.name, if gpu.unified { "unified" } else { "its own" });
             Device::Gpu
         }
-        Err(cause) => {
-            println!("{cause}\nThe CPU takes every step.");
+        Err(_) => {
+            println!("No GPU was found, so the CPU takes every step; `unipool info --verbose` says why.");
             unipool::default_device()?
         }
     };
