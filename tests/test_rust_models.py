@@ -1,4 +1,4 @@
-"""The Rust examples `generate` and `train`, against mlx-lm on real MLX."""
+"""The Rust examples, against mlx-lm on real MLX and against formulas."""
 
 import http.server
 import json
@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import threading
 
+import numpy as np
 import pytest
 
 from support import TESTS, missing, require
@@ -140,6 +141,105 @@ def test_the_hub_is_cached_and_a_broken_download_is_not(tiny, tmp_path):
     (folder / "config.json").write_text(json.dumps({**config, "num_hidden_layers": 3}))
     refused = example("generate", "Hello", "--model", folder)
     assert refused.returncode == 1 and "Missing: model.layers.2.input_layernorm.weight" in refused.stderr
+
+
+def test_a_download_resumes_after_a_stall_and_keeps_its_token_when_redirected(tiny, tmp_path):
+    folder, starts, over = tiny(), [], threading.Event()
+
+    class Hub(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            name = self.path.rpartition("/")[2]
+            if self.headers["Authorization"] != "Bearer made-up":
+                return self.send_error(401)
+            if not self.path.startswith("/moved/"):
+                self.send_response(307)
+                self.send_header("Location", f"/moved/{name}")
+                return self.end_headers()
+            listing = {"sha": "abc", "siblings": [{"rfilename": name} for name in os.listdir(folder)]}
+            body = json.dumps(listing).encode() if name == "main" else (folder / name).read_bytes()
+            start = int(self.headers.get("Range", "bytes=0-")[6:-1])
+            self.send_response(206 if start else 200)
+            self.send_header("Content-Length", str(len(body) - start))
+            self.end_headers()
+            if name == "model.safetensors":
+                starts.append(start)
+                if len(starts) <= 2:  # The first run gets 1,000 bytes, and then nothing.
+                    self.wfile.write(body[start:1000])
+                    return over.wait(60)
+            self.wfile.write(body[start:])
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        env = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "NO_PROXY": "127.0.0.1"}
+        env |= {"HF_HUB_CACHE": str(tmp_path), "HF_TOKEN": "made-up", "HF_HUB_DOWNLOAD_TIMEOUT": "3"}
+        try:
+            runs = [example("generate", "Hi", "--model", "a/b", "--max-tokens", 1, **env) for _ in range(2)]
+        finally:
+            over.set()
+            server.shutdown()
+    assert "timeout" in runs[0].stderr and runs[1].returncode == 0, runs
+    assert starts == [0, 1000, 1000]
+    fetched = tmp_path / "models--a--b/snapshots/abc/model.safetensors"
+    assert fetched.read_bytes() == (folder / "model.safetensors").read_bytes()
+
+
+def test_the_gpt_learns_and_resumes_where_it_paused(tmp_path):
+    (tmp_path / "text").write_text("Pack my box with five dozen liquor jugs, naïvely. " * 20)
+
+    def train(name, *flags):
+        done = example("gpt", tmp_path / "text", "--checkpoint", tmp_path / name, "--steps", 60, *flags)
+        assert done.returncode == 0, done.stderr
+        return done
+
+    whole = train("whole")
+    assert float(re.search(r"step 60: loss (\S+)", whole.stderr)[1]) < 0.5
+    train("parts", "--pause-at", 25)
+    assert "resuming at step 25" in train("parts").stderr
+    assert (tmp_path / "parts").read_bytes() == (tmp_path / "whole").read_bytes()
+    refused = example("gpt", tmp_path / "text", "--checkpoint", tmp_path / "text")
+    assert refused.returncode == 1 and (tmp_path / "text").read_text().startswith("Pack")
+
+
+def bert(weights, tokens):
+    from scipy.special import erf, softmax
+
+    def linear(name, x):
+        return x @ weights[f"{name}.weight"].T + weights[f"{name}.bias"]
+
+    def norm(name, x):
+        x = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-12)
+        return x * weights[f"{name}.LayerNorm.weight"] + weights[f"{name}.LayerNorm.bias"]
+
+    rows = {"word": tokens, "position": slice(len(tokens)), "token_type": 0}
+    x = sum(weights[f"embeddings.{kind}_embeddings.weight"][rows[kind]].astype(float) for kind in rows)
+    x = norm("embeddings", x)
+    for at in (f"encoder.layer.{layer}" for layer in range(6)):
+        parts = (linear(f"{at}.attention.self.{part}", x) for part in ("query", "key", "value"))
+        q, k, v = (part.reshape(-1, 12, 32).swapaxes(0, 1) for part in parts)
+        mixed = (softmax(q @ k.mT / 32**0.5, -1) @ v).swapaxes(0, 1).reshape(x.shape)
+        x = norm(f"{at}.attention.output", x + linear(f"{at}.attention.output.dense", mixed))
+        wide = linear(f"{at}.intermediate.dense", x)
+        x = norm(f"{at}.output", x + linear(f"{at}.output.dense", wide * (1 + erf(wide / 2**0.5)) / 2))
+    return x.mean(0) / np.linalg.norm(x.mean(0))
+
+
+def test_sentence_embeddings_are_those_of_the_formulas():
+    fetch = require("huggingface_hub").hf_hub_download
+    sentences = [
+        "A cat sleeps.",
+        "",
+        "Naïve CAFÉ-goers don't read 日本語 🦀, 1234.5!",
+        "unbelievably long " * 200,
+    ]
+    done = example("embed", *sentences)
+    assert "sentence 4 is cut" in done.stderr, done.stderr
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    tokenizer = require("tokenizers").Tokenizer.from_file(fetch(name, "tokenizer.json"))
+    tokenizer.no_padding()
+    tokenizer.enable_truncation(256)
+    weights = require("safetensors.numpy").load_file(fetch(name, "model.safetensors"))
+    expected = [bert(weights, tokenizer.encode(sentence).ids) for sentence in sentences]
+    np.testing.assert_allclose([json.loads(line) for line in done.stdout.splitlines()], expected, atol=2e-6)
 
 
 def test_the_training_loss_falls():

@@ -30,19 +30,19 @@ impl Net {
         for convolution in &self.convolutions {
             x = max_pool2d(&relu(&convolution.forward(&x)?)?, [2, 2])?;
         }
-        self.head.forward(&ops::mean(&x, [1, 2], false)?)
+        self.head.forward(&x.mean([1, 2], false)?)
     }
 }
 
 /// Fresh images `[count, SIDE, SIDE, 1]`, and the direction of each.
 fn stripes(count: usize) -> Result<(Array, Array)> {
     let labels = random::randint(0, DIRECTIONS, &[count], Dtype::I32, None)?;
-    let angles = ops::expand_dims(&labels, [1, 2, 3])? * (PI / DIRECTIONS as f64);
-    let across = ops::reshape(&ops::arange(0, SIDE, 1, Dtype::F32)?, &[-1, 1])?;
-    let distances = ops::cos(&angles)? * &across + ops::sin(&angles)? * ops::expand_dims(&across, -1)?;
+    let angles = labels.expand_dims([1, 2, 3])? * (PI / DIRECTIONS as f64);
+    let across = ops::arange(0, SIDE, 1, Dtype::F32)?.reshape(&[-1, 1])?;
+    let distances = angles.cos()? * &across + angles.sin()? * across.expand_dims(-1)?;
     let phases = random::uniform(0.0, TAU, &[count, 1, 1, 1], Dtype::F32, None)?;
     let noise = random::normal(&[count, SIDE, SIDE, 1], Dtype::F32, None)?;
-    Ok((ops::sin(distances + phases)? + noise * 0.5, labels))
+    Ok(((distances + phases).sin()? + noise * 0.5, labels))
 }
 
 fn main() -> Result<()> {
@@ -69,10 +69,7 @@ fn main() -> Result<()> {
     let mut loaded = Net::new()?;
     loaded.load(folder.path())?;
     let (images, labels) = stripes(1000)?;
-    let right = ops::equal(ops::argmax(&loaded.forward(&images)?, Some(-1), false)?, labels)?;
-    println!(
-        "accuracy after saving and loading: {:.1}%",
-        100.0 * ops::mean(&right, .., false)?.item::<f32>()?
-    );
+    let right = loaded.forward(&images)?.argmax(Some(-1), false)?.equal(labels)?;
+    println!("accuracy after saving and loading: {:.1}%", 100.0 * right.mean(.., false)?.item::<f32>()?);
     Ok(())
 }

@@ -1,8 +1,8 @@
 //! The keys and values of the positions that a model has seen.
 
-use unipool::bridge::ensure;
-use unipool::ops::{self, Index};
-use unipool::{Array, Result};
+use unipool::{Array, Result, ops, s};
+
+use crate::error::ensure;
 
 /// The least that a cache grows by, in positions.
 const STEP: usize = 256;
@@ -43,10 +43,10 @@ impl KvCache {
         let end = self.length + keys.shape()[2];
         let written = |which: usize, new: &Array| {
             let store = self.with_room(self.stores.as_ref().map(|stores| &stores[which]), new, end)?;
-            ops::assign(&store, &positions(self.length, end), new)
+            store.assign(s![.., .., self.length..end], new)
         };
         let stores = [written(0, keys)?, written(1, values)?];
-        let all = (ops::index(&stores[0], &positions(0, end))?, ops::index(&stores[1], &positions(0, end))?);
+        let all = (stores[0].index(s![.., .., ..end])?, stores[1].index(s![.., .., ..end])?);
         (self.stores, self.length) = (Some(stores), end);
         Ok(all)
     }
@@ -64,8 +64,4 @@ impl KvCache {
         let more = end.max(capacity + capacity / 8).next_multiple_of(STEP) - capacity;
         ops::concatenate(&[store.clone(), ops::zeros(&shape(more), new.dtype())?], 2)
     }
-}
-
-fn positions(start: usize, end: usize) -> [Index; 3] {
-    [(..).into(), (..).into(), (start as isize..end as isize).into()]
 }

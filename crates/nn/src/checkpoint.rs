@@ -2,10 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
-use unipool::bridge::{Tuple, ensure, error};
-use unipool::{Array, Result, io};
+use unipool::{Array, Error, ErrorKind, Result, io};
 
 use crate::Parameters;
+use crate::error::{ensure, tuple};
 
 /// The arrays in a safetensors file, an npz file, or a folder of `model*.safetensors` shards, as the Hugging Face
 /// hub and mlx-lm lay them out. Their bytes are read when they are evaluated.
@@ -23,7 +23,8 @@ pub fn read_checkpoint(path: impl AsRef<Path>) -> Result<Parameters> {
 }
 
 fn shards(folder: &Path) -> Result<Vec<PathBuf>> {
-    let unreadable = |cause| error!(Runtime, "[load] Cannot read {}: {cause}.", folder.display());
+    let unreadable =
+        |cause| Error::new(ErrorKind::Runtime, format!("[load] Cannot read {}: {cause}.", folder.display()));
     let mut shards = Vec::new();
     for entry in folder.read_dir().map_err(unreadable)? {
         let name = entry.map_err(unreadable)?.file_name();
@@ -43,7 +44,7 @@ pub(crate) fn check_fit(op: &str, own: &Parameters, given: &Parameters, complete
     let misfit = |(name, new): (&String, &Array)| {
         let old = own.get(name)?;
         if old.shape() != new.shape() {
-            return Some(format!("{name} is {}, not {}", Tuple(new.shape()), Tuple(old.shape())));
+            return Some(format!("{name} is {}, not {}", tuple(new.shape()), tuple(old.shape())));
         }
         let same_kind = old.dtype() == new.dtype() || old.dtype().is_float() && new.dtype().is_float();
         (!same_kind).then(|| format!("{name} is {}, not {}", new.dtype(), old.dtype()))

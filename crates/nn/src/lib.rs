@@ -41,21 +41,24 @@ extern crate self as unipool_nn;
 mod activations;
 mod cache;
 mod checkpoint;
+mod error;
+mod forward;
 mod layers;
 pub mod losses;
 mod module;
 mod optimizers;
+pub mod schedules;
+mod training;
 mod walk;
 
-pub use activations::{dropout, gelu, log_softmax, relu, silu};
+pub use activations::*;
 pub use cache::KvCache;
 pub use checkpoint::read_checkpoint;
-pub use layers::{
-    Conv2d, Embedding, LayerNorm, Linear, MultiHeadAttention, RmsNorm, Rotary, TransformerLayer, Weight,
-    avg_pool2d, join_heads, max_pool2d, split_heads,
-};
+pub use forward::{Forward, Sequential};
+pub use layers::*;
 pub use module::{Module, Parameters};
-pub use optimizers::{AdamW, Optimizer, Sgd, clip_gradient_norm};
+pub use optimizers::*;
+pub use training::{Frozen, Statistic, Training};
 pub use unipool_nn_derive::Module;
 pub use walk::Walk;
 

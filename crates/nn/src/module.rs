@@ -5,7 +5,7 @@ use std::hash::Hasher;
 use std::path::Path;
 
 use unipool::quantized::Format;
-use unipool::{Array, Dtype, Result, io, ops, transforms};
+use unipool::{Array, Dtype, Result, io, transforms};
 
 use crate::checkpoint::{check_fit, read_checkpoint};
 use crate::walk::{Found, Walk, each_parameter, visit};
@@ -21,7 +21,7 @@ pub type Parameters = BTreeMap<String, Array>;
 ///
 /// | | |
 /// |---|---|
-/// | `frozen` | Its parameters are saved and loaded, but not trained |
+/// | `frozen` | Its parameters are saved and loaded, but not trained. [`Frozen`](crate::Frozen) chooses at run time |
 /// | `rename = "name"` | Its name in checkpoints |
 /// | `flatten` | It adds nothing to the names within |
 /// | `skip` | It has no parameters, and may be of any type that is `Clone` and `Debug` |
@@ -71,9 +71,24 @@ pub trait Module: Clone {
         let with = |parameters: &Parameters| {
             let mut module = self.clone();
             replace(&mut module, parameters);
-            loss(&module)
+            let loss = loss(&module)?;
+            visit(&mut module, &mut |_, found| {
+                if let Found::Statistic(statistic) = found {
+                    statistic.write_back();
+                }
+            });
+            Ok(loss)
         };
         transforms::value_and_grad(with)(&self.trainable_parameters())
+    }
+
+    /// Turns training on, as it is at first, or off for all layers within, such as dropout and batch norm.
+    fn set_training(&mut self, training: bool) {
+        visit(self, &mut |_, found| {
+            if let Found::Training(mode) = found {
+                mode.0 = training;
+            }
+        });
     }
 
     /// Replaces some of its parameters.
@@ -114,7 +129,7 @@ pub trait Module: Clone {
     fn set_dtype(&mut self, dtype: Dtype) -> Result<()> {
         let mut converted = self.parameters();
         for value in converted.values_mut().filter(|value| value.dtype().is_float()) {
-            *value = ops::astype(&*value, dtype)?;
+            *value = value.astype(dtype)?;
         }
         self.update(&converted)
     }

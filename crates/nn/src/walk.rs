@@ -1,11 +1,12 @@
 //! The walk over a model's fields, which gives each parameter its name.
 
+use std::collections::BTreeSet;
 use std::fmt::Debug;
 use std::hash::{Hash, Hasher};
 
 use unipool::{Array, Dtype};
 
-use crate::{Module, Weight};
+use crate::{Module, Statistic, Training, Weight};
 
 /// What a walk comes upon.
 pub(crate) enum Found<'a> {
@@ -15,6 +16,9 @@ pub(crate) enum Found<'a> {
     },
     /// A matrix that can be quantized. Its parameters follow.
     Weight(&'a mut Weight),
+    Training(&'a mut Training),
+    /// It follows its parameter.
+    Statistic(&'a Statistic),
 }
 
 /// A walk in progress. A hand-written [`Module::walk`] shows it each field.
@@ -41,6 +45,18 @@ impl Walk<'_> {
         let before = std::mem::replace(&mut self.frozen, true);
         self.field(name, field);
         self.frozen = before;
+    }
+
+    /// Enters `module` under no name. Its parameters at `paths`, from there on, are not trained.
+    pub(crate) fn partly_frozen(&mut self, module: &mut impl Module, paths: &BTreeSet<String>) {
+        let start = self.path.len() + usize::from(!self.path.is_empty());
+        let mut visit = |path: &str, mut found: Found<'_>| {
+            if let Found::Parameter { trainable, .. } = &mut found {
+                *trainable &= !paths.contains(path.get(start..).unwrap_or_default());
+            }
+            (self.visit)(path, found);
+        };
+        module.walk(&mut Walk { path: self.path.clone(), frozen: self.frozen, visit: &mut visit });
     }
 
     pub(crate) fn show(&mut self, found: Found<'_>) {

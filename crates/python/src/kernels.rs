@@ -96,7 +96,8 @@ impl Kernel {
                     let launch =
                         CudaLaunch { outputs, grid, block: threadgroup, shared_memory, initial, strided };
                     show(&|| kernel.program(&inputs, &template, &launch))?;
-                    kernel.call(&inputs, &template, &launch)?
+                    // SAFETY: the source is the Python caller's to get right, as its documentation says.
+                    unsafe { kernel.launch(&inputs, &template, &launch) }?
                 }
                 Code::Metal(ref kernel) => {
                     let outputs = outputs("metal_kernel", output_shapes, output_dtypes)?;
@@ -216,6 +217,8 @@ operations! {
         let (grid, block, strided) = (counts(grid), counts(threadgroup), !ensure_row_contiguous);
         let launch = CudaLaunch { outputs, grid, block, shared_memory, initial: init_value, strided };
         let scalars: Vec<Scalar> = scalars.0.iter().map(|scalar| scalar.0).collect();
-        fast::precompiled_cuda_kernel(&name, compiled_source, &arrays(&inputs.0)?, &scalars, &launch)
+        let inputs = arrays(&inputs.0)?;
+        // SAFETY: the image is the Python caller's to get right, as its documentation says.
+        unsafe { fast::launch_precompiled_cuda_kernel(&name, compiled_source, &inputs, &scalars, &launch) }
     };
 }

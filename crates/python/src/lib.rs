@@ -25,6 +25,7 @@ mod inspect;
 mod interpreter;
 mod kernels;
 mod linalg;
+mod nn;
 mod ops;
 mod pool;
 mod random;
@@ -61,6 +62,7 @@ const SUBMODULES: &[(&str, &str, Register)] = &[
     ("linalg", "Matrix factorisations, solvers and norms.", linalg::register),
     ("fast", "The building blocks of transformers.", fast::register_all),
     ("random", "Random numbers from Threefry-2x32, the same on every device.", random::register_all),
+    ("_nn", "The formulas behind `unipool.nn` and `unipool.optimizers`.", nn::register),
     ("_pool", "What `unipool.pool` exports.", pool::register_pool),
 ];
 

@@ -1,13 +1,13 @@
 //! Four short programs: a product, arrays without a location, two streams, and laziness.
 
-use unipool::{Array, Device, Dtype, Result, default_device, ops, pool, random, set_default_device};
+use unipool::{Array, Device, Dtype, Result, default_device, pool, random, set_default_device};
 
 fn main() -> Result<()> {
     // The GPU if there is one.
     let fastest = default_device()?;
 
     let x = random::normal(&[1024, 1024], Dtype::F32, None)?;
-    let z = ops::matmul(&x, &x)?;
+    let z = x.matmul(&x)?;
     z.eval()?;
     println!("{:?} {} {fastest}", z.shape(), z.dtype());
 
@@ -18,13 +18,13 @@ fn main() -> Result<()> {
     println!("{}", &a + &b);
 
     // The second stream waits for the first by itself.
-    let c = Device::Cpu.run(|| ops::add(&a, &b))?;
-    let d = fastest.run(|| ops::add(&a, &c))?;
+    let c = Device::Cpu.run(|| a.add(&b))?;
+    let d = fastest.run(|| a.add(&c))?;
     println!("{d}");
 
     pool::reset_stats();
-    let _never_asked_for = ops::matmul(&z, &z)?;
-    let total = ops::sum(&a, .., false)?;
+    let _never_asked_for = z.matmul(&z)?;
+    let total = a.sum(.., false)?;
     println!("kernels before asking: {}", pool::stats().kernels);
     println!("{}", total.item::<f32>()?);
     println!("kernels after asking: {}", pool::stats().kernels);

@@ -4,12 +4,12 @@
 //! runs the next one, and nothing is computed until a value is asked for.
 //!
 //! ```
-//! use unipool::{Array, Device, ops};
+//! use unipool::{Array, Device, s};
 //!
 //! let a = Array::from_slice(&[1.0f32, 2.0, 3.0, 4.0], &[2, 2])?;
-//! let b = Device::Cpu.run(|| ops::matmul(&a, &a))?;
-//! let total = ops::sum(&(&b + 1.0), .., false)?;
-//! assert_eq!(total.item::<f32>()?, 58.0);
+//! let b = Device::Cpu.run(|| a.matmul(&a))?;
+//! let total = (b + 1.0).index(s![.., -1])?.sum(.., false)?;
+//! assert_eq!(total.item::<f32>()?, 34.0);
 //! # Ok::<(), unipool::Error>(())
 //! ```
 //!

@@ -85,6 +85,7 @@ def _gpu_runs_metal() -> bool: 'Whether there is a GPU that itself runs Metal so
 def _infer(operation: str, inputs: Sequence[tuple[int | Sequence[int], Dtype]]) -> Any: 'The shapes and dtypes that an operation, in the JSON of an exported file, gives for these inputs.'
 def _like_mlx() -> bool: ...
 def _load(source: Any, format: str, mmap: bool, shards: bool) -> tuple[Any, Any, Any]: 'The array or arrays in a path or in bytes, the metadata if the format has any, and what was left out.'
+from . import _nn as _nn
 from . import _pool as _pool
 def _print_precision() -> int | None: ...
 def _run_command(arguments: Any, executable: Any, alias: Any) -> int: 'Runs the `unipool` command, and returns its exit status.'

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, Literal, ParamSpec
 
 import unipool.core as mx
+from unipool._unipool import _nn
 
 Reduction = Literal["none", "mean", "sum"]
 _P = ParamSpec("_P")
@@ -44,10 +45,6 @@ def _same_shape(**arrays: mx.array) -> None:
         raise ValueError(f"the shapes must be equal: {shapes}")
 
 
-def _pick(values: mx.array, classes: mx.array, axis: int) -> mx.array:
-    return mx.take_along_axis(values, mx.expand_dims(classes, axis), axis).squeeze(axis)
-
-
 def cross_entropy(
     logits: mx.array,
     targets: mx.array,
@@ -60,28 +57,12 @@ def cross_entropy(
 
     `label_smoothing` moves that share of the targets to the uniform distribution.
     """
-    if not 0 <= label_smoothing < 1:
-        raise ValueError(f"[cross_entropy] label_smoothing must be in [0, 1), not {label_smoothing}")
     is_plain = (
         axis in (-1, logits.ndim - 1) and not label_smoothing and mx.issubdtype(logits.dtype, mx.floating)
     )
     if is_plain and logits.ndim and targets.shape == logits.shape[:-1]:
         return _reduce(mx.fast.cross_entropy(logits, targets).astype(logits.dtype), reduction, weights)
-    # Shifting keeps the small differences between large logits.
-    peak = mx.stop_gradient(logits.max(axis=axis, keepdims=True))
-    shifted = logits - peak
-    normalizer = mx.logsumexp(shifted, axis=axis)
-    if targets.shape == logits.shape:
-        # A class that is masked out, and has no probability, adds nothing.
-        score = (mx.where(mx.isneginf(shifted) & (targets == 0), 0, shifted) * targets).sum(axis=axis)
-    elif targets.shape == normalizer.shape:
-        # Picking from `shifted` would make it take memory.
-        score = _pick(logits, targets, axis) - peak.squeeze(axis)
-    else:
-        raise ValueError(f"[cross_entropy] targets {targets.shape} do not suit logits {logits.shape}")
-    if label_smoothing:
-        score = (1 - label_smoothing) * score + label_smoothing * shifted.mean(axis=axis)
-    return _reduce(normalizer - score, reduction, weights)
+    return _reduce(_nn.cross_entropy(logits, targets, axis, label_smoothing), reduction, weights)
 
 
 @_in_float32
@@ -94,14 +75,7 @@ def binary_cross_entropy(
 ) -> mx.array:
     """The cross entropy of two classes, from logits or from probabilities, whose logarithms stop at -100."""
     _same_shape(inputs=inputs, targets=targets)
-    if with_logits:
-        return _reduce(mx.logaddexp(0.0, inputs) - inputs * targets, reduction, weights)
-
-    def log(p: mx.array) -> mx.array:
-        # The logarithm must not see zero, or its gradient would be NaN.
-        return mx.where(p == 0, -100.0, mx.maximum(mx.log(mx.where(p == 0, 1.0, p)), -100.0))
-
-    return _reduce(-(targets * log(inputs) + (1 - targets) * log(1 - inputs)), reduction, weights)
+    return _reduce(_nn.binary_cross_entropy(inputs, targets, bool(with_logits)), reduction, weights)
 
 
 def l1_loss(predictions: mx.array, targets: mx.array, reduction: Reduction = "mean") -> mx.array:
@@ -119,7 +93,7 @@ def mse_loss(predictions: mx.array, targets: mx.array, reduction: Reduction = "m
 
 def nll_loss(inputs: mx.array, targets: mx.array, axis: int = -1, reduction: Reduction = "none") -> mx.array:
     """Minus the log-probability, among `inputs`, of the class in `targets`."""
-    return _reduce(-_pick(inputs, targets, axis), reduction)
+    return _reduce(_nn.negative_log_likelihood(inputs, targets, axis), reduction)
 
 
 @_in_float32
@@ -136,8 +110,7 @@ def gaussian_nll_loss(
     `full` includes the constant term.
     """
     _same_shape(inputs=inputs, targets=targets, vars=vars)
-    variance = mx.maximum(vars, eps)
-    loss = 0.5 * (mx.log(variance) + mx.square(inputs - targets) / variance)
+    loss = _nn.gaussian(inputs, targets, vars, eps)
     return _reduce(loss + 0.5 * math.log(math.tau) if full else loss, reduction)
 
 
@@ -146,9 +119,7 @@ def kl_div_loss(
     inputs: mx.array, targets: mx.array, axis: int = -1, reduction: Reduction = "none"
 ) -> mx.array:
     """The Kullback-Leibler divergence of `targets` from `inputs`, both log-probabilities."""
-    # An outcome of probability zero adds nothing.
-    gap = mx.where(mx.isneginf(targets), 0, targets - inputs)
-    return _reduce((mx.exp(targets) * gap).sum(axis), reduction)
+    return _reduce(_nn.kl_divergence(inputs, targets, axis), reduction)
 
 
 @_in_float32
@@ -157,10 +128,7 @@ def smooth_l1_loss(
 ) -> mx.array:
     """`error ** 2 / (2 * beta)` up to `beta`, and `abs(error) - beta / 2` beyond."""
     _same_shape(predictions=predictions, targets=targets)
-    error = mx.abs(predictions - targets)
-    return _reduce(
-        mx.where(error < beta, 0.5 * mx.square(error) / (beta or 1), error - 0.5 * beta), reduction
-    )
+    return _reduce(_nn.smooth_l1(predictions, targets, beta), reduction)
 
 
 @_in_float32
@@ -168,21 +136,18 @@ def huber_loss(
     inputs: mx.array, targets: mx.array, delta: float = 1.0, reduction: Reduction = "none"
 ) -> mx.array:
     """`error ** 2 / 2` up to `delta`, and linear beyond."""
-    error = mx.abs(inputs - targets)
-    within = mx.minimum(error, delta)
-    return _reduce(0.5 * mx.square(within) + delta * (error - within), reduction)
+    return _reduce(_nn.huber(inputs, targets, delta), reduction)
 
 
 @_in_float32
 def log_cosh_loss(inputs: mx.array, targets: mx.array, reduction: Reduction = "none") -> mx.array:
     """`log(cosh(error))`."""
-    error = inputs - targets
-    return _reduce(mx.logaddexp(error, -error) - math.log(2), reduction)
+    return _reduce(_nn.log_cosh(inputs, targets), reduction)
 
 
 def hinge_loss(inputs: mx.array, targets: mx.array, reduction: Reduction = "none") -> mx.array:
     """`max(1 - inputs * targets, 0)`, for targets of 1 and -1."""
-    return _reduce(mx.maximum(1 - inputs * targets, 0), reduction)
+    return _reduce(_nn.hinge(inputs, targets), reduction)
 
 
 @_in_float32
@@ -209,13 +174,7 @@ def cosine_similarity_loss(
     x1: mx.array, x2: mx.array, axis: int = 1, eps: float = 1e-8, reduction: Reduction = "none"
 ) -> mx.array:
     """The cosine of the angle between vectors along `axis`; the product of norms is at least `eps`."""
-
-    def norm(x: mx.array) -> mx.array:
-        # The root must not see zero, or its gradient would be NaN.
-        squares = mx.square(mx.abs(x)).sum(axis)
-        return mx.where(squares == 0, 0, mx.sqrt(mx.where(squares == 0, 1, squares)))
-
-    return _reduce((x1 * x2).sum(axis) / mx.maximum(norm(x1) * norm(x2), eps), reduction)
+    return _reduce(_nn.cosine_similarity(x1, x2, axis, eps), reduction)
 
 
 def margin_ranking_loss(

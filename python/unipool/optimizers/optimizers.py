@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import unipool.core as mx
+from unipool._unipool import _nn
 from unipool.nn.utils import _clip
 from unipool.optimizers.base import MultiOptimizer as MultiOptimizer
 from unipool.optimizers.base import Optimizer, _Rate, _State
@@ -65,11 +66,12 @@ class SGD(Optimizer):
         state["v"] = mx.zeros_like(parameter)
 
     def apply_single(self, gradient: mx.array, parameter: mx.array, state: _State) -> mx.array:
-        direction = gradient + self.weight_decay * parameter if self.weight_decay else gradient
-        if self.momentum > 0:
-            state["v"] = v = self.momentum * state["v"] + (1 - self.dampening) * direction
-            direction = direction + self.momentum * v if self.nesterov else v
-        return parameter - self._rate(gradient) * direction
+        start = parameter, gradient, self._rate(gradient)
+        settings = self.momentum, self.weight_decay or 0, self.dampening, bool(self.nesterov)
+        if not self.momentum > 0:
+            return _nn.sgd(start, None, *settings)[0]
+        result, state["v"] = _nn.sgd(start, state["v"], *settings)
+        return result
 
 
 class RMSprop(Optimizer):
@@ -87,8 +89,9 @@ class RMSprop(Optimizer):
 
     @_float16_in_float32
     def apply_single(self, gradient: mx.array, parameter: mx.array, state: _State) -> mx.array:
-        state["v"] = v = _mix(state["v"], mx.square(gradient), self.alpha)
-        return parameter - self._rate(gradient) * gradient / (mx.sqrt(v) + self.eps)
+        start = parameter, gradient, self._rate(gradient)
+        result, state["v"] = _nn.rmsprop(start, state["v"], self.alpha, self.eps)
+        return result
 
 
 class Adagrad(Optimizer):
@@ -105,8 +108,9 @@ class Adagrad(Optimizer):
 
     @_float16_in_float32
     def apply_single(self, gradient: mx.array, parameter: mx.array, state: _State) -> mx.array:
-        state["v"] = v = state["v"] + mx.square(gradient)
-        return parameter - self._rate(gradient) * gradient / (mx.sqrt(v) + self.eps)
+        start = parameter, gradient, self._rate(gradient)
+        result, state["v"] = _nn.adagrad(start, state["v"], self.eps)
+        return result
 
 
 class AdaDelta(Optimizer):
@@ -125,10 +129,9 @@ class AdaDelta(Optimizer):
 
     @_float16_in_float32
     def apply_single(self, gradient: mx.array, parameter: mx.array, state: _State) -> mx.array:
-        state["v"] = v = _mix(state["v"], mx.square(gradient), self.rho)
-        delta = mx.sqrt(state["u"] + self.eps) / mx.sqrt(v + self.eps) * gradient
-        state["u"] = _mix(state["u"], mx.square(delta), self.rho)
-        return parameter - self._rate(gradient) * delta
+        start = parameter, gradient, self._rate(gradient)
+        result, state["u"], state["v"] = _nn.adadelta(start, state["u"], state["v"], self.rho, self.eps)
+        return result
 
 
 class Adam(Optimizer):
@@ -158,14 +161,12 @@ class Adam(Optimizer):
 
     @_float16_in_float32
     def apply_single(self, gradient: mx.array, parameter: mx.array, state: _State) -> mx.array:
-        first, second = self.betas
-        state["m"] = m = _mix(state["m"], gradient, first)
-        state["v"] = v = _mix(state["v"], mx.square(gradient), second)
-        rate, spread = self._rate(gradient), mx.sqrt(v)
-        if self.bias_correction:
-            rate = (rate / (1 - first**self.step)).astype(gradient.dtype)
-            spread = spread * mx.rsqrt(1 - second**self.step).astype(gradient.dtype)
-        return parameter - rate * m / (spread + self.eps)
+        start = parameter, gradient, self._rate(gradient)
+        shares = [1 - beta**self.step for beta in self.betas] if self.bias_correction else None
+        result, state["m"], state["v"] = _nn.adam(
+            start, state["m"], state["v"], [*self.betas], self.eps, shares
+        )
+        return result
 
 
 class AdamW(Adam):
@@ -199,9 +200,9 @@ class Adamax(Adam):
 
     @_float16_in_float32
     def apply_single(self, gradient: mx.array, parameter: mx.array, state: _State) -> mx.array:
-        state["m"] = m = _mix(state["m"], gradient, self.betas[0])
-        state["v"] = v = mx.maximum(self.betas[1] * state["v"], mx.abs(gradient))
-        return parameter - self._rate(gradient) * m / (v + self.eps)
+        start = parameter, gradient, self._rate(gradient)
+        result, state["m"], state["v"] = _nn.adamax(start, state["m"], state["v"], [*self.betas], self.eps)
+        return result
 
 
 class Lion(Optimizer):
@@ -220,9 +221,9 @@ class Lion(Optimizer):
         state["m"] = mx.zeros_like(parameter)
 
     def apply_single(self, gradient: mx.array, parameter: mx.array, state: _State) -> mx.array:
-        rate, direction = self._rate(gradient), mx.sign(_mix(state["m"], gradient, self.betas[0]))
-        state["m"] = _mix(state["m"], gradient, self.betas[1])
-        return parameter * (1 - rate * self.weight_decay) - rate * direction
+        start = parameter, gradient, self._rate(gradient)
+        result, state["m"] = _nn.lion(start, state["m"], [*self.betas], self.weight_decay)
+        return result
 
 
 def _rms(x: mx.array) -> mx.array:
@@ -325,25 +326,11 @@ class Muon(Optimizer):
     def init_single(self, parameter: mx.array, state: _State) -> None:
         state["v"] = mx.zeros_like(parameter)
 
-    def _orthogonalize(self, x: mx.array) -> mx.array:
-        if x.shape[0] > x.shape[1]:
-            return self._orthogonalize(x.T).T
-        x = x / (mx.linalg.norm(x) + 1e-7)
-        for _ in range(self.ns_steps):
-            # The quintic of Muon's authors, which pushes every singular value towards one.
-            gram = x @ x.T
-            x = 3.4445 * x + (-4.7750 * gram + 2.0315 * (gram @ gram)) @ x
-        return x
-
     def apply_single(self, gradient: mx.array, parameter: mx.array, state: _State) -> mx.array:
-        direction = gradient + self.weight_decay * parameter if self.weight_decay else gradient
-        state["v"] = v = _mix(state["v"], direction, self.momentum)
-        direction = _mix(v, direction, self.momentum) if self.nesterov else v
-        rate = self._rate(gradient)
-        if direction.ndim >= 2:
-            rate = rate * max(1, direction.shape[-2] / direction.shape[-1]) ** 0.5
-            direction = self._orthogonalize(direction.flatten(1)).reshape(direction.shape)
-        return parameter - rate * direction
+        start = parameter, gradient, self._rate(gradient)
+        settings = self.momentum, self.weight_decay or 0, bool(self.nesterov), self.ns_steps
+        result, state["v"] = _nn.muon(start, state["v"], *settings)
+        return result
 
 
 def clip_grad_norm(grads: Any, max_norm: float) -> tuple[Any, mx.array]:

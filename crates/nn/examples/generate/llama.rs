@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use unipool::fast::{AttentionOptions, Mask, scaled_dot_product_attention};
-use unipool::{Array, Result, ops};
+use unipool::{Array, Result, s};
 use unipool_nn::{
     Embedding, KvCache, Linear, Module, RmsNorm, Rotary, join_heads, read_checkpoint, silu, split_heads,
 };
@@ -83,7 +83,7 @@ impl Mlp {
     }
 
     fn forward(&self, x: &Array) -> Result<Array> {
-        self.down_proj.forward(&ops::multiply(silu(&self.gate_proj.forward(x)?)?, self.up_proj.forward(x)?)?)
+        self.down_proj.forward(&silu(&self.gate_proj.forward(x)?)?.multiply(self.up_proj.forward(x)?)?)
     }
 }
 
@@ -97,8 +97,8 @@ struct Layer {
 
 impl Layer {
     fn forward(&self, x: &Array, cache: &mut KvCache) -> Result<Array> {
-        let x = ops::add(x, self.self_attn.forward(&self.input_layernorm.forward(x)?, cache)?)?;
-        ops::add(&x, self.mlp.forward(&self.post_attention_layernorm.forward(&x)?)?)
+        let x = x.add(self.self_attn.forward(&self.input_layernorm.forward(x)?, cache)?)?;
+        x.add(self.mlp.forward(&self.post_attention_layernorm.forward(&x)?)?)
     }
 }
 
@@ -155,7 +155,7 @@ impl Llama {
         for (layer, cache) in self.layers.iter().zip(caches) {
             x = layer.forward(&x, cache)?;
         }
-        let last = self.norm.forward(&ops::index(&x, &[(..).into(), (-1..).into()])?)?;
+        let last = self.norm.forward(&x.index(s![.., -1..])?)?;
         self.lm_head.as_ref().map_or_else(|| self.embedding.as_linear(&last), |head| head.forward(&last))
     }
 

@@ -3,6 +3,7 @@
 //!     cargo run --release --example generate -- "Why is the sky blue?"
 
 mod config;
+#[path = "../common/hub.rs"]
 mod hub;
 mod llama;
 mod text;
@@ -12,7 +13,7 @@ use std::process::ExitCode;
 use std::time::Instant;
 
 use clap::Parser;
-use unipool::{Array, Device, Dtype, inspect, ops, random};
+use unipool::{Array, Device, Dtype, inspect, random};
 use unipool_nn::{KvCache, Module};
 
 use crate::config::Config;
@@ -99,9 +100,9 @@ fn generate(model: &Llama, tokenizer: &Tokenizer, prompt: &[u32], options: &Opti
     let next = |tokens: &Array, caches: &mut [KvCache]| -> Result<Array> {
         let logits = model.next_logits(tokens, caches)?;
         let token = if options.temperature == 0.0 {
-            ops::argmax(&logits, Some(-1), false)?
+            logits.argmax(Some(-1), false)?
         } else {
-            random::categorical(&(ops::astype(logits, Dtype::F32)? / options.temperature), -1, None, None)?
+            random::categorical(&(logits.astype(Dtype::F32)? / options.temperature), -1, None, None)?
         };
         unipool::async_eval([&token])?;
         Ok(token)

@@ -1,21 +1,21 @@
 //! Attention, and the transformer layer around it.
 
-use unipool::bridge::ensure;
 use unipool::fast::{self, AttentionOptions, Frequencies, Mask};
-use unipool::{Array, Operand, Result, ops};
+use unipool::{Array, Operand, Result};
 
+use crate::error::ensure;
 use crate::{KvCache, LayerNorm, Linear, Module, gelu};
 
 /// From `[batch, positions, heads * features]` to `[batch, heads, positions, features]`.
 pub fn split_heads(x: &Array, heads: usize) -> Result<Array> {
     let fits = x.ndim() == 3 && heads > 0 && x.shape()[2].is_multiple_of(heads);
     ensure!(fits, "[split_heads] {x:?} is not [batch, positions, features] for {heads} heads.");
-    ops::swapaxes(&ops::unflatten(x, 2, &[heads as isize, (x.shape()[2] / heads) as isize])?, 1, 2)
+    x.unflatten(2, &[heads as isize, (x.shape()[2] / heads) as isize])?.swapaxes(1, 2)
 }
 
 /// Undoes [`split_heads`].
 pub fn join_heads(x: &Array) -> Result<Array> {
-    ops::flatten(&ops::swapaxes(x, 1, 2)?, 2, 3)
+    x.swapaxes(1, 2)?.flatten(2, 3)
 }
 
 /// Rotary position embedding. It has no parameters.
@@ -167,7 +167,7 @@ impl TransformerLayer {
     /// Transforms `x [batch, positions, features]`, which continues what the `cache` holds.
     pub fn forward(&self, x: &Array, mask: Mask, cache: Option<&mut KvCache>) -> Result<Array> {
         let normed = self.ln1.forward(x)?;
-        let x = ops::add(x, self.attention.forward(&normed, &normed, mask, cache)?)?;
-        ops::add(&x, self.linear2.forward(&gelu(&self.linear1.forward(&self.ln2.forward(&x)?)?)?)?)
+        let x = x.add(self.attention.forward(&normed, &normed, mask, cache)?)?;
+        x.add(self.linear2.forward(&gelu(&self.linear1.forward(&self.ln2.forward(&x)?)?)?)?)
     }
 }

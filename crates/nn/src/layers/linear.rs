@@ -2,12 +2,12 @@
 
 use std::hash::Hasher;
 
-use unipool::bridge::error;
 use unipool::quantized::{Format, Quantized, quantize, quantized_matmul};
 use unipool::transforms::Tree;
-use unipool::{Array, Dtype, Result, ops, random};
+use unipool::{Array, Dtype, Result, random};
 
 use super::{add_bias, initial};
+use crate::error::invalid;
 use crate::walk::Found;
 use crate::{Module, Walk};
 
@@ -25,24 +25,32 @@ impl Weight {
     /// `x @ selfᵀ`.
     pub fn apply(&self, x: &Array) -> Result<Array> {
         match self {
-            Self::Plain(weight) => ops::matmul(x, &ops::matrix_transpose(weight)?),
+            Self::Plain(weight) => x.matmul(&weight.matrix_transpose()?),
             Self::Quantized(weight) => quantized_matmul(x, weight, true),
         }
     }
 
     /// The rows at `indices`, as floats.
     pub fn rows(&self, indices: &Array) -> Result<Array> {
-        let pick = |part: &Array| ops::take(part, indices, Some(0));
+        let pick = |part: &Array| part.take(indices, Some(0));
         let all = match self {
             Self::Plain(weight) => return pick(weight),
             Self::Quantized(all) => all,
         };
         // One more axis, so that a single row is a matrix too.
-        let pick = |part: &Array| ops::expand_dims(&pick(part)?, 0);
+        let pick = |part: &Array| pick(part)?.expand_dims(0);
         let (packed, scales) = (pick(&all.packed)?, pick(&all.scales)?);
         let few =
             Quantized { packed, scales, biases: all.biases.as_ref().map(pick).transpose()?, ..all.clone() };
-        ops::squeeze(&few.dequantize(None)?, 0)
+        few.dequantize(None)?.squeeze(0)
+    }
+
+    /// All of it, as floats.
+    pub fn floats(&self) -> Result<Array> {
+        match self {
+            Self::Plain(weight) => Ok(weight.clone()),
+            Self::Quantized(weight) => weight.dequantize(None),
+        }
     }
 
     pub(crate) fn quantize(&mut self, path: &str, format: Format) -> Result<()> {
@@ -51,7 +59,7 @@ impl Weight {
             Self::Quantized(same) if same.format == format => return Ok(()),
             Self::Quantized(other) => quantize(&other.dequantize(None)?, format, None),
         };
-        *self = Self::Quantized(packed.map_err(|cause| error!(Value, "{cause} The layer is {path:?}."))?);
+        *self = Self::Quantized(packed.map_err(|cause| invalid(format!("{cause} The layer is {path:?}.")))?);
         Ok(())
     }
 }
@@ -118,7 +126,7 @@ impl Embedding {
     /// With random vectors of about unit length.
     pub fn new(tokens: usize, features: usize) -> Result<Self> {
         let normal = random::normal(&[tokens, features], Dtype::F32, None)?;
-        Ok(Self { weight: Weight::Plain(ops::divide(normal, (features as f64).sqrt())?) })
+        Ok(Self { weight: Weight::Plain(normal.divide((features as f64).sqrt())?) })
     }
 
     /// From integers `[..]` to `[.., features]`.

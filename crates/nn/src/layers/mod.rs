@@ -1,15 +1,27 @@
 //! The layers. Their parameters have the names and layouts of MLX's, and start as `float32`.
 
 mod attention;
+mod channel_norm;
 mod conv;
+mod dropout;
 mod linear;
+mod lora;
 mod norm;
+mod pool;
+mod recurrent;
+mod upsample;
 
-pub use attention::{MultiHeadAttention, Rotary, TransformerLayer, join_heads, split_heads};
-pub use conv::{Conv2d, avg_pool2d, max_pool2d};
-pub use linear::{Embedding, Linear, Weight};
-pub use norm::{LayerNorm, RmsNorm};
-use unipool::{Array, Dtype, Result, ops, random};
+pub use attention::*;
+pub use channel_norm::*;
+pub use conv::*;
+pub use dropout::*;
+pub use linear::*;
+pub use lora::*;
+pub use norm::*;
+pub use pool::*;
+pub use recurrent::*;
+use unipool::{Array, Dtype, Result, random};
+pub use upsample::*;
 
 /// Uniform weights whose sum over `inputs` terms has a spread that does not depend on that number.
 fn initial(shape: &[usize], inputs: usize) -> Result<Array> {
@@ -18,5 +30,5 @@ fn initial(shape: &[usize], inputs: usize) -> Result<Array> {
 }
 
 fn add_bias(x: Array, bias: Option<&Array>) -> Result<Array> {
-    bias.map_or_else(|| Ok(x.clone()), |bias| ops::add(&x, bias))
+    bias.map_or_else(|| Ok(x.clone()), |bias| x.add(bias))
 }

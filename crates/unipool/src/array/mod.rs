@@ -4,6 +4,7 @@ mod display;
 mod foreign;
 mod host;
 mod lend;
+mod methods;
 mod number;
 mod operators;
 

@@ -133,6 +133,21 @@ impl CudaKernel {
     }
 
     /// Records a run on the current stream, which must be on a CUDA GPU.
+    ///
+    /// # Safety
+    /// As for [`MetalKernel::call`]: the GPU can reach memory of this process.
+    #[allow(unsafe_code, reason = "it only passes the duty on to its caller")]
+    pub unsafe fn launch(
+        &self,
+        inputs: &[Array],
+        template: &[(String, TemplateValue)],
+        launch: &CudaLaunch,
+    ) -> Result<Vec<Array>> {
+        Call::new(self.code()?, inputs, template, launch)?.record()
+    }
+
+    /// [`CudaKernel::launch`], with the same duties.
+    #[deprecated(note = "it lets safe code run any code: use the `unsafe` `CudaKernel::launch`")]
     pub fn call(
         &self,
         inputs: &[Array],
@@ -142,7 +157,7 @@ impl CudaKernel {
         Call::new(self.code()?, inputs, template, launch)?.record()
     }
 
-    /// The whole program that [`CudaKernel::call`] would compile.
+    /// The whole program that [`CudaKernel::launch`] would compile.
     pub fn program(
         &self,
         inputs: &[Array],
@@ -204,6 +219,22 @@ impl MetalLaunch {
 
 /// Records a run of the kernel `name` in `image`, which is PTX or a cubin. It is passed a pointer for each input
 /// and output, and then the scalars.
+///
+/// # Safety
+/// As for [`CudaKernel::launch`], and the kernel must take just those arguments.
+#[allow(unsafe_code, deprecated, reason = "it only passes the duty on to its caller")]
+pub unsafe fn launch_precompiled_cuda_kernel(
+    name: &str,
+    image: &[u8],
+    inputs: &[Array],
+    scalars: &[Scalar],
+    launch: &CudaLaunch,
+) -> Result<Vec<Array>> {
+    precompiled_cuda_kernel(name, image, inputs, scalars, launch)
+}
+
+/// [`launch_precompiled_cuda_kernel`], with the same duties.
+#[deprecated(note = "it lets safe code run any code: use the `unsafe` `launch_precompiled_cuda_kernel`")]
 pub fn precompiled_cuda_kernel(
     name: &str,
     image: &[u8],

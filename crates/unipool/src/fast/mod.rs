@@ -11,7 +11,11 @@ pub use attention::{AttentionOptions, Mask, scaled_dot_product_attention};
 pub(crate) use attention::{attend_in_bands, attention_gradient, gradient_in_bands};
 pub use cross_entropy::cross_entropy;
 pub use gated_delta::gated_delta_update;
-pub use kernels::{CudaKernel, CudaLaunch, MetalKernel, MetalLaunch, MetalSource, precompiled_cuda_kernel};
+#[allow(deprecated)]
+pub use kernels::precompiled_cuda_kernel;
+pub use kernels::{
+    CudaKernel, CudaLaunch, MetalKernel, MetalLaunch, MetalSource, launch_precompiled_cuda_kernel,
+};
 pub(crate) use quantized_attention::as_attention;
 pub use rope::{Frequencies, Rope, rope};
 use unipool_ir::{Dtype, Result, Tuple, ensure};

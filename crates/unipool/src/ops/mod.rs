@@ -1,13 +1,13 @@
 //! The operations on arrays, with NumPy's names and MLX's dtypes.
 //!
 //! Each records work on the current [`Stream`](crate::Stream) and returns at once. A negative axis
-//! counts from the end, and `..` means all axes.
+//! counts from the end, and `..` means all axes. Most are [methods](crate::Array#implementations) too.
 //!
 //! ```
 //! use unipool::{Dtype, ops};
 //!
-//! let x = ops::reshape(&ops::arange(0, 6, 1, Dtype::F32)?, &[2, -1])?;
-//! let rows = ops::sum(&ops::square(&x)?, -1, false)?;
+//! let x = ops::arange(0, 6, 1, Dtype::F32)?.reshape(&[2, -1])?;
+//! let rows = ops::square(&x)?.sum(-1, false)?;
 //! assert_eq!(rows.to_vec::<f32>()?, [5.0, 50.0]);
 //! # Ok::<(), unipool::Error>(())
 //! ```
@@ -33,6 +33,7 @@ mod sets;
 mod shape;
 mod sort;
 mod special;
+mod subscript;
 
 pub use arithmetic::*;
 pub use axes::Axes;
@@ -56,3 +57,4 @@ pub use sets::*;
 pub use shape::*;
 pub use sort::*;
 pub use special::*;
+pub use subscript::{Position, Span, Subscript};

@@ -2,6 +2,7 @@
 
 mod files;
 mod graphs;
+mod methods;
 mod pool;
 mod streams;
 mod support;

@@ -1,8 +1,7 @@
 """Activation functions, and a layer for each. Their operations fuse into one kernel when evaluated."""
 
-import math
-
 import unipool.core as mx
+from unipool._unipool import _nn
 from unipool.nn.layers.base import Module
 
 
@@ -23,17 +22,17 @@ def relu(x: mx.array) -> mx.array:
 
 def relu2(x: mx.array) -> mx.array:
     """`max(x, 0) ** 2`."""
-    return mx.square(mx.maximum(x, 0))
+    return _nn.relu2(x)
 
 
 def relu6(x: mx.array) -> mx.array:
     """`x` clipped to `[0, 6]`."""
-    return mx.minimum(mx.maximum(x, 0), 6.0)
+    return _nn.relu6(x)
 
 
 def leaky_relu(x: mx.array, negative_slope: float = 0.01) -> mx.array:
     """`max(negative_slope * x, x)`."""
-    return mx.maximum(negative_slope * x, x)
+    return _nn.leaky_relu(x, negative_slope)
 
 
 def prelu(x: mx.array, alpha: mx.array) -> mx.array:
@@ -43,42 +42,37 @@ def prelu(x: mx.array, alpha: mx.array) -> mx.array:
 
 def elu(x: mx.array, alpha: float = 1.0) -> mx.array:
     """`x` where positive, else `alpha * (exp(x) - 1)`."""
-    positive = x > 0
-    # The branch not taken must not overflow, or its gradient would be NaN.
-    return mx.where(positive, x, alpha * mx.expm1(mx.where(positive, 0, x)))
+    return _nn.elu(x, alpha)
 
 
 def celu(x: mx.array, alpha: float = 1.0) -> mx.array:
     """`x` where positive, else `alpha * (exp(x / alpha) - 1)`."""
-    positive = x > 0
-    return mx.where(positive, x, alpha * mx.expm1(mx.where(positive, 0, x) / alpha))
+    return _nn.celu(x, alpha)
 
 
 def selu(x: mx.array) -> mx.array:
     """`1.0507 * elu(x, 1.67326)`, which keeps activations normalised."""
-    return elu(x, 1.67326) * 1.0507
+    return _nn.selu(x)
 
 
 def silu(x: mx.array) -> mx.array:
     """`x * sigmoid(x)`, also called swish."""
-    return x * mx.sigmoid(x)
+    return _nn.silu(x)
 
 
 def gelu(x: mx.array) -> mx.array:
     """`x` times the standard normal distribution function of `x`."""
-    return x * (0.5 + 0.5 * mx.erf(x * math.sqrt(0.5)))
+    return _nn.gelu(x)
 
 
 def gelu_approx(x: mx.array) -> mx.array:
     """`gelu` through `tanh`, within 0.0005 of it."""
-    # In float16 the cube overflows early, which would make the gradient NaN. Beyond 10 the tangent is one.
-    near = hard_tanh(x, -10, 10) if getattr(x, "dtype", None) == mx.float16 else x
-    return 0.5 * x * (1 + mx.tanh(math.sqrt(2 / math.pi) * (near + 0.044715 * near * near * near)))
+    return _nn.gelu_approx(x)
 
 
 def gelu_fast_approx(x: mx.array) -> mx.array:
     """`x * sigmoid(1.702 * x)`, a rougher approximation of `gelu`."""
-    return x * mx.sigmoid(1.702 * x)
+    return _nn.gelu_fast_approx(x)
 
 
 def softplus(x: mx.array) -> mx.array:
@@ -88,37 +82,37 @@ def softplus(x: mx.array) -> mx.array:
 
 def softsign(x: mx.array) -> mx.array:
     """`x / (1 + abs(x))`."""
-    return x / (1 + mx.abs(x))
+    return _nn.softsign(x)
 
 
 def log_sigmoid(x: mx.array) -> mx.array:
     """`log(sigmoid(x))`."""
-    return -softplus(-x)
+    return _nn.log_sigmoid(x)
 
 
 def mish(x: mx.array) -> mx.array:
     """`x * tanh(softplus(x))`."""
-    return x * mx.tanh(softplus(x))
+    return _nn.mish(x)
 
 
 def hardswish(x: mx.array) -> mx.array:
     """`x * relu6(x + 3) / 6`."""
-    return x * (relu6(x + 3) / 6)
+    return _nn.hardswish(x)
 
 
 def hard_tanh(x: mx.array, min_val: float = -1.0, max_val: float = 1.0) -> mx.array:
     """`x` clipped to `[min_val, max_val]`."""
-    return mx.minimum(mx.maximum(x, min_val), max_val)
+    return _nn.hard_tanh(x, min_val, max_val)
 
 
 def hard_shrink(x: mx.array, lambd: float = 0.5) -> mx.array:
     """Zero within `lambd` of zero, else `x`."""
-    return mx.where(mx.abs(x) > lambd, x, 0)
+    return _nn.hard_shrink(x, lambd)
 
 
 def softshrink(x: mx.array, lambd: float = 0.5) -> mx.array:
     """`x` moved towards zero by `lambd`, stopping there."""
-    return mx.where(mx.abs(x) > lambd, x - mx.sign(x) * lambd, 0)
+    return _nn.softshrink(x, lambd)
 
 
 def step(x: mx.array, threshold: float = 0.0) -> mx.array:
@@ -138,15 +132,12 @@ def softmin(x: mx.array, axis: int = -1) -> mx.array:
 
 def log_softmax(x: mx.array, axis: int = -1) -> mx.array:
     """`log(softmax(x))`, without overflow."""
-    # Shifting first keeps the small differences between large logits.
-    x = x - mx.stop_gradient(mx.max(x, axis=axis, keepdims=True))
-    return x - mx.logsumexp(x, axis=axis, keepdims=True)
+    return _nn.log_softmax(x, axis)
 
 
 def glu(x: mx.array, axis: int = -1) -> mx.array:
     """`a * sigmoid(b)`, where `a` and `b` are the halves of `x` along `axis`."""
-    a, b = mx.split(x, 2, axis)
-    return a * mx.sigmoid(b)
+    return _nn.glu(x, axis)
 
 
 class Sigmoid(Module):

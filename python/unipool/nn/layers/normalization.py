@@ -3,6 +3,7 @@
 import math
 
 import unipool.core as mx
+from unipool._unipool import _nn
 from unipool.nn.layers.base import Module
 
 
@@ -18,10 +19,7 @@ class _Norm(Module):
             self.bias = mx.zeros((dims,))
 
     def _standardize(self, x: mx.array, axes: int | tuple[int, ...]) -> mx.array:
-        wide = _widen(x)
-        centred = wide - wide.mean(axes, keepdims=True)
-        y = centred * mx.rsqrt(mx.square(centred).mean(axes, keepdims=True) + self.eps)
-        return y.astype(x.dtype) if x.itemsize == 2 and mx.issubdtype(x.dtype, mx.floating) else y
+        return _nn.standardize(x, axes, self.eps)
 
     def _affine(self, x: mx.array) -> mx.array:
         return self["weight"] * x + self["bias"] if "weight" in self else x

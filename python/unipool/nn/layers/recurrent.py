@@ -3,14 +3,10 @@
 from collections.abc import Callable
 
 import unipool.core as mx
+from unipool._unipool import _nn
 from unipool.nn.layers._shared import uniform
 from unipool.nn.layers.activations import tanh
 from unipool.nn.layers.base import Module
-
-
-def _steps(x: mx.array, weight: mx.array, bias: mx.array | None) -> tuple[mx.array, ...]:
-    """The input's share of each step, from one product."""
-    return mx.unstack(x @ weight.T if bias is None else mx.addmm(bias, x, weight.T), axis=-2)
 
 
 class RNN(Module):
@@ -38,7 +34,8 @@ class RNN(Module):
 
     def __call__(self, x: mx.array, hidden: mx.array | None = None) -> mx.array:
         states = []
-        for step in _steps(x, self.Wxh, self.bias):
+        inputs = x @ self.Wxh.T if self.bias is None else mx.addmm(self.bias, x, self.Wxh.T)
+        for step in mx.unstack(inputs, axis=-2):
             hidden = self.nonlinearity(step if hidden is None else step + hidden @ self.Whh.T)
             states.append(hidden)
         return mx.stack(states, axis=-2)
@@ -59,18 +56,7 @@ class GRU(Module):
         return f"input_dims={self.Wx.shape[1]}, hidden_size={self.hidden_size}, bias={self.b is not None}"
 
     def __call__(self, x: mx.array, hidden: mx.array | None = None) -> mx.array:
-        states = []
-        state = mx.zeros(self.hidden_size, self.Wh.dtype) if hidden is None else hidden
-        for step in _steps(x, self.Wx, self.b):
-            x_reset, x_update, x_new = mx.split(step, 3, axis=-1)
-            h_reset, h_update, h_new = mx.split(state @ self.Wh.T, 3, axis=-1)
-            if self.bhn is not None:
-                h_new = h_new + self.bhn
-            update = mx.sigmoid(x_update + h_update)
-            candidate = mx.tanh(x_new + mx.sigmoid(x_reset + h_reset) * h_new)
-            state = (1 - update) * candidate + update * state
-            states.append(state)
-        return mx.stack(states, axis=-2)
+        return _nn.gru(x, (self.Wx, self.Wh), (self.b, self.bhn), hidden)
 
 
 class LSTM(Module):
@@ -92,13 +78,4 @@ class LSTM(Module):
     def __call__(
         self, x: mx.array, hidden: mx.array | None = None, cell: mx.array | None = None
     ) -> tuple[mx.array, mx.array]:
-        states, cells = [], []
-        for step in _steps(x, self.Wx, self.bias):
-            gates = step if hidden is None else step + hidden @ self.Wh.T
-            admit, forget, candidate, output = mx.split(gates, 4, axis=-1)
-            added = mx.sigmoid(admit) * mx.tanh(candidate)
-            cell = added if cell is None else mx.sigmoid(forget) * cell + added
-            hidden = mx.sigmoid(output) * mx.tanh(cell)
-            states.append(hidden)
-            cells.append(cell)
-        return mx.stack(states, axis=-2), mx.stack(cells, axis=-2)
+        return _nn.lstm(x, (self.Wx, self.Wh), self.bias, (hidden, cell))

@@ -8,6 +8,8 @@ use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::Deserialize;
+use ureq::config::RedirectAuthHeaders;
+use ureq::http::Response;
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
@@ -39,7 +41,10 @@ pub fn locate(model: &str) -> Result<PathBuf> {
             fetched.map_err(|cause| format!("cannot fetch {name} of {model}: {cause}"))?;
         }
     }
-    store(&repository.join("refs"), "main", |file| Ok(file.write_all(revision.sha.as_bytes())?))?;
+    let references = writable(repository.join("refs"))?;
+    let mut file = tempfile::Builder::new().make_in(references, |path| fs::File::create_new(path))?;
+    file.write_all(revision.sha.as_bytes())?;
+    file.persist(main)?;
     Ok(folder)
 }
 
@@ -75,15 +80,9 @@ fn cache() -> Result<PathBuf> {
     Ok(cache.ok_or("there is no home folder to keep models in; set HF_HOME")?)
 }
 
-/// Makes a file appear only once `write` has finished it.
-fn store(folder: &Path, name: &str, write: impl FnOnce(&mut fs::File) -> Result<()>) -> Result<()> {
-    let unwritable = |cause| format!("cannot write to {}: {cause}", folder.display());
-    fs::create_dir_all(folder).map_err(unwritable)?;
-    let mut file =
-        tempfile::Builder::new().make_in(folder, |path| fs::File::create_new(path)).map_err(unwritable)?;
-    write(file.as_file_mut())?;
-    file.persist(folder.join(name))?;
-    Ok(())
+fn writable(folder: PathBuf) -> Result<PathBuf> {
+    fs::create_dir_all(&folder).map_err(|cause| format!("cannot write to {}: {cause}", folder.display()))?;
+    Ok(folder)
 }
 
 #[derive(Deserialize)]
@@ -110,11 +109,12 @@ impl Hub {
             .root_certs(RootCerts::PlatformVerifier)
             .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()));
         let seconds = variable("HF_HUB_DOWNLOAD_TIMEOUT").and_then(|text| text.parse::<u32>().ok());
-        let patience = Some(Duration::from_secs(seconds.unwrap_or(10).into()));
+        let timeout = Some(Duration::from_secs(seconds.unwrap_or(10).into()));
         let agent = Agent::config_builder()
             .tls_config(tls.build())
-            .timeout_connect(patience)
-            .timeout_recv_response(patience);
+            .timeout_connect(timeout)
+            .timeout_per_read(timeout)
+            .redirect_auth_headers(RedirectAuthHeaders::SameHost);
         let token_file =
             variable("HF_TOKEN_PATH").map(PathBuf::from).or(home().map(|home| home.join("token")));
         Self {
@@ -124,7 +124,8 @@ impl Hub {
         }
     }
 
-    fn get(&self, path: &str) -> Result<Body> {
+    /// Asks for the bytes from `start` on.
+    fn get(&self, path: &str, start: u64) -> Result<Response<Body>> {
         if is_set("HF_HUB_OFFLINE") {
             return Err("HF_HUB_OFFLINE is set".into());
         }
@@ -132,17 +133,21 @@ impl Hub {
         if let Some(token) = &self.token {
             request = request.header("Authorization", format!("Bearer {}", token.trim()));
         }
+        if start > 0 {
+            request = request.header("Range", format!("bytes={start}-"));
+        }
         match request.call() {
+            Err(ureq::Error::StatusCode(416)) if start > 0 => self.get(path, 0),
             Err(ureq::Error::StatusCode(status @ (401 | 403 | 404))) => {
                 Err(format!("the hub answers {status}; check the name, or set HF_TOKEN for a gated model")
                     .into())
             }
-            response => Ok(response?.into_body()),
+            response => Ok(response?),
         }
     }
 
     fn latest(&self, model: &str) -> Result<Revision> {
-        let listing = self.get(&format!("api/models/{model}/revision/main"))?.read_to_vec()?;
+        let listing = self.get(&format!("api/models/{model}/revision/main"), 0)?.body_mut().read_to_vec()?;
         let revision: Revision = serde_json::from_slice(&listing)?;
         if !is_plain_name(&revision.sha) {
             return Err(format!("the hub names the revision {:?}", revision.sha).into());
@@ -150,20 +155,41 @@ impl Hub {
         Ok(revision)
     }
 
+    /// The file appears only when it is whole. Until then it has another name, from which any run resumes.
     fn download(&self, path: &str, folder: &Path, name: &str) -> Result<()> {
-        let body = self.get(path)?;
+        let partial = writable(folder.into())?.join(format!(".{name}.incomplete"));
+        let mut file = fs::File::options().create(true).append(true).open(&partial)?;
+        file.lock()?;
+        let mut most = file.metadata()?.len();
+        // Another process may have finished it meanwhile.
+        while !folder.join(name).exists() {
+            let outcome = self.append(path, &mut file, name);
+            let length = file.metadata()?.len();
+            match outcome {
+                Ok(()) => fs::rename(&partial, folder.join(name))?,
+                Err(_) if length > most => most = length,
+                Err(cause) => return Err(cause),
+            }
+        }
+        Ok(())
+    }
+
+    fn append(&self, path: &str, file: &mut fs::File, name: &str) -> Result<()> {
+        let response = self.get(path, file.metadata()?.len())?;
+        if response.status() != 206 {
+            file.set_len(0)?;
+        }
+        let (start, body) = (file.metadata()?.len(), response.into_body());
         let bar = match body.content_length() {
             _ if is_set("HF_HUB_DISABLE_PROGRESS_BARS") => ProgressBar::hidden(),
-            Some(length) => ProgressBar::new(length),
+            Some(length) => ProgressBar::new(start + length).with_position(start),
             None => ProgressBar::no_length(),
         };
         bar.set_style(ProgressStyle::with_template(
             "{msg:24} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec}",
         )?);
         bar.set_message(name.to_owned());
-        store(folder, name, |file| {
-            Ok(std::io::copy(&mut bar.wrap_read(body.into_reader()), file).map(drop)?)
-        })?;
+        std::io::copy(&mut bar.wrap_read(body.into_reader()), file)?;
         bar.finish();
         Ok(())
     }

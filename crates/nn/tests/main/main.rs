@@ -1,5 +1,8 @@
 //! Modules, checkpoints, the cache and the optimizers. `tests/test_rust_models.py` compares the examples with MLX.
 
+mod layers;
+mod training;
+
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use unipool::fast::Mask;

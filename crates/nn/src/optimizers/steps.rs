@@ -1,0 +1,149 @@
+//! The optimizers' formulas, for writing one's own. Each [`Step`] method updates the running values that it is
+//! given, which start as zeros, and returns the next weight. All is computed in the dtype that it comes in.
+
+use unipool::{Arg, Array, Number, Operand, Result, linalg, ops};
+
+/// `kept * old + (1 - kept) * new`.
+fn mix(old: &Array, new: &Array, kept: impl Operand) -> Result<Array> {
+    let added = match kept.arg() {
+        Arg::Number(Number::Float(kept)) => new.multiply(1.0 - kept)?,
+        kept => new.multiply(ops::subtract(1, kept)?)?,
+    };
+    old.multiply(kept)?.add(added)
+}
+
+/// What every step of one parameter starts from.
+#[derive(Clone, Debug)]
+pub struct Step {
+    /// The parameter.
+    pub weight: Array,
+    /// Its gradient.
+    pub gradient: Array,
+    /// The learning rate.
+    pub rate: Array,
+}
+
+impl Step {
+    /// With `decay` times the weight added to the gradient: an L2 penalty.
+    pub fn penalised(self, decay: f64) -> Result<Self> {
+        if decay == 0.0 {
+            return Ok(self);
+        }
+        Ok(Self { gradient: self.gradient.add(self.weight.multiply(decay)?)?, ..self })
+    }
+
+    /// With the weight shrunk by `rate * decay` of itself: decoupled weight decay.
+    pub fn decayed(self, decay: impl Operand) -> Result<Self> {
+        Ok(Self { weight: self.weight.multiply(ops::subtract(1, self.rate.multiply(decay)?)?)?, ..self })
+    }
+
+    /// `weight - rate * direction`.
+    pub fn along(&self, direction: &Array) -> Result<Array> {
+        self.weight.subtract(self.rate.multiply(direction)?)
+    }
+
+    /// `weight - rate * direction / (spread + eps)`.
+    fn normalised(
+        &self,
+        rate: &Array,
+        direction: &Array,
+        spread: &Array,
+        eps: impl Operand,
+    ) -> Result<Array> {
+        self.weight.subtract(rate.multiply(direction)?.divide(spread.add(eps)?)?)
+    }
+
+    /// `v = momentum * v + (1 - dampening) * gradient`, and a step along that.
+    pub fn momentum(&self, v: &mut Array, momentum: f64, dampening: f64, nesterov: bool) -> Result<Array> {
+        *v = v.multiply(momentum)?.add(self.gradient.multiply(1.0 - dampening)?)?;
+        if nesterov { self.along(&self.gradient.add(v.multiply(momentum)?)?) } else { self.along(v) }
+    }
+
+    /// Divides by the root of `v`, the running mean of the squared gradient.
+    pub fn rmsprop(&self, v: &mut Array, alpha: impl Operand, eps: impl Operand) -> Result<Array> {
+        *v = mix(v, &self.gradient.square()?, alpha)?;
+        self.normalised(&self.rate, &self.gradient, &v.sqrt()?, eps)
+    }
+
+    /// Divides by the root of `v`, the sum of the squared gradients.
+    pub fn adagrad(&self, v: &mut Array, eps: impl Operand) -> Result<Array> {
+        *v = v.add(self.gradient.square()?)?;
+        self.normalised(&self.rate, &self.gradient, &v.sqrt()?, eps)
+    }
+
+    /// Scales by the ratio of the running root mean squares of past steps, `u`, and gradients, `v`.
+    pub fn adadelta(&self, [u, v]: &mut [Array; 2], rho: impl Operand, eps: impl Operand) -> Result<Array> {
+        *v = mix(v, &self.gradient.square()?, &rho)?;
+        let delta = u.add(&eps)?.sqrt()?.divide(v.add(&eps)?.sqrt()?)?.multiply(&self.gradient)?;
+        *u = mix(u, &delta.square()?, &rho)?;
+        self.along(&delta)
+    }
+
+    /// `m / sqrt(v)`, of the running means of the gradient and its square. To make up for their start at zero,
+    /// pass `1 - beta^steps` of each as its `share`.
+    pub fn adam(
+        &self,
+        [m, v]: &mut [Array; 2],
+        betas: [impl Operand; 2],
+        eps: impl Operand,
+        shares: Option<[&Array; 2]>,
+    ) -> Result<Array> {
+        *m = mix(m, &self.gradient, &betas[0])?;
+        *v = mix(v, &self.gradient.square()?, &betas[1])?;
+        let Some([first, second]) = shares else { return self.normalised(&self.rate, m, &v.sqrt()?, eps) };
+        let dtype = self.gradient.dtype();
+        let spread = v.sqrt()?.multiply(second.rsqrt()?.astype(dtype)?)?;
+        self.normalised(&self.rate.divide(first)?.astype(dtype)?, m, &spread, eps)
+    }
+
+    /// Adam with `v = max(beta * v, |gradient|)` in the place of the root mean square.
+    pub fn adamax(
+        &self,
+        [m, v]: &mut [Array; 2],
+        betas: [impl Operand; 2],
+        eps: impl Operand,
+    ) -> Result<Array> {
+        *m = mix(m, &self.gradient, &betas[0])?;
+        *v = v.multiply(&betas[1])?.maximum(self.gradient.abs()?)?;
+        self.normalised(&self.rate, m, v, eps)
+    }
+
+    /// The sign of a mix of the gradient and its running mean `m`.
+    pub fn lion(&self, m: &mut Array, betas: [impl Operand; 2]) -> Result<Array> {
+        let direction = mix(m, &self.gradient, &betas[0])?.sign()?;
+        *m = mix(m, &self.gradient, &betas[1])?;
+        self.along(&direction)
+    }
+
+    /// Momentum whose step for a matrix is made nearly orthogonal, by Newton-Schulz `iterations`. Axes after the
+    /// first count as one.
+    pub fn muon(
+        &self,
+        v: &mut Array,
+        momentum: impl Operand,
+        nesterov: bool,
+        iterations: usize,
+    ) -> Result<Array> {
+        *v = mix(v, &self.gradient, &momentum)?;
+        let direction = if nesterov { mix(v, &self.gradient, &momentum)? } else { v.clone() };
+        let &[.., rows, columns] = direction.shape() else { return self.along(&direction) };
+        let rate = self.rate.multiply((rows as f64 / columns as f64).max(1.0).sqrt())?;
+        let lengths = Vec::from_iter(direction.shape()[1..].iter().map(|&length| length as isize));
+        let direction = orthogonalize(direction.flatten(1, -1)?, iterations)?.unflatten(1, &lengths)?;
+        self.weight.subtract(rate.multiply(direction)?)
+    }
+}
+
+fn orthogonalize(mut x: Array, iterations: usize) -> Result<Array> {
+    if x.shape()[0] > x.shape()[1] {
+        return orthogonalize(x.matrix_transpose()?, iterations)?.matrix_transpose();
+    }
+    x = x.divide(linalg::norm(&x, None, .., false)?.add(1e-7)?)?;
+    for _ in 0..iterations {
+        // The quintic of Muon's authors, which pushes every singular value towards one.
+        let gram = x.matmul(&x.matrix_transpose()?)?;
+        let higher = gram.multiply(-4.7750)?.add(gram.matmul(&gram)?.multiply(2.0315)?)?;
+        x = x.multiply(3.4445)?.add(higher.matmul(&x)?)?;
+    }
+    Ok(x)
+}
