@@ -58,9 +58,9 @@ def tiny(model, tmp_path):  # noqa: F811
         folder.mkdir()
         for name in ("tokenizer.json", "tokenizer_config.json"):
             shutil.copy(f"{model}/{name}", folder)
-        config = json.dumps({**TINY, "model_type": "llama", "vocab_size": 49152, **settings})
-        (folder / "config.json").write_text(config)
-        run(MLX, "-c", LOGITS, config, folder / "model.safetensors")
+        config = {**TINY, "model_type": "llama", "vocab_size": 49152, **settings}
+        (folder / "config.json").write_text(json.dumps(config))
+        run(MLX, "-c", LOGITS, json.dumps([(config, str(folder / "model.safetensors"), 0, 0)]))
         return folder
 
     return make
@@ -100,6 +100,28 @@ def test_it_streams_an_answer_from_the_default_model():
     done = example("generate", "What is the capital of France?", "--max-tokens", 12)
     assert "Paris" in done.stdout, done.stderr
     assert re.search(r"tokens/s, .* \d+% of the CPU's memory bandwidth", done.stderr)
+
+
+def test_a_tokenizer_file_neither_pads_nor_cuts_the_prompt(tiny):
+    folder = tiny(tie_word_embeddings=False)
+    options = [
+        "The capital of France is",
+        "--raw",
+        "--model",
+        folder,
+        "--max-tokens",
+        8,
+        "--ids",
+        "--runs",
+        1,
+    ]
+    plain, path = example("generate", *options).stdout, folder / "tokenizer.json"
+    assert plain
+    tokenizer = require("tokenizers").Tokenizer.from_file(str(path))
+    tokenizer.enable_padding(length=16)
+    tokenizer.enable_truncation(2)
+    tokenizer.save(str(path))
+    assert example("generate", *options).stdout == plain
 
 
 def test_the_hub_is_cached_and_a_broken_download_is_not(tiny, tmp_path):

@@ -52,7 +52,8 @@ def test_functions_over_the_whole_range(name, dtype, device):
     )
     is_finite = np.isfinite(want)
     same(got[~is_finite], want[~is_finite])
-    errors = abs(got - np.where(is_finite, want, 0)) / np.maximum(abs(want), floor) / limits.eps / steps
+    with np.errstate(invalid="ignore"):
+        errors = abs(got - want) / np.maximum(abs(want), floor) / limits.eps / steps
     assert errors[is_finite].max() <= 1, x[is_finite][errors[is_finite].argmax()]
 
 

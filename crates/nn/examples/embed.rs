@@ -4,6 +4,8 @@
 
 #[path = "common/hub.rs"]
 mod hub;
+#[path = "common/tokenizer.rs"]
+mod tokenizer;
 
 use std::io::Write;
 use std::path::Path;
@@ -163,17 +165,15 @@ fn tokenize(tokenizer: &Kitoken, sentences: &[String], limit: usize) -> Result<(
 
 fn run(options: &Options) -> Result<()> {
     let folder = hub::locate(&options.model)?;
-    let read =
-        |name| std::fs::read(folder.join(name)).map_err(|cause| format!("cannot read {name}: {cause}"));
-    let config: Config =
-        serde_json::from_slice(&read("config.json")?).map_err(|cause| format!("config.json: {cause}"))?;
+    let config = std::fs::read(folder.join("config.json"))
+        .map_err(|cause| format!("cannot read config.json: {cause}"))?;
+    let config: Config = serde_json::from_slice(&config).map_err(|cause| format!("config.json: {cause}"))?;
     if config.model_type != "bert" || config.hidden_act != "gelu" {
         return Err(
             format!("it runs bert with gelu, not {} with {}", config.model_type, config.hidden_act).into()
         );
     }
-    let tokenizer = Kitoken::from_tokenizers_slice(&read("tokenizer.json")?)
-        .map_err(|cause| format!("tokenizer.json: {cause:?}"))?;
+    let tokenizer = tokenizer::read(&folder)?;
     let limit = config.max_position_embeddings.min(options.max_tokens.into());
     let (tokens, present) = tokenize(&tokenizer, &options.sentences, limit)?;
     let vectors = Bert::load(&config, &folder)?.embed(&tokens, &present)?;

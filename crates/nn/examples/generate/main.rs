@@ -7,6 +7,8 @@ mod config;
 mod hub;
 mod llama;
 mod text;
+#[path = "../common/tokenizer.rs"]
+mod tokenizer;
 
 use std::io::Write;
 use std::process::ExitCode;

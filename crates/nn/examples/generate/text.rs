@@ -19,9 +19,7 @@ pub struct Tokenizer {
 
 impl Tokenizer {
     pub fn read(folder: &Path) -> Result<Self> {
-        let path = folder.join("tokenizer.json");
-        let codec = Kitoken::from_tokenizers_slice(&read_file(&path)?)
-            .map_err(|cause| format!("{}: {cause:?}", path.display()))?;
+        let codec = crate::tokenizer::read(folder)?;
         let present = |name: &str| Some(folder.join(name)).filter(|path| path.exists());
         let optional = |name: &str| present(name).map_or(Ok(Value::Null), |path| read_json(&path));
         let settings = optional("tokenizer_config.json")?;
