@@ -1,6 +1,20 @@
 """Elementwise operations, casts and products."""
 
-from table.rows import ALL, BOOL, COMPLEX, EXACT, FLOATS, INEXACT, INTEGERS, NUMBERS, ONCE, REAL, lines, rows
+from table.rows import (
+    ALL,
+    BOOL,
+    COMPLEX,
+    EXACT,
+    FLOATS,
+    INEXACT,
+    INTEGERS,
+    NUMBERS,
+    ONCE,
+    REAL,
+    REAL_NUMBERS,
+    lines,
+    rows,
+)
 
 NOT_FLOAT32 = tuple(dtype for dtype in ALL if dtype != "float32")
 
@@ -76,6 +90,16 @@ ROWS = [
         clip(a, 1, 3), clip(a, None, v), clip(a, c, None), clip(a, 0.5, 2.5)
     """,
         REAL,
+    ),
+    *rows(
+        """
+        lgamma(abs(n)), digamma(abs(n)) -> special.gammaln(abs(n) * 1.0), special.digamma(abs(n) * 1.0)
+        erfc(a), i0(t), i1(a) -> special.erfc(a * 1.0), special.i0(t * 1.0), special.i1(a * 1.0)
+        hypot(a, v), copysign(t, n), nextafter(a, n) -> hypot(a, v), copysign(t, n), nextafter(a * 1.0, n)
+        xlogy(a, abs(n)) -> special.xlogy(a * 1.0, abs(n))
+    """,
+        REAL_NUMBERS,
+        differs=ALL,
     ),
     *rows(
         """
