@@ -105,8 +105,12 @@ def by_definition(x, w, stride, padding, kernel_dilation, input_dilation, groups
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_random_geometries(device, seed):
+@pytest.mark.parametrize("copies", [1, 5], ids=["narrow", "wide"])
+def test_random_geometries(device, seed, copies):
     x, w, options = random_case(seed)
+    w = np.repeat(w, copies, 0) * np.tile(1 / np.arange(1, copies + 1), len(w)).reshape(
+        -1, *[1] * (w.ndim - 1)
+    )
     got = mx.conv_general(mx.array(x, mx.float32), mx.array(w, mx.float32), **options)
     same(got, by_definition(x, w, **options), atol=2e-5)
 

@@ -18,6 +18,12 @@ const BATCHED: &str = include_str!("../shaders/product/batched.wgsl");
 const GATHERED: &str = include_str!("../shaders/product/gathered.wgsl");
 const SEGMENTED: &str = include_str!("../shaders/product/segmented.wgsl");
 const COMPLEX: &str = include_str!("../shaders/product/complex.wgsl");
+const CONV: &str = include_str!("../shaders/product/conv.wgsl");
+const DIRECT_CONV: &str = include_str!("../shaders/product/conv_direct.wgsl");
+
+/// The most results of a group at a pixel, and the most terms of each, for a direct convolution.
+const DIRECT_COLUMNS: usize = 4;
+const DIRECT_TERMS: usize = 1024;
 
 /// The two sides of a product, each with the axis of its terms.
 fn with_terms<'a, 'b>([left, right]: [&'b Operand<'a>; 2]) -> [(&'b Operand<'a>, usize); 2] {
@@ -187,22 +193,22 @@ pub(super) fn convolve<'a>(
         ConvRole::Input => (a, b, filters),
         ConvRole::Weight => (b, a, filters),
     };
+    let described = |call: Call<'a>| {
+        (call.constants(&[("ROLE", conv.role as usize)]).with(&geometry))
+            .with(&[("channels", channels), ("filters", filters)])
+    };
+    if conv.role != ConvRole::Weight && n <= DIRECT_COLUMNS && k <= DIRECT_TERMS {
+        let call = Call::new(recorder, &[CONV, DIRECT_CONV], output.dtype);
+        return described(call.writes(output).reads(left).reads(right))
+            .with(&[("n", n), ("k", k), ("batches", conv.groups)])
+            .each(recorder, output.layout.size());
+    }
     let along =
         |side, neighbours: usize| Along { regular: neighbours.is_multiple_of(4), ..Along::last(side, 4) };
     let products = Products { batches: conv.groups, m, n, k, batch_step, row_step };
-    multiply(
-        recorder,
-        &[TILES, RIGHT_FLOATS, ALL_ROWS, include_str!("../shaders/product/conv.wgsl")],
-        products,
-        output,
-        scratch,
-        |call| {
-            (call.reads_runs(left, along(left, on_left)).reads_runs(right, along(right, channels)))
-                .constants(&[("ROLE", conv.role as usize)])
-                .with(&geometry)
-                .with(&[("channels", channels), ("filters", filters)])
-                .with(&[("left_along_terms", (conv.role != ConvRole::Weight).into())])
-                .with(&[("right_along_terms", (conv.role == ConvRole::Output).into())])
-        },
-    )
+    multiply(recorder, &[TILES, RIGHT_FLOATS, ALL_ROWS, CONV], products, output, scratch, |call| {
+        described(call.reads_runs(left, along(left, on_left)).reads_runs(right, along(right, channels)))
+            .with(&[("left_along_terms", (conv.role != ConvRole::Weight).into())])
+            .with(&[("right_along_terms", (conv.role == ConvRole::Output).into())])
+    })
 }

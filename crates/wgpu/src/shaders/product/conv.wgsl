@@ -1,5 +1,5 @@
-// A convolution as a product for tiles.wgsl, with a group for a batch. ROLE is 0 for the output, 1 for
-// the input and 2 for the weight.
+// A convolution as a product for tiles.wgsl or conv_direct.wgsl, with a group for a batch. ROLE is 0 for the
+// output, 1 for the input and 2 for the weight.
 
 var<private> channel_start: i32;
 var<private> filter_start: i32;
