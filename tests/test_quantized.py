@@ -205,6 +205,31 @@ def test_a_global_scale_extends_the_range_of_nvfp4():
     same(mx.dequantize(*mx.quantize(w, **options), **options, dtype=mx.float32), w, atol=6e5)
 
 
+@pytest.mark.parametrize("dtype, tolerance", [(mx.float32, 1e-5), (mx.float16, 2**-9), (mx.bfloat16, 2**-6)])
+@pytest.mark.parametrize("indices", [None, [2, 0, 2], [[1], [2]]], ids=str)
+def test_each_expert_may_have_its_own_global_scale(device, dtype, tolerance, indices):
+    w, x = mx.array(normal(3, 8, 256) * np.float32([1, 30, 0.01])[:, None, None]), mx.array(normal(3, 2, 256))
+    x, peaks = x.astype(dtype), mx.abs(w).max((1, 2))
+    parts = [mx.quantize(each, mode="nvfp4", global_scale=peak) for each, peak in zip(w, peaks)]
+    values = [
+        to_numpy(mx.dequantize(*part, mode="nvfp4", global_scale=peak, dtype=mx.float32))
+        for part, peak in zip(parts, peaks)
+    ]
+    chosen = np.stack(values)[indices or slice(None)]
+    want = to_numpy(x) @ chosen.swapaxes(-1, -2)
+    stacks, options = map(mx.stack, zip(*parts)), {"mode": "nvfp4", "global_scale": peaks}
+    got = mx.gather_qmm(x, *stacks, rhs_indices=indices and mx.array(indices), **options)
+    assert got.dtype == dtype
+    size = abs(want).max((-2, -1), keepdims=True)
+    same(to_numpy(got) / size, want / size, atol=tolerance)
+
+
+def test_global_scales_that_are_not_one_for_each_expert_are_refused():
+    parts = mx.quantize(mx.ones((3, 8, 32)), mode="nvfp4")
+    with pytest.raises(ValueError, match=r"has shape \(3\), not \(2\)"):
+        mx.gather_qmm(mx.ones((1, 32)), *parts, mode="nvfp4", global_scale=mx.ones(2))
+
+
 def test_fp8_matches_mlx(device, mlx):
     values = np.concatenate(
         [normal(500) * scale for scale in (1e-3, 1, 300)] + [np.float32([np.inf, np.nan, -0.0])]

@@ -68,7 +68,8 @@ operations! {
         x: Arr, w: Arr, /, scales: Arr, biases: Option<Arr> = None, transpose: bool = true,
         group_size: Option<Count> = None, bits: Option<Count> = None, mode: ModeName = (AFFINE, "'affine'"), *
     ) => quantized::quantized_matmul(&x, &weights(format(mode, group_size, bits)?, w, scales, biases, None), transpose);
-    /// `gather_mm` with quantized weights. Sorted indices need no announcing.
+    /// `gather_mm` with quantized weights. Sorted indices need no announcing. `global_scale` is one number, or one
+    /// for each matrix.
     fn gather_qmm(
         x: Arr, w: Arr, /, scales: Arr, biases: Option<Arr> = None, lhs_indices: Option<Arr> = None,
         rhs_indices: Option<Arr> = None, transpose: bool = true, group_size: Option<Count> = None,

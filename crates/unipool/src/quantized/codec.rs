@@ -40,8 +40,9 @@ fn decode_scale(mode: Mode, code: &Array, global: Option<&Array>) -> Result<Arra
 }
 
 /// What makes the greatest scale times the greatest element come to `global`.
-fn global_factor(global: &Array) -> Result<Array> {
-    divide(reshape_to(global, &[])?, E4M3.greatest * E2M1.greatest)
+pub(super) fn global_factor(global: &Array) -> Result<Array> {
+    let shape = if global.size() == 1 { &[] } else { global.shape() };
+    divide(reshape_to(global, shape)?, E4M3.greatest * E2M1.greatest)
 }
 
 /// A grid from the extreme of greater magnitude toward the other, stretched so that zero lies on it. Two
@@ -68,7 +69,7 @@ pub fn quantize(w: &Array, format: Format, global_scale: Option<&Array>) -> Resu
         "[quantize] The last axis of shape {} is not whole groups of {group_size}.",
         Tuple(w.shape())
     );
-    check_global_scale("quantize", mode, global_scale)?;
+    check_global_scale("quantize", mode, global_scale, &[])?;
     let groups = astype(in_runs(&ops::stop_gradient(w)?, group_size)?, Dtype::F32)?;
     let (codes, scales, biases) = if mode == Mode::Affine {
         let steps = f64::from((1 << bits) - 1);

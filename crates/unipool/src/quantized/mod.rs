@@ -38,7 +38,8 @@ pub struct Quantized {
     pub scales: Array,
     /// One for each group, if affine.
     pub biases: Option<Array>,
-    /// For nvfp4, optionally: the greatest magnitude, which the scales are relative to.
+    /// For nvfp4, optionally: the greatest magnitude, which the scales are relative to. [`gather_qmm`] also takes
+    /// one for each matrix.
     pub global_scale: Option<Array>,
 }
 
@@ -70,7 +71,7 @@ impl Quantized {
             has_biases == affine.then_some(true),
             "[{op}] Affine weights, and only those, have biases of the scales' shape."
         );
-        check_global_scale(op, format.mode(), self.global_scale.as_ref())?;
+        check_global_scale(op, format.mode(), self.global_scale.as_ref(), &[])?;
         let dtype = biases.as_ref().map_or(scales.dtype(), |biases| biases.dtype().promote(scales.dtype()));
         ensure!(
             if affine { dtype.is_float() } else { dtype == Dtype::U8 },
@@ -81,8 +82,18 @@ impl Quantized {
     }
 }
 
-fn check_global_scale(op: &str, mode: Mode, scale: Option<&Array>) -> Result<()> {
-    let fits = |scale: &Array| mode == Mode::Nvfp4 && scale.size() == 1 && scale.dtype() == Dtype::F32;
-    ensure!(scale.is_none_or(fits), "[{op}] A global scale is one float32, and only for nvfp4.");
+/// `stack` is the shape of the matrices that may each have their own.
+fn check_global_scale(op: &str, mode: Mode, scale: Option<&Array>, stack: &[usize]) -> Result<()> {
+    let Some(scale) = scale else { return Ok(()) };
+    ensure!(
+        mode == Mode::Nvfp4 && scale.dtype() == Dtype::F32,
+        "[{op}] A global scale is a float32, and only for nvfp4."
+    );
+    ensure!(
+        scale.size() == 1 || scale.shape() == stack,
+        "[{op}] A global scale is one number or has shape {}, not {}.",
+        Tuple(stack),
+        Tuple(scale.shape())
+    );
     Ok(())
 }

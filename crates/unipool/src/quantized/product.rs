@@ -4,7 +4,8 @@ use std::borrow::Cow;
 
 use unipool_ir::{Dtype, Result, Routine, ensure};
 
-use super::{Format, Quantized, quantize};
+use super::codec::global_factor;
+use super::{Format, Quantized, check_global_scale, quantize};
 use crate::fast::as_attention;
 use crate::graph::Trace;
 use crate::ops::{
@@ -156,9 +157,11 @@ pub fn gather_qmm(
     right: Option<&Array>,
     transpose: bool,
 ) -> Result<Array> {
+    if let Some(global) = &w.global_scale {
+        return gather_and_scale(x, w, global, [left, right], transpose);
+    }
     let dtype = product_dtype("gather_qmm", x, w)?;
     if x.ndim() >= 2
-        && w.global_scale.is_none()
         && let Some(product) = gather_packed(x, w, [left, right], dtype, transpose)?
     {
         return Ok(product);
@@ -176,6 +179,29 @@ pub fn gather_qmm(
         ..w.clone()
     };
     with_values(x, &few, dtype, transpose, |x, values| gather_mm(x, values, left, None))
+}
+
+/// A global scale is a factor of a whole matrix, so it can follow the kernels that read packed weights.
+fn gather_and_scale(
+    x: &Array,
+    w: &Quantized,
+    global: &Array,
+    [left, right]: [Option<&Array>; 2],
+    transpose: bool,
+) -> Result<Array> {
+    let stack = &w.packed.shape()[..w.packed.ndim().saturating_sub(2)];
+    check_global_scale("gather_qmm", w.format.mode(), Some(global), stack)?;
+    // Without it the weights reach 2,688, and their sums would overflow float16.
+    let wide = astype(x, if x.dtype() == Dtype::F16 { Dtype::F32 } else { x.dtype() })?;
+    let product = gather_qmm(&wide, &Quantized { global_scale: None, ..w.clone() }, left, right, transpose)?;
+    let mut factors = global_factor(global)?;
+    if factors.ndim() > 0 {
+        if let Some(right) = right {
+            factors = take(&factors, right, None)?;
+        }
+        factors = reshape_to(&factors, &[factors.shape(), &[1; 2][..x.ndim().min(2)]].concat())?;
+    }
+    astype(ops::multiply(product, factors)?, x.dtype())
 }
 
 /// The values that `x` has once it is quantized. Gradients pass through as if it were unchanged.
