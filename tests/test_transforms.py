@@ -167,6 +167,28 @@ def test_a_custom_vmap_rule_is_used():
     assert mx.vmap(function)(mx.zeros(2)).tolist() == [2, 2]
 
 
+def test_a_custom_rule_may_take_the_name_of_its_function():
+    @mx.custom_function
+    def double(x):
+        return 2 * x
+
+    @double.vjp
+    def double(x, cotangent, output):
+        return 7 * cotangent
+
+    @double.jvp
+    def double(x, tangent):
+        return 9 * tangent
+
+    @double.vmap
+    def double(x, axis):
+        return 5 * x, axis
+
+    x = mx.array(1.0)
+    results = double(x), mx.grad(double)(x), mx.jvp(double, [x], [x])[1][0], mx.vmap(double)(x[None])
+    assert [result.item() for result in results] == [2, 7, 9, 5]
+
+
 def test_a_custom_rule_with_the_wrong_shape_is_refused():
     function = mx.custom_function(lambda x: x.sum())
     function.vjp(lambda x, cotangent, output: mx.ones(5))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import Any, Generic, ParamSpec, Self, TypeVar
 
 from unipool import _unipool as core
 
@@ -244,20 +244,20 @@ class custom_function(_Transformed, Generic[P, R]):
         self._jvp: Any = None
         self._vmap: Any = None
 
-    def vjp(self, f: Callable[..., Any]) -> Callable[..., Any]:
+    def vjp(self, f: Callable[..., Any]) -> Self:
         """`f(primals, cotangents, outputs, **kwargs)` returns the cotangents of the primals."""
         self._vjp = f
-        return f
+        return self
 
-    def jvp(self, f: Callable[..., Any]) -> Callable[..., Any]:
+    def jvp(self, f: Callable[..., Any]) -> Self:
         """`f(primals, tangents)` returns the tangents of the outputs. A tangent of zero comes as `None`."""
         self._jvp = f
-        return f
+        return self
 
-    def vmap(self, f: Callable[..., Any]) -> Callable[..., Any]:
+    def vmap(self, f: Callable[..., Any]) -> Self:
         """`f(primals, axes)` returns the batched outputs and their axes."""
         self._vmap = f
-        return f
+        return self
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         arrays, primals = core._flatten(args[0] if len(args) == 1 else args)
