@@ -9,7 +9,7 @@ use super::{
     logical_not, logical_or, maximum, multiply, reciprocal, round, select, sin, sqrt, square, stop_gradient,
     subtract, unary, view,
 };
-use crate::{Array, Operand};
+use crate::{Arg, Array, Operand};
 
 /// The dtype that `op` computes in, for operands of `dtype`.
 fn real_dtype(op: &str, dtype: Dtype) -> Result<Dtype> {
@@ -76,7 +76,16 @@ pub fn hypot(a: impl Operand, b: impl Operand) -> Result<Array> {
 
 /// The magnitude of `a` with the sign of `b`.
 pub fn copysign(a: impl Operand, b: impl Operand) -> Result<Array> {
-    binary(BinaryOp::CopySign, a.arg(), b.arg(), real_dtype("copysign", a.arg().promote(b.arg()))?)
+    let dtype = real_dtype("copysign", a.arg().promote(b.arg()))?;
+    let b = b.arg();
+    let sign = match b {
+        // CUDA drops the sign of a NaN as it widens a float16.
+        Arg::Array(b) if b.dtype() == Dtype::F16 => {
+            select(less(view(&stop_gradient(b)?, Dtype::I16)?, 0)?, -1.0, 1.0)?
+        }
+        _ => return binary(BinaryOp::CopySign, a.arg(), b, dtype),
+    };
+    binary(BinaryOp::CopySign, a.arg(), sign.arg(), dtype)
 }
 
 /// The next value of their dtype after `a` toward `b`.
