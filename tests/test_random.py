@@ -126,6 +126,31 @@ def test_one_distribution_gives_the_classes_that_mlx_draws(device, mlx, shape, o
         assert ours.dtype == mx.uint32 and ours.tolist() == theirs.tolist()
 
 
+@pytest.mark.parametrize("classes, spread", [(49152, 3), (128256, 3), (128256, 0.01)])
+def test_a_vocabulary_gives_the_tokens_that_mlx_draws_on_the_cpu(mlx, classes, spread):
+    logits = np.random.default_rng(0).normal(0, spread, classes).astype(np.float32)
+    ours, theirs = [
+        np.array(each.random.categorical(each.array(logits), num_samples=2000, key=each.random.key(1)))
+        for each in (mx, mlx.core)
+    ]
+    # The two `exp`s differ in the last place. With an exact sum, 4 to 30% of the draws would.
+    assert (ours != theirs).mean() < 0.005
+
+
+def test_a_draw_is_the_same_mapped_compiled_and_exported(device, tmp_path):
+    logits, path = mx.sin(mx.arange(3000.0)).reshape(3, 1, -1), str(tmp_path / "draw.fn")
+    draw = lambda row: mx.random.categorical(row, key=mx.random.key(2))
+    mx.export_function(path, draw, logits[0])
+    want = [draw(row).tolist() for row in logits]
+    assert mx.vmap(draw)(logits).tolist() == want
+    for function in (mx.compile(draw), lambda row: mx.import_function(path)(row)[0]):
+        assert [function(row).tolist() for row in logits] == want
+
+
+def test_a_class_beyond_the_reach_of_a_float32_total_is_drawn():
+    assert mx.random.categorical(mx.zeros(2**25), num_samples=64).max() > 2**24
+
+
 def test_a_class_of_probability_zero_is_never_drawn(device):
     logits = mx.where(mx.arange(50_000) % 7 == 3, mx.sin(mx.arange(50_000)) * 5, -mx.inf)
     assert (mx.random.categorical(logits, num_samples=300_000) % 7 == 3).all()

@@ -31,6 +31,10 @@ pub(crate) unsafe fn run(routine: &Routine, launch: Launch<'_>, scratch: &dyn Sc
             Routine::Scan { op, axis, reverse, inclusive } => {
                 scan::scan(op, axis, [reverse, inclusive], launch, scratch)
             }
+            Routine::SequentialSum => {
+                scan::sequential_sum(launch);
+                Ok(())
+            }
             Routine::Sort { indices } => sort::sort(None, indices, launch, scratch),
             Routine::Partition { kth, indices } => sort::sort(Some(kth), indices, launch, scratch),
             Routine::SearchSorted { right } => sort::search_sorted(right, launch),

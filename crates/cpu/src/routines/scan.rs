@@ -1,4 +1,4 @@
-//! Running folds along one axis. Totals of floats are kept in double precision.
+//! Running folds along one axis. Totals of floats are kept in double precision, but for [`sequential_sum`].
 
 use num_complex::{Complex32, Complex64};
 use unipool_ir::{BinaryOp, Dtype, Element, Result};
@@ -121,6 +121,24 @@ pub(crate) unsafe fn scan(
             _ => with_integer!(dtype, T => any!(T)),
         }?;
         if staged { convert(to, dtype, out, input.dtype, count) } else { Ok(()) }
+    }
+}
+
+/// # Safety
+/// As for [`crate::run`].
+pub(crate) unsafe fn sequential_sum(launch: Launch<'_>) {
+    let (input, output) = (&launch.inputs[0], &launch.outputs[0]);
+    let (count, length) = (input.layout.size(), input.layout.shape.last().map_or(1, |&length| length.max(1)));
+    // SAFETY: the operands are contiguous, of `float32` and of one shape.
+    let (terms, sums) = unsafe {
+        (Address::of(input).slice::<f32>(0, count), Address::of(output).slice_mut::<f32>(0, count))
+    };
+    for (terms, sums) in terms.chunks(length).zip(sums.chunks_mut(length)) {
+        let mut total = 0.0;
+        for (term, sum) in terms.iter().zip(sums) {
+            total += term;
+            *sum = total;
+        }
     }
 }
 

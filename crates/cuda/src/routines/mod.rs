@@ -70,7 +70,7 @@ pub(crate) fn supports(device: &Device, routine: &Routine, operands: &[(Dtype, &
         Routine::AttentionGradient(_) => attention::supports_gradient(device, operands),
         &Routine::QuantizedMatmul(format) => quantized::supports(device, format, operands),
         &Routine::GatherQuantizedMatmul(format) => quantized::supports_gathered(device, format, operands),
-        Routine::Linalg(_) | Routine::GatherQuantizedMatmulUntransposed(_) => false,
+        Routine::Linalg(_) | Routine::SequentialSum | Routine::GatherQuantizedMatmulUntransposed(_) => false,
         _ => true,
     }
 }

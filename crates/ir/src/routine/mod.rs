@@ -82,6 +82,9 @@ pub enum Routine {
         /// Whether an element takes part in its own result.
         inclusive: bool,
     },
+    /// The running sum of the last axis in `float32`, from left to right and rounded at each step. It has no
+    /// derivative, and is for results that depend on that very rounding.
+    SequentialSum,
     /// A stable ascending sort of the last axis. NaN comes last; the two zeros are equal.
     Sort {
         /// Whether to give the `uint32` positions instead of the values.
@@ -196,6 +199,9 @@ impl Routine {
             (&Self::Scan { op, axis, .. }, [a]) => {
                 let folds = op.identity(a.dtype).is_some() && op.dtype(a.dtype).is_some();
                 (folds && axis < a.shape.len()).then(|| (*a).clone())
+            }
+            (Self::SequentialSum, [a]) => {
+                (a.dtype == Dtype::F32 && !a.shape.is_empty()).then(|| (*a).clone())
             }
             (&Self::Sort { indices }, [a]) => sorted(a, indices)?,
             (&Self::Partition { kth, indices }, [a]) => sorted(a, indices)?.filter(|_| kth < last(a)),

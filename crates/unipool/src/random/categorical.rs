@@ -1,6 +1,6 @@
 //! Draws of classes from their logits.
 
-use unipool_ir::{Dtype, Result, Shape, Tuple, ensure};
+use unipool_ir::{Dtype, Result, Routine, Shape, Tuple, ensure};
 
 use super::{gumbel, unit};
 use crate::Array;
@@ -52,9 +52,21 @@ fn by_inverse_cdf(logits: &Array, uniform: &Array) -> Result<Array> {
     let peak = ops::max(&logits, .., false)?;
     // Infinite logits share the probability.
     let weights = select(&ops::equal(&logits, &peak)?, 1, ops::exp(ops::subtract(&logits, &peak)?)?)?;
-    // A parallel sum can step up where a weight is zero, and such a class must never be drawn.
-    let sums = select(&ops::equal(&weights, 0)?, 0, ops::cumsum(&weights, Some(0), ScanOrder::default())?)?;
-    let cdf = ops::cummax(&sums, Some(0), ScanOrder::default())?;
+    let cdf = running_total(&weights)?;
     let targets = ops::multiply(uniform, ops::squeeze(&narrow(&cdf, 0, last, 1)?, 0)?)?;
     ops::minimum(ops::searchsorted(&cdf, &targets, true)?, last)
+}
+
+/// On the CPU it is rounded as MLX's is, since in a vocabulary that rounding decides the draw of many seeds.
+fn running_total(weights: &Array) -> Result<Array> {
+    /// Enough for any vocabulary. Over many more, a `float32` total stalls.
+    const MOST_SEQUENTIAL: usize = 1 << 19;
+    if weights.size() <= MOST_SEQUENTIAL
+        && let Some(sums) = Array::try_kernel(Routine::SequentialSum, &[weights])?
+    {
+        return Ok(sums);
+    }
+    // A parallel sum can step up where a weight is zero, and such a class must never be drawn.
+    let sums = select(&ops::equal(weights, 0)?, 0, ops::cumsum(weights, Some(0), ScanOrder::default())?)?;
+    ops::cummax(&sums, Some(0), ScanOrder::default())
 }

@@ -96,6 +96,7 @@ pub(crate) fn with_rules<T>(primitive: &Primitive, work: impl FnOnce(&dyn Rules)
             Routine::Sort { .. }
             | Routine::Partition { .. }
             | Routine::SearchSorted { .. }
+            | Routine::SequentialSum
             | Routine::RandomBits(_) => work(&sort::RowWise(routine)),
             Routine::Conv(ref conv) => work(conv),
             Routine::Fft(ref fft) => work(fft),
