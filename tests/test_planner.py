@@ -211,15 +211,15 @@ def explained(*arrays):
     return text.getvalue()
 
 
-def test_a_profile_has_a_lane_for_each_stream(device, tmp_path, capsys):
+def test_a_profile_has_a_track_for_each_stream(device, tmp_path, capsys):
     path, other = tmp_path / 'a "trace".json', mx.new_stream(mx.cpu)
     with unipool.profile(path):
         x = mx.array(np.ones((64, 64), np.float32))
         mx.eval(mx.exp(x @ x, stream=other))
     events = json.loads(path.read_text())["traceEvents"]
-    lanes = {event["name"]: event["tid"] for event in events if event["ph"] == "X"}
-    assert len({lanes["matmul"], lanes["exp"], lanes["copy: snapshot"]}) == 3
-    assert {event["tid"] for event in events if event["ph"] == "M"} == set(lanes.values())
+    tracks = {event["name"]: event["tid"] for event in events if event["ph"] == "X"}
+    assert len({tracks["matmul"], tracks["exp"], tracks["copy: snapshot"]}) == 3
+    assert {event["tid"] for event in events if event["ph"] == "M"} == set(tracks.values())
     summary = capsys.readouterr().out
     assert "matmul" in summary and "of bandwidth" in summary and "copy: snapshot of 16.4 kB" in summary
 

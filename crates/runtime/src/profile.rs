@@ -42,7 +42,7 @@ static RECORDS: Mutex<Vec<Record>> = Mutex::new(Vec::new());
 
 thread_local! {
     /// The stream whose job this thread is running.
-    pub(crate) static LANE: Cell<Option<&'static Stream>> = const { Cell::new(None) };
+    pub(crate) static STREAM: Cell<Option<&'static Stream>> = const { Cell::new(None) };
 }
 
 /// Starts recording; false if that had begun already. Meanwhile each GPU kernel is waited for.
@@ -71,7 +71,7 @@ pub(crate) struct Span(Record);
 
 pub(crate) fn span(activity: Activity, bytes: usize, name: impl FnOnce() -> String) -> Option<Span> {
     is_recording().then(|| {
-        let (name, stream) = (name(), LANE.get());
+        let (name, stream) = (name(), STREAM.get());
         Span(Record { activity, name, stream, start: Instant::now(), duration: Duration::ZERO, bytes })
     })
 }

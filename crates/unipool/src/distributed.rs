@@ -18,7 +18,7 @@ use std::fmt;
 pub use unipool_comm::{Backend, SideChannel, SideChannelFactory};
 use unipool_ir::{Collective, CollectiveOp, Dtype, Primitive, ReduceOp, Result, Spec, ensure};
 
-use crate::device::first_lane;
+use crate::device::first_runtime_stream;
 use crate::{Array, Device, ops};
 
 /// The processes that take part in an operation. The default is a group of one.
@@ -38,7 +38,7 @@ pub fn init_with(strict: bool, backend: Backend, side_channel: SideChannelFactor
 }
 
 fn connect(strict: bool, backend: Backend, side_channel: Option<SideChannelFactory>) -> Result<Group> {
-    let first_stream = |gpu| first_lane(if gpu { Device::Gpu } else { Device::Cpu });
+    let first_stream = |gpu| first_runtime_stream(if gpu { Device::Gpu } else { Device::Cpu });
     unipool_comm::init(backend, strict, side_channel, &first_stream).map(Group)
 }
 

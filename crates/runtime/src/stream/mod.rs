@@ -292,7 +292,7 @@ impl Stream {
         if std::mem::replace(&mut inbox.claimed, true) {
             return;
         }
-        let outer_lane = profile::LANE.replace(Some(self));
+        let outer_stream = profile::STREAM.replace(Some(self));
         let mut unflushed = inbox.unflushed;
         while let Some(mut job) = inbox.jobs.pop_front_if(|job| accept(job)) {
             let unfinished = MutexGuard::unlocked(inbox, || {
@@ -307,7 +307,7 @@ impl Stream {
                 break;
             }
         }
-        profile::LANE.set(outer_lane);
+        profile::STREAM.set(outer_stream);
         inbox.unflushed = unflushed;
         inbox.claimed = false;
     }

@@ -6,7 +6,7 @@ use unipool_cpu::copy_bytes;
 use unipool_ir::{Dtype, Layout, Result, Shape, Spec, Strides, ensure};
 use unipool_runtime::{self as runtime, Buffer, CopyCause, ForeignMemory, Residence, Tensor, count_copy};
 
-use crate::device::first_lane;
+use crate::device::first_runtime_stream;
 use crate::{Array, Device, plan};
 
 /// An array of another library.
@@ -51,10 +51,10 @@ impl ForeignArray {
         let source = self.into_tensor(true)?;
         let buffer = count_copy(CopyCause::Snapshot, spec.bytes(), || {
             if on_gpu && spec.size() > 0 {
-                return Ok(plan::copy_on(first_lane(Device::Gpu)?, &source)?.buffer);
+                return Ok(plan::copy_on(first_runtime_stream(Device::Gpu)?, &source)?.buffer);
             }
             if !source.layout.is_contiguous() {
-                return Ok(plan::copy_on(snapshot_lane()?, &source)?.buffer);
+                return Ok(plan::copy_on(snapshot_stream()?, &source)?.buffer);
             }
             let (bytes, start) = (source.buffer.read()?, source.layout.span().start * source.dtype.size());
             Buffer::filled(spec.bytes(), |target| {
@@ -93,9 +93,9 @@ impl ForeignArray {
 }
 
 /// A stream of its own, so that a snapshot does not wait behind the program's work.
-pub(super) fn snapshot_lane() -> Result<&'static runtime::Stream> {
-    static LANE: OnceLock<Result<&'static runtime::Stream>> = OnceLock::new();
-    LANE.get_or_init(|| runtime::Stream::new(usize::MAX, None, unipool_cpu::run)).clone()
+pub(super) fn snapshot_stream() -> Result<&'static runtime::Stream> {
+    static STREAM: OnceLock<Result<&'static runtime::Stream>> = OnceLock::new();
+    STREAM.get_or_init(|| runtime::Stream::new(usize::MAX, None, unipool_cpu::run)).clone()
 }
 
 #[doc(hidden)]

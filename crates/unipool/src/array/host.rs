@@ -4,7 +4,7 @@ use unipool_cpu::copy_bytes;
 use unipool_ir::{Dtype, Element, Layout, Result, Scalar, Spec, Tuple, ensure, error};
 use unipool_runtime::{Buffer, CopyCause, HostBytes, Tensor, count_copy};
 
-use crate::device::first_lane;
+use crate::device::first_runtime_stream;
 use crate::{Array, Device, plan};
 
 impl Array {
@@ -43,7 +43,7 @@ impl Array {
         let mut tensor = self.evaluated()?;
         let is_small_part = tensor.layout.size() > 0 && self.nbytes() < tensor.buffer.bytes() / 16;
         if is_small_part && !tensor.buffer.residence().host && tensor.buffer.bytes() > 1 << 20 {
-            tensor = plan::copy_on(first_lane(Device::Gpu)?, &tensor)?;
+            tensor = plan::copy_on(first_runtime_stream(Device::Gpu)?, &tensor)?;
         }
         Ok(HostView { bytes: tensor.buffer.read()?, dtype: tensor.dtype, layout: tensor.layout })
     }
@@ -82,7 +82,7 @@ impl Array {
             return self.read();
         }
         let device = if tensor.buffer.residence().host { Device::Cpu } else { Device::Gpu };
-        Self::from_tensor(plan::copy_on(first_lane(device)?, &tensor)?).read()
+        Self::from_tensor(plan::copy_on(first_runtime_stream(device)?, &tensor)?).read()
     }
 }
 

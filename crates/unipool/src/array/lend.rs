@@ -3,8 +3,8 @@
 use unipool_ir::{Dtype, Layout, Primitive, Result, error};
 use unipool_runtime::{Batch, CopyCause, Export, Tensor, count_copy};
 
-use super::foreign::snapshot_lane;
-use crate::device::first_lane;
+use super::foreign::snapshot_stream;
+use crate::device::first_runtime_stream;
 use crate::graph::{self, GraphLock, Op, aliasing};
 use crate::{Array, Device, plan};
 
@@ -38,14 +38,14 @@ impl Array {
     /// Evaluates it, and lends its bytes on the CUDA device. No work on them is in flight afterwards.
     pub fn export_to_cuda(&self) -> Result<Exported> {
         self.lend(|tensor| {
-            let lane = first_lane(Device::Gpu)?;
+            let stream = first_runtime_stream(Device::Gpu)?;
             if crate::gpu_info()?.api != "cuda" {
                 return Err(error!(Value, "[dlpack] The GPU is not a CUDA device."));
             }
             let lock = graph::lock();
-            Batch::default().fetch(lane, tensor);
+            Batch::default().fetch(stream, tensor);
             drop(lock);
-            lane.end().wait()?;
+            stream.end().wait()?;
             tensor.buffer.export_to_cuda()
         })
     }
@@ -92,9 +92,13 @@ pub(crate) fn copy_together(lock: &GraphLock, members: &[Array], batch: &mut Bat
     const ALIGNMENT: usize = 16;
     let Some(first) = members.first().map(Array::value) else { return Ok(Vec::new()) };
     let mut copy = |from: &Tensor| {
-        let lane = if from.buffer.residence().host { snapshot_lane()? } else { first_lane(Device::Gpu)? };
+        let stream = if from.buffer.residence().host {
+            snapshot_stream()?
+        } else {
+            first_runtime_stream(Device::Gpu)?
+        };
         let bytes = from.layout.size() * from.dtype.size();
-        count_copy(CopyCause::Snapshot, bytes, || plan::queue_copy(lock, lane, from, batch))
+        count_copy(CopyCause::Snapshot, bytes, || plan::queue_copy(lock, stream, from, batch))
     };
     if members.len() == 1 {
         return Ok(vec![copy(first)?]);

@@ -25,7 +25,9 @@ impl StreamLease {
         if device == Device::Gpu {
             gpu::open()?;
         }
-        let is_idle = |spare: &Stream| spare.lane().is_none_or(|lane| lane.end().is_done_by(Instant::now()));
+        let is_idle = |spare: &Stream| {
+            spare.runtime_stream().is_none_or(|stream| stream.end().is_done_by(Instant::now()))
+        };
         let spare = spares().extract_if(.., |spare| spare.device() == device && is_idle(spare)).next();
         let spare = spare.inspect(|spare| spare.0.index.store(next_index(), Relaxed));
         spare.map_or_else(|| new_stream(device), Ok).map(Self)

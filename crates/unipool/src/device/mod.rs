@@ -62,7 +62,7 @@ struct Identity {
     index: AtomicUsize,
     device: Device,
     /// An automatic stream has none: it borrows the first stream of each processor.
-    lane: Option<&'static runtime::Stream>,
+    runtime_stream: Option<&'static runtime::Stream>,
 }
 
 /// The default device as its place in [`Device::ALL`], or beyond that while undecided.
@@ -108,12 +108,13 @@ impl Stream {
     /// Calls `function` on the stream's own thread, after the work that has been started on it and
     /// before any later. The function must not wait for this stream.
     pub fn enqueue(self, function: impl FnOnce() + Send + 'static) -> Result<()> {
-        Batch::default().call(self.0.lane.map_or_else(|| first_lane(Device::Cpu), Ok)?, function);
+        Batch::default()
+            .call(self.0.runtime_stream.map_or_else(|| first_runtime_stream(Device::Cpu), Ok)?, function);
         Ok(())
     }
 
-    pub(crate) fn lane(self) -> Option<&'static runtime::Stream> {
-        self.0.lane
+    pub(crate) fn runtime_stream(self) -> Option<&'static runtime::Stream> {
+        self.0.runtime_stream
     }
 }
 
@@ -210,12 +211,12 @@ pub fn new_stream(device: Device) -> Result<Stream> {
 
 /// Waits for all work that has been started on `stream`.
 pub fn synchronize(stream: Stream) -> Result<()> {
-    match stream.lane() {
-        Some(lane) => lane.end().wait(),
+    match stream.runtime_stream() {
+        Some(stream) => stream.end().wait(),
         None => FIRST_STREAMS
             .iter()
-            .filter_map(|first| first.get()?.lane())
-            .try_for_each(|lane| lane.end().wait()),
+            .filter_map(|first| first.get()?.runtime_stream())
+            .try_for_each(|stream| stream.end().wait()),
     }
 }
 
@@ -259,10 +260,10 @@ fn first_stream(device: Device) -> Result<Stream> {
     }
 }
 
-/// The queue of the first stream of the CPU or the GPU. The CPU stands in for a GPU that was lost in a fork.
-pub(crate) fn first_lane(device: Device) -> Result<&'static runtime::Stream> {
+/// The first stream of the CPU or the GPU. The CPU stands in for a GPU that was lost in a fork.
+pub(crate) fn first_runtime_stream(device: Device) -> Result<&'static runtime::Stream> {
     let device = if runtime::has_lost_gpu() { Device::Cpu } else { device };
-    Ok(first_stream(device)?.lane().expect("a processor's stream has a queue"))
+    Ok(first_stream(device)?.runtime_stream().expect("only automatic streams have none"))
 }
 
 fn next_index() -> usize {
@@ -278,7 +279,7 @@ fn make_stream(device: Device) -> Result<Stream> {
         speed::rates(Device::Gpu)?;
     }
     let index = next_index();
-    let lane =
+    let runtime_stream =
         (device != Device::Auto).then(|| runtime::Stream::new(index, gpu, unipool_cpu::run)).transpose()?;
-    Ok(Stream(Box::leak(Box::new(Identity { index: index.into(), device, lane }))))
+    Ok(Stream(Box::leak(Box::new(Identity { index: index.into(), device, runtime_stream }))))
 }

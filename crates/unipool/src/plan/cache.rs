@@ -9,7 +9,7 @@ use unipool_ir::Result;
 use super::executable::{Executable, Request};
 use super::flat::Flat;
 use super::signature::{Signature, Words};
-use super::{Lane, Plan};
+use super::{Plan, StreamRef};
 
 /// The least recently used plans go beyond this many, or this many steps in all.
 const MAX_PLANS: usize = 256;
@@ -40,12 +40,12 @@ struct Entry {
 /// Calls `run` with an executable for `request`.
 pub(super) fn with_executable<T>(
     request: &Request,
-    lanes: &[Option<Lane>],
+    streams: &[Option<StreamRef>],
     run: impl FnOnce(&Executable) -> T,
 ) -> Result<T> {
-    let Signature { structure, parameters } = Signature::new(request.flat, lanes);
+    let Signature { structure, parameters } = Signature::new(request.flat, streams);
     let mut cache = CACHE.lock();
-    let Item { is_proven, entry, .. } = find_or_make(&mut cache, structure, request.flat, lanes)?;
+    let Item { is_proven, entry, .. } = find_or_make(&mut cache, structure, request.flat, streams)?;
     let executable = match entry.executable.take() {
         Some(earlier) => earlier.update(&entry.plan, request, parameters),
         None => Executable::new(&entry.plan, request, parameters),
@@ -60,10 +60,10 @@ pub(super) fn with_executable<T>(
 }
 
 /// A plan that its callers will lower as a part of theirs.
-pub(super) fn plan(flat: &Flat, lanes: &[Option<Lane>]) -> Result<Arc<Plan>> {
+pub(super) fn plan(flat: &Flat, streams: &[Option<StreamRef>]) -> Result<Arc<Plan>> {
     let mut cache = CACHE.lock();
     let plan =
-        find_or_make(&mut cache, Signature::new(flat, lanes).structure, flat, lanes)?.entry.plan.clone();
+        find_or_make(&mut cache, Signature::new(flat, streams).structure, flat, streams)?.entry.plan.clone();
     evict(&mut cache);
     Ok(plan)
 }
@@ -72,7 +72,7 @@ fn find_or_make<'a>(
     cache: &'a mut Vec<Item>,
     structure: Words,
     flat: &Flat,
-    lanes: &[Option<Lane>],
+    streams: &[Option<StreamRef>],
 ) -> Result<&'a mut Item> {
     let hash = structure.finish();
     let serves = |Item { hash: known, entry, .. }: &Item| {
@@ -84,7 +84,8 @@ fn find_or_make<'a>(
         cache[place].is_proven = true;
         cache[place..].rotate_left(1);
     } else {
-        let entry = Box::new(Entry { structure, plan: Arc::new(Plan::new(flat, lanes)?), executable: None });
+        let entry =
+            Box::new(Entry { structure, plan: Arc::new(Plan::new(flat, streams)?), executable: None });
         unipool_runtime::count_plan();
         cache.push(Item { hash, steps: flat.len(), is_proven: false, entry });
     }

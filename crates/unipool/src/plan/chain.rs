@@ -58,12 +58,12 @@ impl<'a> Links<'a> {
 
     /// The one task that reads `step`, perhaps through views: those, that task, and what it reads.
     pub(super) fn next(&self, mut step: usize) -> Option<(Places, usize, usize)> {
-        let lane = self.tasks[self.producers[step]?].lane;
+        let stream = self.tasks[self.producers[step]?].stream;
         let mut views = Places::new();
         loop {
             let &[place] = &self.readers[step][..] else { return None };
             let (place, task) = (place as usize, &self.tasks[place as usize]);
-            if self.graph.flat.wanted[step] || self.moved[place].is_some() || task.lane != lane {
+            if self.graph.flat.wanted[step] || self.moved[place].is_some() || task.stream != stream {
                 return None;
             }
             match task.step().filter(|&view| self.graph.keeps_order(view)) {
@@ -233,7 +233,7 @@ pub(super) fn merge_chains(graph: &Graph, tasks: Vec<Task>, writer: &mut Writer)
 fn chain_from<'a>(links: &Links<'a>, place: usize, writer: &mut Writer) -> Option<(Chain<'a>, FusedWork)> {
     let (graph, task) = (links.graph, &links.tasks[place]);
     let work = task.fused().filter(|work| !matches!(work.stores[0].extent, Extent::Row { .. }))?;
-    let limits = limits(task.lane);
+    let limits = limits(task.stream);
     let is_simple = work.counters.is_empty() && work.loads.iter().all(|load| load.extent == Extent::Point);
     let may_rotate = |rotation: usize| {
         let last = || AxisSet::EMPTY.with(graph.rank(work.space) - 1);

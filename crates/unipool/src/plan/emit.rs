@@ -137,7 +137,7 @@ impl<'a> Emitter<'a> {
             _ => None,
         });
         Task {
-            lane: group.lane,
+            stream: group.stream,
             inputs: work.loads.iter().map(|load| load.step).collect(),
             outputs: work.stores.iter().map(|store| store.step).collect(),
             members,

@@ -117,7 +117,7 @@ impl<'a> Evaluation<'a> {
         let mut exposed = Vec::new();
         let unlinked = cache::with_executable(
             &self.request(profile::is_recording()),
-            &self.placement.lanes,
+            &self.placement.streams,
             |executable| {
                 let buffers = executable.jobs.queue(&executable.lowered, &self.leaves.buffers, source, batch);
                 let leaves = self.leaves.regions.iter().zip(&self.leaves.buffers);

@@ -17,7 +17,7 @@ pub fn explain<'a>(arrays: impl IntoIterator<Item = &'a Array>) -> Result<String
     let arrays: Vec<&Array> = arrays.into_iter().collect();
     let (_lock, tape) = record(&arrays)?;
     let evaluation = Evaluation::new(&tape)?;
-    let plan = Plan::new(&evaluation.flat, &evaluation.placement.lanes)?;
+    let plan = Plan::new(&evaluation.flat, &evaluation.placement.streams)?;
     let Executable { lowered, descriptions, .. } =
         Executable::new(&plan, &evaluation.request(true), Default::default());
     let (mut lines, mut count, mut total) = (String::new(), 0, 0usize);

@@ -51,7 +51,7 @@ impl Function {
         for (parameter, step) in self.template.used_parameters() {
             leaves[flat.at[step]] = self.residences[parameter];
         }
-        let Placement { lanes, reasons } = place(&flat, &|leaf| leaves[leaf])?;
-        Ok(Planned { plan: cache::plan(&flat, &lanes)?, reasons })
+        let Placement { streams, reasons } = place(&flat, &|leaf| leaves[leaf])?;
+        Ok(Planned { plan: cache::plan(&flat, &streams)?, reasons })
     }
 }

@@ -7,7 +7,7 @@ use unipool_comm::Group;
 use unipool_ir::Result;
 use unipool_runtime::{Batch, Buffer, Command, Donation, Tensor, Wiring};
 
-use super::Lane;
+use super::StreamRef;
 use super::lower::{Action, Kind, Lowered, Lowerer, Region, Value};
 use crate::graph::{self, GraphLock, Source};
 
@@ -54,7 +54,7 @@ impl Jobs {
     /// The first regions are those of `leaves` leaves.
     pub(super) fn new(lowered: &Lowered, leaves: usize, results: impl Iterator<Item = usize>) -> Self {
         let Lowered { actions, regions, .. } = lowered;
-        let runs = || actions.chunk_by(|a, b| a.lane == b.lane && a.command().and(b.command()).is_some());
+        let runs = || actions.chunk_by(|a, b| a.stream == b.stream && a.command().and(b.command()).is_some());
         let mut is_shared: Vec<bool> = regions.iter().map(|region| region.mode.is_some()).collect();
         (0..leaves).chain(results).for_each(|region| is_shared[region] = true);
         // For each region the latest job to use it, and its slot there.
@@ -92,7 +92,7 @@ impl Jobs {
             let commands = run.iter().filter_map(Action::command).map(Arc::as_ref);
             jobs.push(Job::Commands(
                 places,
-                Arc::new(Wiring::new(run[0].lane, commands, operands, slots)),
+                Arc::new(Wiring::new(run[0].stream, commands, operands, slots)),
                 bound,
             ));
         }
@@ -124,28 +124,28 @@ impl Jobs {
                     let mut commands = Vec::with_capacity(places.len());
                     commands.extend(actions[places.clone()].iter().filter_map(Action::command).cloned());
                     batch.run(
-                        actions[places.start].lane,
+                        actions[places.start].stream,
                         commands,
                         wiring,
                         bound.iter().map(|&region| buffers.get(region)),
                     );
                 }
                 &Job::Other(place) => match &actions[place] {
-                    &Action { lane, kind: Kind::Load(step), ref regions } => {
+                    &Action { stream, kind: Kind::Load(step), ref regions } => {
                         let source = source(step);
-                        batch.fill(lane, buffers.get(regions[0] as usize), move |bytes| source(bytes));
+                        batch.fill(stream, buffers.get(regions[0] as usize), move |bytes| source(bytes));
                     }
-                    Action { lane, kind: Kind::Collective(trade), .. } => {
+                    Action { stream, kind: Kind::Collective(trade), .. } => {
                         let (collective, input, output) = &**trade;
                         // The group's connections are the parent's.
                         if let Err(error) = unipool_runtime::ensure_not_forked() {
-                            batch.fill(lane, buffers.get(output.region), |_| Err(error));
+                            batch.fill(stream, buffers.get(output.region), |_| Err(error));
                             continue;
                         }
                         let input = input.as_ref().map(|input| buffers.tensor(input));
                         Group::numbered(collective.group).enqueue(
                             batch,
-                            lane,
+                            stream,
                             &collective.op,
                             input.as_ref(),
                             &buffers.tensor(output),
@@ -160,19 +160,24 @@ impl Jobs {
 }
 
 /// Copies `from` into a new, contiguous buffer, outside any plan.
-pub(crate) fn copy_on(lane: Lane, from: &Tensor) -> Result<Tensor> {
+pub(crate) fn copy_on(stream: StreamRef, from: &Tensor) -> Result<Tensor> {
     let mut batch = Batch::default();
-    let copy = queue_copy(&graph::lock(), lane, from, &mut batch)?;
+    let copy = queue_copy(&graph::lock(), stream, from, &mut batch)?;
     batch.assist()?;
     copy.buffer.wait().map(|()| copy)
 }
 
 /// The first half of [`copy_on`], which does not wait.
-pub(crate) fn queue_copy(_lock: &GraphLock, lane: Lane, from: &Tensor, batch: &mut Batch) -> Result<Tensor> {
+pub(crate) fn queue_copy(
+    _lock: &GraphLock,
+    stream: StreamRef,
+    from: &Tensor,
+    batch: &mut Batch,
+) -> Result<Tensor> {
     let region = Region::of(&from.buffer, Donation::Nowhere);
     let mut lowered = Lowered { regions: vec![region], ..Lowered::default() };
     let value = Value { region: 0, dtype: from.dtype, layout: from.layout.clone() };
-    let copy = Lowerer::new(&mut lowered, unipool_runtime::profile::is_recording()).copy_on(lane, &value);
+    let copy = Lowerer::new(&mut lowered, unipool_runtime::profile::is_recording()).copy_on(stream, &value);
     let jobs = Jobs::new(&lowered, 1, [copy.region].into_iter());
     Ok(jobs.queue(&lowered, &[&from.buffer], |_| unreachable!("nothing is loaded"), batch).tensor(&copy))
 }

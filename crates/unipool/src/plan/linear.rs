@@ -78,7 +78,7 @@ fn has_few_rows(graph: &Graph, task: &Task) -> bool {
     has_one_matrix
         && (spec.dtype == Dtype::F32 || spec.dtype.is_half())
         && !spec.shape.contains(&0)
-        && graph.ask(Question::HasFewRows { step, most: limits(task.lane).linear_rows })
+        && graph.ask(Question::HasFewRows { step, most: limits(task.stream).linear_rows })
 }
 
 /// A cluster being put together.
@@ -116,7 +116,7 @@ impl Cluster {
             }
             let is_sibling = candidates.binary_search(&place).is_ok()
                 && links.moved[place].is_none()
-                && (task.inputs[0], task.lane, format(task)) == (rows, leader.lane, format(leader));
+                && (task.inputs[0], task.stream, format(task)) == (rows, leader.stream, format(leader));
             if is_sibling && builder.accept(&task.inputs[1..]) {
                 let slices = column_slices(links, task, Linear::MAX_BRANCHES - sources.len());
                 let steps = if slices.is_empty() { &[place][..] } else { &slices };
@@ -246,7 +246,7 @@ fn can_be_prologue(links: &Links, place: usize, product: &Task) -> bool {
             && [AxisSet::EMPTY, last].contains(&work.reduced)
     };
     links.moved[place].is_none()
-        && links.tasks[place].lane == product.lane
+        && links.tasks[place].stream == product.stream
         && links.group(place).is_some_and(fits)
 }
 
@@ -273,7 +273,7 @@ fn column_slices(links: &Links, product: &Task, room: usize) -> Places {
         let task = &links.tasks[place];
         task.step().filter(|&slice| {
             links.moved[place].is_none()
-                && task.lane == product.lane
+                && task.stream == product.stream
                 && matches!(graph.flat.view(slice), Some(unipool_ir::View::Slice(_)))
                 && !graph.flat.spec(slice).shape.contains(&0)
                 && graph.ask(Question::TakesColumns(slice))

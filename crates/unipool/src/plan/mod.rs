@@ -44,7 +44,8 @@ use self::flat::Flat;
 use self::guard::Guard;
 use self::task::Task;
 
-type Lane = &'static unipool_runtime::Stream;
+/// The stream that a step runs on, once automatic ones have been resolved.
+type StreamRef = &'static unipool_runtime::Stream;
 
 /// How to compute a graph. It names steps by their place, and holds none of their lengths or scalars.
 struct Plan {
@@ -57,10 +58,10 @@ struct Plan {
 }
 
 impl Plan {
-    fn new(flat: &Flat, lanes: &[Option<Lane>]) -> Result<Self> {
-        let graph = prune::Graph::new(flat, lanes)?;
+    fn new(flat: &Flat, streams: &[Option<StreamRef>]) -> Result<Self> {
+        let graph = prune::Graph::new(flat, streams)?;
         let mut writer = emit::Writer::default();
-        let tasks = fuse::make_tasks(&graph, lanes, &order::arrange(&graph), &mut writer);
+        let tasks = fuse::make_tasks(&graph, streams, &order::arrange(&graph), &mut writer);
         let tasks = detach::detach_parts(&graph, tasks);
         let tasks = linear::merge_products(&graph, tasks, &mut writer);
         let tasks = chain::merge_chains(&graph, tasks, &mut writer);
@@ -77,7 +78,7 @@ fn unique_id() -> u64 {
     COUNT.fetch_add(1, Relaxed)
 }
 
-fn limits(lane: Option<Lane>) -> Limits {
-    let gpu = unipool_runtime::gpu().filter(|_| lane.is_some_and(|lane| lane.is_gpu()));
+fn limits(stream: Option<StreamRef>) -> Limits {
+    let gpu = unipool_runtime::gpu().filter(|_| stream.is_some_and(|stream| stream.is_gpu()));
     gpu.map_or(unipool_cpu::LIMITS, |gpu| gpu.info().limits)
 }

@@ -8,11 +8,11 @@ use rustc_hash::FxHashMap;
 use unipool_ir::{Primitive, Result, Routine};
 use unipool_runtime::Residence;
 
-use super::Lane;
+use super::StreamRef;
 use super::flat::Flat;
 use super::prune::{Graph, Role};
 use crate::Device;
-use crate::device::first_lane;
+use crate::device::first_runtime_stream;
 use crate::inspect::speed::{Rates, known_rates};
 
 /// Seconds on the CPU and on the GPU.
@@ -21,35 +21,39 @@ type Costs = [f64; 2];
 pub(super) type Reasons = FxHashMap<usize, Costs>;
 
 pub(super) struct Placement {
-    pub(super) lanes: Vec<Option<Lane>>,
+    pub(super) streams: Vec<Option<StreamRef>>,
     pub(super) reasons: Reasons,
 }
 
 pub(super) fn place(flat: &Flat, residence: &dyn Fn(usize) -> Residence) -> Result<Placement> {
-    let streams = || (0..flat.len()).map(|index| flat.node(index).stream.filter(|_| !flat.is_leaf(index)));
-    let is_open = |stream: Option<crate::Stream>| stream.is_some_and(|stream| stream.lane().is_none());
+    let requested = || (0..flat.len()).map(|index| flat.node(index).stream.filter(|_| !flat.is_leaf(index)));
+    let is_open =
+        |stream: Option<crate::Stream>| stream.is_some_and(|stream| stream.runtime_stream().is_none());
     if unipool_runtime::has_lost_gpu() {
-        let cpu = first_lane(Device::Cpu)?;
-        let lanes = streams().map(|stream| Some(stream?.lane().filter(|lane| !lane.is_gpu()).unwrap_or(cpu)));
-        return Ok(Placement { lanes: lanes.collect(), reasons: FxHashMap::default() });
+        let cpu = first_runtime_stream(Device::Cpu)?;
+        let streams = requested()
+            .map(|stream| Some(stream?.runtime_stream().filter(|stream| !stream.is_gpu()).unwrap_or(cpu)));
+        return Ok(Placement { streams: streams.collect(), reasons: FxHashMap::default() });
     }
     let mut any_is_open = false;
-    let lanes =
-        streams().inspect(|&stream| any_is_open |= is_open(stream)).map(|stream| stream?.lane()).collect();
-    let mut placement = Placement { lanes, reasons: FxHashMap::default() };
+    let streams = requested()
+        .inspect(|&stream| any_is_open |= is_open(stream))
+        .map(|stream| stream?.runtime_stream())
+        .collect();
+    let mut placement = Placement { streams, reasons: FxHashMap::default() };
     if any_is_open {
-        let open: Vec<bool> = streams().map(is_open).collect();
+        let open: Vec<bool> = requested().map(is_open).collect();
         if let Some(rates) = known_rates(Device::Cpu).zip(known_rates(Device::Gpu)) {
-            Model { graph: &Graph::new(flat, &placement.lanes)?, rates: rates.into(), residence }
+            Model { graph: &Graph::new(flat, &placement.streams)?, rates: rates.into(), residence }
                 .decide(&open, &mut placement)?;
         }
-        let cpu = first_lane(Device::Cpu)?;
+        let cpu = first_runtime_stream(Device::Cpu)?;
         placement
-            .lanes
+            .streams
             .iter_mut()
             .zip(open)
             .filter(|step| step.1)
-            .for_each(|(lane, _)| _ = lane.get_or_insert(cpu));
+            .for_each(|(stream, _)| _ = stream.get_or_insert(cpu));
     }
     Ok(placement)
 }
@@ -62,7 +66,8 @@ struct Model<'a> {
 
 impl Model<'_> {
     fn decide(&self, open: &[bool], placement: &mut Placement) -> Result<()> {
-        let (graph, lanes) = (self.graph, [first_lane(Device::Cpu)?, first_lane(Device::Gpu)?]);
+        let (graph, streams) =
+            (self.graph, [first_runtime_stream(Device::Cpu)?, first_runtime_stream(Device::Gpu)?]);
         let needed = || (0..open.len()).filter(|&index| graph.is_needed(index));
         let mut stored = graph.flat.wanted.to_vec();
         needed()
@@ -73,9 +78,9 @@ impl Model<'_> {
         let mut regrets = vec![[0.0; 2]; open.len()];
         let mut totals = regrets.clone();
         for index in needed() {
-            totals[index] = match placement.lanes[index] {
+            totals[index] = match placement.streams[index] {
                 _ if graph.flat.is_leaf(index) => self.leaf_costs(index),
-                Some(lane) => [lane.is_gpu(), !lane.is_gpu()]
+                Some(stream) => [stream.is_gpu(), !stream.is_gpu()]
                     .map(|ruled_out| if ruled_out { f64::INFINITY } else { 0.0 }),
                 None => [0, 1].map(|side| {
                     let fetch = |&input: &usize| {
@@ -98,10 +103,11 @@ impl Model<'_> {
                 let costs = [0, 1].map(|side| {
                     totals[index][side] + if read_on[index][1 - side] { self.transfer(index) } else { 0.0 }
                 });
-                placement.lanes[index] = Some(lanes[usize::from(costs[1] < costs[0])]);
+                placement.streams[index] = Some(streams[usize::from(costs[1] < costs[0])]);
                 placement.reasons.insert(index, costs);
             }
-            let sides = placement.lanes[index].map_or(read_on[index], |lane| [!lane.is_gpu(), lane.is_gpu()]);
+            let sides =
+                placement.streams[index].map_or(read_on[index], |stream| [!stream.is_gpu(), stream.is_gpu()]);
             graph.inputs[index]
                 .iter()
                 .for_each(|&input| read_on[input] = [0, 1].map(|side| read_on[input][side] || sides[side]));

@@ -7,7 +7,7 @@ use unipool_ir::{BinaryOp, Primitive, Result, View, error};
 
 use super::flat::Flat;
 use super::guard::{Guard, Question};
-use super::{Lane, Shortcut, scalars};
+use super::{Shortcut, StreamRef, scalars};
 use crate::graph::Op;
 
 /// The most steps of one operand that its reader works out for itself.
@@ -52,7 +52,7 @@ pub(super) struct Graph<'a> {
 }
 
 impl<'a> Graph<'a> {
-    pub(super) fn new(flat: &'a Flat<'a>, lanes: &[Option<Lane>]) -> Result<Self> {
+    pub(super) fn new(flat: &'a Flat<'a>, streams: &[Option<StreamRef>]) -> Result<Self> {
         let count = flat.len();
         let mut graph = Self {
             flat,
@@ -64,7 +64,7 @@ impl<'a> Graph<'a> {
             originals: Vec::new(),
             guards: RefCell::default(),
         };
-        graph.originals = scalars::originals(&graph, lanes);
+        graph.originals = scalars::originals(&graph, streams);
         for index in (0..count).rev() {
             if graph.is_needed(index) {
                 graph.link(index)?;

@@ -5,7 +5,7 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 use unipool_ir::Primitive;
 
-use super::Lane;
+use super::StreamRef;
 use super::guard::Question;
 use super::prune::Graph;
 
@@ -13,7 +13,7 @@ use super::prune::Graph;
 const MIN_SCALARS: usize = 32;
 
 /// For each step the first that has its value; or nothing, if that was not looked for.
-pub(super) fn originals(graph: &Graph, lanes: &[Option<Lane>]) -> Vec<usize> {
+pub(super) fn originals(graph: &Graph, streams: &[Option<StreamRef>]) -> Vec<usize> {
     use Primitive::{Binary, Cast, Fill, Select, Unary};
     let flat = graph.flat;
     let is_scalar = |&step: &usize| {
@@ -28,8 +28,8 @@ pub(super) fn originals(graph: &Graph, lanes: &[Option<Lane>]) -> Vec<usize> {
         let fill = |operand: usize| flat.primitive(operand).filter(|primitive| matches!(primitive, Fill(..)));
         let operands: SmallVec<[_; 3]> =
             flat.operands(step).iter().map(|&operand| fill(operand).ok_or(originals[operand])).collect();
-        let lane = lanes[step].map(|lane| lane.index());
-        let first = *known.entry((flat.primitive(step), lane, operands)).or_insert(step);
+        let stream = streams[step].map(|stream| stream.index());
+        let first = *known.entry((flat.primitive(step), stream, operands)).or_insert(step);
         let mut pairs = flat.operands(first).iter().zip(flat.operands(step));
         if pairs.all(|(&a, &b)| a == b || fill(a).is_none() || graph.ask(Question::SameValue(a, b))) {
             originals[step] = first;

@@ -6,7 +6,7 @@ use std::mem::discriminant;
 use unipool_ir::{Primitive, Routine, View};
 
 use super::flat::Flat;
-use super::{Lane, Norm, Rotation, Shortcut};
+use super::{Norm, Rotation, Shortcut, StreamRef};
 use crate::graph::Op;
 
 /// Takes down what is hashed into it. Derived hashes are prefix-free, so equal words mean equal values.
@@ -66,13 +66,13 @@ pub(super) struct Signature {
 }
 
 impl Signature {
-    pub(super) fn new(flat: &Flat, lanes: &[Option<Lane>]) -> Self {
+    pub(super) fn new(flat: &Flat, streams: &[Option<StreamRef>]) -> Self {
         let mut structure = Words(Vec::with_capacity(6 * flat.len()));
         let mut words = Words(Vec::with_capacity(4 * flat.len()));
         let mut bounds = Vec::with_capacity(flat.len() + 1);
         flat.pinned.hash(&mut structure);
         flat.roots.hash(&mut structure);
-        for (index, lane) in lanes.iter().enumerate() {
+        for (index, stream) in streams.iter().enumerate() {
             let (spec, operands) = (flat.spec(index), flat.operands(index));
             let (mut long_axes, mut is_empty) = (0, false);
             for (axis, &length) in spec.shape.iter().enumerate() {
@@ -89,7 +89,7 @@ impl Signature {
             // The lengths of a leaf come with its layout.
             if let Some(op) = flat.op(index) {
                 words.0.extend(spec.shape.iter().map(|&length| length as u64));
-                lane.map_or(usize::MAX, |lane| lane.index()).hash(&mut structure);
+                stream.map_or(usize::MAX, |stream| stream.index()).hash(&mut structure);
                 structure.0.extend(operands.iter().map(|&operand| operand as u64));
                 describe(op, &mut structure, &mut words);
             }

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 use unipool_ir::{AxisSet, Dtype, Program, Scalar};
 
-use super::Lane;
+use super::StreamRef;
 
 pub(super) type Steps = SmallVec<[usize; 4]>;
 
 pub(super) struct Task {
-    pub(super) lane: Option<Lane>,
+    pub(super) stream: Option<StreamRef>,
     /// Once for each part that reads it.
     pub(super) inputs: Steps,
     pub(super) outputs: Steps,
@@ -122,7 +122,7 @@ impl Task {
             members.extend_from_slice(&part.members);
             watched.extend_from_slice(&part.watched);
         }
-        Self { lane: parts[0].lane, inputs, outputs, members, watched, work, parts }
+        Self { stream: parts[0].stream, inputs, outputs, members, watched, work, parts }
     }
 
     pub(super) fn fused(&self) -> Option<&FusedWork> {

@@ -14,7 +14,7 @@ use super::emit::{Emitter, Writer};
 use super::guard::Question;
 use super::prune::{Graph, Role};
 use super::task::{Extent, Steps, Task, Work};
-use super::{Lane, Norm, Rotation, limits};
+use super::{Norm, Rotation, StreamRef, limits};
 
 /// The most large intermediates that wait for one kernel, such as the terms of a long sum; one less if huge.
 const MAX_HELD: usize = 4;
@@ -38,7 +38,7 @@ pub(super) struct Group {
     /// In an order in which they can be computed.
     pub(super) members: SmallVec<[(usize, Extent); 2]>,
     pub(super) outputs: SmallVec<[usize; 2]>,
-    pub(super) lane: Option<Lane>,
+    pub(super) stream: Option<StreamRef>,
     /// What it loads; a step may be loaded once for each extent.
     inputs: SmallVec<[(usize, Extent); 4]>,
     /// The members that may yet become outputs.
@@ -59,7 +59,7 @@ enum Slot {
 
 struct Fuser<'a> {
     graph: &'a Graph<'a>,
-    lanes: &'a [Option<Lane>],
+    streams: &'a [Option<StreamRef>],
     groups: Vec<Group>,
     /// The latest group to compute each step.
     homes: Vec<Option<(usize, Extent)>>,
@@ -79,11 +79,11 @@ struct Fuser<'a> {
 
 pub(super) fn make_tasks(
     graph: &Graph,
-    lanes: &[Option<Lane>],
+    streams: &[Option<StreamRef>],
     order: &[usize],
     writer: &mut Writer,
 ) -> Vec<Task> {
-    let (flat, count) = (graph.flat, lanes.len());
+    let (flat, count) = (graph.flat, streams.len());
     let (homes, stored, unread) = (vec![None; count], vec![false; count], graph.consumers.clone());
     let mut feeds_routine = vec![false; count];
     for &index in order.iter().filter(|&&index| graph.roles[index] == Role::Alone) {
@@ -91,7 +91,7 @@ pub(super) fn make_tasks(
     }
     let mut fuser = Fuser {
         graph,
-        lanes,
+        streams,
         groups: Vec::with_capacity(order.len() / 2),
         homes,
         stored,
@@ -107,7 +107,7 @@ pub(super) fn make_tasks(
     let mut emitter = Emitter::new(graph, writer);
     let task = |slot: &Slot| match *slot {
         Slot::Step(index) => Some(Task {
-            lane: lanes[index],
+            stream: streams[index],
             inputs: Steps::from_slice(&graph.inputs[index]),
             outputs: flat.outputs(index).collect(),
             members: Steps::from_slice(&[index]),
@@ -213,12 +213,12 @@ impl Fuser<'_> {
     fn new_group(&mut self, index: usize, domain: Domain) -> usize {
         let (members, outputs, inputs, live, instructions, most_outputs, routines_before) =
             Default::default();
-        let lane = self.lanes[index];
+        let stream = self.streams[index];
         self.groups.push(Group {
             domain,
             members,
             outputs,
-            lane,
+            stream,
             inputs,
             live,
             instructions,
@@ -275,7 +275,7 @@ impl Fuser<'_> {
             }
             _ => true,
         };
-        self.groups[group].lane == self.lanes[index]
+        self.groups[group].stream == self.streams[index]
             && (own.reduced.is_empty() || own.reduced == domain.reduced)
             && self.graph.same_shape(own.space, domain.space)
             && self.graph.inputs[index].iter().all(lines_up)
@@ -318,7 +318,7 @@ impl Fuser<'_> {
 
     /// The open groups among the inputs of `index` that fit one kernel with it.
     fn groups_to_join(&self, index: usize, domain: Domain, reads: Extent) -> SmallVec<[usize; 3]> {
-        let limits = limits(self.lanes[index]);
+        let limits = limits(self.streams[index]);
         let inputs = &self.graph.inputs[index];
         let (mut operands, mut instructions) = (inputs.len() + 1, inputs.len() + self.instructions(index));
         let mut joined = SmallVec::new();
@@ -353,7 +353,7 @@ impl Fuser<'_> {
 
     /// Whether a plain `map` can be computed once a row, in the kernel where `index` is.
     fn can_be_rows(&self, map: &Group, index: usize) -> bool {
-        map.lane == self.lanes[index]
+        map.stream == self.streams[index]
             && self.graph.same_shape(map.domain.space, index)
             && map.members.iter().all(|&(member, _)| !self.graph.formulas[member].counts)
     }

@@ -22,7 +22,7 @@ impl Fuser<'_> {
                 && !self.stored[index]
                 && !self.feeds_routine[index]
                 && self.open_home(index).is_none()
-                && self.lanes[index] == self.lanes[reader]
+                && self.streams[index] == self.streams[reader]
                 && graph.same_shape(index, value)
         };
         if !is_lost(value) || !graph.same_shape(self.position(reader).0.space, value) {
@@ -96,7 +96,7 @@ impl Fuser<'_> {
         let Some((group, _)) = self.homes[member] else { return false };
         let group = &mut self.groups[group];
         group.most_outputs += 1;
-        group.inputs.len() + group.most_outputs <= limits(group.lane).operands
+        group.inputs.len() + group.most_outputs <= limits(group.stream).operands
     }
 
     fn width(&self, index: usize) -> usize {

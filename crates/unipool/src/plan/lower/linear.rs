@@ -66,7 +66,7 @@ impl Lowerer<'_> {
                 inputs.iter().chain(outputs).map(|value| (value.dtype, &value.layout)).collect();
             unipool_cpu::supports_linear(&linear, &views)
         };
-        let is_offered = inputs.len() <= Linear::MAX_INPUTS && (self.lane().is_gpu() || on_cpu());
+        let is_offered = inputs.len() <= Linear::MAX_INPUTS && (self.stream().is_gpu() || on_cpu());
         (is_offered && self.launch_bound(Kernel::Linear(linear))).then_some(())
     }
 }

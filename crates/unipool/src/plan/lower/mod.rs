@@ -18,7 +18,7 @@ use self::fused::Operands;
 use super::flat::Flat;
 use super::place::Reasons;
 use super::task::{Task, Work};
-use super::{Lane, iota};
+use super::{StreamRef, iota};
 use crate::Device;
 
 /// Memory for one or more values: a leaf's buffer, or some that a run will have to find.
@@ -56,7 +56,7 @@ type Values = SmallVec<[Value; 4]>;
 type Results = Vec<(usize, Value)>;
 
 pub(super) struct Action {
-    pub(super) lane: Lane,
+    pub(super) stream: StreamRef,
     /// That of each operand.
     pub(super) regions: SmallVec<[u32; 6]>,
     pub(super) kind: Kind,
@@ -108,7 +108,7 @@ pub(super) struct Lowerer<'a> {
     /// What the current task has replaced. If it falls back on its parts, some may turn out to be a later task's.
     replaced: Vec<(usize, Region)>,
     liveness: Liveness,
-    lane: Option<Lane>,
+    stream: Option<StreamRef>,
     operands: Operands,
     /// Empty between tasks.
     results: Results,
@@ -143,7 +143,7 @@ impl<'a> Lowerer<'a> {
             next_region,
             replaced,
             liveness,
-            lane: None,
+            stream: None,
             operands,
             results,
             labels: named.then(Labels::default),
@@ -174,7 +174,7 @@ impl<'a> Lowerer<'a> {
 
     pub(super) fn task(&mut self, frame: &mut Frame, task: &Task) {
         self.count_reads(frame, &task.inputs, -1);
-        self.lane = task.lane;
+        self.stream = task.stream;
         if let Some(labels) = &mut self.labels {
             labels.task = label(frame, task);
         }
@@ -224,14 +224,14 @@ impl<'a> Lowerer<'a> {
         }
     }
 
-    fn lane(&self) -> Lane {
-        self.lane.expect("every primitive has a stream")
+    fn stream(&self) -> StreamRef {
+        self.stream.expect("every primitive has a stream")
     }
 
     /// Whether no later task reads `region` and nothing else can see it. The current task may still read it.
     fn can_overwrite(&mut self, region: usize) -> bool {
-        let lane = self.lane();
-        self.ask(region, |holders, donation| holders == 0 && donation.allows(lane))
+        let stream = self.stream();
+        self.ask(region, |holders, donation| holders == 0 && donation.allows(stream))
     }
 
     /// A `question` about how many values in `region` later tasks read, and about who else uses it.
@@ -268,16 +268,16 @@ impl<'a> Lowerer<'a> {
 
     /// `name` is for a step that serves the task, rather than doing its work.
     fn push(&mut self, name: Option<&str>, regions: SmallVec<[u32; 6]>, kind: Kind) {
-        let lane = self.lane();
+        let stream = self.stream();
         for &region in &regions {
             let donation = &mut self.lowered.regions[region as usize].donation;
-            *donation = donation.after_use(lane);
+            *donation = donation.after_use(stream);
         }
         if let Some(Labels { task: (task, rest), actions }) = &mut self.labels {
             actions.resize(self.lowered.actions.len(), String::new());
             actions.push(name.map_or(format!("{task} {rest}"), |name| format!("{name} for {task} {rest}")));
         }
-        self.lowered.actions.push(Action { lane, regions, kind });
+        self.lowered.actions.push(Action { stream, regions, kind });
     }
 
     /// `operands` are the inputs and then the outputs. Returns whether the stream's own processor runs it.
@@ -290,8 +290,8 @@ impl<'a> Lowerer<'a> {
     ) -> bool {
         let (regions, views) = split(operands);
         let profiled = self.labels.as_ref().map(|labels| name.unwrap_or(&labels.task.0).to_owned());
-        let command = Arc::new(Command::launch(self.lane(), kernel, views, inputs, profiled));
-        let is_native = command.is_on_gpu() == self.lane().is_gpu();
+        let command = Arc::new(Command::launch(self.stream(), kernel, views, inputs, profiled));
+        let is_native = command.is_on_gpu() == self.stream().is_gpu();
         self.push(name, regions, Kind::Command(command));
         is_native
     }
@@ -328,7 +328,7 @@ impl<'a> Lowerer<'a> {
             let kernel = Kernel::Fused(Fused::copy(&all.shape, all.dtype, all.dtype));
             let (regions, views) = split([value.with_layout(heir.layout.clone()), heir.clone()]);
             let name = self.labels.as_ref().map(|_| "copy".to_owned());
-            let command = Command::launch(self.lane(), kernel, views, 1, name).handing_over();
+            let command = Command::launch(self.stream(), kernel, views, 1, name).handing_over();
             self.push(Some("hand-over"), regions, Kind::Command(Arc::new(command)));
             heir.with_layout(value.layout.clone())
         })
@@ -339,8 +339,8 @@ impl<'a> Lowerer<'a> {
     }
 
     /// Copies a value outside any plan.
-    pub(super) fn copy_on(&mut self, lane: Lane, from: &Value) -> Value {
-        self.lane = Some(lane);
+    pub(super) fn copy_on(&mut self, stream: StreamRef, from: &Value) -> Value {
+        self.stream = Some(stream);
         self.copy(from, None)
     }
 
@@ -390,6 +390,6 @@ fn label(frame: &Frame, task: &Task) -> (String, String) {
         }
         None => "as recorded".to_owned(),
     };
-    let lane = task.lane.map_or(String::new(), |lane| format!("{lane:?}"));
-    (names.join("+"), format!("-> {} {} on {lane} ({why})", result.dtype, Tuple(&result.shape)))
+    let stream = task.stream.map_or(String::new(), |stream| format!("{stream:?}"));
+    (names.join("+"), format!("-> {} {} on {stream} ({why})", result.dtype, Tuple(&result.shape)))
 }

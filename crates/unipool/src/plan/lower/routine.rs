@@ -86,7 +86,8 @@ impl Lowerer<'_> {
         let inputs = self.matmul_operands(inputs, &mut output.layout);
         let kernel = Kernel::Routine(Routine::MixedMatmul { tf32, dtype: spec.dtype });
         let operands = [&inputs[0], &inputs[1], &output].map(|value| (value.dtype, &value.layout));
-        if unipool_runtime::gpu().is_some_and(|gpu| self.lane().is_gpu() && gpu.supports(&kernel, &operands))
+        if unipool_runtime::gpu()
+            .is_some_and(|gpu| self.stream().is_gpu() && gpu.supports(&kernel, &operands))
         {
             self.launch(None, kernel, inputs.into_iter().chain([output]), 2);
             return result;

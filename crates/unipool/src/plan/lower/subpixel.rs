@@ -24,7 +24,7 @@ impl Lowerer<'_> {
     pub(super) fn suits_subpixel(&self, conv: &Conv, result: &Spec) -> bool {
         conv.role == ConvRole::Input
             && conv.axes.iter().any(|axis| phases(axis) > 1)
-            && result.shape[result.shape.len() - 1] < limits(self.lane).subpixel_channels
+            && result.shape[result.shape.len() - 1] < limits(self.stream).subpixel_channels
     }
 
     pub(super) fn subpixel(&mut self, conv: &Conv, mut inputs: Values, spec: &Spec) -> Value {
