@@ -145,6 +145,8 @@ def test_attention_with_every_kind_of_mask(shape, dtype, device):
         (2, 2, 100, 30, 80, 80),
         (2, 1, 400, 450, 128, 128),
         (4, 2, 40, 150, 64, 64),
+        (2, 1, 90, 110, 256, 256),
+        (2, 2, 70, 70, 192, 128),
     ],
     ids=str,
 )
@@ -216,7 +218,7 @@ def test_attention_of_a_padded_batch(queries, keys, width, device):
 
 
 @pytest.mark.parametrize(
-    "shape", [shape for shape in SHAPES if shape[2] > 4 and max(shape[4:]) <= 128], ids=str
+    "shape", [shape for shape in SHAPES if shape[2] > 4 and max(shape[4:]) <= 256], ids=str
 )
 def test_attention_of_many_queries_in_tf32_stores_no_scores(shape, cuda):
     if int(mx.device_info()["architecture"][3:]) < 80:
@@ -238,6 +240,40 @@ def test_attention_of_many_queries_in_tf32_stores_no_scores(shape, cuda):
         # TF32 has the digits of float16, and rounds the queries, keys, weights and values.
         bound = 2**-10 * (abs(want) + 4 * np.sqrt(squares)) + TOLERANCES["float32"]
         assert (abs(to_numpy(got) - want) / bound).max() <= 1
+
+
+@pytest.mark.parametrize("tf32, tolerance", [(False, 1e-5), (True, 4e-3)])
+@pytest.mark.parametrize(
+    "shape", [(4, 2, 230, 230, 64, 64), (2, 1, 170, 333, 128, 32), (2, 2, 200, 130, 256, 192)], ids=str
+)
+def test_the_gradient_of_attention_in_float32_is_one_kernel(shape, tf32, tolerance, cuda):
+    heads, groups, queries, keys, depth, width = shape
+    q, cotangent = (normal(2, queries, heads, n, seed=n).swapaxes(1, 2) for n in (depth, width))
+    k, v = (normal(2, groups, keys, n, seed=seed) for seed, n in enumerate([depth, width]))
+    mask = normal(2, 1, queries, keys) > -0.5
+    mx.eval(mask, q, cotangent)
+    for options in [{}, {"mask": "causal"}, {"mask": mask, "window_size": 90}]:
+        attend = lambda *x, options=options: mx.fast.scaled_dot_product_attention(
+            *x, scale=depth**-0.5, **options
+        )
+        with mx.config.scoped_update(MLX_ENABLE_TF32=tf32):
+            got = mx.vjp(attend, [q, k, v], [cotangent])[1]
+        assert kernels(got) == 2 or int(mx.device_info()["architecture"][3:]) < 90
+        with mx.stream(mx.cpu):
+            *wide, pulled = (x.astype(mx.float64) for x in (q, k, v, cotangent))
+            for narrow, exact_one in zip(got, mx.vjp(attend, wide, [pulled])[1]):
+                same(narrow, exact_one, rtol=tolerance, atol=tolerance)
+
+
+def test_attention_in_float32_has_no_bias_over_many_keys_and_keeps_infinities(device):
+    q, k, v = (
+        normal(1, 8, 320, 16) / 4,
+        normal(1, 1, 5000, 16, seed=1),
+        3 + normal(1, 1, 5000, 16, seed=2) / 4,
+    )
+    v[..., 77, 0] = mx.inf
+    got = mx.fast.scaled_dot_product_attention(q, k, v, scale=0.25)
+    same(got, attention(q, k, v, 0.25), rtol=4e-6)
 
 
 def test_latent_attention_decodes_in_one_pass_over_its_cache(device):

@@ -1,4 +1,4 @@
-"""Factorisations on CUDA, in each way: a warp for a matrix, batched cuBLAS, and a call for each matrix."""
+"""Factorisations on CUDA, in each way: a warp or a block for a matrix, batched cuBLAS, and a call for each matrix."""
 
 import numpy as np
 import pytest
@@ -11,7 +11,17 @@ from unipool.core import linalg
 
 REAL = pytest.mark.parametrize("dtype", [mx.float32, mx.float64], ids=str)
 SQUARE = [(1, 1), (5, 1, 1), (300, 3, 3), (70, 32, 32), (33, 33), (9, 40, 40), (2, 130, 130), (2, 3, 5, 5)]
-OBLONG = [(40, 7, 3), (40, 3, 7), (9, 50, 34), (9, 34, 50), (2, 300, 4), (60, 1), (1, 60)]
+OBLONG = [
+    (40, 7, 3),
+    (40, 3, 7),
+    (9, 50, 34),
+    (9, 34, 50),
+    (20, 300, 70),
+    (20, 70, 300),
+    (2, 300, 4),
+    (60, 1),
+    (1, 60),
+]
 
 
 def on_both(function, *arrays):
@@ -68,7 +78,7 @@ def test_lu_and_qr_agree_with_the_cpu(cuda, shape, dtype):
 
 @pytest.mark.parametrize("dtype", [mx.float32, mx.float64, mx.complex64], ids=str)
 @pytest.mark.parametrize(
-    "shape", [(1, 1), (3, 3), (16, 16), (7, 3), (3, 7), (32, 32), (40, 40), (34, 50)], ids=str
+    "shape", [(1, 1), (3, 3), (16, 16), (7, 3), (3, 7), (32, 32), (40, 40), (34, 50), (151, 99)], ids=str
 )
 def test_spectra_of_batches(cuda, shape, dtype):
     zeros, graded = mx.zeros(shape, dtype), mx.array(np.logspace(0, -30, shape[1]), dtype)
@@ -102,7 +112,9 @@ def test_spectra_of_batches(cuda, shape, dtype):
 
 
 @REAL
-@pytest.mark.parametrize("shape", [(30, 30), (6, 30, 30), (50, 34), (6, 50, 34), (300, 300)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(30, 30), (6, 30, 30), (50, 34), (6, 50, 34), (20, 256, 256), (300, 300)], ids=str
+)
 def test_equal_columns_leave_the_bases_orthonormal(cuda, shape, dtype):
     # What is left of such columns shrinks at each reflection, until its squares underflow.
     ones, others = mx.ones(shape, dtype), random(*shape, dtype=dtype)
@@ -209,5 +221,4 @@ def test_gradients_stay_on_the_gpu(cuda, name):
 
 def test_what_has_no_routine_falls_to_the_cpu(cuda):
     same(linalg.pinv(2 * mx.eye(3)), np.eye(3) / 2, atol=1e-6)
-    same(linalg.svd(mx.tile(mx.eye(40), (20, 1, 1)), compute_uv=False), np.ones((20, 40)), atol=1e-6)
-    assert pool.stats()["cpu_fallbacks"] == 2
+    assert pool.stats()["cpu_fallbacks"] == 1

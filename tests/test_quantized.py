@@ -227,7 +227,9 @@ def test_grouped_products_of_16_bit_rows(format, dtype, height, width, depth, de
 
 @pytest.mark.parametrize("transpose", [True, False])
 @pytest.mark.parametrize("format", [None, *FORMATS], ids=str)
-@pytest.mark.parametrize("dtype, tolerance", [(mx.float16, 2e-3), (mx.bfloat16, 1e-2)], ids=str)
+@pytest.mark.parametrize(
+    "dtype, tolerance", [(mx.float16, 2e-3), (mx.bfloat16, 1e-2), (mx.float32, 1e-5)], ids=str
+)
 def test_grouped_gemm_for_every_format_and_load(format, dtype, tolerance, transpose, cuda):
     w = mx.array(normal(5, 200, 384) / 16).astype(dtype)
     if format:
@@ -325,3 +327,20 @@ def test_a_stack_of_weights_takes_rows_for_each_matrix(rows, transpose, device):
         assert pool.stats()["allocated_bytes"] < values.nbytes
     weights = np.array(values, np.float64)
     same(got, np.array(x, np.float64) @ (weights.swapaxes(1, 2) if transpose else weights), 2e-3, 4e-3)
+
+
+@pytest.mark.parametrize("transpose", [True, False])
+@pytest.mark.parametrize("dtype, tolerance", [(mx.float16, 4e-3), (mx.float32, 2e-5)], ids=str)
+@pytest.mark.parametrize("rows", [1, 9])
+@pytest.mark.parametrize("lines", [slice(0, 200), slice(3, 203), slice(0, 400, 2)], ids=str)
+def test_a_sliced_stack_is_read_in_place(lines, rows, dtype, tolerance, transpose, device):
+    whole = mx.quantize(mx.array(normal(2, 3, 1, 403, 256)).astype(dtype), bits=8)
+    parts = [part[..., lines, :] for part in whole]
+    x = mx.array(normal(2, 3, 2, rows, 256 if transpose else 200) / 16).astype(dtype)
+    values = decoded(parts, {"bits": 8})
+    mx.eval(x, parts)
+    pool.reset_stats()
+    mx.eval(got := mx.quantized_matmul(x, *parts, transpose=transpose, bits=8))
+    if lines.step is None and (transpose or rows > 1):
+        assert pool.stats()["allocated_bytes"] < got.nbytes + parts[0].nbytes / 2
+    same(got, to_numpy(x) @ (values.swapaxes(-1, -2) if transpose else values), tolerance, tolerance)

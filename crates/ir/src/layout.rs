@@ -154,6 +154,14 @@ impl Layout {
         Self { offset: self.offset, ..Self::contiguous(&[self.size() / columns, columns]) }
     }
 
+    /// The lines from one matrix of a stack to the next, if each is contiguous, as in the first lines of a larger stack.
+    pub fn lines_apart(&self) -> Option<usize> {
+        let &[count, lines, length] = &self.shape[..] else { return None };
+        let stride = if count > 1 { usize::try_from(self.strides[0]).ok()? } else { lines * length };
+        let is_regular = is_packed(self.axes().skip(1).rev()) && stride.is_multiple_of(length);
+        stride.checked_div(length).filter(|&apart| is_regular && apart >= lines)
+    }
+
     /// How the last two axes are stored, if BLAS can read them as they are.
     pub fn matrix_order(&self) -> Option<MatrixOrder> {
         let mut axes = self.axes().rev();

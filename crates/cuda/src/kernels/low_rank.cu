@@ -8,7 +8,7 @@ struct Thin {
 
     // An element as TF32, or zero if it is not `inside`.
     INLINE u32 at(I row, I column, bool inside) const {
-        return to_tf32(inside ? data[row * I(strides[0]) + column * I(strides[1])] : 0);
+        return as_tf32(inside ? data[row * I(strides[0]) + column * I(strides[1])] : 0);
     }
 };
 
@@ -47,7 +47,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) expand(const Expand p) 
                 a[i] = p.a.at(row, depth, row < rows && depth < rank);
             }
 #pragma unroll
-            for (int j = 0; j < 8; j++) multiply_add(sums[j], a, b[j][k]);
+            for (int j = 0; j < 8; j++) mma_tf32(sums[j], a, b[j][k][0], b[j][k][1]);
         }
 #pragma unroll
         for (int part = 0; part < 4; part++) {
@@ -107,7 +107,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) project(const Project p
                                                   : x[2 * m + i % 2].items[2 * step + i / 2];
                         a[i] = __float_as_uint(decode(item));
                     }
-                    multiply_add(sums[tile][m], a, b);
+                    mma_tf32(sums[tile][m], a, b[0], b[1]);
                 }
             }
         }

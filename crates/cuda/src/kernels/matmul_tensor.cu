@@ -35,9 +35,7 @@ struct Feeder {
     INLINE void deliver(u32 (&tile)[DEPTH][SIDE + 8]) const {
 #pragma unroll
         for (int j = 0; j < SHARE; j++) {
-            u32 bits = __float_as_uint(fetched[j]);
-            if (sizeof(T) == 4) asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(fetched[j]));
-            tile[term_of(j)][line_of(j)] = bits;
+            tile[term_of(j)][line_of(j)] = sizeof(T) == 4 ? as_tf32(fetched[j]) : __float_as_uint(fetched[j]);
         }
     }
 };
@@ -84,12 +82,9 @@ extern "C" __global__ void __launch_bounds__(256, 2) multiply(const Arguments p)
             for (int step = 0; step < DEPTH / 8 * 16; step++) {
                 const int term = step / 16 * 8 + near, i = step % 2, j = step / 2 % 8, row = y + 16 * i,
                           column = x + 8 * j + far;
-                f32(&sum)[4] = sums[i][j];
-                asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
-                    "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-                    : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
-                    : "r"(left[term][row]), "r"(left[term][row + 8]), "r"(left[term + 4][row]),
-                      "r"(left[term + 4][row + 8]), "r"(right[term][column]), "r"(right[term + 4][column]));
+                const u32 rows[4] = {left[term][row], left[term][row + 8], left[term + 4][row],
+                                     left[term + 4][row + 8]};
+                mma_tf32(sums[i][j], rows, right[term][column], right[term + 4][column]);
             }
             __syncthreads();
         }

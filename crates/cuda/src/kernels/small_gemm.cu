@@ -41,15 +41,15 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS, 1) multiply(const Argum
             u32 lefts[2][4];
 #pragma unroll
             for (int i = 0; i < 8; i++)
-                lefts[i / 4][i % 4] = to_tf32(a[part][i / 4 * 2 + i % 2].items[k + i % 4 / 2]);
+                lefts[i / 4][i % 4] = as_tf32(a[part][i / 4 * 2 + i % 2].items[k + i % 4 / 2]);
 #pragma unroll
             for (int j = 0; j < 4; j++) {
                 u32 right[2];
 #pragma unroll
                 for (int i = 0; i < 2; i++)
-                    right[i] = to_tf32(BY_COLUMNS ? b[part][j].items[k + i] : b[part][k + i].items[j]);
-                multiply_add(sums[0][j], lefts[0], right);
-                multiply_add(sums[1][j], lefts[1], right);
+                    right[i] = as_tf32(BY_COLUMNS ? b[part][j].items[k + i] : b[part][k + i].items[j]);
+                mma_tf32(sums[0][j], lefts[0], right[0], right[1]);
+                mma_tf32(sums[1][j], lefts[1], right[0], right[1]);
             }
         }
     }

@@ -1,27 +1,14 @@
-// Tensor cores, for a 16-bit float T or for `float32` as TF32. Of a 16 by 8 product, a lane holds two
-// neighbours in rows lane / 4 and lane / 4 + 8; that is also how the next product wants a 16-bit left side.
+// Tensor cores, for a 16-bit float T. Of a 16 by 8 product, a lane holds two neighbours in rows lane / 4 and
+// lane / 4 + 8; that is also how the next product wants its left side.
 
 #define QUOTE(text) #text
 #define NAME_OF(type) QUOTE(type)
 
-constexpr bool TF32 = sizeof(T) == 4;
-
 INLINE void multiply_add(f32 (&sums)[4], const u32 (&a)[4], u32 b0, u32 b1) {
-#define MMA(shape, type)                                                  \
-    asm("mma.sync.aligned." shape ".row.col.f32." type "." type           \
-        ".f32 "                                                           \
-        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])      \
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-    if constexpr (TF32) MMA("m16n8k8", "tf32");
-    else MMA("m16n8k16", NAME_OF(T));
-#undef MMA
-}
-
-INLINE u32 as_tf32(f32 x) {
-    u32 bits;
-    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
-    return bits;
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." NAME_OF(T) "." NAME_OF(T) ".f32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
 INLINE u32 pair(f32 low, f32 high) {

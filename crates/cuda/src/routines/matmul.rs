@@ -157,7 +157,8 @@ pub(super) fn gathered(
         across,
     };
     let is_contiguous = stack.layout.is_contiguous() && sides[0].layout.is_contiguous();
-    if is_contiguous && m <= MOST_GROUPED_ROWS && all.pays(Hardware::of(on.device)) {
+    let has_tf32 = output.dtype == Dtype::F32 && suits_tensor_cores(on, tf32, output);
+    if is_contiguous && !has_tf32 && m <= MOST_GROUPED_ROWS && all.pays(Hardware::of(on.device)) {
         return all.multiply(on, (sides[0], &[stack]), &pairs, output);
     }
     if m.min(n) >= TILE / 2 && output.dtype.is_inexact() && cublas::is_available() {

@@ -73,7 +73,7 @@ fn gains_from_tf32(multiplications: usize) -> bool {
 
 pub(crate) fn supports(device: &Device, routine: &Routine, operands: &[(Dtype, &Layout)]) -> bool {
     match routine {
-        Routine::Attention(settings) => attention::supports(device, settings, operands),
+        Routine::Attention(_) => attention::supports(device, operands),
         Routine::QuantizedAttention(..) => attention::supports_packed(device, operands),
         &Routine::MixedMatmul { tf32, .. } => low_rank::supports(device, tf32, operands),
         Routine::Fft(_) => fft::is_available(),
@@ -81,7 +81,7 @@ pub(crate) fn supports(device: &Device, routine: &Routine, operands: &[(Dtype, &
         &Routine::QuantizedMatmul(format) => quantized::supports(device, format, operands),
         &Routine::GatherQuantizedMatmul(format) => quantized::supports_gathered(device, format, operands),
         &Routine::GatherQuantizedMatmulUntransposed(format) => {
-            quantized::supports_untransposed(device, format, operands)
+            quantized::supports_untransposed(format, operands)
         }
         Routine::SequentialSum => false,
         &Routine::Linalg(op) => linalg::supports(op, operands),

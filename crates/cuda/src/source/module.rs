@@ -24,6 +24,8 @@ pub(crate) enum File {
     Gemm,
     Gemv,
     GroupedGemm,
+    GroupedSimt,
+    Jacobi,
     LowRank,
     Linalg,
     Matmul,
@@ -51,6 +53,7 @@ impl File {
                 "attention/softmax.cuh",
                 "attention/band.cuh",
                 "copy.cuh",
+                "tf32.cuh",
                 "attention/tiles.cuh",
                 "attention/gradient.cuh",
                 "attention/gradient.cu"
@@ -92,6 +95,7 @@ impl File {
                 "attention/softmax.cuh",
                 "attention/band.cuh",
                 "copy.cuh",
+                "tf32.cuh",
                 "attention/tiles.cuh",
                 "attention/tiles.cu"
             ),
@@ -101,9 +105,10 @@ impl File {
             Self::Gather => texts!("index.cuh", "gather.cu"),
             Self::LowRank => texts!("tf32.cuh", "low_rank.cu"),
             Self::SmallGemm => texts!("tf32.cuh", "small_gemm.cu"),
-            Self::Linalg => texts!("linalg.cu"),
+            Self::Jacobi => texts!("linalg/matrices.cuh", "linalg/jacobi.cu"),
+            Self::Linalg => texts!("linalg/matrices.cuh", "linalg/linalg.cu"),
             Self::Matmul => texts!("tiles.cuh", "matmul.cu"),
-            Self::MatmulTensor => texts!("tiles.cuh", "matmul.cu", "matmul_tensor.cu"),
+            Self::MatmulTensor => texts!("tiles.cuh", "tf32.cuh", "matmul.cu", "matmul_tensor.cu"),
             Self::Random => texts!("random.cu"),
             Self::Scan => texts!("scan.cu"),
             Self::Scatter => texts!("index.cuh", "scatter.cu"),
@@ -117,8 +122,12 @@ impl File {
                 "linear/weights.cuh",
                 "linear/sides.cuh",
                 "linear/mainloop.cuh",
+                "linear/groups.cuh",
                 "linear/grouped.cu"
             ),
+            Self::GroupedSimt => {
+                texts!("tensor.cuh", "linear/weights.cuh", "linear/groups.cuh", "linear/grouped_simt.cu")
+            }
             Self::Gemm => texts!(
                 "tensor.cuh",
                 "wgmma.cuh",

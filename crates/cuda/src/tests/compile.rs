@@ -10,7 +10,8 @@ use unipool_ir::{
 
 use super::layers;
 use crate::compile::Compiler;
-use crate::routines::linear::tile::Tile;
+use crate::routines::attention::tiles::Tiles;
+use crate::routines::linear::grouped::Grouped;
 use crate::routines::linear::tiling::{Hardware, Tiling, with_format};
 use crate::routines::linear::{code, plain};
 use crate::source::{self, File, Module};
@@ -75,6 +76,8 @@ fn hand_written_kernels_compile() {
         narrow(File::Linalg).of(Dtype::F32).with("COMPLEX", false),
         wide(File::Linalg).of(Dtype::F64).with("COMPLEX", false),
         narrow(File::Linalg).of(Dtype::C64).with("COMPLEX", true),
+        narrow(File::Jacobi).of(Dtype::F64).with("COMPLEX", false).with("REAL", "f64"),
+        wide(File::Jacobi).of(Dtype::C64).with("COMPLEX", true).with("REAL", "f32"),
         narrow(File::MatmulTensor).of(Dtype::F32).with("TENSOR", 1).with("SEGMENTS", 1),
         wide(File::MatmulTensor).of(Dtype::F16).with("TENSOR", 1).with("INDEX", "u32").with("RANK", 2),
         indexed(narrow(File::Gather), "i32", 1).with("T", "uint4"),
@@ -133,22 +136,26 @@ fn attention_kernels_compile() {
         module(File::AttentionRows, Dtype::BF16, [128, 256], Some(Dtype::Bool), 1.0).with("PACK", 4),
         module(File::AttentionRows, Dtype::F32, [7, 33], None, 1.0).with("PACK", 1),
         module(File::AttentionHopper, Dtype::BF16, [200, 256], None, 1.0),
-        module(File::AttentionTiles, Dtype::F32, [128, 48], Some(Dtype::U32), 1.0),
         Module::new(File::AttentionMask, []),
         module(File::AttentionGroups, Dtype::BF16, [576, 512], None, 1.0).with("TEAM", 4),
-        module(File::AttentionTiles, Dtype::BF16, [256, 256], None, -1.0),
     ];
     for (bits, group) in [(8usize, 64usize), (2, 32)] {
         let plain = module(File::AttentionGroups, Dtype::BF16, [128, 64], None, 1.0);
         modules.push(plain.with("TEAM", 1).with("BITS", bits).with("GROUP", group));
     }
-    for file in [
-        File::AttentionGroups,
-        File::AttentionTiles,
-        File::AttentionHopper,
-        File::AttentionGradient,
-        File::AttentionGradientHopper,
+    for (dtype, features, mask, exact) in [
+        (Dtype::BF16, [128, 128], None, false),
+        (Dtype::F16, [256, 144], Some(Dtype::F16), false),
+        (Dtype::F32, [64, 48], Some(Dtype::Bool), false),
+        (Dtype::F32, [80, 16], None, true),
     ] {
+        let packed = mask.map(|mask| if mask == Dtype::Bool { Dtype::U32 } else { mask });
+        let [forward, backward] =
+            [Tiles::forward, Tiles::backward].map(|tiles| tiles(hardware(86), dtype, features).unwrap());
+        modules.push(forward.module(module(File::AttentionTiles, dtype, features, packed, -1.0), exact));
+        modules.push(backward.module(module(File::AttentionGradient, dtype, features, mask, 1.0), exact));
+    }
+    for file in [File::AttentionGroups, File::AttentionHopper, File::AttentionGradientHopper] {
         modules.push(module(file, Dtype::BF16, [128, 128], None, 1.0).with("TEAM", 1));
         modules.push(module(file, Dtype::F16, [80, 16], Some(Dtype::F16), 1.0).with("TEAM", 1));
     }
@@ -195,11 +202,15 @@ fn products_with_weights_compile() {
 #[test]
 fn grouped_products_compile() {
     for (number, format) in layers::formats().enumerate() {
-        let capability = [90, 90, 86][number % 3];
-        let linear = plain([Dtype::BF16, Dtype::F16][number % 2], format, [1; 3]);
-        let tile = Tile::grouped(hardware(capability), &linear, 16 << (number % 4), number % 4 >= 2);
-        let module = tile.module(File::GroupedGemm, &linear).with("INDEX", "u32").with("RANK", 2);
-        compile_all(capability, [module.text()]);
+        let half = [Dtype::BF16, Dtype::F16][number % 2];
+        for (capability, dtype) in
+            [([90, 90, 86][number % 3], half), [(90, Dtype::F32), (75, half)][number % 2]]
+        {
+            let (each, across) = (plain(dtype, format, [1; 3]), number % 4 >= 2);
+            let all = Grouped { each, products: 8 << (number % 4), sources: 1, matrices: 1, across };
+            let module = all.block(hardware(capability)).module.with("INDEX", "u32").with("RANK", 2);
+            compile_all(capability, [module.text()]);
+        }
     }
 }
 

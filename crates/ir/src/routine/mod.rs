@@ -137,7 +137,8 @@ pub enum Routine {
     /// The scales and biases of affine weights have the dtype of `x`. A launch has the rows as one matrix.
     QuantizedMatmul(Format),
     /// From `x [A, M, K]`, two index inputs of one shape and dtype, and a stack `[B, N, ..]` of such weights,
-    /// the products `x[left[i]] × w[right[i]]ᵀ`. The indices have any strides.
+    /// the products `x[left[i]] × w[right[i]]ᵀ`. The indices have any strides, and the parts of the stack one
+    /// [`Layout::lines_apart`](crate::Layout::lines_apart).
     GatherQuantizedMatmul(Format),
     /// The same with a stack `[B, K, ..]` whose lines are the rows of the right side: `x[left[i]] × w[right[i]]`.
     GatherQuantizedMatmulUntransposed(Format),

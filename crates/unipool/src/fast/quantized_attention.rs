@@ -7,9 +7,10 @@ use smallvec::SmallVec;
 use unipool_ir::{Attention, BinaryOp, Dtype, Format, Primitive, Result, Routine, Scalar, View};
 
 use super::{AttentionOptions, Mask, scaled_dot_product_attention};
+use crate::Array;
 use crate::graph::Idiom;
 use crate::ops::{any, broadcast_to, logical_not, logical_or, reshape_to, select};
-use crate::{Array, Stream};
+use crate::quantized::Quantized;
 
 /// [`Routine::QuantizedAttention`] in place of attention to `inputs`, if their keys and values are decoded from
 /// one format and the device has a kernel for that.
@@ -41,8 +42,9 @@ fn packed(values: &Array) -> Option<(Format, SmallVec<[Array; 4]>)> {
 
 /// `weights @ values` as attention, if the weights are a softmax of products with quantized keys. The heads
 /// are `[B, H]`, or `[B, G, R]` where `R` of them share keys.
-pub(crate) fn as_attention(weights: &Array, values: &Array) -> Result<Option<Array>> {
-    let Some(Scores { q, keys, mask }) = Scores::behind(weights, Stream::current()?) else { return Ok(None) };
+pub(crate) fn as_attention(weights: &Array, values: &Quantized, dtype: Dtype) -> Result<Option<Array>> {
+    let Some(Scores { q, keys, mask }) = Scores::behind(weights) else { return Ok(None) };
+    let (keys, values) = (keys.dequantize(Some(q.dtype()))?, &values.dequantize(Some(dtype))?);
     let (rank, shape) = (q.ndim(), weights.shape());
     let fits = |side: &Array| {
         let lines = &side.shape()[..side.ndim() - 2];
@@ -89,13 +91,13 @@ pub(crate) fn as_attention(weights: &Array, values: &Array) -> Result<Option<Arr
 
 struct Scores {
     q: Array,
-    keys: Array,
+    keys: Quantized,
     /// Where it is false the score is the least finite number. If it is no `bool`, it is added.
     mask: Option<Array>,
 }
 
 impl Scores {
-    fn behind(weights: &Array, stream: Stream) -> Option<Self> {
+    fn behind(weights: &Array) -> Option<Self> {
         let (Idiom::Softmax, mut operands) = weights.idiom()? else { return None };
         let (mut scores, mut mask) = (operands.pop()?, None);
         if let Some([keep, kept, hidden]) = operands_of(&scores, |op| *op == Primitive::Select) {
@@ -111,17 +113,12 @@ impl Scores {
             (plain.shape() == scores.shape()).then_some(())?;
             (scores, mask) = (plain, Some(bias));
         }
-        let [q, keys] = operands_of(&scores, |op| matches!(op, Primitive::Routine(Routine::Matmul { .. })))?;
-        let swaps_last = |order: &[usize]| {
-            order.iter().copied().eq((0..order.len() - 2).chain([order.len() - 1, order.len() - 2]))
-        };
-        let [keys] = operands_of(
-            &keys,
-            |op| matches!(op, Primitive::View(View::Transpose(order)) if swaps_last(order)),
-        )?;
+        let (Idiom::Scores(format), operands) = scores.idiom()? else { return None };
+        let [q, packed, scales, biases] = <[Array; 4]>::try_from(operands.into_vec()).ok()?;
+        let keys = Quantized { format, packed, scales, biases: Some(biases), global_scale: None };
         let is_plain =
-            scores.0.stream == Some(stream) && q.ndim() == scores.ndim() && q.dtype() == weights.dtype();
-        (is_plain && q.size() > 0 && packed(&keys).is_some()).then_some(Self { q, keys, mask })
+            q.ndim() == scores.ndim() && q.dtype() == scores.dtype() && q.dtype() == weights.dtype();
+        (is_plain && q.size() > 0).then_some(Self { q, keys, mask })
     }
 }
 

@@ -12,6 +12,8 @@ pub(crate) enum Idiom {
     Softmax,
     /// The values of packed weights, scales and biases.
     Decoded(Format),
+    /// The product of rows with the transpose of such values, of those rows and the three parts.
+    Scores(Format),
 }
 
 impl Array {
@@ -20,7 +22,7 @@ impl Array {
         if self.is_traced() {
             return self;
         }
-        let inputs: SmallVec<[&Array; 4]> = [&self].into_iter().chain(operands.iter().copied()).collect();
+        let inputs: SmallVec<[&Array; 5]> = [&self].into_iter().chain(operands.iter().copied()).collect();
         Self::record(Op::Known(idiom), self.spec().clone(), None, &inputs)
     }
 

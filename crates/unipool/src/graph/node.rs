@@ -82,6 +82,7 @@ impl Op {
             Self::Call(function) => function.composition.map_or("compiled", Composition::name),
             Self::Known(Idiom::Softmax) => "softmax",
             Self::Known(Idiom::Decoded(_)) => "dequantize",
+            Self::Known(Idiom::Scores(_)) => "quantized_matmul",
             Self::Shortcut(shortcut) => shortcut.name(),
         }
         .to_owned()

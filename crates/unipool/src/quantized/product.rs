@@ -8,7 +8,7 @@ use unipool_ir::{Dtype, Result, Routine, ensure};
 use super::codec::global_factor;
 use super::{Format, Quantized, check_global_scale, quantize};
 use crate::fast::as_attention;
-use crate::graph::{Composition, Trace};
+use crate::graph::{Composition, Idiom, Trace};
 use crate::ops::{
     self, astype, flatten, gather_mm, matmul, matrix_transpose, reshape_to, stacks_and_indices, take,
 };
@@ -88,25 +88,30 @@ pub fn quantized_matmul(x: &Array, w: &Quantized, transpose: bool) -> Result<Arr
             return Ok(product);
         }
     }
-    if let Some(product) = by_stack(x, w, dtype, transpose)? {
-        return Ok(product);
+    if !transpose && let Some(attention) = as_attention(x, w, dtype)? {
+        return Ok(attention);
     }
-    with_values(x, w, dtype, transpose, |x, values| {
-        let attention = if transpose { None } else { as_attention(x, values)? };
-        attention.map_or_else(|| matmul(x, values), Ok)
+    let product = by_stack(x, w, dtype, transpose)?
+        .map_or_else(|| with_values(x, w, dtype, transpose, |x, values| matmul(x, values)), Ok)?;
+    Ok(match &w.biases {
+        // Only what may be attention's scores is worth a mark.
+        Some(biases) if transpose && w.packed.ndim() >= 4 => {
+            product.known_as(Idiom::Scores(w.format), &[x, &w.packed, &w.scales, biases])
+        }
+        _ => product,
     })
 }
 
-/// A few rows for each matrix of a stack, as in latent attention's projections, straight from the packed weights.
+/// A few rows for each matrix of a stack, as in latent attention's projections or a cache, straight from the packed weights.
 fn by_stack(x: &Array, w: &Quantized, dtype: Dtype, transpose: bool) -> Result<Option<Array>> {
     /// For more it pays to decode the weights once.
     const MOST_ROWS: usize = 64;
-    let (&[matrices, _, _], &[ref batch @ .., height, _]) = (w.packed.shape(), x.shape()) else {
+    let (&[ref stack @ .., _, _], &[ref batch @ .., height, _]) = (w.packed.shape(), x.shape()) else {
         return Ok(None);
     };
-    let Ok(products) = ops::broadcast_shapes([batch, &[matrices]]) else { return Ok(None) };
+    let Ok(products) = ops::broadcast_shapes([batch, stack]) else { return Ok(None) };
     let rows = products.iter().fold(height, |rows, &length| rows.saturating_mul(length));
-    if w.global_scale.is_some() || rows > MOST_ROWS * matrices {
+    if w.global_scale.is_some() || stack.is_empty() || rows > MOST_ROWS * stack.iter().product::<usize>() {
         return Ok(None);
     }
     gather_packed(x, w, [None; 2], dtype, transpose)

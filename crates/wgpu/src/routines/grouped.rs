@@ -90,7 +90,7 @@ pub(super) fn multiply<'a>(
         let call = (call.reads_runs(x, Along::last(x, 4)))
             .with(&[("rows", rows), ("groups", groups), ("left_column", x.layout.strides[2] as usize)])
             .with(&[("left_along_terms", 1), ("right_along_terms", along_terms.into())])
-            .with(&[("right_matrix", if format.is_some() { stack.layout.shape[1] } else { matrix })])
+            .with(&[("right_matrix", format.and_then(|_| stack.layout.lines_apart()).unwrap_or(matrix))])
             .with(&[("right_row", down), ("right_column", across)]);
         let Some(format) = format else {
             let along = Along { axis: if along_terms { 1 } else { 2 }, length: 4, regular: true };

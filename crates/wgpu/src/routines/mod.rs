@@ -50,7 +50,7 @@ pub(crate) fn supports(device: &Device, routine: &Routine, operands: &[(Dtype, &
         }
         Routine::QuantizedMatmul(_) | Routine::GatherQuantizedMatmul(_) => {
             let (scales_dtype, scales) = operands[operands.len() - 2];
-            bindable(&[(scales.size(), scales_dtype.size())])
+            bindable(&[(scales.span().len(), scales_dtype.size())])
                 && (!device.profile.software || last <= 32 * SOFTWARE_LOOP)
         }
         Routine::Attention(_) | Routine::QuantizedAttention(..) => {
@@ -123,7 +123,9 @@ pub(crate) fn launch(
                     let stack = grouped::Stack { parts: weights, format: Some(format), along_terms: true };
                     return grouped::multiply(recorder, x, stack, [left, right], output, report, scratch);
                 }
-                let rows = [x, &weights[0]].map(|stack| Layout::contiguous(&stack.layout.shape[..2]));
+                let rows = [x, &weights[0]].map(|Operand { layout, .. }| {
+                    Layout::contiguous(&[layout.shape[0], layout.lines_apart().unwrap_or(0)])
+                });
                 let chosen =
                     index::resolve_both(recorder, [&rows[0], &rows[1]], [left, right], report, scratch)?;
                 gemv::quantized(recorder, format, x, weights, &chosen, output)

@@ -82,7 +82,8 @@ pub(crate) unsafe fn multiply_gathered(launch: Launch<'_>) -> Result<()> {
 pub(crate) unsafe fn multiply_gathered_quantized(format: Format, launch: Launch<'_>) -> Result<()> {
     let [x, left, right, parts @ ..] = launch.inputs else { unreachable!("checked by shape inference") };
     let (stack, shape) = (Matrix::of(parts), &parts[0].layout.shape);
-    let matrix = |index: usize| stack.lines(index * shape[1], 1);
+    let apart = parts[0].layout.lines_apart().unwrap_or(0);
+    let matrix = |index: usize| stack.lines(index * apart, 1);
     let storage = Storage::new(x.dtype, Some(format), x.layout.shape[2]);
     // SAFETY: these are the launch's operands and matrices.
     unsafe { multiply(&storage, x, [left, right], (shape[0], &matrix), &launch.outputs[0]) }

@@ -27,6 +27,7 @@ pub(crate) unsafe fn multiply_untransposed(format: Format, launch: Launch<'_>) -
     };
     let (dtype, size, depth) = (x.dtype, x.dtype.size(), x.layout.shape[2]);
     let (stack, width) = (Matrix::of(parts), output.layout.shape[output.layout.shape.len() - 1]);
+    let apart = parts[0].layout.lines_apart().unwrap_or(0);
     // SAFETY: these are the launch's operands.
     let Groups { places, offsets, groups } =
         unsafe { Groups::new(x, [left, right], parts[0].layout.shape[0])? };
@@ -58,7 +59,7 @@ pub(crate) unsafe fn multiply_untransposed(format: Format, launch: Launch<'_>) -
                         copy_grid(Grid::rows(x.step(offset, size), 0), a.from(row, 0, size), 1, depth, size);
                     }
                 }
-                decode(&storage, stack.lines(matrix * depth, 1).terms(&storage, left), depth, b)?;
+                decode(&storage, stack.lines(matrix * apart, 1).terms(&storage, left), depth, b)?;
                 multiplier.run(
                     Product { a, b, out: sums, height: rows.len(), width: storage.depth, depth },
                     rows.len(),

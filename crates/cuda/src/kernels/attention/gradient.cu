@@ -1,36 +1,38 @@
-// Attention's backward pass with `mma`. A block takes 64 queries, or 64 keys.
+// Attention's backward pass with `mma`. A block takes ROWS queries and passes over KEYS at a time, or it
+// takes ROWS keys and passes over STEP queries at a time.
 
-constexpr int TILE = 64;
+extern __shared__ uint4 memory[];
 
-extern "C" __global__ void __launch_bounds__(128) dq_pass(const Backward b) {
-    __shared__ __align__(16) T keys[TILE][PITCH], values[TILE][PITCH];
+extern "C" __global__ void __launch_bounds__(THREADS) dq_pass(const Backward b) {
+    // Rows that move to registers pass through the room of the tiles.
+    const Tile keys = (Tile)memory, values = keys + KEYS, held = RESIDENT ? values + KEYS : keys;
     const Arguments& p = b.forward;
-    const Band<TILE> band(p);
+    const Band<ROWS> band(p);
     const int batch = band.batch, head = band.head, group = band.group, end = band.end;
     pdl_sync();
 
-    fetch<TILE, DEPTH>(keys, p.q.at(batch, head, band.top), p.q.strides[2], band.count);
-    fetch<TILE, WIDTH>(values, b.cotangent.at(batch, head, band.top), b.cotangent.strides[2], band.count);
-    QueryPass<TILE> pass(b, band);
-    await_tiles();
-    u32 query[DEPTH / 16][4], cotangent[WIDTH / 16][4];
-    load_rows(query, keys);
-    load_rows(cotangent, values);
+    fetch<ROWS, DEPTH>(held, p.q.at(batch, head, band.top), p.q.strides[2], band.count);
+    fetch<ROWS, WIDTH>(held + ROWS, b.cotangent.at(batch, head, band.top), b.cotangent.strides[2],
+                       band.count);
+    QueryPass<ROWS> pass(b, band);
+    round_factors<ROWS, DEPTH>(held), await_factors<ROWS, WIDTH>(held + ROWS);
+    Held<DEPTH> query(held);
+    Held<WIDTH> cotangent(held + ROWS);
     __syncthreads();
 
     const auto fetch_values = [&](int first) {
-        if (first < end) fetch<TILE, WIDTH>(values, p.v.at(batch, group, first), p.v.strides[2], end - first);
+        if (first < end) fetch<KEYS, WIDTH>(values, p.v.at(batch, group, first), p.v.strides[2], end - first);
     };
     fetch_values(band.start);
     f32 sums[DEPTH / 8][4] = {};
-    for (int first = band.start; first < end; first += TILE) {
-        await_tiles();
-        fetch<TILE, DEPTH>(keys, p.k.at(batch, group, first), p.k.strides[2], end - first);
-        f32 pulls[TILE / 8][4] = {}, scores[TILE / 8][4] = {};
-        dot_lines(pulls, cotangent, values);
-        await_tiles();
-        fetch_values(first + TILE);
-        dot_lines(scores, query, keys);
+    for (int first = band.start; first < end; first += KEYS) {
+        await_factors<KEYS, WIDTH>(values);
+        fetch<KEYS, DEPTH>(keys, p.k.at(batch, group, first), p.k.strides[2], end - first);
+        f32 pulls[KEYS / 8][4] = {}, scores[KEYS / 8][4] = {};
+        cotangent.dot_lines(pulls, values);
+        await_factors<KEYS, DEPTH>(keys);
+        fetch_values(first + KEYS);
+        query.dot_lines(scores, keys);
         pass.pull(scores, pulls, first);
         pass.softmax.shrink(sums);
         add_lines(sums, scores, keys);
@@ -38,22 +40,19 @@ extern "C" __global__ void __launch_bounds__(128) dq_pass(const Backward b) {
     pass.finish(sums);
 }
 
-extern "C" __global__ void __launch_bounds__(128) dkdv_pass(const Backward b) {
-    // What fits the registers beside the sums.
-    constexpr int STEP = DEPTH > 64 || WIDTH > 64 ? 32 : 64;
-    __shared__ __align__(16) T queries[2 * STEP][PITCH], cotangents[2 * STEP][PITCH];
-    __shared__ Row rows[2 * STEP];
+template <bool OF_KEYS, bool OF_VALUES> INLINE void pass_keys(const Backward& b, Row* rows) {
+    const Tile queries = (Tile)memory, cotangents = queries + 2 * STEP,
+               held = RESIDENT ? cotangents + 2 * STEP : queries;
     const Arguments& p = b.forward;
-    const KeyPass<TILE, STEP> pass(b);
+    const KeyPass<ROWS, STEP> pass(b);
     const int batch = pass.batch, end = pass.end;
     pdl_sync();
 
-    fetch<TILE, DEPTH>(queries, p.k.at(batch, pass.group, pass.top), p.k.strides[2], pass.count);
-    fetch<TILE, WIDTH>(cotangents, p.v.at(batch, pass.group, pass.top), p.v.strides[2], pass.count);
-    await_tiles();
-    u32 key[DEPTH / 16][4], value[WIDTH / 16][4];
-    load_rows(key, queries);
-    load_rows(value, cotangents);
+    fetch<ROWS, DEPTH>(held, p.k.at(batch, pass.group, pass.top), p.k.strides[2], pass.count);
+    fetch<ROWS, WIDTH>(held + ROWS, p.v.at(batch, pass.group, pass.top), p.v.strides[2], pass.count);
+    round_factors<ROWS, DEPTH>(held), await_factors<ROWS, WIDTH>(held + ROWS);
+    Held<DEPTH> key(held);
+    Held<WIDTH> value(held + ROWS);
     __syncthreads();
 
     const auto fetch_step = [&](int step, auto at) {
@@ -70,14 +69,23 @@ extern "C" __global__ void __launch_bounds__(128) dkdv_pass(const Backward b) {
     fetch_step(0, at);
     for (int step = 0; step < pass.steps(); step++, at = pass.after(at)) {
         const int place = step % 2 * STEP;
-        await_tiles();
+        round_factors<STEP, DEPTH>(queries + place), await_factors<STEP, WIDTH>(cotangents + place);
         fetch_step(step + 1, pass.after(at));
         f32 weights[STEP / 8][4] = {}, pulls[STEP / 8][4] = {};
-        dot_lines(weights, key, queries + place);
-        dot_lines(pulls, value, cotangents + place);
+        key.dot_lines(weights, queries + place);
+        if (OF_KEYS) value.dot_lines(pulls, cotangents + place);
         pass.pull(weights, pulls, rows + place, at);
-        add_lines(of_values, weights, cotangents + place);
-        add_lines(of_keys, pulls, queries + place);
+        if (OF_VALUES) add_lines(of_values, weights, cotangents + place);
+        if (OF_KEYS) add_lines(of_keys, pulls, queries + place);
     }
-    pass.finish(of_keys, of_values);
+    if (OF_KEYS) pass.template store<DEPTH>(b.of_k, of_keys, p.scale());
+    if (OF_VALUES) pass.template store<WIDTH>(b.of_v, of_values, 1);
+}
+
+// Where registers cannot hold both sums, the keys' and the values' have blocks APART.
+extern "C" __global__ void __launch_bounds__(THREADS) dkdv_pass(const Backward b) {
+    __shared__ Row rows[2 * STEP];
+    if constexpr (!APART) pass_keys<true, true>(b, rows);
+    else if (blockIdx.y == 0) pass_keys<true, false>(b, rows);
+    else pass_keys<false, true>(b, rows);
 }

@@ -71,8 +71,8 @@ template <int QUERIES> struct QueryPass {
     }
 };
 
-// A block's KEYS, as they pass over the queries of every head that shares them, STEP at a time.
-template <int KEYS, int STEP> struct KeyPass {
+// A block's OWN keys, as they pass over the queries of every head that shares them, AT_ONCE.
+template <int OWN, int AT_ONCE> struct KeyPass {
     const Backward& b;
     int batch, group, groups, top, count;
     // The queries that see any of them, and the steps that those take for one head.
@@ -81,12 +81,12 @@ template <int KEYS, int STEP> struct KeyPass {
     INLINE KeyPass(const Backward& b) : b(b) {
         const Arguments& p = b.forward;
         // The first keys are seen by the most queries, so they go first.
-        const int lines = gridDim.x / ((int(p.keys) + KEYS - 1) / KEYS);
+        const int lines = gridDim.x / ((int(p.keys) + OWN - 1) / OWN);
         groups = int(p.heads) / int(p.sharing), group = blockIdx.x % lines % groups,
         batch = blockIdx.x % lines / groups;
-        top = blockIdx.x / lines * KEYS, count = min(KEYS, int(p.keys) - top);
+        top = blockIdx.x / lines * OWN, count = min(OWN, int(p.keys) - top);
         start = first_query(top), end = end_query(top + count - 1),
-        each = max(0, end - start + STEP - 1) / STEP;
+        each = max(0, end - start + AT_ONCE - 1) / AT_ONCE;
     }
 
     INLINE int within(i64 query) const {
@@ -106,17 +106,17 @@ template <int KEYS, int STEP> struct KeyPass {
     INLINE int steps() const { return each * int(b.forward.sharing); }
     INLINE Cursor begin() const { return {group * int(b.forward.sharing), start}; }
     INLINE Cursor after(Cursor at) const {
-        return at.first + STEP < end ? Cursor{at.head, at.first + STEP} : Cursor{at.head + 1, start};
+        return at.first + AT_ONCE < end ? Cursor{at.head, at.first + AT_ONCE} : Cursor{at.head + 1, start};
     }
 
     // Turns a step's scores into `weights`, and the `pulls` on those into the cotangents of the scores.
-    INLINE void pull(f32 (&weights)[STEP / 8][4], f32 (&pulls)[STEP / 8][4], const Row* rows,
+    INLINE void pull(f32 (&weights)[AT_ONCE / 8][4], f32 (&pulls)[AT_ONCE / 8][4], const Row* rows,
                      Cursor at) const {
         const Arguments& p = b.forward;
         const int near = threadIdx.x % 4 * 2;
         const f32 factor = SCALES_LATE ? p.scale() * LOG2_E : p.scale();
 #pragma unroll
-        for (int n = 0; n < STEP / 4; n++) {
+        for (int n = 0; n < AT_ONCE / 4; n++) {
             const int line = n / 2 * 8 + near + n % 2;
             const Row row = rows[line];
 #pragma unroll
@@ -136,13 +136,13 @@ template <int KEYS, int STEP> struct KeyPass {
             }
         }
         const int lowest = top + threadIdx.x / 32 * 16;
-        if (at.first >= first_query(lowest + 15) && at.first + STEP <= end_query(lowest)) return;
+        if (at.first >= first_query(lowest + 15) && at.first + AT_ONCE <= end_query(lowest)) return;
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             const int low = first_query(own_key(half)) - at.first - near,
                       high = end_query(own_key(half)) - at.first - near;
 #pragma unroll
-            for (int n = 0; n < STEP / 4; n++) {
+            for (int n = 0; n < AT_ONCE / 4; n++) {
                 const int line = n / 2 * 8 + n % 2;
                 if (line < low || line >= high)
                     weights[n / 2][2 * half + n % 2] = pulls[n / 2][2 * half + n % 2] = 0;
@@ -150,14 +150,12 @@ template <int KEYS, int STEP> struct KeyPass {
         }
     }
 
-    template <int N, int M>
-    INLINE void finish(const f32 (&of_keys)[N][4], const f32 (&of_values)[M][4]) const {
+    // Writes the lane's part of the cotangents of the keys, or of the values.
+    template <int LENGTH, int N> INLINE void store(T* to, const f32 (&sums)[N][4], f32 factor) const {
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             const i64 line = (batch * b.forward.keys + own_key(half)) * groups + group;
-            if (own_key(half) >= top + count) continue;
-            store_row<DEPTH>(b.of_k + line * DEPTH, of_keys, half, b.forward.scale());
-            store_row<WIDTH>(b.of_v + line * WIDTH, of_values, half, 1);
+            if (own_key(half) < top + count) store_row<LENGTH>(to + line * LENGTH, sums, half, factor);
         }
     }
 };

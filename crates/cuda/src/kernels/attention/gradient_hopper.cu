@@ -134,6 +134,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) dkdv_pass(const __grid_cons
             await_products<0>();
             pin(of_keys), pin(of_values);
         }
-        pass.finish(of_keys, of_values);
+        pass.store<DEPTH>(pass.b.of_k, of_keys, pass.b.forward.scale());
+        pass.store<WIDTH>(pass.b.of_v, of_values, 1);
     }
 }

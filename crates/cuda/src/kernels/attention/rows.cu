@@ -1,7 +1,7 @@
 // Attention for few queries. A block takes one query and one split of its keys; each warp takes a few keys
 // at a time, with the features spread over its lanes.
 
-constexpr int WARPS = 8, AT_ONCE = 4;
+constexpr int WARPS = 8, AT_ONCE = DEPTH + WIDTH > 512 ? 2 : 4;
 
 // A lane's features of one line, or zeros beyond its LENGTH.
 template <int LENGTH> struct Share {
@@ -76,5 +76,6 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) attend_rows(const Argum
     }
     if (threadIdx.x % 32 == 0) unfinished[warp][WIDTH] = peak, unfinished[warp][WIDTH + 1] = total;
     __syncthreads();
-    if (threadIdx.x < WIDTH) at.finish<WARPS>(p, unfinished[0], WIDTH + 2, threadIdx.x, split, splits);
+    for (int feature = threadIdx.x; feature < WIDTH; feature += 32 * WARPS)
+        at.finish<WARPS>(p, unfinished[0], WIDTH + 2, feature, split, splits);
 }

@@ -1,5 +1,6 @@
 // A running softmax over tiles of scores, as tensor cores leave them: a lane has parts of two rows.
 
+constexpr bool TF32 = sizeof(T) == 4;
 constexpr f32 LOG2_E = 1.442695041f;
 
 INLINE f32 fast_exp2(f32 x) {

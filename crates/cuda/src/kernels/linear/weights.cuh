@@ -205,13 +205,24 @@ struct Chunk {
         return halves(values(index(low)), low / SPAN % 2, values(index(high)), high / SPAN % 2);
     }
 #else
+    INLINE f32 value(int place) const {
+#if BITS >= 16
+        return decode(reinterpret<Pack<T, CHUNK> >(*this).items[place]);
+#elif AFFINE
+        const u32 raised = code_at<BITS - 1>(words, place) & (1u << BITS) - 1 | 0x4b000000;
+        return fmaf(__uint_as_float(raised) - 0x1p23f, decode(scale), decode(bias));
+#else
+        return minifloat<BITS>(code_at<31>(words, place)) * scale_of(scale);
+#endif
+    }
+
     // Its dot product with `x`, whose sum is `total`.
     INLINE f32 dot(const f32 (&x)[CHUNK], f32 total) const {
         f32 sum = 0;
 #pragma unroll
         for (int place = 0; place < CHUNK; place++) {
 #if BITS >= 16
-            sum = fmaf(x[place], decode(reinterpret<Pack<T, CHUNK> >(*this).items[place]), sum);
+            sum = fmaf(x[place], value(place), sum);
 #elif AFFINE
             // As the top of a mantissa the code is 1 + code / 2^BITS, with no conversion to pay for.
             const u32 mantissa = code_at<22>(words, place) & (((1u << BITS) - 1) << (23 - BITS));

@@ -2,13 +2,16 @@
 
 mod gradient;
 mod hopper;
+pub(crate) mod tiles;
 
 use unipool_codegen::temporary;
 use unipool_ir::{Attention, Dtype, Format, Layout, Result};
 use unipool_runtime::Operand;
 
 pub(super) use self::gradient::{gradient, supports_gradient};
+use self::tiles::Tiles;
 use super::gains_from_tf32;
+use super::linear::tiling::Hardware;
 use crate::arguments::Arguments;
 use crate::device::Device;
 use crate::launcher::Launcher;
@@ -48,15 +51,12 @@ fn features(operands: &[(Dtype, &Layout)]) -> [usize; 2] {
     [0, operands.len() - 1].map(|place| operands[place].1.shape[3])
 }
 
-pub(super) fn supports(device: &Device, settings: &Attention, operands: &[(Dtype, &Layout)]) -> bool {
+pub(super) fn supports(device: &Device, operands: &[(Dtype, &Layout)]) -> bool {
     let (dtype, q) = operands[0];
     let (queries, features) = (q.shape[2], features(operands));
-    let multiplications = (2 * q.size()).saturating_mul(operands[1].1.shape[2]);
-    match features[0].max(features[1]) {
-        ..=NARROW if settings.tf32 && gains_from_tf32(multiplications) && device.capability >= 80 => true,
-        ..=WIDE => queries <= FEW_QUERIES || has_tensor_cores(device, dtype),
-        _ => queries <= SOME_QUERIES && fits(device, dtype, features, 8, LATENT),
-    }
+    queries <= FEW_QUERIES
+        || queries <= SOME_QUERIES && fits(device, dtype, features, 8, LATENT)
+        || Tiles::forward(Hardware::of(device), dtype, features).is_some()
 }
 
 pub(super) fn supports_packed(device: &Device, operands: &[(Dtype, &Layout)]) -> bool {
@@ -142,6 +142,12 @@ impl<'a> Problem<'a> {
 
     fn fits(&self, step: usize, most: usize) -> bool {
         fits(self.on.device, self.main[0].dtype, self.features, step, most)
+    }
+
+    /// Whether `float32` keeps all its digits on tensor cores.
+    fn is_exact(&self) -> bool {
+        let multiplications = (2 * self.main[0].layout.size()).saturating_mul(self.keys);
+        self.main[0].dtype == Dtype::F32 && !(self.settings.tf32 && gains_from_tf32(multiplications))
     }
 
     fn align(&mut self) -> Result<()> {
@@ -271,11 +277,12 @@ impl<'a> Problem<'a> {
             );
         }
         self.align()?;
-        let shared = 2 * TILE * (self.features[0].max(self.features[1]) * output.dtype.size() + 16);
-        let function = on.device.hand_written(&self.module(File::AttentionTiles), c"attend_tiles")?;
+        let tiles =
+            Tiles::forward(Hardware::of(on.device), output.dtype, self.features).expect("it is supported");
+        let module = tiles.module(self.module(File::AttentionTiles), self.is_exact());
+        let function = on.device.hand_written(&module, c"attend_tiles")?;
         let arguments = self.arguments(Arguments::default(), Some(output), None);
-        let queries = if output.dtype.is_half() { TILE } else { 2 * TILE };
-        on.start(function, [self.bands(queries), 1], 2 * queries, shared, &arguments)
+        on.start(function, [self.bands(tiles.rows), 1], tiles.threads(), tiles.shared, &arguments)
     }
 }
 
@@ -304,7 +311,7 @@ pub(super) fn attend(on: Launcher, settings: &Attention, inputs: &[Operand], out
         problem.keys >= 16 * problem.queries && problem.bands(TILE) < on.device.machine.resident / 4096;
     if in_packs && (problem.queries <= SOME_QUERIES || is_sparse) {
         problem.by_groups(output)
-    } else if problem.queries <= FEW_QUERIES {
+    } else if problem.queries <= FEW_QUERIES || problem.queries <= SOME_QUERIES && is_sparse {
         problem.by_rows(output)
     } else {
         problem.by_tiles(output)

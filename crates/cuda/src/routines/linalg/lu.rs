@@ -5,7 +5,7 @@ use unipool_runtime::Operand;
 
 use super::library::{Libraries, Workspace, check, form};
 use super::matrices::{Magnitudes, Matrices, Part, Scaling};
-use super::{SMALL, is_batched};
+use super::{SMALL, is_batched, threads_for_each};
 use crate::arguments::Arguments;
 use crate::launcher::Launcher;
 
@@ -84,8 +84,12 @@ impl<'a> Lu<'a> {
 
 fn getrf(on: Launcher, a: &Matrices, swaps: &Matrices) -> Result<()> {
     let [count, m, n] = a.shape().map(|length| length as i32);
+    if m != n && is_batched(a) {
+        let arguments = Arguments::default().matrices(a).words([swaps.at(0), m as u64, n as u64]);
+        return on.blocks(&a.module(&[]), c"block_lu", a.count(), threads_for_each(on, a), &arguments);
+    }
     let (dtype, statuses) = (a.dtype(), a.statuses(on)?);
-    let table = (m == n && is_batched(a)).then(|| a.addresses(on)).transpose()?;
+    let table = is_batched(a).then(|| a.addresses(on)).transpose()?;
     let Libraries { blas, solver, blas_handle, handle, .. } = Libraries::after(on)?;
     if let Some(table) = table {
         let getrf = form(dtype, [blas.cublasSgetrfBatched, blas.cublasDgetrfBatched]);

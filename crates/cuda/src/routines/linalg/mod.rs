@@ -21,22 +21,12 @@ use crate::report::Report;
 
 /// The most rows and columns of a matrix that one warp takes.
 const SMALL: usize = Linalg::SMALL_SIDE;
-/// More matrices than this, with a side of up to that, leave the GPU idle if each needs a call. The CPU takes one on
-/// each core.
-const MOST_CALLS: usize = 16;
-const MIDDLING: usize = 256;
 
 pub(super) fn supports(op: Linalg, operands: &[(Dtype, &Layout)]) -> bool {
     // The libraries count in 32 bits.
     let fits = operands.iter().all(|(_, layout)| i32::try_from(layout.size()).is_ok());
     let has_routine = !matches!(op, Linalg::PseudoInverse { .. } | Linalg::Adjugate | Linalg::Eig { .. });
-    let shape = &operands[0].1.shape;
-    let (batch, &[rows, columns]) = shape.split_last_chunk().expect("a matrix has two axes");
-    let has_no_batched_form = rows.max(columns) > SMALL
-        && (matches!(op, Linalg::Svd { .. }) || op == Linalg::Lu && rows != columns);
-    let cpu_is_faster =
-        has_no_batched_form && batch.iter().product::<usize>() > MOST_CALLS && rows.min(columns) <= MIDDLING;
-    fits && has_routine && !cpu_is_faster && library::is_available()
+    fits && has_routine && library::is_available()
 }
 
 pub(super) fn launch(on: Launcher, op: Linalg, launch: Launch) -> Result<Option<Verdict>> {
@@ -121,4 +111,10 @@ fn with_retry<'a>(
 fn is_batched(matrices: &Matrices) -> bool {
     let [count, rows, columns] = matrices.shape();
     count > 1 && rows.max(columns) <= SMALL * count && rows.min(columns) <= 512
+}
+
+/// The size of a block that takes one of the matrices: a warp for two columns, or fewer where all could not run at once.
+fn threads_for_each(on: Launcher, matrices: &Matrices) -> usize {
+    let [count, _, columns] = matrices.shape();
+    32 * columns.div_ceil(2).min(on.device.machine.resident / 32 / count).clamp(4, 32)
 }

@@ -1,11 +1,13 @@
 //! Eigenvalues of Hermitian matrices, and singular values.
 
-use unipool_ir::Result;
+use unipool_ir::{Dtype, Result};
 
-use super::SMALL;
 use super::library::{LOWER, Libraries, Workspace, check, data_type, form};
 use super::matrices::{Magnitudes, Matrices, Part, Scaling};
+use super::{SMALL, is_batched, threads_for_each};
+use crate::arguments::Arguments;
 use crate::launcher::Launcher;
+use crate::source::{File, Module, element_type};
 
 /// The most matrices in one call for eigenvalues, and the part of the GPU's memory that its workspace may take. That
 /// has about 300 kB for a matrix, however small.
@@ -92,7 +94,13 @@ pub(super) fn svd<'a>(
     let (statuses, width) = (a.statuses(on)?, bases.as_ref().map(|[u, _]| u.shape()[2]));
     let (magnitudes, scaled) = Magnitudes::normalise(on, a, Part::Whole, false, doubtful)?;
     let svd = Svd { a: scaled, values, statuses: &statuses, width };
-    let (u, vh, part) = if rows <= SMALL { svd.jacobi(on)? } else { svd.bidiagonal(on)? };
+    let (u, vh, part) = if rows <= SMALL {
+        svd.jacobi(on)?
+    } else if is_batched(a) {
+        svd.one_sided_jacobi(on)?
+    } else {
+        svd.bidiagonal(on)?
+    };
     magnitudes.copy(on, values, Part::Whole, Scaling::Up, values)?;
     if let Some([u_out, vh_out]) = bases {
         magnitudes.copy(on, &u, Part::Whole, Scaling::Keep, &u_out)?;
@@ -137,6 +145,24 @@ impl<'a> Svd<'a> {
         check(unsafe {
             gesvdj(handle, job, m, n, a, m, s, u, m, v, n, work, size, statuses, jacobi, count)
         })?;
+        Ok((left, right.transposed(), Part::Conjugate))
+    }
+
+    /// By our own kernel, since no library takes a batch of larger matrices.
+    fn one_sided_jacobi(&self, on: Launcher<'a>) -> Result<Bases<'a>> {
+        let ([count, rows, columns], dtype) = (self.a.shape(), self.a.dtype());
+        let [left, right] = self.bases(on, self.width)?;
+        let rotations = Matrices::by_columns(on, dtype, right.shape())?;
+        let arguments = Arguments::default()
+            .words([self.a.at(0)])
+            .arrays([&left, &right, &rotations].map(|basis| self.width.map(|_| &basis.0)))
+            .words([self.values.at(0), self.statuses.at(0)])
+            .sizes([rows, columns, self.width.unwrap_or(0)]);
+        let module = Module::new(File::Jacobi, [self.a.size(), left.size()])
+            .of(dtype)
+            .with("COMPLEX", dtype == Dtype::C64)
+            .with("REAL", element_type(self.values.dtype()));
+        on.blocks(&module, c"jacobi", count, threads_for_each(on, &self.a), &arguments)?;
         Ok((left, right.transposed(), Part::Conjugate))
     }
 

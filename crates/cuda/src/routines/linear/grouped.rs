@@ -6,11 +6,11 @@ use unipool_runtime::Operand;
 
 use super::aligned;
 use super::tile::Tile;
-use super::tiling::{Hardware, chunk};
+use super::tiling::{Hardware, chunk, with_format};
 use crate::arguments::Arguments;
 use crate::launcher::Launcher;
 use crate::routines::IndexPairs;
-use crate::source::File;
+use crate::source::{File, Module};
 
 /// Each has a block that reads all the indices.
 const MOST_MATRICES: usize = 4096;
@@ -28,6 +28,15 @@ pub(crate) struct Grouped {
     pub across: bool,
 }
 
+/// A kernel, and what one of its blocks takes.
+pub(crate) struct Block {
+    pub module: Module,
+    rows: usize,
+    lines: usize,
+    threads: usize,
+    shared: usize,
+}
+
 impl Grouped {
     fn rows(&self) -> usize {
         self.products.saturating_mul(self.each.rows)
@@ -37,15 +46,30 @@ impl Grouped {
         self.each.branches[0].epilogue.shape[2]
     }
 
-    fn tile(&self, on: Hardware) -> Tile {
+    pub(crate) fn block(&self, on: Hardware) -> Block {
         // Experts are unevenly loaded, so most need room for more than their share.
-        Tile::grouped(on, &self.each, 2 * self.rows().div_ceil(self.matrices), self.across)
+        let rows = 2 * self.rows().div_ceil(self.matrices);
+        if on.has_tensor_cores(self.each.dtype) {
+            let tile = Tile::grouped(on, &self.each, rows, self.across);
+            let module = tile.module(File::GroupedGemm, &self.each);
+            return Block {
+                module,
+                rows: tile.rows,
+                lines: tile.lines(),
+                threads: tile.threads(),
+                shared: tile.ring,
+            };
+        }
+        let rows = rows.clamp(16, 64).next_power_of_two();
+        let module =
+            with_format(File::GroupedSimt, &self.each, false).with("ROWS", rows).with("ACROSS", self.across);
+        Block { module, rows, lines: 128, threads: 128, shared: 0 }
     }
 
     /// Whether there is a kernel for them.
-    pub(crate) fn is_possible(&self, on: Hardware) -> bool {
+    pub(crate) fn is_possible(&self) -> bool {
         let (depth, width) = (self.each.depth, self.width());
-        on.has_tensor_cores(self.each.dtype)
+        (self.each.dtype.is_half() || self.each.dtype == Dtype::F32)
             && (1..=MOST_MATRICES).contains(&self.matrices)
             && depth.is_multiple_of(8)
             && if self.across { width } else { depth }.is_multiple_of(chunk(&self.each))
@@ -55,10 +79,11 @@ impl Grouped {
 
     /// Whether they also share enough for that to be faster than a GEMV for each.
     pub(crate) fn pays(&self, on: Hardware) -> bool {
-        self.is_possible(on) && self.rows() >= 32.max(self.matrices)
+        let share = if on.has_tensor_cores(self.each.dtype) { 1 } else { 4 };
+        self.is_possible() && self.rows() >= 32.max(share * self.matrices)
     }
 
-    /// `x` and the `parts` of the stack are contiguous.
+    /// `x` is contiguous, and the `parts` of the stack have one `lines_apart`.
     pub(crate) fn multiply(
         &self,
         on: Launcher,
@@ -66,23 +91,25 @@ impl Grouped {
         indices: &IndexPairs,
         output: &Operand,
     ) -> Result<()> {
-        let tile = self.tile(Hardware::of(on.device));
-        let most_tiles = self.rows() / tile.rows + self.matrices;
-        let members = temporary(on.scratch, Dtype::I32, &[most_tiles, tile.rows, 2])?;
+        let block = self.block(Hardware::of(on.device));
+        let most_tiles = self.rows() / block.rows + self.matrices;
+        let members = temporary(on.scratch, Dtype::I32, &[most_tiles, block.rows, 2])?;
         let tiles = temporary(on.scratch, Dtype::I32, &[most_tiles, 2])?;
         let (x, codes) = (aligned(on, x)?, aligned(on, &parts[0])?);
+        let line = if self.across { self.width() } else { self.each.depth };
+        let matrix_step = codes.layout.lines_apart().unwrap_or(0) * line / chunk(&self.each);
         let arguments = Arguments::default()
             .arrays([Some(&codes), parts.get(1), parts.get(2)])
             .arrays([&x, output, &members, &tiles].map(Some))
-            .sizes([self.products, self.each.rows, self.each.depth, self.width()]);
+            .sizes([self.products, self.each.rows, self.each.depth, self.width(), matrix_step]);
         let arguments = indices.arguments(arguments);
-        let module = indices.module(tile.module(File::GroupedGemm, &self.each));
+        let module = indices.module(block.module);
         let sorters = self.products.div_ceil(4).next_multiple_of(32).min(1024);
         on.blocks(&module, c"group_rows", self.matrices, sorters, &arguments)?;
         let (function, blocks) = (
             on.device.hand_written(&module, c"grouped_gemm")?,
-            most_tiles * self.width().div_ceil(tile.lines()),
+            most_tiles * self.width().div_ceil(block.lines),
         );
-        on.start(function, [blocks, 1], tile.threads(), tile.ring, &arguments)
+        on.start(function, [blocks, 1], block.threads, block.shared, &arguments)
     }
 }

@@ -119,7 +119,7 @@ pub(crate) fn launch(on: Launcher, linear: &Linear, operands: Operands) -> Resul
     let mut module = tiling.module.with("SKEWED", groups.any(is_skewed));
     if let Some(indices) = gathered {
         module = indices.module(module);
-        let lines = matrices[0].layout.shape[1];
+        let lines = matrices[0].layout.lines_apart().unwrap_or(0);
         arguments = indices.arguments(arguments).sizes([lines * linear.depth / chunk(linear)]);
     }
 
@@ -190,7 +190,7 @@ fn is_skewed(groups: &Operand) -> bool {
     !(address(groups) | line as u64).is_multiple_of(4)
 }
 
-/// The elements from one line of a matrix, or of a contiguous stack of them, to the next.
+/// The elements from one line of a matrix, or of a stack of them, to the next.
 fn line_stride(matrix: &Operand) -> usize {
     let Layout { shape, strides, .. } = &matrix.layout;
     if shape.len() == 2 && shape[0] > 1 { strides[0] as usize } else { shape[shape.len() - 1] }

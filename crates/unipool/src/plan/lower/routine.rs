@@ -25,8 +25,14 @@ impl Lowerer<'_> {
                 inputs.into_iter().enumerate().map(prepare).collect()
             }
             Routine::GatherQuantizedMatmul(_) | Routine::GatherQuantizedMatmulUntransposed(_) => {
-                let prepare =
-                    |(place, input)| if (1..3).contains(&place) { input } else { self.contiguous(input) };
+                let apart = inputs[3].layout.lines_apart();
+                let is_stack =
+                    apart.is_some() && inputs[4..].iter().all(|part| part.layout.lines_apart() == apart);
+                let prepare = |(place, input)| match place {
+                    1 | 2 => input,
+                    3.. if is_stack => input,
+                    _ => self.contiguous(input),
+                };
                 inputs.into_iter().enumerate().map(prepare).collect()
             }
             Routine::SegmentedMatmul { .. } => {

@@ -2,30 +2,6 @@
 // and columns have an LU factorisation and substitution here, which round exactly as the CPU's do.
 
 constexpr int SMALL = 32;
-constexpr f64 EPSILON = sizeof(T) == 4 || COMPLEX ? 0x1p-23 : 0x1p-52;
-
-template <class E> struct Matrices {
-    E* data;
-    i64 matrix_stride, row_stride, column_stride;
-
-    INLINE E& operator()(I matrix, I row, I column) const {
-        return data[matrix * I(matrix_stride) + row * I(row_stride) + column * I(column_stride)];
-    }
-};
-
-INLINE i64 thread_number() { return i64(blockIdx.x) * blockDim.x + threadIdx.x; }
-INLINE f64 not_a_number() { return from_bits<f64>(0x7ff8000000000000ull); }
-
-// Applies `f` to each part of a number.
-template <class F, class Map> INLINE F map_parts(F x, Map f) { return F(f(x)); }
-template <class Map> INLINE c64 map_parts(c64 x, Map f) { return {f32(f(x.re)), f32(f(x.im))}; }
-template <class F> INLINE F times_imaginary(F x, f32) { return x; }
-INLINE c64 times_imaginary(c64 x, f32 factor) { return {x.re, factor == 0 ? 0 : x.im * factor}; }
-
-template <class F> INLINE F plus_real(F x, f64 term) { return x + F(term); }
-INLINE c64 plus_real(c64 x, f64 term) { return {x.re + f32(term), x.im}; }
-template <class F> INLINE F size_of(F x) { return fabs(x); }
-INLINE f32 size_of(c64 x) { return fabsf(x.re) + fabsf(x.im); }
 
 // A number from -1 to 1 that seems random.
 INLINE f32 scattered(u32 first, u32 second) {
@@ -204,6 +180,50 @@ extern "C" __global__ void __launch_bounds__(128) small_lu(const SmallLu p) {
     __syncwarp();
     if (lane < rows) p.order[matrix * rows + lane] = source;
     for (int row = 0; row < rows && lane < columns; row++) p.factors(matrix, row, lane) = a[row][lane];
+}
+
+struct BlockLu {
+    // Factored in place.
+    Matrices<T> a;
+    i32* swaps;
+    i64 rows, columns;
+};
+
+// LAPACK's `getrf` for oblong matrices, which no library has for batches. A block takes one, and a warp a
+// column.
+extern "C" __global__ void __launch_bounds__(1024) block_lu(const BlockLu p) {
+    const I matrix = blockIdx.x, rows = p.rows, columns = p.columns, steps = min(rows, columns);
+    pdl_sync();
+    for (I step = 0; step < steps; step++) {
+        T largest = 0;
+        for (I row = step + threadIdx.x; row < rows; row += blockDim.x)
+            largest = fmax(largest, fabs(p.a(matrix, row, step)));
+        largest = fold_lanes(largest, blockDim.x, [](T x, T y) { return fmax(x, y); });
+        I best = rows - 1;
+        for (I row = step + threadIdx.x; row < rows; row += blockDim.x) {
+            if (fabs(p.a(matrix, row, step)) == largest) best = min(best, row);
+        }
+        best = fold_lanes(best, blockDim.x, [](I x, I y) { return min(x, y); });
+        const T pivot = p.a(matrix, best, step);
+        if (threadIdx.x == 0) p.swaps[matrix * steps + step] = best + 1;
+        __syncthreads();
+        for (I column = threadIdx.x; column < columns; column += blockDim.x) {
+            const T displaced = p.a(matrix, step, column);
+            p.a(matrix, step, column) = p.a(matrix, best, column);
+            p.a(matrix, best, column) = displaced;
+        }
+        __syncthreads();
+        if (pivot == 0) continue;
+        for (I row = step + 1 + threadIdx.x; row < rows; row += blockDim.x) p.a(matrix, row, step) /= pivot;
+        __syncthreads();
+        for (I column = step + 1 + threadIdx.x / 32; column < columns; column += blockDim.x / 32) {
+            const T above = p.a(matrix, step, column);
+#pragma unroll 4
+            for (I row = step + 1 + threadIdx.x % 32; row < rows; row += 32)
+                p.a(matrix, row, column) -= above * p.a(matrix, row, step);
+        }
+        __syncthreads();
+    }
 }
 
 struct RowOrder {
