@@ -3,7 +3,7 @@
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
 
 use unipool::ops::Axes;
-use unipool::{Array, Dtype, Operand, Result};
+use unipool::{Array, Dtype, Operand, Result, ops};
 
 /// `max(x, 0)`.
 pub fn relu(x: &Array) -> Result<Array> {
@@ -23,6 +23,11 @@ pub fn relu6(x: &Array) -> Result<Array> {
 /// `max(slope * x, x)`.
 pub fn leaky_relu(x: &Array, slope: impl Operand) -> Result<Array> {
     x.multiply(slope)?.maximum(x)
+}
+
+/// `x` where positive, else `slope * x`, for any slope. [`Prelu`](crate::Prelu) learns that.
+pub fn prelu(x: &Array, slope: impl Operand) -> Result<Array> {
+    ops::maximum(0, x)?.add(ops::multiply(slope, ops::minimum(0, x)?)?)
 }
 
 /// `x` where positive, else `alpha * (exp(x) - 1)`.

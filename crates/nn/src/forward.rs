@@ -25,7 +25,7 @@ macro_rules! inherent {
 }
 
 inherent!(Linear, LoraLinear, Embedding, Dropout, Upsample, Sequential, Pool<1>, Pool<2>, Pool<3>);
-inherent!(AdaptivePool<1>, AdaptivePool<2>, AdaptivePool<3>);
+inherent!(AdaptivePool<1>, AdaptivePool<2>, AdaptivePool<3>, ChannelDropout, Prelu);
 inherent!(Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d);
 inherent!(LayerNorm, RmsNorm, BatchNorm, GroupNorm, InstanceNorm);
 

@@ -4,12 +4,13 @@ use pyo3::prelude::*;
 use unipool::{Array, Result};
 use unipool_nn::losses::each;
 use unipool_nn::steps::Step;
-use unipool_nn::{self as nn, Gru, Interpolation, Lstm, Upsample};
+use unipool_nn::{self as nn, Gru, Interpolation, Lstm, Rnn, Upsample};
 
 use crate::arguments::{Arr, Ints, Many, Value, argument};
+use crate::callback::call;
 use crate::declare::operations;
-use crate::error::raise;
-use crate::results::Tuple;
+use crate::error::{Outcome, raise};
+use crate::results::{Out, Tuple};
 
 /// Whatever an elementwise operation takes, as an array.
 struct Input(Array);
@@ -48,9 +49,9 @@ macro_rules! formulas {
 }
 
 formulas! {
-    activations: relu2() relu6() leaky_relu(slope) elu(alpha) celu(alpha) selu() silu() gelu() gelu_approx()
-        gelu_fast_approx() softsign() log_sigmoid() mish() hardswish() hard_tanh(least, greatest) hard_shrink(margin)
-        softshrink(margin);
+    activations: relu2() relu6() leaky_relu(slope) prelu(slope) elu(alpha) celu(alpha) selu() silu() gelu()
+        gelu_approx() gelu_fast_approx() softsign() log_sigmoid() mish() hardswish() hard_tanh(least, greatest)
+        hard_shrink(margin) softshrink(margin);
     /// An activation.
     fn log_softmax(x: Input, axes: Option<Ints>, *) => nn::log_softmax(&x.0, axes);
     /// An activation.
@@ -70,6 +71,15 @@ formulas! {
             _ => raise!(PyValueError, "[Upsample] There is no mode {mode:?}."),
         };
         Upsample { factors: factors.0, interpolation, align_corners, antialias }.forward(&x)
+    };
+    /// The result of a dropout layer.
+    fn dropout(x: Input, probability: f64, spatial_axes: usize, *) => nn::channel_dropout(&x.0, probability, spatial_axes);
+    /// The states of an `RNN`.
+    fn rnn(x: Input, weights: [Arr; 2], bias: Option<Input>, hidden: Option<Input>, activation: &Bound<'_, PyAny>, *) => {
+        let [input_weight, state_weight] = weights.map(|weight| weight.0);
+        let activate = |sum: &Array| -> Outcome<_> { Ok(call(activation, (Out(sum.clone()),), None)?.extract::<Input>()?.0) };
+        let layer = Rnn { input_weight, state_weight, bias: optional(bias) };
+        layer.forward_with(&x.0, optional(hidden).as_ref(), |sum| Ok(activate(sum)?))
     };
     /// The states of a `GRU`.
     fn gru(x: Input, weights: [Arr; 2], biases: [Option<Input>; 2], hidden: Option<Input>, *) => {
@@ -110,9 +120,17 @@ formulas! {
     /// A loss.
     fn hinge(inputs: Value, targets: Value, *) => each::hinge(inputs, targets, 1);
     /// A loss.
+    fn margin_ranking(first: Input, second: Input, targets: Input, margin: Value, *)
+        => each::margin_ranking(&first.0, &second.0, &targets.0, margin);
+    /// A loss.
+    fn triplet(points: [Input; 3], axis: Option<Ints>, p: f64, margin: Value, eps: Value, *)
+        => each::triplet(points.each_ref().map(|point| &point.0), axis, p, margin, eps);
+    /// A loss.
     fn cosine_similarity(a: Input, b: Input, axis: Option<Ints>, eps: Value, *)
         => each::cosine_similarity(&a.0, &b.0, axis, eps);
 
+    /// The weight after decoupled decay.
+    fn decayed(start: Start, decay: Value, *) => start.0.decayed(decay).map(|step| step.weight);
     /// An optimizer's step.
     fn sgd(start: Start, v: Option<Input>, momentum: f64, decay: f64, dampening: f64, nesterov: bool, *) -> Tuple => {
         let step = start.0.penalised(decay)?;
@@ -137,6 +155,18 @@ formulas! {
     /// An optimizer's step.
     fn adamax(start: Start, m: Input, v: Input, betas: [Value; 2], eps: Value, *) -> Tuple
         => stepped([m, v], |running| start.0.adamax(running, betas, eps));
+    /// An optimizer's step.
+    fn adafactor(
+        start: Start, squares: Vec<Input>, momentum: Option<(Input, Value)>, steps: Arr, decay_rate: Value,
+        eps: [Value; 2], clip_threshold: Value, decay: Value, relative: bool, scaled: bool, *
+    ) -> Tuple => {
+        let step = if relative { start.0.relative(&steps)? } else { start.0 };
+        let step = if scaled { step.scaled(&eps[1])? } else { step }.decayed(decay)?;
+        let mut squares = Vec::from_iter(squares.into_iter().map(|array| array.0));
+        let (mut mean, beta) = momentum.map(|(mean, beta)| (mean.0, beta)).unzip();
+        let weight = step.adafactor(&mut squares, (&steps, decay_rate), &eps[0], clip_threshold, mean.as_mut().zip(beta));
+        weight.map(|weight| Tuple([weight].into_iter().chain(squares).chain(mean).collect()))
+    };
     /// An optimizer's step.
     fn lion(start: Start, m: Input, betas: [Value; 2], decay: Value, *) -> Tuple
         => stepped([m], |[m]| start.0.decayed(decay)?.lion(m, betas));

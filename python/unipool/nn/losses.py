@@ -162,11 +162,7 @@ def triplet_loss(
     reduction: Reduction = "none",
 ) -> mx.array:
     """How far the negative is from being `margin` farther off than the positive, in the `p`-norm."""
-
-    def distance(other: mx.array) -> mx.array:
-        return ((mx.abs(anchors - other) ** p).sum(axis) + eps) ** (1 / p)
-
-    return _reduce(mx.maximum(distance(positives) - distance(negatives) + margin, 0), reduction)
+    return _reduce(_nn.triplet((anchors, positives, negatives), axis, p, margin, eps), reduction)
 
 
 @_in_float32
@@ -186,4 +182,4 @@ def margin_ranking_loss(
 ) -> mx.array:
     """`max(0, margin - targets * (inputs1 - inputs2))`, for targets of 1 and -1."""
     _same_shape(inputs1=inputs1, inputs2=inputs2, targets=targets)
-    return _reduce(mx.maximum(0, margin - targets * (inputs1 - inputs2)), reduction)
+    return _reduce(_nn.margin_ranking(inputs1, inputs2, targets, margin), reduction)

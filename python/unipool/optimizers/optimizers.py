@@ -37,10 +37,6 @@ def _float16_in_float32(step: _Step) -> _Step:
     return apply_single
 
 
-def _mix(old: mx.array, new: mx.array, kept: Any) -> mx.array:
-    return kept * old + (1 - kept) * new
-
-
 class SGD(Optimizer):
     """`v = momentum * v + (1 - dampening) * g; w -= rate * v`, with `weight_decay * w` added to `g`."""
 
@@ -185,9 +181,8 @@ class AdamW(Adam):
 
     @_float16_in_float32
     def apply_single(self, gradient: mx.array, parameter: mx.array, state: _State) -> mx.array:
-        return super().apply_single(
-            gradient, parameter * (1 - self._rate(gradient) * self.weight_decay), state
-        )
+        start = parameter, gradient, self._rate(gradient)
+        return super().apply_single(gradient, _nn.decayed(start, self.weight_decay), state)
 
 
 class Adamax(Adam):
@@ -224,10 +219,6 @@ class Lion(Optimizer):
         start = parameter, gradient, self._rate(gradient)
         result, state["m"] = _nn.lion(start, state["m"], [*self.betas], self.weight_decay)
         return result
-
-
-def _rms(x: mx.array) -> mx.array:
-    return mx.sqrt(mx.mean(mx.square(x)))
 
 
 class Adafactor(Optimizer):
@@ -272,34 +263,29 @@ class Adafactor(Optimizer):
         if self.beta_1 is not None:
             state["exp_avg"] = _moment(parameter)
 
-    def _step_size(self, parameter: mx.array) -> mx.array:
+    def _greatest_rate(self) -> mx.array:
         if self.relative_step:
-            rate = mx.minimum(1e-6 * self.step if self.warmup_init else 0.01, mx.rsqrt(self.step))
-        else:
-            self._require("learning_rate" in self.state, "needs a learning_rate unless relative_step is set")
-            rate = self.learning_rate
-        rate = rate.astype(parameter.dtype)
-        return rate * mx.maximum(self.eps[1], _rms(parameter)) if self.scale_parameter else rate
+            return 1e-6 * self.step if self.warmup_init else mx.array(0.01)
+        self._require("learning_rate" in self.state, "needs a learning_rate unless relative_step is set")
+        return self.learning_rate
 
     @_float16_in_float32
     def apply_single(self, gradient: mx.array, parameter: mx.array, state: _State) -> mx.array:
-        kept = 1 - (self.step**self.decay_rate).astype(gradient.dtype)
-        squares = mx.square(gradient) + self.eps[0]
-        if gradient.ndim >= 2:
-            state["exp_avg_sq_row"] = rows = _mix(state["exp_avg_sq_row"], squares.mean(axis=-1), kept)
-            state["exp_avg_sq_col"] = columns = _mix(state["exp_avg_sq_col"], squares.mean(axis=-2), kept)
-            scale = (
-                mx.rsqrt(rows / rows.mean(axis=-1, keepdims=True))[..., None]
-                * mx.rsqrt(columns)[..., None, :]
-            )
-        else:
-            state["exp_avg_sq"] = _mix(state["exp_avg_sq"], squares, kept)
-            scale = mx.rsqrt(state["exp_avg_sq"])
-        rate, direction = self._step_size(parameter), scale * gradient
-        change = rate * direction / mx.maximum(1.0, _rms(direction) / self.clip_threshold)
-        if self.beta_1 is not None:
-            state["exp_avg"] = change = _mix(state["exp_avg"], change, self.beta_1)
-        return parameter * (1 - rate * self.weight_decay) - change
+        names = ["exp_avg_sq_row", "exp_avg_sq_col"] if gradient.ndim >= 2 else ["exp_avg_sq"]
+        result, *running = _nn.adafactor(
+            (parameter, gradient, self._greatest_rate().astype(parameter.dtype)),
+            [state[name] for name in names],
+            None if self.beta_1 is None else (state["exp_avg"], self.beta_1),
+            self.step,
+            self.decay_rate,
+            [*self.eps],
+            self.clip_threshold,
+            self.weight_decay,
+            bool(self.relative_step),
+            bool(self.scale_parameter),
+        )
+        state.update(zip([*names, "exp_avg"], running))
+        return result
 
 
 class Muon(Optimizer):

@@ -8,6 +8,7 @@ mod linear;
 mod lora;
 mod norm;
 mod pool;
+mod prelu;
 mod recurrent;
 mod upsample;
 
@@ -19,6 +20,7 @@ pub use linear::*;
 pub use lora::*;
 pub use norm::*;
 pub use pool::*;
+pub use prelu::*;
 pub use recurrent::*;
 use unipool::{Array, Dtype, Result, random};
 pub use upsample::*;

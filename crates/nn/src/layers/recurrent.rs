@@ -39,10 +39,20 @@ impl Rnn {
 
     /// The states, starting from `hidden [.., hidden]` or from zeros.
     pub fn forward(&self, x: &Array, hidden: Option<&Array>) -> Result<Array> {
+        self.forward_with(x, hidden, Array::tanh)
+    }
+
+    /// The same with another `activation` than `tanh`.
+    pub fn forward_with(
+        &self,
+        x: &Array,
+        hidden: Option<&Array>,
+        activation: impl Fn(&Array) -> Result<Array>,
+    ) -> Result<Array> {
         let mut states = Vec::new();
         for step in steps(x, &self.input_weight, self.bias.as_ref())? {
             let share = states.last().or(hidden).map(|state| state.matmul(&self.state_weight.transpose(..)?));
-            states.push(add_bias(step, share.transpose()?.as_ref())?.tanh()?);
+            states.push(activation(&add_bias(step, share.transpose()?.as_ref())?)?);
         }
         ops::stack(&states, -2)
     }

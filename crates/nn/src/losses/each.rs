@@ -102,6 +102,28 @@ pub fn hinge(predictions: impl Operand, targets: impl Operand, margin: impl Oper
     ops::subtract(margin, ops::multiply(predictions, targets)?)?.maximum(0)
 }
 
+/// `max(0, margin - targets * (first - second))`: a target of 1 wants `first` to rank higher, and -1 `second`.
+pub fn margin_ranking(first: &Array, second: &Array, targets: &Array, margin: impl Operand) -> Result<Array> {
+    ops::maximum(0, ops::subtract(margin, targets.multiply(first.subtract(second)?)?)?)
+}
+
+/// How far each negative is from being `margin` farther from its anchor than the positive, in the `p`-norm along
+/// `axis`. `eps` is added under the root, which keeps its gradient finite.
+pub fn triplet(
+    [anchors, positives, negatives]: [&Array; 3],
+    axis: impl ops::Axes,
+    p: f64,
+    margin: impl Operand,
+    eps: impl Operand,
+) -> Result<Array> {
+    ensure!(p != 0.0, "[triplet] There is no norm of order zero.");
+    let distance = |other: &Array| {
+        let sum = anchors.subtract(other)?.abs()?.power(p)?.sum(&axis, false)?.add(&eps)?;
+        sum.power(p.recip())
+    };
+    distance(positives)?.subtract(distance(negatives)?)?.add(margin)?.maximum(0)
+}
+
 /// The cosine of the angle between vectors along `axis`. The product of their norms is at least `eps`.
 pub fn cosine_similarity(a: &Array, b: &Array, axis: impl ops::Axes, eps: impl Operand) -> Result<Array> {
     let norm = |x: &Array| {

@@ -165,6 +165,45 @@ optimizer! {
 }
 
 optimizer! {
+    /// Like Adam, but keeps only the row and column means of a matrix's squared gradients. Its usual rate is 0.01.
+    Adafactor {
+        /// What is added to the squares, and the least that `scale_parameter` multiplies by.
+        eps: [f64; 2] = [1e-30, 1e-3],
+        /// The greatest root mean square of a step, before the rate.
+        clip_threshold: f64 = 1.0,
+        /// The means keep the share `1 - steps^decay_rate` of themselves.
+        decay_rate: f64 = -0.8,
+        /// How slowly a running mean of the steps changes. With zero there is none.
+        momentum: f64 = 0.0,
+        /// As in [`AdamW`].
+        weight_decay: f64 = 0.0,
+        /// Whether the rate is multiplied by the root mean square of each parameter.
+        scale_parameter: bool = true,
+        /// Whether the rate is at most `1 / sqrt(steps)`.
+        relative_step: bool = true,
+    }
+    |step, memory| {
+        let steps = count(memory)?.astype(step.weight.dtype())?;
+        let step = if relative_step { step.relative(&steps)? } else { step };
+        let step = if scale_parameter { step.scaled(eps[1])? } else { step }.decayed(weight_decay)?;
+        let (names, shapes): (&[_], _) = match *step.weight.shape() {
+            [ref outer @ .., rows, columns] => {
+                (&["exp_avg_sq_row", "exp_avg_sq_col"], vec![[outer, &[rows]].concat(), [outer, &[columns]].concat()])
+            }
+            ref shape => (&["exp_avg_sq"], vec![shape.to_vec()]),
+        };
+        let recall = |(name, shape): (&&str, Vec<usize>)| memory.recall(name, &ops::zeros(&shape, steps.dtype())?);
+        let mut squares = names.iter().zip(shapes).map(recall).collect::<Result<Vec<_>>>()?;
+        let mut take = |mean: Option<&mut Array>| {
+            step.adafactor(&mut squares, (&steps, decay_rate), eps[0], clip_threshold, mean.zip(Some(momentum)))
+        };
+        let weight = if momentum == 0.0 { take(None) } else { memory.with(["exp_avg"], |[mean]| take(Some(mean))) };
+        names.iter().zip(squares).for_each(|(name, value)| memory.keep(name, value));
+        weight
+    }
+}
+
+optimizer! {
     /// Steps by the sign of a mix of the gradient and its running mean.
     Lion {
         /// The share of the mean in that mix, and how slowly it changes.

@@ -3,7 +3,7 @@
 mod kinds;
 pub mod steps;
 
-pub use kinds::{AdaDelta, Adagrad, AdamW, Adamax, Lion, Muon, RmsProp, Sgd};
+pub use kinds::{AdaDelta, Adafactor, Adagrad, AdamW, Adamax, Lion, Muon, RmsProp, Sgd};
 use unipool::{Array, Dtype, Result, ops};
 
 use self::steps::Step;

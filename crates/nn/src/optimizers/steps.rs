@@ -3,6 +3,8 @@
 
 use unipool::{Arg, Array, Number, Operand, Result, linalg, ops};
 
+use crate::error::ensure;
+
 /// `kept * old + (1 - kept) * new`.
 fn mix(old: &Array, new: &Array, kept: impl Operand) -> Result<Array> {
     let added = match kept.arg() {
@@ -10,6 +12,10 @@ fn mix(old: &Array, new: &Array, kept: impl Operand) -> Result<Array> {
         kept => new.multiply(ops::subtract(1, kept)?)?,
     };
     old.multiply(kept)?.add(added)
+}
+
+fn root_mean_square(x: &Array) -> Result<Array> {
+    x.square()?.mean(.., false)?.sqrt()
 }
 
 /// What every step of one parameter starts from.
@@ -35,6 +41,16 @@ impl Step {
     /// With the weight shrunk by `rate * decay` of itself: decoupled weight decay.
     pub fn decayed(self, decay: impl Operand) -> Result<Self> {
         Ok(Self { weight: self.weight.multiply(ops::subtract(1, self.rate.multiply(decay)?)?)?, ..self })
+    }
+
+    /// With a rate of at most `1 / sqrt(steps)`: Adafactor's relative step.
+    pub fn relative(self, steps: &Array) -> Result<Self> {
+        Ok(Self { rate: self.rate.minimum(steps.rsqrt()?.astype(self.rate.dtype())?)?, ..self })
+    }
+
+    /// With the rate multiplied by the root mean square of the weight, or by `least` if that is more.
+    pub fn scaled(self, least: impl Operand) -> Result<Self> {
+        Ok(Self { rate: self.rate.multiply(ops::maximum(least, root_mean_square(&self.weight)?)?)?, ..self })
     }
 
     /// `weight - rate * direction`.
@@ -106,6 +122,41 @@ impl Step {
         *m = mix(m, &self.gradient, &betas[0])?;
         *v = v.multiply(&betas[1])?.maximum(self.gradient.abs()?)?;
         self.normalised(&self.rate, m, v, eps)
+    }
+
+    /// Divides by the root of the running `squares` of the gradient, and clips the result's root mean square. They
+    /// are the means of the rows and of the columns of the last two axes, or one array like the weight, and keep the
+    /// share `1 - steps^decay_rate` of themselves. `momentum` is the running mean of the change, and the share that it keeps.
+    pub fn adafactor(
+        &self,
+        squares: &mut [Array],
+        (steps, decay_rate): (&Array, impl Operand),
+        eps: impl Operand,
+        clip_threshold: impl Operand,
+        momentum: Option<(&mut Array, impl Operand)>,
+    ) -> Result<Array> {
+        ensure!(
+            matches!(squares.len(), 1 | 2),
+            "[adafactor] It keeps 1 or 2 arrays of squares, not {}.",
+            squares.len()
+        );
+        let kept = ops::subtract(1, steps.power(decay_rate)?.astype(self.gradient.dtype())?)?;
+        let latest = self.gradient.square()?.add(eps)?;
+        let scale = if let [rows, columns] = squares {
+            *rows = mix(rows, &latest.mean(-1, false)?, &kept)?;
+            *columns = mix(columns, &latest.mean(-2, false)?, &kept)?;
+            let of_rows = rows.divide(rows.mean(-1, true)?)?.rsqrt()?;
+            of_rows.expand_dims(-1)?.multiply(columns.rsqrt()?.expand_dims(-2)?)?
+        } else {
+            squares[0] = mix(&squares[0], &latest, &kept)?;
+            squares[0].rsqrt()?
+        };
+        let direction = scale.multiply(&self.gradient)?;
+        let excess = ops::maximum(1.0, root_mean_square(&direction)?.divide(clip_threshold)?)?;
+        let change = self.rate.multiply(direction)?.divide(excess)?;
+        let Some((mean, beta)) = momentum else { return self.weight.subtract(change) };
+        *mean = mix(mean, &change, beta)?;
+        self.weight.subtract(&*mean)
     }
 
     /// The sign of a mix of the gradient and its running mean `m`.

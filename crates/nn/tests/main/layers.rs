@@ -67,6 +67,17 @@ fn recurrent_layers_continue_from_a_state() -> Result<()> {
 }
 
 #[test]
+fn slopes_and_dropped_channels() -> Result<()> {
+    let _alone = alone();
+    assert_close(&Prelu::new(2)?.forward(&floats(&[-4.0, 3.0], &[2]))?, &floats(&[-1.0, 3.0], &[2]), 0.0);
+    let dropped = ChannelDropout::new(0.5, 2).forward(&ops::ones(&[8, 3, 3, 8], Dtype::F32)?)?;
+    assert_close(&dropped.min([1, 2], false)?, &dropped.max([1, 2], false)?, 0.0);
+    assert_eq!([dropped.min(.., false)?.item::<f32>()?, dropped.max(.., false)?.item()?], [0.0, 2.0]);
+    assert!(ChannelDropout::new(0.5, 2).forward(&normal(&[3, 3])).is_err());
+    Ok(())
+}
+
+#[test]
 fn an_adapter_trains_alone_and_fuses() -> Result<()> {
     let (_alone, x) = (alone(), normal(&[16, 64]));
     for (format, tolerance) in [(None, 1e-5), (Some(Format::new(Mode::Affine, None, Some(8))?), 0.03)] {

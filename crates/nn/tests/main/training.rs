@@ -86,6 +86,25 @@ fn a_schedule_traces_nothing_again() -> Result<()> {
 }
 
 #[test]
+fn adafactor_keeps_rows_and_columns() -> Result<()> {
+    let _alone = alone();
+    // The squares have rank one, so their factors are exact and the first direction is the gradient's sign.
+    let gradients = [("0".into(), floats(&[1.0, -2.0, 3.0, 2.0, 4.0, -6.0], &[2, 3]))].into();
+    let (mut weights, mut optimizer) = (vec![floats(&[2.0; 6], &[2, 3])], Adafactor::new(0.01));
+    optimizer.momentum = 0.5;
+    optimizer.update(&mut weights, &gradients)?;
+    assert_close(&weights[0], &floats(&[1.99, 2.01, 1.99, 1.99, 1.99, 2.01], &[2, 3]), 1e-6);
+    assert_close(&optimizer.state()["0.exp_avg_sq_col"], &floats(&[2.5, 10.0, 22.5], &[3]), 1e-5);
+    assert_eq!(optimizer.state()["0.exp_avg_sq_row"].shape(), [2]);
+
+    let second = -2.0 / (0.25 + (4.0 - 0.25) * 2f32.powf(-0.8)).sqrt();
+    let mut plain = Adafactor::new(0.8);
+    (plain.scale_parameter, plain.clip_threshold) = (false, 2.0);
+    assert_close(&floats(&two_steps(plain)?, &[2]), &floats(&[0.2, 0.2 - second / 2f32.sqrt()], &[2]), 1e-6);
+    Ok(())
+}
+
+#[test]
 fn the_other_optimizers_follow_their_formulas() -> Result<()> {
     let _alone = alone();
     let mut nesterov = Sgd::new(0.1);

@@ -37,7 +37,7 @@ def leaky_relu(x: mx.array, negative_slope: float = 0.01) -> mx.array:
 
 def prelu(x: mx.array, alpha: mx.array) -> mx.array:
     """`max(0, x) + alpha * min(0, x)`."""
-    return mx.maximum(0, x) + alpha * mx.minimum(0, x)
+    return _nn.prelu(x, alpha)
 
 
 def elu(x: mx.array, alpha: float = 1.0) -> mx.array:

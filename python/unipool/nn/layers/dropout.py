@@ -1,6 +1,7 @@
 """Layers that zero values at random while training."""
 
 import unipool.core as mx
+from unipool._unipool import _nn
 from unipool.nn.layers.base import Module
 
 
@@ -22,8 +23,7 @@ class _Dropout(Module):
             raise ValueError(f"[{type(self).__name__}] needs {axes + 1} or {axes + 2} axes, not {x.shape}")
         if self._p_1 == 1 or not self.training:
             return x
-        shape = (*x.shape[: -axes - 1], *[1] * axes, *x.shape[-1:])
-        return mx.where(mx.random.bernoulli(self._p_1, shape), x * (1 / self._p_1), 0)
+        return _nn.dropout(x, 1 - self._p_1, axes)
 
 
 class Dropout(_Dropout):

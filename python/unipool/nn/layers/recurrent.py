@@ -33,12 +33,7 @@ class RNN(Module):
         return f"{sizes}, nonlinearity={self.nonlinearity}, bias={self.bias is not None}"
 
     def __call__(self, x: mx.array, hidden: mx.array | None = None) -> mx.array:
-        states = []
-        inputs = x @ self.Wxh.T if self.bias is None else mx.addmm(self.bias, x, self.Wxh.T)
-        for step in mx.unstack(inputs, axis=-2):
-            hidden = self.nonlinearity(step if hidden is None else step + hidden @ self.Whh.T)
-            states.append(hidden)
-        return mx.stack(states, axis=-2)
+        return _nn.rnn(x, (self.Wxh, self.Whh), self.bias, hidden, self.nonlinearity)
 
 
 class GRU(Module):
