@@ -17,17 +17,47 @@ functions! {
     fn cuGraphCreate(*mut Handle, u32) -> i32;
     fn cuGraphDestroy(Handle) -> i32;
     fn cuGraphAddKernelNode_v2(*mut Handle, Handle, *const Handle, usize, *const NodeSettings) -> i32;
-    fn cuGraphAddDependencies_v2(Handle, *const Handle, *const Handle, *const [u8; 8], usize) -> i32;
+    fn cuGraphAddDependencies_v2(Handle, *const Handle, *const Handle, *const Edge, usize) -> i32;
     fn cuGraphInstantiateWithFlags(*mut Handle, Handle, u64) -> i32;
     fn cuGraphExecDestroy(Handle) -> i32;
     fn cuGraphExecKernelNodeSetParams_v2(Handle, Handle, *const NodeSettings) -> i32;
     fn cuGraphLaunch(Handle, Handle) -> i32;
 }
 
-/// `CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION`, switched on.
-const PDL_ATTRIBUTE: [u64; 9] = [6, 1, 0, 0, 0, 0, 0, 0, 0];
-/// The `CUgraphEdgeData` that means the same.
-const PDL_EDGE: [u8; 8] = [1, 0, 1, 0, 0, 0, 0, 0];
+/// `CUlaunchAttribute`.
+#[repr(C)]
+struct LaunchAttribute {
+    id: i32,
+    value: AttributeValue,
+}
+
+/// `CUlaunchAttributeValue`, a union of 64 bytes, where it is a switch.
+#[repr(C, align(8))]
+struct AttributeValue {
+    enabled: i32,
+    unused: [u8; 60],
+}
+
+const PROGRAMMATIC_STREAM_SERIALIZATION: i32 = 6;
+const PDL_ATTRIBUTE: LaunchAttribute = LaunchAttribute {
+    id: PROGRAMMATIC_STREAM_SERIALIZATION,
+    value: AttributeValue { enabled: 1, unused: [0; 60] },
+};
+
+/// `CUgraphEdgeData`. The default waits for the end of the kernel before.
+#[derive(Default)]
+#[repr(C)]
+pub(crate) struct Edge {
+    from_port: u8,
+    to_port: u8,
+    kind: u8,
+    reserved: [u8; 5],
+}
+
+const PROGRAMMATIC_PORT: u8 = 1;
+const PROGRAMMATIC_DEPENDENCY: u8 = 1;
+const PDL_EDGE: Edge =
+    Edge { from_port: PROGRAMMATIC_PORT, to_port: 0, kind: PROGRAMMATIC_DEPENDENCY, reserved: [0; 5] };
 
 /// How many threads a kernel has, laid out as the driver's structures have it.
 #[derive(Clone, Copy, PartialEq)]
@@ -54,7 +84,7 @@ impl Grid {
 pub(crate) struct LaunchConfig {
     grid: Grid,
     stream: Handle,
-    attributes: *const [u64; 9],
+    attributes: *const LaunchAttribute,
     attribute_count: u32,
 }
 
@@ -64,7 +94,9 @@ pub(crate) struct NodeSettings {
     function: Handle,
     grid: Grid,
     parameters: *const *const u64,
-    unused: [usize; 3],
+    extra: *const c_void,
+    kernel: Handle,
+    context: Handle,
 }
 
 /// Whether kernels for this capability can start while the one before is running: programmatic dependent launch.
@@ -150,7 +182,14 @@ fn with_settings<T>(
     (function, grid, words): (Function, Grid, &[u64]),
     call: impl FnOnce(&NodeSettings) -> T,
 ) -> T {
-    call(&NodeSettings { function: function.handle, grid, parameters: &words.as_ptr(), unused: [0; 3] })
+    call(&NodeSettings {
+        function: function.handle,
+        grid,
+        parameters: &words.as_ptr(),
+        extra: null(),
+        kernel: 0,
+        context: 0,
+    })
 }
 
 pub(crate) struct Graph {
@@ -178,7 +217,7 @@ impl Graph {
                 };
                 accepted(with_settings(kernel, add))?;
                 if let Some(before) = graph.nodes.last() {
-                    let edge = if kernel.0.pdl { PDL_EDGE } else { [0; 8] };
+                    let edge = if kernel.0.pdl { PDL_EDGE } else { Edge::default() };
                     accepted((api.cuGraphAddDependencies_v2)(graph.template, before, &node, &edge, 1))?;
                 }
                 graph.nodes.push(node);

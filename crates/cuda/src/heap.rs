@@ -15,7 +15,7 @@ use crate::library::functions;
 
 functions! {
     struct Pools in ["libcuda.so.1"], after [];
-    fn cuMemPoolCreate(*mut Handle, *const [u32; 22]) -> i32;
+    fn cuMemPoolCreate(*mut Handle, *const PoolProperties) -> i32;
     fn cuMemPoolSetAttribute(Handle, i32, *const u64) -> i32;
     fn cuMemPoolGetAttribute(Handle, i32, *mut c_void) -> i32;
     fn cuMemPoolTrimTo(Handle, usize) -> i32;
@@ -23,6 +23,20 @@ functions! {
     fn cuMemFreeAsync(Address, Handle) -> i32;
 }
 
+/// `CUmemPoolProps`.
+#[derive(Default)]
+#[repr(C)]
+pub(crate) struct PoolProperties {
+    allocation_type: i32,
+    handle_types: i32,
+    location_type: i32,
+    location_id: i32,
+    security_attributes: usize,
+    reserved: [u64; 8],
+}
+
+const PINNED: i32 = 1;
+const ON_DEVICE: i32 = 1;
 const RELEASE_THRESHOLD: i32 = 4;
 const RESERVED: i32 = 5;
 const USED: i32 = 7;
@@ -41,9 +55,8 @@ impl Heap {
     /// `None` if the device has no such pools.
     pub(crate) fn new(device: &'static Device) -> Option<Self> {
         let (api, stream, mut pool) = (Pools::get().ok()?, Stream::new(device).ok()?, 0);
-        // `CUmemPoolProps` for pinned memory on device zero.
-        let mut properties = [0; 22];
-        (properties[0], properties[2]) = (1, 1);
+        let properties =
+            PoolProperties { allocation_type: PINNED, location_type: ON_DEVICE, ..Default::default() };
         // SAFETY: the first call writes one handle, and the attribute has 64 bits.
         let made = unsafe {
             (api.cuMemPoolCreate)(&mut pool, &properties) == 0

@@ -7,7 +7,7 @@ use unipool_codegen::{WORKGROUP, schedule, temporary};
 use unipool_ir::{Fused, Layout, Result, Scalar};
 use unipool_runtime::{Operand, Scratch};
 
-use crate::arguments::Arguments;
+use crate::arguments::{Argument, Arguments};
 use crate::device::Device;
 use crate::driver::{Address, Handle};
 use crate::graph::{Function, Grid};
@@ -79,6 +79,25 @@ impl<'a> Launcher<'a> {
         self.copy(operand, &part(0, length)).map(|()| whole)
     }
 
+    /// Runs a hand-written kernel on a grid of blocks, each with `shared` bytes of dynamic shared memory.
+    pub(crate) fn grid(
+        self,
+        module: &Module,
+        name: &'static CStr,
+        blocks: [usize; 2],
+        threads: usize,
+        shared: usize,
+        arguments: &impl Argument,
+    ) -> Result<()> {
+        self.start(
+            self.device.hand_written(module, name)?,
+            blocks,
+            threads,
+            shared,
+            &Arguments::of(arguments),
+        )
+    }
+
     /// Runs a hand-written kernel on `blocks` of `threads`.
     pub(crate) fn blocks(
         self,
@@ -86,9 +105,9 @@ impl<'a> Launcher<'a> {
         name: &'static CStr,
         blocks: usize,
         threads: usize,
-        arguments: &Arguments,
+        arguments: &impl Argument,
     ) -> Result<()> {
-        self.start(self.device.hand_written(module, name)?, [blocks, 1], threads, 0, arguments)
+        self.grid(module, name, [blocks, 1], threads, 0, arguments)
     }
 
     /// Runs a hand-written kernel on at least `threads`, in blocks of [`WORKGROUP`].
@@ -97,7 +116,7 @@ impl<'a> Launcher<'a> {
         module: &Module,
         name: &'static CStr,
         threads: usize,
-        arguments: &Arguments,
+        arguments: &impl Argument,
     ) -> Result<()> {
         self.blocks(module, name, threads.div_ceil(WORKGROUP), WORKGROUP, arguments)
     }

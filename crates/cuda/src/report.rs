@@ -5,6 +5,7 @@ use unipool_codegen::reported_index;
 use unipool_ir::{Error, Result};
 use unipool_runtime::Verdict;
 
+use crate::arguments;
 use crate::device::Device;
 use crate::driver::Address;
 use crate::memory::Allocation;
@@ -31,6 +32,10 @@ impl Report {
         // SAFETY: the slot is page-locked memory that nothing else uses.
         unsafe { report.slot().write_volatile([0; 2]) };
         Ok(report)
+    }
+
+    pub(crate) fn argument(&self) -> arguments::Report {
+        arguments::Report { words: self.address }
     }
 
     fn slot(&self) -> *mut Slot {

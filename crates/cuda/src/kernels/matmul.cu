@@ -1,5 +1,5 @@
-// Products of strided matrices. Those of a batch lie along a walk of RANK axes, or a pair of indices of type
-// INDEX that chooses them does; or with SEGMENTS each has its own range of terms.
+// Products of strided matrices. Those of a batch lie along a walk of BATCH_RANK axes; or pairs of indices of
+// type INDEX, along RANK axes, choose them; or with SEGMENTS each has its own range of terms.
 
 struct Matrix {
     const T* data;
@@ -9,17 +9,20 @@ struct Matrix {
 struct Arguments {
     Result result;
     Matrix sides[2];
-#if defined(INDEX)
-    IndexPairs<INDEX, RANK> indices;
-    i64 matrix_steps[2];
-#elif defined(SEGMENTS)
-    const u32* segments;
-    Report report;
-#else
-    Walk<RANK, 2> batches;
-#endif
-#ifdef TENSOR
+    // For `matmul_tensor.cu`.
     i64 stack;
+#if defined(INDEX)
+    struct {
+        IndexPairs<INDEX, RANK> indices;
+        i64 matrix_steps[2];
+    } gathered;
+#elif defined(SEGMENTS)
+    struct {
+        const u32* bounds;
+        Report report;
+    } segments;
+#else
+    Walk<BATCH_RANK, 2> batches;
 #endif
 };
 
@@ -34,11 +37,11 @@ struct Factors {
           left_along_terms(p.sides[0].column_step == 1),
           right_along_terms(p.sides[1].row_step == 1) {
 #if defined(INDEX)
-        p.indices.choose(batch, starts);
-        starts[0] *= I(p.matrix_steps[0]), starts[1] *= I(p.matrix_steps[1]);
+        p.gathered.indices.choose(batch, starts);
+        starts[0] *= I(p.gathered.matrix_steps[0]), starts[1] *= I(p.gathered.matrix_steps[1]);
 #elif defined(SEGMENTS)
-        const u32 from = p.segments[2 * batch], to = p.segments[2 * batch + 1];
-        if (to > p.result.k) p.report.fail(to, p.result.k);
+        const u32 from = p.segments.bounds[2 * batch], to = p.segments.bounds[2 * batch + 1];
+        if (to > p.result.k) p.segments.report.fail(to, p.result.k);
         const bool any = from < to && to <= p.result.k;
         first = any ? from : 0;
         end = any ? to : 0;

@@ -5,7 +5,7 @@
 typedef Value<T> V;
 
 struct Arguments {
-    const T* in;
+    const T* input;
     T* out;
     V* totals;
     const V* before;
@@ -41,7 +41,7 @@ extern "C" __global__ void scan_rows(const Arguments p) {
 #pragma unroll
         for (int j = 0; j < STEPS; j++) {
             const int at = first + 32 * j;
-            x[j] = at < chunk.length ? decode(p.in[chunk.start + at * chunk.step]) : identity;
+            x[j] = at < chunk.length ? decode(p.input[chunk.start + at * chunk.step]) : identity;
         }
         if (p.totals) {
 #pragma unroll
@@ -82,7 +82,8 @@ extern "C" __global__ void scan_columns(const Arguments p) {
         V x[STEPS], block = identity;
 #pragma unroll
         for (int j = 0; j < STEPS; j++) {
-            x[j] = first + j < chunk.length ? decode(p.in[chunk.start + (first + j) * chunk.step]) : identity;
+            x[j] =
+                first + j < chunk.length ? decode(p.input[chunk.start + (first + j) * chunk.step]) : identity;
         }
 #pragma unroll
         for (int j = 0; j < STEPS; j++) {

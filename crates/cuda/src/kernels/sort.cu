@@ -43,7 +43,7 @@ struct alignas(16) Item {
 #endif
 
 struct Arguments {
-    const T* in;
+    const T* input;
     const Item* runs;
     // Exactly one of these three is written.
     Item* merged;
@@ -57,7 +57,7 @@ struct Arguments {
         else values[row * size + rank] = encode<T>(item.value(Value<T>()));
 #else
         else if (positions) positions[row * size + rank] = item.position();
-        else values[row * size + rank] = in[row * size + item.position()];
+        else values[row * size + rank] = input[row * size + item.position()];
 #endif
     }
 };
@@ -108,7 +108,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) sort_runs(const Arguments 
 #pragma unroll
     for (int k = 0; k < EACH; k++) {
         const int at = member + k * team;
-        items[k] = at < length ? Item::of(decode(p.in[row * p.size + start + at]), start + at) : LAST;
+        items[k] = at < length ? Item::of(decode(p.input[row * p.size + start + at]), start + at) : LAST;
     }
 #pragma unroll
     for (int round = 0; round < EACH; round++) {
@@ -140,7 +140,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) rank_rows(const Arguments 
     const i64 row = i64(blockIdx.x) * rows + threadIdx.x / size;
     const bool present = threadIdx.x / size < rows && row < p.rows;
     pdl_sync();
-    const Item own = items[threadIdx.x] = present ? Item::of(decode(p.in[row * size + at]), at) : LAST;
+    const Item own = items[threadIdx.x] = present ? Item::of(decode(p.input[row * size + at]), at) : LAST;
     __syncthreads();
     if (!present) return;
     int rank = 0;

@@ -6,7 +6,7 @@ use unipool_runtime::Operand;
 
 use super::cudnn;
 use super::matmul::TILE;
-use crate::arguments::Arguments;
+use crate::arguments::{self, DepthwiseAxis, Divisor, TiledResult};
 use crate::launcher::Launcher;
 use crate::memory::address;
 use crate::source::{File, Module};
@@ -95,17 +95,22 @@ fn depthwise(on: Launcher, conv: &Conv, image: &Operand, weight: &Operand, resul
     let slides = last.dilation == 1 && last.window <= 9 && last.stride <= if transposed { 1 } else { 2 };
     let run = if slides && line >= RUN { RUN } else { 1 };
     let count = result.layout.size() / width / line * line.div_ceil(run);
-    let mut arguments = Arguments::default()
-        .arrays([Some(image), Some(&taps), Some(result)])
-        .divisor(channels / width)
-        .sizes([count, line]);
     let product = ConvProduct::new(conv, [image, weight, result].map(|operand| &operand.layout.shape[..]));
-    for ([input, window, output, stride, dilation, padding], run) in product.axes.into_iter().zip([1, 1, run])
-    {
+    let axes = std::array::from_fn(|axis| {
+        let [input, window, output, stride, dilation, padding] = product.axes[axis];
         let (read, written) = if transposed { (output, input) } else { (input, output) };
-        arguments =
-            arguments.divisor(written.div_ceil(run)).divisor(stride).sizes([read, window, dilation, padding]);
-    }
+        let written = Divisor::new(written.div_ceil([1, 1, run][axis]));
+        DepthwiseAxis { written, stride: Divisor::new(stride), read, window, dilation, padding }
+    });
+    let arguments = arguments::Depthwise {
+        image: address(image),
+        weight: address(&taps),
+        out: address(result),
+        packs: Divisor::new(channels / width),
+        count,
+        line_length: line,
+        axes,
+    };
     let module = module(File::Depthwise, conv, [image, weight, result]).with("WIDTH", width).with("RUN", run);
     let module = if run > 1 { module.with("TAPS", last.window).with("STEP", last.stride) } else { module };
     on.threads(&module.with("TRANSPOSED", transposed), c"depthwise", count, &arguments)
@@ -121,20 +126,19 @@ fn own_kernel(on: Launcher, conv: &Conv, a: &Operand, b: &Operand, result: &Oper
     let ConvProduct { m, n, k, channels, filters, batch_step, row_step, axes } =
         ConvProduct::new(conv, [a, b, result].map(|operand| &operand.layout.shape[..]));
     let module = module(File::Conv, conv, [a, b, result]).with("ROLE", conv.role as usize);
-    let mut arguments = Arguments::default()
-        .arrays([Some(result)])
-        .sizes([m, n, k, batch_step, row_step])
-        .arrays([Some(a), Some(b)])
-        .divisor(channels)
-        .divisor(filters)
-        .sizes([conv.groups, conv.axes.iter().map(|axis| axis.window).product()]);
-    for [input, window, output, stride, dilation, padding] in axes {
-        arguments = arguments
-            .divisor(input)
-            .divisor(window)
-            .divisor(output)
-            .divisor(stride)
-            .sizes([dilation, padding]);
-    }
+    let axis = |[input, window, output, stride, dilation, padding]: [usize; 6]| {
+        let [input, window, output, stride] = [input, window, output, stride].map(Divisor::new);
+        arguments::ConvAxis { input, window, output, stride, dilation, padding }
+    };
+    let arguments = arguments::Conv {
+        result: TiledResult { out: address(result), m, n, k, batch_step, row_step },
+        a: address(a),
+        b: address(b),
+        channels: Divisor::new(channels),
+        filters: Divisor::new(filters),
+        groups: conv.groups,
+        taps: conv.axes.iter().map(|axis| axis.window).product(),
+        axes: axes.map(axis),
+    };
     on.blocks(&module, c"convolve", conv.groups * m.div_ceil(TILE) * n.div_ceil(TILE), 256, &arguments)
 }

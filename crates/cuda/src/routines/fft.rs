@@ -7,7 +7,7 @@ use unipool_codegen::{KernelCache, temporary};
 use unipool_ir::{Dtype, Fft, Layout, Result, Shape, error};
 use unipool_runtime::Operand;
 
-use crate::arguments::Arguments;
+use crate::arguments;
 use crate::driver::{Address, Handle, for_this_machine};
 use crate::launcher::Launcher;
 use crate::library::functions;
@@ -99,13 +99,14 @@ pub(super) fn transform(on: Launcher, fft: &Fft, input: &Operand, output: &Opera
             let length = |back: usize| lengths.len().checked_sub(back).map_or(1, |axis| lengths[axis]);
             let ends = 2 - last % 2;
             let count = spectrum.layout.size() / terms * ends;
-            let arguments = Arguments::default().arrays([Some(&spectrum)]).sizes([
-                length(3),
-                length(2),
-                terms,
+            let arguments = arguments::Hermitian {
+                spectrum: address(&spectrum),
+                rows: length(3),
+                columns: length(2),
+                length: terms,
                 ends,
                 count,
-            ]);
+            };
             on.threads(&Module::new(File::Fft, []), c"make_hermitian", count, &arguments)?;
             return execute(on, Kind::ToReal, true, &lengths, &spectrum, output);
         }

@@ -5,7 +5,7 @@ use unipool_codegen::temporary;
 use unipool_ir::{AxisSet, Dtype, ReduceOp, Result, Strides, Walk};
 use unipool_runtime::Operand;
 
-use crate::arguments::{Arguments, rank};
+use crate::arguments::{self, Arguments, Divisor, IndexArray, IndexSide, rank};
 use crate::launcher::Launcher;
 use crate::memory::address;
 use crate::report::Report;
@@ -75,16 +75,16 @@ impl<'a> Indexing<'a> {
             .with("SLICE_RANK", rank(&self.within))
     }
 
-    fn arguments(&self, report: &Report) -> Arguments {
-        let indices = self.indices.iter().zip(&self.axes);
-        Arguments::default()
-            .words(
-                indices.flat_map(|(index, &(length, stride))| [address(index), length as u64, stride as u64]),
-            )
-            .walk(&self.positions)
-            .walk(&self.within)
-            .divisor(self.within.size())
-            .words([self.positions.size() as u64, report.address])
+    fn argument(&self, report: &Report) -> arguments::Indexing {
+        let array = |(index, &(length, stride))| IndexArray { data: address(index), length, stride };
+        arguments::Indexing {
+            indices: self.indices.iter().zip(&self.axes).map(array).collect(),
+            positions: arguments::Walk::new(&self.positions),
+            within: arguments::Walk::new(&self.within),
+            slice_size: Divisor::new(self.within.size()),
+            count: self.positions.size(),
+            report: report.argument(),
+        }
     }
 }
 
@@ -116,8 +116,16 @@ impl<'a> IndexPairs<'a> {
     }
 
     pub(super) fn arguments(&self, first: Arguments) -> Arguments {
-        let sides = (0..2).flat_map(|side| [address(self.indices[side]), self.lengths[side] as u64]);
-        first.words(sides).walk(&self.walk).words([self.report.address])
+        first.with(&self.argument())
+    }
+
+    pub(super) fn argument(&self) -> arguments::IndexPairs {
+        arguments::IndexPairs {
+            sides: [0, 1]
+                .map(|side| IndexSide { data: address(self.indices[side]), length: self.lengths[side] }),
+            walk: arguments::Walk::new(&self.walk),
+            report: self.report.argument(),
+        }
     }
 }
 
@@ -132,7 +140,11 @@ pub(super) fn gather(
     let mut indexing = Indexing::new(axes, source, indices, output);
     let unit = indexing.widen(source, output);
     let module = indexing.module(File::Gather).with("T", unit);
-    let arguments = indexing.arguments(report).arrays([Some(source), Some(output)]);
+    let arguments = arguments::Gather {
+        indexing: indexing.argument(report),
+        source: address(source),
+        out: address(output),
+    };
     let (positions, columns) = (indexing.positions.size(), indexing.within.size());
     let step = indexing.within.strides[0].last().map_or(0, |stride| stride.unsigned_abs());
     if positions.min(columns) >= 16 && indexing.axes.iter().any(|(_, stride)| stride.unsigned_abs() < step) {
@@ -217,8 +229,14 @@ pub(super) fn scatter(
     let owners =
         room(positions > 1 && phases != [Phase::JoinInPlace], slices * if module.is_wide() { 8 } else { 4 })?;
     let totals = room(phases.contains(&Phase::Seed), positions * columns * total.map_or(16, Dtype::size))?;
-    let arguments =
-        indexing.arguments(report).arrays([Some(updates), Some(target), owners.as_ref(), totals.as_ref()]);
+    let mut arguments = arguments::Scatter {
+        indexing: indexing.argument(report),
+        updates: address(updates),
+        target: address(target),
+        owners: owners.as_ref().map_or(0, address),
+        totals: totals.as_ref().map_or(0, address),
+        phase: 0,
+    };
     widened.iter().try_for_each(|widened| on.copy(output, widened))?;
     let claims: &[_] = match &owners {
         // Clearing all in order beats clearing many at random.
@@ -228,7 +246,8 @@ pub(super) fn scatter(
     };
     for &phase in claims.iter().chain(phases) {
         let threads = if phase <= Phase::Claim { positions } else { positions * columns };
-        on.threads(&module, c"scatter", threads, &arguments.clone().words([phase as u64]))?;
+        arguments.phase = phase as usize;
+        on.threads(&module, c"scatter", threads, &arguments)?;
     }
     widened.iter().try_for_each(|widened| on.copy(widened, output))
 }

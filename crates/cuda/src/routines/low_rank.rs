@@ -5,7 +5,7 @@ use unipool_ir::{AxisSet, Dtype, Expr, Layout, ProgramBuilder, ReduceOp, Result}
 use unipool_runtime::Operand;
 
 use super::matmul::transposed;
-use crate::arguments::Arguments;
+use crate::arguments::{self, Thin};
 use crate::device::Device;
 use crate::launcher::Launcher;
 use crate::memory::address;
@@ -47,14 +47,18 @@ fn module(large: &Operand, thin: [&Operand; 2], rank: usize) -> Module {
     Module::new(File::LowRank, reach).of(large.dtype).with("TILES", rank.div_ceil(8))
 }
 
-fn strides(matrix: &Operand) -> [u64; 2] {
-    [0, 1].map(|axis| matrix.layout.strides[axis] as u64)
+fn strides(matrix: &Operand) -> [isize; 2] {
+    [0, 1].map(|axis| matrix.layout.strides[axis])
+}
+
+fn argument(matrix: &Operand) -> Thin {
+    Thin { data: address(matrix), strides: strides(matrix) }
 }
 
 fn expand(on: Launcher, a: &Operand, b: &Operand, output: &Operand) -> Result<()> {
     let (rows, rank, columns) = (a.layout.shape[0], a.layout.shape[1], b.layout.shape[1]);
-    let arguments = Arguments::default().arrays([Some(output), Some(a)]).words(strides(a));
-    let arguments = arguments.arrays([Some(b)]).words(strides(b)).sizes([rows, columns, rank]);
+    let arguments =
+        arguments::Expand { output: address(output), a: argument(a), b: argument(b), rows, columns, rank };
     let module = module(output, [a, b], rank).with("BY_COLUMNS", false);
     on.threads(&module, c"expand", rows.div_ceil(64) * columns.div_ceil(64) * 32, &arguments)
 }
@@ -74,11 +78,19 @@ fn project(on: Launcher, x: &Operand, thin: &Operand, output: &Operand) -> Resul
     let parts = depth.div_ceil(depth_of_part);
     let totals =
         if parts > 1 { temporary(on.scratch, Dtype::F32, &[parts, rows * rank])? } else { output.clone() };
-    let pitch = x.layout.strides[usize::from(by_columns)] as usize;
-    let arguments = Arguments::default().arrays([Some(&totals), Some(x), Some(thin)]).words(strides(thin));
-    let arguments = arguments.sizes([rows, depth, rank, pitch]).words(strides(output)).sizes([depth_of_part]);
+    let arguments = arguments::Project {
+        output: address(&totals),
+        x: address(x),
+        thin: argument(thin),
+        rows,
+        depth,
+        rank,
+        pitch: x.layout.strides[usize::from(by_columns)],
+        output_strides: strides(output),
+        depth_of_part,
+    };
     let module = module(x, [thin, &totals], rank).with("BY_COLUMNS", by_columns);
-    on.start(on.device.hand_written(&module, c"project")?, [blocks, parts], THREADS, 0, &arguments)?;
+    on.grid(&module, c"project", [blocks, parts], THREADS, 0, &arguments)?;
     if parts == 1 {
         return Ok(());
     }

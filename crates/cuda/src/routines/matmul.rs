@@ -9,7 +9,7 @@ use unipool_runtime::{Launch, Operand};
 use super::linear::grouped::Grouped;
 use super::linear::tiling::Hardware;
 use super::{IndexPairs, cublas, index, linear, small_gemm};
-use crate::arguments::{Arguments, rank};
+use crate::arguments::{Gathered, Matmul, Matrix, Segments, TiledResult, Walk, rank};
 use crate::launcher::Launcher;
 use crate::memory::address;
 use crate::report::Report;
@@ -56,8 +56,9 @@ pub(super) fn batched(on: Launcher, tf32: bool, sides: [&Operand; 2], output: &O
     if realigned(on, tf32, sides, output)? || cublas::multiply(on, tf32, &product, sides, output)? {
         return Ok(());
     }
-    let module = module(File::Matmul, sides, output).with("RANK", rank(&product.batch));
-    tiled(on, &module, &product, output, arguments(&product, sides, output).walk(&product.batch))
+    let module = module(File::Matmul, sides, output).with("BATCH_RANK", rank(&product.batch));
+    let arguments = Matmul { batches: Some(Walk::new(&product.batch)), ..arguments(&product, sides, output) };
+    tiled(on, &module, &product, output, arguments)
 }
 
 /// Runs a large product whose lines do not all start at multiples of 16 bytes on copies whose lines do, which
@@ -123,7 +124,8 @@ pub(super) fn segmented(
     report: &Report,
 ) -> Result<()> {
     let product = Product::new(&sides[0].layout, &sides[1].layout);
-    let arguments = arguments(&product, sides, output).words([address(segments), report.address]);
+    let segments = Some(Segments { bounds: address(segments), report: report.argument() });
+    let arguments = Matmul { segments, ..arguments(&product, sides, output) };
     if suits_tensor_cores(on, tf32, output) {
         let module = module(File::MatmulTensor, sides, output).with("SEGMENTS", true);
         return on_tensor_cores(on, module, product.m, output, arguments);
@@ -164,9 +166,9 @@ pub(super) fn gathered(
     if m.min(n) >= TILE / 2 && output.dtype.is_inexact() && cublas::is_available() {
         return gather_then_multiply(on, tf32, sides, indices, output, report);
     }
-    let arguments = pairs
-        .arguments(arguments(&product, sides, output))
-        .words(sides.map(|side| side.layout.strides[0] as u64));
+    let gathered =
+        Gathered { indices: pairs.argument(), matrix_steps: sides.map(|side| side.layout.strides[0]) };
+    let arguments = Matmul { gathered: Some(gathered), ..arguments(&product, sides, output) };
     let module = |file| pairs.module(module(file, sides, output));
     let rows = output.layout.size() / n;
     if (m > THIN || rows >= 2 * THIN * sides[1].layout.shape[0].max(8))
@@ -239,12 +241,12 @@ fn on_tensor_cores(
     module: Module,
     stack: usize,
     output: &Operand,
-    arguments: Arguments,
+    arguments: Matmul,
 ) -> Result<()> {
     const SIDE: usize = 128;
     let n = output.layout.shape[output.layout.shape.len() - 1];
     let blocks = output.layout.size() / (stack * n) * stack.div_ceil(SIDE) * n.div_ceil(SIDE);
-    on.blocks(&module.with("TENSOR", true), c"multiply", blocks, 256, &arguments.sizes([stack]))
+    on.blocks(&module.with("TENSOR", true), c"multiply", blocks, 256, &Matmul { stack, ..arguments })
 }
 
 fn module(file: File, sides: [&Operand; 2], output: &Operand) -> Module {
@@ -252,10 +254,21 @@ fn module(file: File, sides: [&Operand; 2], output: &Operand) -> Module {
     Module::new(file, [sides[0], sides[1], output].map(reach)).of(output.dtype)
 }
 
-fn arguments(product: &Product, sides: [&Operand; 2], output: &Operand) -> Arguments {
+fn arguments(product: &Product, sides: [&Operand; 2], output: &Operand) -> Matmul {
     let Product { m, n, k, strides, .. } = *product;
-    let matrix = |side: usize| [address(sides[side]), strides[side][0] as u64, strides[side][1] as u64];
-    Arguments::default().arrays([Some(output)]).sizes([m, n, k, m * n, n]).words(matrix(0)).words(matrix(1))
+    let matrix = |side: usize| Matrix {
+        data: address(sides[side]),
+        row_step: strides[side][0],
+        column_step: strides[side][1],
+    };
+    Matmul {
+        result: TiledResult { out: address(output), m, n, k, batch_step: m * n, row_step: n },
+        sides: [0, 1].map(matrix),
+        stack: m,
+        gathered: None,
+        segments: None,
+        batches: None,
+    }
 }
 
 fn tiled(
@@ -263,7 +276,7 @@ fn tiled(
     module: &Module,
     product: &Product,
     output: &Operand,
-    arguments: Arguments,
+    arguments: Matmul,
 ) -> Result<()> {
     let Product { m, n, .. } = *product;
     let blocks = output.layout.size() / (m * n) * m.div_ceil(TILE) * n.div_ceil(TILE);

@@ -4,8 +4,9 @@ use unipool_codegen::temporary;
 use unipool_ir::{Dtype, Result};
 use unipool_runtime::Operand;
 
-use crate::arguments::Arguments;
+use crate::arguments;
 use crate::launcher::Launcher;
+use crate::memory::address;
 use crate::source::{File, Module};
 
 /// Up to this many, comparing every item with all others of its row takes less time than merging.
@@ -27,10 +28,18 @@ pub(super) fn sort(on: Launcher, indices: bool, input: &Operand, output: &Operan
     let module = Module::new(File::Sort, []).of(input.dtype).with("THREADS", threads).with("EACH", each);
     let module = if bare { module.with("BARE", true) } else { module };
     let pass = |kernel, blocks, threads, run, runs: Option<&Operand>, merged: Option<&Operand>| {
-        let result = Some(output).filter(|_| merged.is_none());
-        let arguments = Arguments::default()
-            .arrays([Some(input), runs, merged, result.filter(|_| indices), result.filter(|_| !indices)])
-            .sizes([rows, size, run]);
+        let result = if merged.is_none() { address(output) } else { 0 };
+        let (positions, values) = if indices { (result, 0) } else { (0, result) };
+        let arguments = arguments::Sort {
+            input: address(input),
+            runs: runs.map_or(0, address),
+            merged: merged.map_or(0, address),
+            positions,
+            values,
+            rows,
+            size,
+            run,
+        };
         on.blocks(&module, kernel, blocks, threads, &arguments)
     };
     if size <= threads && rows * size * size <= MOST_COMPARISONS {
@@ -60,11 +69,14 @@ pub(super) fn search(
     output: &Operand,
 ) -> Result<()> {
     let count = values.layout.size();
-    let arguments = Arguments::default().arrays([Some(rows), Some(values), Some(output)]).sizes([
-        last(rows),
-        last(values),
+    let arguments = arguments::Search {
+        rows: address(rows),
+        values: address(values),
+        out: address(output),
+        size: last(rows),
+        each: last(values),
         count,
-        right.into(),
-    ]);
+        right,
+    };
     on.threads(&Module::new(File::Search, []).of(rows.dtype), c"search_sorted", count, &arguments)
 }

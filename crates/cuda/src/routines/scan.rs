@@ -4,8 +4,9 @@ use unipool_codegen::temporary;
 use unipool_ir::{BinaryOp, Result, Scalar};
 use unipool_runtime::Operand;
 
-use crate::arguments::Arguments;
+use crate::arguments;
 use crate::launcher::Launcher;
+use crate::memory::address;
 use crate::source::{File, Module};
 
 #[derive(Clone, Copy)]
@@ -32,10 +33,20 @@ pub(super) fn scan(on: Launcher, how: Scan, axis: usize, input: &Operand, output
     let steps = if how.op == BinaryOp::LogAddExp { 2 } else { 8 };
     let module = Module::new(File::Scan, []).of(input.dtype).combining(how.op).with("STEPS", steps);
     let pass = |totals: Option<&Operand>, before: Option<&Operand>| {
-        let arguments = Arguments::default()
-            .arrays([Some(input), Some(output), totals, before])
-            .sizes([size, inner, chunk, chunks, count, how.reverse.into(), how.inclusive.into()])
-            .words([how.op.identity(wide).map_or(0, Scalar::bits)]);
+        let arguments = arguments::Scan {
+            input: address(input),
+            out: address(output),
+            totals: totals.map_or(0, address),
+            before: before.map_or(0, address),
+            size,
+            inner,
+            chunk,
+            chunks,
+            count,
+            reverse: how.reverse,
+            inclusive: how.inclusive,
+            identity: how.op.identity(wide).map_or(0, Scalar::bits),
+        };
         on.threads(&module, kernel, count * team, &arguments)
     };
     if chunks == 1 {

@@ -4,7 +4,7 @@
 use unipool_ir::{Dtype, Result};
 use unipool_runtime::Operand;
 
-use crate::arguments::Arguments;
+use crate::arguments;
 use crate::launcher::Launcher;
 use crate::memory::address;
 use crate::source::{File, Module};
@@ -39,8 +39,17 @@ pub(super) fn multiply(on: Launcher, tf32: bool, [a, b]: [&Operand; 2], output: 
         return Ok(false);
     }
     let module = Module::new(File::SmallGemm, [a, b].map(|side| side.layout.span().len()));
-    let function = on.device.hand_written(&module.with("BY_COLUMNS", by_columns), c"multiply")?;
-    let arguments =
-        Arguments::default().arrays([output, a, b].map(Some)).sizes([rows, columns, depth]).sizes(pitches);
-    on.start(function, [columns.div_ceil(TILE), rows.div_ceil(TILE)], THREADS, 0, &arguments).map(|()| true)
+    let arguments = arguments::SmallGemm {
+        output: address(output),
+        a: address(a),
+        b: address(b),
+        rows,
+        columns,
+        depth,
+        a_pitch: pitches[0],
+        b_pitch: pitches[1],
+    };
+    let blocks = [columns.div_ceil(TILE), rows.div_ceil(TILE)];
+    on.grid(&module.with("BY_COLUMNS", by_columns), c"multiply", blocks, THREADS, 0, &arguments)
+        .map(|()| true)
 }

@@ -5,6 +5,7 @@ use std::fmt::Write;
 use unipool_ir::{BinaryOp, Dtype, variant_name};
 
 use super::{element_type, start};
+use crate::arguments::{self, Argument, CType};
 
 /// A hand-written file of kernels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -43,7 +44,31 @@ macro_rules! texts {
     ($($name:literal),+) => { &[$(include_str!(concat!("../kernels/", $name))),+] };
 }
 
+macro_rules! kernels {
+    ($($($kernel:ident)|+: $structure:ident),+) => {
+        &[$($((stringify!($kernel), arguments::$structure::TYPE)),+),+]
+    };
+}
+
 impl File {
+    /// Its kernels, and the structure that each takes.
+    fn kernels(self) -> &'static [(&'static str, &'static CType)] {
+        match self {
+            Self::Conv => kernels!(convolve: Conv),
+            Self::Depthwise => kernels!(depthwise: Depthwise),
+            Self::Fft => kernels!(make_hermitian: Hermitian),
+            Self::Gather => kernels!(gather | gather_across: Gather),
+            Self::LowRank => kernels!(expand: Expand, project: Project),
+            Self::Matmul | Self::MatmulTensor => kernels!(multiply: Matmul),
+            Self::Scan => kernels!(scan_rows | scan_columns: Scan),
+            Self::Scatter => kernels!(scatter: Scatter),
+            Self::Search => kernels!(search_sorted: Search),
+            Self::SmallGemm => kernels!(multiply: SmallGemm),
+            Self::Sort => kernels!(sort_runs | rank_rows | merge_runs: Sort),
+            _ => &[],
+        }
+    }
+
     /// The headers that it builds on, and its own text.
     fn texts(self) -> &'static [&'static str] {
         match self {
@@ -234,6 +259,11 @@ impl Module {
             };
         }
         let (kernels, headers) = self.file.texts().split_last().expect("a file has its own text");
-        text + &headers.concat() + generated + kernels
+        text = text + &headers.concat() + generated + kernels;
+        if cfg!(test) {
+            let is_defined = |wanted: &str| self.macros.iter().any(|&(name, _)| name == wanted);
+            text += &arguments::assertions(self.file.kernels(), &is_defined);
+        }
+        text
     }
 }

@@ -9,6 +9,7 @@ use unipool_ir::{
 };
 
 use super::layers;
+use crate::arguments::{self, Argument};
 use crate::compile::Compiler;
 use crate::routines::attention::tiles::Tiles;
 use crate::routines::linear::grouped::Grouped;
@@ -41,6 +42,28 @@ fn generated_kernels_compile() {
     let variants = samples::variants(&crate::device::machine(132 * 2048), |_, _| true).unwrap();
     compile_all(90, variants.iter().map(source::generated));
     compile_all(90, variants.iter().step_by(8).map(|variant| source::horizontal(variant, 23)));
+}
+
+#[test]
+fn arguments_that_differ_from_the_kernels_are_refused() {
+    let Some(compiler) = compiler(90) else { return };
+    let compiles = |fields: &str| {
+        let kernel = format!("struct A {{ {fields} }}; __global__ void kernel(const A p) {{}}");
+        compiler
+            .compile(&(kernel + &arguments::assertions(&[("kernel", arguments::Thin::TYPE)], &|_| false)))
+            .is_ok()
+    };
+    assert!(compiles("float* data; long long strides[2];"));
+    for fields in [
+        "long long strides[2]; float* data;",
+        "float* other; long long strides[2];",
+        "float* data; int strides[2];",
+        "float* data; long long strides[3];",
+        "float* data; long long between, strides[2];",
+        "float* data; long long strides[2], last;",
+    ] {
+        assert!(!compiles(fields), "{fields}");
+    }
 }
 
 #[test]
@@ -103,7 +126,7 @@ fn hand_written_kernels_compile() {
             modules.push(narrow(File::Sort).of(dtype).with("THREADS", 512).with("EACH", 16).with("BARE", 1));
         }
         if dtype != Dtype::Bool {
-            modules.push(narrow(File::Matmul).of(dtype).with("RANK", 2));
+            modules.push(narrow(File::Matmul).of(dtype).with("BATCH_RANK", 2));
             modules.push(
                 narrow(File::Matmul)
                     .of(dtype)

@@ -1,17 +1,45 @@
-//! Lays out what a kernel is passed.
+//! What kernels are passed.
+//!
+//! A hand-written kernel takes one structure of 64-bit fields, which has a twin here. `File::kernels` pairs them,
+//! and each test that compiles a kernel checks the pair. A generated kernel's structure and its words both follow
+//! from its variant.
+
+mod common;
+mod declare;
+mod products;
 
 use smallvec::SmallVec;
-use unipool_codegen::{Dispatch, Divisor};
-use unipool_ir::Walk;
+use unipool_codegen::Dispatch;
 use unipool_runtime::Operand;
 
+pub(crate) use self::common::*;
+pub(crate) use self::declare::{Argument, CType, assertions};
+pub(crate) use self::products::*;
 use crate::memory::address;
 
-/// The one argument of a kernel: a structure of 64-bit fields.
+/// The words of a kernel's one parameter.
 #[derive(Clone, Default)]
 pub(crate) struct Arguments(SmallVec<[u64; 40]>);
 
+impl Argument for Arguments {
+    const TYPE: &'static CType = &CType::Array(&CType::Word, None);
+
+    fn write(&self, to: &mut Arguments) {
+        to.0.extend_from_slice(&self.0);
+    }
+}
+
 impl Arguments {
+    /// Those of a hand-written kernel.
+    pub(crate) fn of(structure: &impl Argument) -> Self {
+        Self::default().with(structure)
+    }
+
+    pub(crate) fn with(mut self, field: &impl Argument) -> Self {
+        field.write(&mut self);
+        self
+    }
+
     /// Those of a generated kernel, where two 32-bit indices share a word.
     pub(crate) fn of_dispatch(dispatch: &Dispatch) -> Self {
         let mut arguments = Self::default()
@@ -48,21 +76,6 @@ impl Arguments {
     }
 
     pub(crate) fn divisor(self, value: usize) -> Self {
-        let Divisor { magic, shift } = Divisor::new(value);
-        self.words([value as u64, magic.into(), shift.into()])
+        self.with(&Divisor::new(value))
     }
-
-    /// A walk of [`rank`] axes.
-    pub(crate) fn walk(self, walk: &Walk) -> Self {
-        (0..rank(walk)).fold(self, |arguments, axis| {
-            let strides =
-                walk.strides.iter().map(|strides| strides.get(axis).map_or(0, |&stride| stride as u64));
-            arguments.divisor(walk.shape.get(axis).copied().unwrap_or(1)).words(strides)
-        })
-    }
-}
-
-/// The axes of a walk in a kernel, which cannot have none.
-pub(crate) fn rank(walk: &Walk) -> usize {
-    walk.shape.len().max(1)
 }
