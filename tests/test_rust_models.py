@@ -269,3 +269,14 @@ def test_the_training_loss_falls():
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", printed)]
     assert losses[-1] < losses[0] / 5
     assert float(re.search(r"([\d.]+)%", printed)[1]) > 90
+
+
+def test_the_first_programs_give_their_values():
+    *_, doubled, tripled, before, total, after = example("first_programs").stdout.splitlines()
+    assert "[2, 4, 6, 8]" in doubled and "[3, 6, 9, 12]" in tripled
+    assert (before[-3:], total, after[-3:]) == (": 0", "10", ": 1")
+
+
+def test_one_pool_copies_nothing_on_the_cpu():
+    rows = [line.split() for line in example("one_pool").stdout.splitlines()[-3:]]
+    assert [(row[1], row[-1]) for row in rows] == [(str(1 << 28), "0")] * 3
