@@ -265,6 +265,22 @@ def test_large_products_of_odd_sizes(cuda, m, k, n):
             same(left @ right, a.astype(np.float32) @ b.astype(np.float32))
 
 
+@pytest.mark.parametrize(
+    "m, k, n", [(600, 256, 1003), (500, 1003, 272), (801, 333, 515), (2, 1003, 256), (3, 256, 1003)]
+)
+def test_batches_of_products_that_are_odd_or_thin(cuda, m, k, n):
+    a, b = (
+        np.random.default_rng(m).integers(-1, 2, (2, 3, *shape)).astype(np.float16)
+        for shape in [(m, k), (k, n)]
+    )
+    turned = lambda x: mx.array(x.swapaxes(-1, -2).copy()).swapaxes(-1, -2)
+    want = a.astype(np.float32) @ b.astype(np.float32)
+    for left in (mx.array(a), turned(a)):
+        for right in (mx.array(b), turned(b)):
+            same(left @ right, want)
+    same(mx.array(a[:1]) @ mx.array(b), a[:1].astype(np.float32) @ b.astype(np.float32))
+
+
 def test_the_libraries_of_the_cuda_extra_are_found_with_no_search_path(cuda):
     for package in (
         "nvidia-cuda-nvrtc",

@@ -231,13 +231,13 @@ def test_grouped_products_of_16_bit_rows(format, dtype, height, width, depth, de
     "dtype, tolerance", [(mx.float16, 2e-3), (mx.bfloat16, 1e-2), (mx.float32, 1e-5)], ids=str
 )
 def test_grouped_gemm_for_every_format_and_load(format, dtype, tolerance, transpose, cuda):
-    w = mx.array(normal(5, 200, 384) / 16).astype(dtype)
+    w = mx.array(normal(9, 200, 384) / 16).astype(dtype)
     if format:
         parts = mx.quantize(w, **format)
         w = mx.dequantize(*parts, **format, dtype=dtype)
     w = w.swapaxes(1, 2) if transpose else w
     for loads in [(1, 0, 30, 0, 3), (17, 0, 33, 1, 9), (0, 150, 64, 97, 300)]:
-        chosen = np.random.default_rng(0).permutation(np.repeat(np.arange(5), loads))
+        chosen = np.random.default_rng(0).permutation(np.repeat(np.arange(4, 9), loads))
         x, indices = mx.array(normal(len(chosen), 1, w.shape[1])).astype(dtype), mx.array(chosen)
         mx.eval(x, w)
         if format:

@@ -75,6 +75,11 @@ pub(crate) fn dispatch<'a>(mut task: Task<'a>, parts: usize, machine: &Machine) 
             let to_fill = (4 * machine.resident / rows).max(length * width / (CHAIN * unroll));
             (length / unroll).min(to_fill.max(WARP)).next_power_of_two().min(WORKGROUP)
         }
+        // Short rows that leave the machine idle are bound by latency, so each pack gets a thread.
+        _ if length <= WARP && rows * length * width <= machine.resident => {
+            unroll = 1;
+            length.next_power_of_two()
+        }
         _ if large && machine.unroll > 1 && length * width <= held * machine.threads => {
             (strategy, unroll) = (Strategy::HeldRows, held / width);
             let lanes = length.div_ceil(unroll);

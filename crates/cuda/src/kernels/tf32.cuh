@@ -2,7 +2,12 @@
 
 INLINE u32 as_tf32(f32 x) {
     u32 bits;
+#if __CUDA_ARCH__ >= 900
+    // This is one instruction, and the other several.
+    asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+#else
     asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+#endif
     return bits;
 }
 

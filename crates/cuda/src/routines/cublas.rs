@@ -97,8 +97,8 @@ pub(super) fn is_available() -> bool {
     Lt::get().is_ok()
 }
 
-/// Runs the product, or returns false if cuBLASLt is missing or will not. An output that is one matrix may have
-/// gaps between its rows.
+/// Runs the product, or returns false if cuBLASLt is missing or will not. The output may have gaps
+/// between its rows.
 pub(super) fn multiply(
     on: Launcher,
     tf32: bool,
@@ -113,8 +113,13 @@ pub(super) fn multiply(
     let create = || unsafe { Owned::new(|handle| (lt.cublasLtCreate)(handle), lt.cublasLtDestroy) };
     let Some(handle) = state.handle.get_or_init(create) else { return Ok(false) };
 
+    let row_step = match (&output.layout.shape[..], &output.layout.strides[..]) {
+        (&[.., rows, columns], &[.., step, _]) if [rows, columns] == [m, n] && m > 1 => step.max(n as isize),
+        _ => n as isize,
+    };
     // One call takes the longest batch axis; the others are looped over.
-    let results = Layout::contiguous(&[&batch.shape[..], &[m * n]].concat()).pick(0..batch.shape.len());
+    let results =
+        Layout::contiguous(&[&batch.shape[..], &[m * row_step as usize]].concat()).pick(0..batch.shape.len());
     let starts = [(sides[1], product.batch_of(1)), (sides[0], product.batch_of(0)), (output, results)];
     let longest = (0..batch.shape.len()).max_by_key(|&axis| batch.shape[axis]);
     let looped = starts
@@ -131,7 +136,6 @@ pub(super) fn multiply(
             alignment: 1 << steps.fold(address(operand) | 16, |bits, step| bits | step).trailing_zeros(),
         })
     };
-    let row_step = if let [step, _] = output.layout.strides[..] { step.max(n as isize) } else { n as isize };
     let (Some(a), Some(b), Some(c), ..=MOST_CALLS) = (
         matrix(0, [k, n], strides[1]),
         matrix(1, [m, k], strides[0]),

@@ -19,6 +19,8 @@ use crate::source::{File, Module};
 pub(super) const TILE: usize = 64;
 /// Up to this many rows, a gathered product reads the right matrix once for each.
 const THIN: usize = 4;
+/// The most multiplications of a thin batch that run as a reduction, which reads a matrix once for each row.
+const MOST_REDUCED: usize = 1 << 24;
 /// For products of more rows, cuBLASLt gains more than the copies of their matrices cost.
 const MOST_GROUPED_ROWS: usize = 256;
 /// The most bytes of gathered matrices that are copied out for cuBLASLt at a time.
@@ -49,7 +51,11 @@ pub(super) fn multiply(on: Launcher, tf32: bool, launch: Launch) -> Result<()> {
 
 pub(super) fn batched(on: Launcher, tf32: bool, sides: [&Operand; 2], output: &Operand) -> Result<()> {
     let product = Product::new(&sides[0].layout, &sides[1].layout);
-    if product.m.min(product.n) == 1 {
+    // cuBLASLt does not split the terms of a batch, so it leaves the GPU idle where that has few rows.
+    let is_sparse = !product.batch.shape.is_empty()
+        && product.m.min(product.n) <= THIN
+        && output.layout.size().saturating_mul(product.k) <= MOST_REDUCED;
+    if product.m.min(product.n) == 1 || is_sparse {
         let (fused, operands) = product_as_reduction(sides[0], sides[1], output);
         return on.fused(&fused, &operands[..2], &operands[2..]);
     }
@@ -64,7 +70,9 @@ pub(super) fn batched(on: Launcher, tf32: bool, sides: [&Operand; 2], output: &O
 /// Runs a large product whose lines do not all start at multiples of 16 bytes on copies whose lines do, which
 /// is up to four times as fast. False if it is not one of those.
 fn realigned(on: Launcher, tf32: bool, [left, right]: [&Operand; 2], output: &Operand) -> Result<bool> {
-    let (&[m, k], &[_, n]) = (&left.layout.shape[..], &right.layout.shape[..]) else { return Ok(false) };
+    let (&[ref batch @ .., m, k], &[.., n]) = (&left.layout.shape[..], &right.layout.shape[..]) else {
+        return Ok(false);
+    };
     let step = 16 / output.dtype.size();
     let is_aligned = |side: &Operand| {
         let whole = |(length, stride): (usize, isize)| {
@@ -72,7 +80,12 @@ fn realigned(on: Launcher, tf32: bool, [left, right]: [&Operand; 2], output: &Op
         };
         k.is_multiple_of(step) && address(side).is_multiple_of(16) && side.layout.axes().all(whole)
     };
-    let is_large = m.min(n).min(k) >= 16 && (m * n).saturating_mul(k) >= 1 << 27;
+    // The copies of a batch pay only if each matrix is large and has its own bytes.
+    let is_repeated = |side: &Operand| side.layout.axes().any(|(length, stride)| length > 1 && stride == 0);
+    let is_large = m.min(n).min(k) >= if batch.is_empty() { 16 } else { 128 }
+        && (m * n).saturating_mul(k) >= 1 << 27
+        && !is_repeated(left)
+        && !is_repeated(right);
     let is_fine = is_aligned(left) && is_aligned(right) && n.is_multiple_of(step);
     if is_fine || !is_large || !suits_tensor_cores(on, tf32, output) {
         return Ok(false);
@@ -85,7 +98,7 @@ fn realigned(on: Launcher, tf32: bool, [left, right]: [&Operand; 2], output: &Op
     let room = if n.is_multiple_of(step) {
         None
     } else {
-        Some(temporary(on.scratch, output.dtype, &[m, n.next_multiple_of(step)])?)
+        Some(temporary(on.scratch, output.dtype, &[batch, &[m, n.next_multiple_of(step)]].concat())?)
     };
     let result = room.as_ref().unwrap_or(output);
     for part in [0..n / step * step, n / step * step..n].into_iter().filter(|part| !part.is_empty()) {
@@ -99,13 +112,15 @@ fn realigned(on: Launcher, tf32: bool, [left, right]: [&Operand; 2], output: &Op
 }
 
 pub(super) fn transposed<'a>(matrix: &Operand<'a>) -> Operand<'a> {
-    Operand { layout: matrix.layout.pick([1, 0]), ..*matrix }
+    let rank = matrix.layout.shape.len();
+    Operand { layout: matrix.layout.pick((0..rank - 2).chain([rank - 1, rank - 2])), ..*matrix }
 }
 
 fn columns<'a>(matrix: &Operand<'a>, range: Range<usize>) -> Operand<'a> {
     let mut layout = matrix.layout.clone();
-    (layout.shape[1], layout.offset) =
-        (range.len(), layout.offset + range.start * layout.strides[1] as usize);
+    let last = layout.shape.len() - 1;
+    layout.shape[last] = range.len();
+    layout.offset += range.start * layout.strides[last] as usize;
     Operand { layout, ..*matrix }
 }
 

@@ -14,6 +14,7 @@ pub(crate) enum File {
     AttentionGradientHopper,
     AttentionGroups,
     AttentionHopper,
+    AttentionHopperTf32,
     AttentionMask,
     AttentionRows,
     AttentionTiles,
@@ -26,6 +27,7 @@ pub(crate) enum File {
     Gemv,
     GroupedGemm,
     GroupedSimt,
+    GroupedSkinny,
     Jacobi,
     LowRank,
     Linalg,
@@ -110,6 +112,15 @@ impl File {
                 "attention/hopper.cuh",
                 "attention/hopper.cu"
             ),
+            Self::AttentionHopperTf32 => texts!(
+                "attention/common.cuh",
+                "tensor.cuh",
+                "attention/softmax.cuh",
+                "attention/band.cuh",
+                "tf32.cuh",
+                "wgmma.cuh",
+                "attention/hopper_tf32.cu"
+            ),
             Self::AttentionMask => texts!("attention/mask.cu"),
             Self::AttentionRows => {
                 texts!("attention/common.cuh", "attention/splits.cuh", "attention/rows.cu")
@@ -150,6 +161,9 @@ impl File {
                 "linear/groups.cuh",
                 "linear/grouped.cu"
             ),
+            Self::GroupedSkinny => {
+                texts!("tensor.cuh", "linear/weights.cuh", "linear/groups.cuh", "linear/grouped_skinny.cu")
+            }
             Self::GroupedSimt => {
                 texts!("tensor.cuh", "linear/weights.cuh", "linear/groups.cuh", "linear/grouped_simt.cu")
             }

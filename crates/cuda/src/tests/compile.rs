@@ -159,6 +159,7 @@ fn attention_kernels_compile() {
         module(File::AttentionRows, Dtype::BF16, [128, 256], Some(Dtype::Bool), 1.0).with("PACK", 4),
         module(File::AttentionRows, Dtype::F32, [7, 33], None, 1.0).with("PACK", 1),
         module(File::AttentionHopper, Dtype::BF16, [200, 256], None, 1.0),
+        module(File::AttentionHopperTf32, Dtype::F32, [80, 48], Some(Dtype::U32), 1.0),
         Module::new(File::AttentionMask, []),
         module(File::AttentionGroups, Dtype::BF16, [576, 512], None, 1.0).with("TEAM", 4),
     ];
@@ -231,8 +232,12 @@ fn grouped_products_compile() {
         {
             let (each, across) = (plain(dtype, format, [1; 3]), number % 4 >= 2);
             let all = Grouped { each, products: 8 << (number % 4), sources: 1, matrices: 1, across };
-            let module = all.block(hardware(capability)).module.with("INDEX", "u32").with("RANK", 2);
-            compile_all(capability, [module.text()]);
+            let few = Grouped { products: 1, each: all.each.clone(), ..all }.skinny(hardware(capability));
+            let blocks = few.into_iter().chain([all.block(hardware(capability))]);
+            compile_all(
+                capability,
+                blocks.map(|block| block.module.with("INDEX", "u32").with("RANK", 2).text()),
+            );
         }
     }
 }

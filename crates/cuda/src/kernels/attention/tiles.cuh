@@ -82,12 +82,17 @@ template <int LENGTH> struct Held {
 template <int N, int LINES>
 INLINE void add_lines(f32 (&sums)[N][4], const f32 (&weights)[LINES][4], f32 (*tile)[PITCH]) {
     const int near = threadIdx.x % 4, far = threadIdx.x % 32 / 4;
-#pragma unroll
+    // EXACT products are too long to compile for each `k`, so the weights move up in their registers instead.
+    f32 waiting[LINES][4];
+    memcpy(waiting, weights, sizeof waiting);
+#pragma unroll(EXACT ? 1 : LINES)
     for (int k = 0; k < LINES; k++) {
         const auto weight = [&](int n) {
-            return EXACT ? __float_as_uint(weights[k][n]) : as_tf32(weights[k][n]);
+            return EXACT ? __float_as_uint(waiting[0][n]) : as_tf32(waiting[0][n]);
         };
         const u32 a[4] = {weight(0), weight(2), weight(1), weight(3)};
+#pragma unroll
+        for (int n = 4; n < 4 * LINES; n++) waiting[n / 4 - 1][n % 4] = waiting[n / 4][n % 4];
 #pragma unroll
         for (int n = 0; n < N; n += 2) {
             const uint2 first = *(uint2*)&tile[8 * k + 2 * near][8 * n + 2 * far];

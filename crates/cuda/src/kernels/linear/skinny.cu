@@ -54,20 +54,7 @@ extern "C" __global__ void __launch_bounds__(TILES > 1 ? 256 : 512, 2)
                 if (chunk < chunks && top + 8 * tile + far < height)
                     load_run((const u32*)(x + 8 * tile * p.x_stride + chunk * CHUNK), factors[tile]);
             }
-#pragma unroll
-            for (int index = 0; index < CHUNK / 2; index += 2) {
-#pragma unroll
-                for (int band = 0; band < BANDS; band++) {
-                    const Chunk &upper = loaded[step][2 * band], &lower = loaded[step][2 * band + 1];
-                    const u32 a[4] = {upper.values(index), lower.values(index), upper.values(index + 1),
-                                      lower.values(index + 1)};
-#pragma unroll
-                    for (int tile = 0; tile < TILES; tile++) {
-                        multiply_add(sums[band][tile], a, matching(factors[tile], index),
-                                     matching(factors[tile], index + 1));
-                    }
-                }
-            }
+            multiply_chunks(sums, loaded[step], factors);
         }
     }
 

@@ -241,3 +241,24 @@ struct Chunk {
     }
 #endif
 };
+
+#if TENSOR
+// Adds the products of a lane's chunks of two lines in each band with those terms of a row in each tile.
+template <int N, int M> INLINE void multiply_chunks(f32 (&sums)[N][M][4], const Chunk (&lines)[2 * N],
+                                                    const u32 (&rows)[M][CHUNK / 2]) {
+#pragma unroll
+    for (int index = 0; index < CHUNK / 2; index += 2) {
+#pragma unroll
+        for (int band = 0; band < N; band++) {
+            const Chunk &upper = lines[2 * band], &lower = lines[2 * band + 1];
+            const u32 a[4] = {upper.values(index), lower.values(index), upper.values(index + 1),
+                              lower.values(index + 1)};
+#pragma unroll
+            for (int tile = 0; tile < M; tile++) {
+                multiply_add(sums[band][tile], a, matching(rows[tile], index),
+                             matching(rows[tile], index + 1));
+            }
+        }
+    }
+}
+#endif

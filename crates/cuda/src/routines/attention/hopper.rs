@@ -1,8 +1,8 @@
-//! Attention on Hopper, whose kernels fetch their tiles through TMA.
+//! Attention on Hopper, whose 16-bit kernels fetch their tiles through TMA.
 
 use std::ffi::c_void;
 
-use unipool_ir::{Layout, Result};
+use unipool_ir::{Dtype, Layout, Result};
 use unipool_runtime::Operand;
 
 use super::{HOPPER_TILE, NARROW, Problem, TILE, WIDE};
@@ -43,6 +43,26 @@ impl Problem<'_> {
         let arguments = self.arguments(maps, Some(output), None).words([0; 8]);
         let function = on.device.hand_written(&self.module(File::AttentionHopper), c"attend_hopper")?;
         on.start(function, [self.bands(HOPPER_TILE), 1], THREADS, shared, &arguments).map(|()| true)
+    }
+
+    /// Whether it ran. The features are multiples of 16, and aligned.
+    pub(super) fn on_hopper_in_tf32(&self, output: &Operand) -> Result<bool> {
+        let (on, [depth, width]) = (self.on, self.features);
+        let is_tf32 = output.dtype == Dtype::F32 && !self.is_exact();
+        if on.device.capability != 90 || !is_tf32 || self.queries <= TILE || depth.max(width) > NARROW {
+            return Ok(false);
+        }
+        let floats = (HOPPER_TILE + TILE) * depth.next_multiple_of(32) + TILE * width.next_multiple_of(64);
+        let function = on.device.hand_written(&self.module(File::AttentionHopperTf32), c"attend_hopper")?;
+        let arguments = self.arguments(Arguments::default(), Some(output), None);
+        on.start(
+            function,
+            [self.bands(HOPPER_TILE), 1],
+            2 * HOPPER_TILE,
+            floats * size_of::<f32>(),
+            &arguments,
+        )
+        .map(|()| true)
     }
 }
 

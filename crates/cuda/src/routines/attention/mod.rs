@@ -277,6 +277,9 @@ impl<'a> Problem<'a> {
             );
         }
         self.align()?;
+        if self.on_hopper_in_tf32(output)? {
+            return Ok(());
+        }
         let tiles =
             Tiles::forward(Hardware::of(on.device), output.dtype, self.features).expect("it is supported");
         let module = tiles.module(self.module(File::AttentionTiles), self.is_exact());

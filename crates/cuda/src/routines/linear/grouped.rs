@@ -17,6 +17,10 @@ const MOST_MATRICES: usize = 4096;
 /// The kernels count rows and blocks in 32 bits.
 const MOST_LENGTH: usize = 1 << 28;
 
+/// The most rows that the blocks of a skinny GEMM look through, and the most of those for each matrix on average.
+const MOST_SKINNY_ROWS: usize = 1024;
+const SKINNY_SHARE: usize = 4;
+
 /// So many `products` like `each`, with matrices from a stack.
 pub(crate) struct Grouped {
     pub each: Linear,
@@ -66,6 +70,22 @@ impl Grouped {
         Block { module, rows, lines: 128, threads: 128, shared: 0 }
     }
 
+    /// The kernel for a few rows of each matrix, if they are few.
+    pub(crate) fn skinny(&self, on: Hardware) -> Option<Block> {
+        let is_few = self.rows() <= MOST_SKINNY_ROWS.min(SKINNY_SHARE * self.matrices);
+        if !is_few || self.across || self.each.format.is_none() || !on.has_tensor_cores(self.each.dtype) {
+            return None;
+        }
+        // Each warp needs a few steps to repay the search for the rows.
+        let split: usize = if self.each.depth >= 1536 { 4 } else { 2 };
+        let module = with_format(File::GroupedSkinny, &self.each, true)
+            .with("ROWS", MOST_SKINNY_ROWS)
+            .with("BANDS", 2)
+            .with("SPLIT", split)
+            .with("RAGGED", !self.each.depth.is_multiple_of(4 * chunk(&self.each)));
+        Some(Block { module, rows: MOST_SKINNY_ROWS, lines: 128 / split, threads: 128, shared: 0 })
+    }
+
     /// Whether there is a kernel for them.
     pub(crate) fn is_possible(&self) -> bool {
         let (depth, width) = (self.each.depth, self.width());
@@ -91,18 +111,28 @@ impl Grouped {
         indices: &IndexPairs,
         output: &Operand,
     ) -> Result<()> {
-        let block = self.block(Hardware::of(on.device));
-        let most_tiles = self.rows() / block.rows + self.matrices;
-        let members = temporary(on.scratch, Dtype::I32, &[most_tiles, block.rows, 2])?;
-        let tiles = temporary(on.scratch, Dtype::I32, &[most_tiles, 2])?;
         let (x, codes) = (aligned(on, x)?, aligned(on, &parts[0])?);
         let line = if self.across { self.width() } else { self.each.depth };
         let matrix_step = codes.layout.lines_apart().unwrap_or(0) * line / chunk(&self.each);
-        let arguments = Arguments::default()
-            .arrays([Some(&codes), parts.get(1), parts.get(2)])
-            .arrays([&x, output, &members, &tiles].map(Some))
-            .sizes([self.products, self.each.rows, self.each.depth, self.width(), matrix_step]);
-        let arguments = indices.arguments(arguments);
+        let arguments = |[members, tiles]: [Option<&Operand>; 2]| {
+            indices.arguments(
+                Arguments::default()
+                    .arrays([Some(&codes), parts.get(1), parts.get(2)])
+                    .arrays([Some(&x), Some(output), members, tiles])
+                    .sizes([self.products, self.each.rows, self.each.depth, self.width(), matrix_step]),
+            )
+        };
+        let hardware = Hardware::of(on.device);
+        if let Some(Block { module, lines, threads, .. }) = self.skinny(hardware) {
+            let function = on.device.hand_written(&indices.module(module), c"grouped_gemm")?;
+            let blocks = [self.width().div_ceil(lines), self.matrices];
+            return on.start(function, blocks, threads, 0, &arguments([None; 2]));
+        }
+        let block = self.block(hardware);
+        let most_tiles = self.rows() / block.rows + self.matrices;
+        let members = temporary(on.scratch, Dtype::I32, &[most_tiles, block.rows, 2])?;
+        let tiles = temporary(on.scratch, Dtype::I32, &[most_tiles, 2])?;
+        let arguments = arguments([Some(&members), Some(&tiles)]);
         let module = indices.module(block.module);
         let sorters = self.products.div_ceil(4).next_multiple_of(32).min(1024);
         on.blocks(&module, c"group_rows", self.matrices, sorters, &arguments)?;
