@@ -2,7 +2,7 @@
 //!
 //! A plain product is run as a [`Linear`] whose one epilogue stores it.
 
-pub(super) mod grouped;
+pub(crate) mod grouped;
 pub(crate) mod tile;
 pub(crate) mod tiling;
 
