@@ -20,7 +20,7 @@ void fail(const char *names, int with) {
 
 #define CALLS(each) \
     each(vkQueueSubmit) each(vkWaitSemaphores) each(vkGetSemaphoreCounterValue) \
-    each(vkCreateComputePipelines) each(vkAllocateMemory)
+    each(vkCreateComputePipelines) each(vkAllocateMemory) each(vkGetMemoryHostPointerPropertiesEXT)
 
 #define DEFINE(name) \
     static Call real_##name; \

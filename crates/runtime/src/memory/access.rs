@@ -9,9 +9,9 @@ use unipool_ir::{Result, StorageMode, ensure, error};
 
 use super::block::{Allocation, Block, Kind};
 use super::host::HostMemory;
-use super::residency::{Contents, host_kind};
+use super::residency::{Contents, Origin, allocate_on_host};
 use crate::sync::MutexGuard;
-use crate::{Buffer, Foreign, default_storage_mode, gpu, pool};
+use crate::{Buffer, Foreign, default_storage_mode, gpu};
 
 /// Memory of another library that arrays can use in place.
 #[derive(Clone)]
@@ -79,7 +79,7 @@ impl ForeignMemory {
 impl Buffer {
     /// A buffer in host memory, written here and now by `fill`.
     pub fn filled(bytes: usize, fill: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<Self> {
-        let block = pool::allocate(host_kind(default_storage_mode(), bytes), bytes, None)?;
+        let block = allocate_on_host(default_storage_mode(), bytes, Origin::Loaded)?;
         // SAFETY: the block is new, so nothing else refers to it, and has room for the bytes.
         fill(unsafe { std::slice::from_raw_parts_mut(block.host_address().as_ptr(), bytes) })?;
         Ok(Self::with_contents(bytes, None, false, Contents::on_host(block)))

@@ -51,12 +51,27 @@ impl Contents {
     }
 }
 
-/// The kind of block for bytes that the CPU writes.
-pub(crate) fn host_kind(mode: StorageMode, bytes: usize) -> Kind {
+/// Where the bytes come from that the CPU writes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Origin {
+    /// A kernel of its own.
+    Computed,
+    /// A file or another library, as weights do.
+    Loaded,
+}
+
+/// A block for bytes that the CPU writes.
+pub(crate) fn allocate_on_host(mode: StorageMode, bytes: usize, origin: Origin) -> Result<Arc<Block>> {
+    let reader = gpu().filter(|_| mode == StorageMode::Shared && !crate::has_lost_gpu());
     // Large blocks want huge pages, and an import costs little beside them.
-    let small = bytes < 2 << 20;
-    let gpu_reads_in_place = mode == StorageMode::Shared && gpu().is_some() && !crate::has_lost_gpu();
-    if small && gpu_reads_in_place { Kind::Shared } else { Kind::Host }
+    if reader.is_some() && bytes < 2 << 20 {
+        return pool::allocate(Kind::Shared, bytes, None);
+    }
+    // But weights stay, and AMD's driver walks every imported page at each submission. The GPU may have less
+    // memory than the system.
+    let stays = origin == Origin::Loaded && reader.is_some_and(|gpu| gpu.info().unified);
+    let shared = stays.then(|| pool::allocate(Kind::Shared, bytes, None).ok()).flatten();
+    shared.map_or_else(|| pool::allocate(Kind::Host, bytes, None), Ok)
 }
 
 /// The kind of block for bytes that the GPU writes.
@@ -110,11 +125,11 @@ impl Storage {
     }
 
     /// The only copy from now on, for the CPU to write, in part if some was written before.
-    pub(crate) fn write_on_host(self: &Arc<Self>) -> Result<Arc<Block>> {
+    pub(crate) fn write_on_host(self: &Arc<Self>, origin: Origin) -> Result<Arc<Block>> {
         let mut contents = self.contents.lock();
         let block = if contents.host.is_none() && contents.device.is_none() {
             contents.health.status()?;
-            pool::allocate(host_kind(self.mode(), self.bytes), self.bytes, None)?
+            allocate_on_host(self.mode(), self.bytes, origin)?
         } else {
             drop(contents);
             let block = self.read_on_host()?;

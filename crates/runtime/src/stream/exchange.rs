@@ -12,6 +12,7 @@ use unipool_ir::Result;
 use super::job::Argument;
 use crate::memory::block::Block;
 use crate::memory::health::Pending;
+use crate::memory::residency::Origin;
 use crate::profile::{self, Activity};
 use crate::{Event, Queue, Stream, Verdict};
 
@@ -127,7 +128,7 @@ fn gather(job: Event, input: Option<&Argument>, output: &Argument) -> Result<Tra
         };
         let block = match (job.stream.gpu, writes) {
             (None, false) => storage.read_on_host(),
-            (None, true) => storage.write_on_host(),
+            (None, true) => storage.write_on_host(Origin::Computed),
             (Some(gpu), false) => storage.read_on_gpu(gpu, job).map(|read| read.0),
             (Some(gpu), true) => storage.write_on_gpu(gpu, job),
         }?;

@@ -11,6 +11,7 @@ use unipool_ir::{Dtype, Error, Layout, Result, error};
 use super::FLUSH_EVERY;
 use super::sequence::Sequence;
 use crate::memory::buffer::Storage;
+use crate::memory::residency::Origin;
 use crate::profile::{self, Activity};
 use crate::{Event, Exchange, Queue, Stream, Tensor};
 
@@ -138,7 +139,7 @@ impl Work {
         match self {
             Self::Sequence(_) => unreachable!("a sequence runs a command at a time"),
             Self::Fill(fill, storage) => {
-                let block = storage.write_on_host()?;
+                let block = storage.write_on_host(Origin::Loaded)?;
                 storage.contents.lock().staged = true;
                 let _span = profile::span(Activity::Kernel, storage.bytes, || "load".to_owned());
                 // SAFETY: the block has room for the bytes, and no one reads a buffer before its job ends.

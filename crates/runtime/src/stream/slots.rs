@@ -9,7 +9,7 @@ use super::wiring::Home;
 use crate::memory::block::{Block, Kind};
 use crate::memory::buffer::Storage;
 use crate::memory::health::{Health, Pending};
-use crate::memory::residency::gpu_kind;
+use crate::memory::residency::{Origin, gpu_kind};
 use crate::{Buffer, Event, Wiring, default_storage_mode, pool};
 
 enum State {
@@ -96,7 +96,7 @@ impl Slots {
             (State::Whole(storage), _) if reach <= storage.bytes => {
                 match (event.stream.gpu.filter(|_| on_gpu), writes) {
                     (None, false) => storage.read_on_host().map(Held::unchecked),
-                    (None, true) => storage.write_on_host().map(Held::unchecked),
+                    (None, true) => storage.write_on_host(Origin::Computed).map(Held::unchecked),
                     (Some(gpu), false) => {
                         let (block, pending, settled) = storage.read_on_gpu(gpu, event)?;
                         Ok(Held { block, offset: 0, pending, settled })
