@@ -5,7 +5,9 @@ fn FOLD_within(value: VALUE, lanes: i32) -> VALUE {
     var total = value;
     unroll step < 7 {
         const reach = 1 << step;
-        if reach < min(lanes, subgroup_width) { total = FOLD_two(total, subgroupShuffleXor(total, u32(reach))); }
+        if reach < min(lanes, subgroup_width) {
+            total = FOLD_two(total, subgroupShuffleXor(total, u32(reach)));
+        }
     }
     return total;
 }

@@ -11,7 +11,8 @@ fn infinity_f64() -> f64 { return bitcast<f64>(0x7ff0000000000000lu ^ u64(p.zero
 fn not_a_number_f64() -> f64 { return bitcast<f64>(0x7ff8000000000000lu ^ u64(p.zero)); }
 fn unless_nan_f64(x: f64, result: f64) -> f64 { return select(result, x, is_nan_f64(x)); }
 
-// Some drivers take ties of `f64` toward zero. Adding 2^52 leaves no bits for a fraction, and so rounds to even.
+// Some drivers take ties of `f64` toward zero. Adding 2^52 leaves no bits for a fraction, and so rounds to
+// even.
 fn round_f64(x: f64) -> f64 {
     let size = bitcast<f64>(size_f64(x));
     let rounded = fit_f64(size + 4503599627370496.0lf) - 4503599627370496.0lf;
@@ -40,13 +41,16 @@ fn exact_product(a: f64, b: f64) -> vec2<f64> {
 }
 
 // `n * log(2)` in two parts, of which the first is exact.
-fn doublings(n: f64) -> vec2<f64> { return vec2(fit_f64(n * 0.6931471803691238), fit_f64(n * 1.9082149292705877e-10)); }
+fn doublings(n: f64) -> vec2<f64> {
+    return vec2(fit_f64(n * 0.6931471803691238), fit_f64(n * 1.9082149292705877e-10));
+}
 
 // `n` and `r` where `exp(x + rest) = 2^n * (1 + r)`, by Taylor's series.
 fn exp_parts_f64(x: f64, rest: f64) -> vec2<f64> {
     let n = round(x * 1.4426950408889634);
     let r = fit_f64(fit_f64(x - doublings(n).x) + fit_f64(rest - doublings(n).y));
-    let far = 1.0 / 362880 + r * (1.0 / 3628800 + r * (1.0 / 39916800 + r * (1.0 / 479001600 + r * (1.0 / 6227020800))));
+    let far = 1.0 / 362880 + r * (1.0 / 3628800
+        + r * (1.0 / 39916800 + r * (1.0 / 479001600 + r * (1.0 / 6227020800))));
     let near = 1.0 / 120 + r * (1.0 / 720 + r * (1.0 / 5040 + r * (1.0 / 40320 + r * far)));
     return vec2(n, fit_f64(r + r * r * (0.5 + r * (1.0 / 6 + r * (1.0 / 24 + r * near)))));
 }
@@ -70,7 +74,8 @@ fn sigmoid_f64(x: f64) -> f64 {
     return select(1.0lf, small, has_sign_f64(x)) / (1.0 + small);
 }
 
-// `e`, and `log(m)` in two parts, where `|x| = m * 2^e` and `m` is within a factor of the root of two from one.
+// `e`, and `log(m)` in two parts, where `|x| = m * 2^e` and `m` is within a factor of the root of two from
+// one.
 fn log_parts_f64(x: f64) -> vec3<f64> {
     let subnormal = size_f64(x) < 0x10000000000000lu;
     let bits = i64(select(size_f64(x), size_f64(f64(size_f64(x))), subnormal));
@@ -83,7 +88,8 @@ fn log_parts_f64(x: f64) -> vec3<f64> {
     let z = s * s;
     let far = 2.0 / 13 + z * (2.0 / 15 + z * (2.0 / 17 + z * (2.0 / 19 + z * (2.0 / 21 + z * (2.0 / 23)))));
     let series = z * (2.0 / 3 + z * (2.0 / 5 + z * (2.0 / 7 + z * (2.0 / 9 + z * (2.0 / 11 + z * far)))));
-    return vec3(f64(i32(e) - select(0, 1074, subnormal)), fit_f64(2.0 * s), fit_f64(2.0 * s_rest * (1.0 + z) + s * series));
+    return vec3(f64(i32(e) - select(0, 1074, subnormal)), fit_f64(2.0 * s),
+        fit_f64(2.0 * s_rest * (1.0 + z) + s * series));
 }
 
 fn log_special_f64(x: f64, ordinary: f64) -> f64 {
@@ -108,7 +114,8 @@ fn log2_f64(x: f64) -> f64 {
 fn log10_f64(x: f64) -> f64 {
     let natural = long_log(x);
     let rough = exact_product(natural.x, 0.4342944819032518lf);
-    return log_special_f64(x, rough.x + fit_f64(rough.y + natural.y * 0.4342944819032518 + natural.x * 1.098319650216765e-17));
+    return log_special_f64(x, rough.x
+        + fit_f64(rough.y + natural.y * 0.4342944819032518 + natural.x * 1.098319650216765e-17));
 }
 
 fn log1p_f64(x: f64) -> f64 {
@@ -142,7 +149,8 @@ fn power_f64(x: f64, y: f64) -> f64 {
     } else {
         let natural = long_log(x);
         let exponent = exact_product(natural.x, y);
-        let parts = exp_parts_f64(clamp(exponent.x, -750.0lf, 715.0lf), clamp(exponent.y + natural.y * y, -1e-9lf, 1e-9lf));
+        let parts = exp_parts_f64(clamp(exponent.x, -750.0lf, 715.0lf),
+            clamp(exponent.y + natural.y * y, -1e-9lf, 1e-9lf));
         size = scaled_f64(fit_f64(1.0 + parts.y), i32(parts.x));
     }
     if has_sign_f64(x) & !whole & is_nonzero_f64(x) & is_finite_f64(x) { return not_a_number_f64(); }
@@ -173,11 +181,13 @@ fn sine_and_cosine_f64(x: f64) -> vec2<f64> {
     var quadrant = 0u;
     if r > 0.7853981633974483 {
         var table = array(
-            0x00000000u, 0x00000000u, 0xa2f9836eu, 0x4e441529u, 0xfc2757d1u, 0xf534ddc0u, 0xdb629599u, 0x3c439041u,
-            0xfe5163abu, 0xdebbc561u, 0xb7246e3au, 0x424dd2e0u, 0x06492eeau, 0x09d1921cu, 0xfe1deb1cu, 0xb129a73eu,
-            0xe88235f5u, 0x2ebb4484u, 0xe99c7026u, 0xb45f7e41u, 0x3991d639u, 0x835339f4u, 0x9c845f8bu, 0xbdf9283bu,
-            0x1ff897ffu, 0xde05980fu, 0xef2f118bu, 0x5a0a6d1fu, 0x6d367ecfu, 0x27cb09b7u, 0x4f463f66u, 0x9e5fea2du,
-            0x7527bac7u, 0xebe5f17bu, 0x3d0739f7u, 0x8a5292eau, 0x6bfb5fb1u, 0x1f8d5d08u, 0x56033046u, 0xfc7b6babu,
+            0x00000000u, 0x00000000u, 0xa2f9836eu, 0x4e441529u, 0xfc2757d1u, 0xf534ddc0u, 0xdb629599u,
+            0x3c439041u, 0xfe5163abu, 0xdebbc561u, 0xb7246e3au, 0x424dd2e0u, 0x06492eeau, 0x09d1921cu,
+            0xfe1deb1cu, 0xb129a73eu, 0xe88235f5u, 0x2ebb4484u, 0xe99c7026u, 0xb45f7e41u, 0x3991d639u,
+            0x835339f4u, 0x9c845f8bu, 0xbdf9283bu, 0x1ff897ffu, 0xde05980fu, 0xef2f118bu, 0x5a0a6d1fu,
+            0x6d367ecfu, 0x27cb09b7u, 0x4f463f66u, 0x9e5fea2du, 0x7527bac7u, 0xebe5f17bu, 0x3d0739f7u,
+            0x8a5292eau, 0x6bfb5fb1u, 0x1f8d5d08u, 0x56033046u, 0xfc7b6babu,
+
         );
         let start = u32(size_f64(x) >> 52u) - 1013u;
         let digits = (size_f64(x) & 0xffffffffffffflu) | 0x10000000000000lu;
@@ -197,7 +207,8 @@ fn sine_and_cosine_f64(x: f64) -> vec2<f64> {
         r = fit_f64(turn) * (1.5707963267948966 * 0x1p-62);
     }
     let z = -r * r;
-    let s_far = 1.0 / 39916800 + z * (1.0 / 6227020800 + z * (1.0 / 1307674368000 + z * (1.0 / 355687428096000)));
+    let s_far =
+        1.0 / 39916800 + z * (1.0 / 6227020800 + z * (1.0 / 1307674368000 + z * (1.0 / 355687428096000)));
     let c_far = 1.0 / 3628800 + z * (1.0 / 479001600 + z * (1.0 / 87178291200 + z * (1.0 / 20922789888000)));
     let s = r + r * z * (1.0 / 6 + z * (1.0 / 120 + z * (1.0 / 5040 + z * (1.0 / 362880 + z * s_far))));
     let c = 1.0 + z * (0.5 + z * (1.0 / 24 + z * (1.0 / 720 + z * (1.0 / 40320 + z * c_far))));
@@ -224,9 +235,12 @@ fn atan2_f64(y: f64, x: f64) -> f64 {
     let wide = ratio > 0.41421356237309515;
     let t = select(ratio, fit_f64(ratio - 1.0) / fit_f64(ratio + 1.0), wide);
     let z = t * t;
-    let last = 0.05858136251906146 + z * (-0.05085383488842828 + z * (0.03922974453661215 - z * 0.019174543572021238));
-    let tail = 0.11111111015146714 + z * (-0.0909090457366906 + z * (0.07692183087342026 + z * (-0.06664509989818045 + z * last)));
-    var angle = fit_f64(t + t * z * (-0.3333333333333333 + z * (0.19999999999995513 + z * (-0.1428571428466518 + z * tail))));
+    let last = 0.05858136251906146 + z * (-0.05085383488842828
+        + z * (0.03922974453661215 - z * 0.019174543572021238));
+    let tail = 0.11111111015146714 + z * (-0.0909090457366906
+        + z * (0.07692183087342026 + z * (-0.06664509989818045 + z * last)));
+    var angle = fit_f64(t + t * z * (-0.3333333333333333
+        + z * (0.19999999999995513 + z * (-0.1428571428466518 + z * tail))));
     angle = fit_f64(select(angle, 0.7853981633974483 + angle, wide));
     angle = fit_f64(select(angle, 1.5707963267948966 - angle, size_f64(y) > size_f64(x)));
     angle = select(angle, 3.141592653589793 - angle, has_sign_f64(x));
@@ -240,7 +254,8 @@ fn acos_f64(x: f64) -> f64 { return atan2_f64(other_leg_f64(x), x); }
 
 fn sinh_f64(x: f64) -> f64 {
     let t = expm1_f64(abs_f64(x));
-    return with_sign_f64(select(exp_times_two_to(abs_f64(x), -1), 0.5 * (t + t / (t + 1.0)), abs_f64(x) < 40.0), x);
+    return with_sign_f64(select(exp_times_two_to(abs_f64(x), -1), 0.5 * (t + t / (t + 1.0)),
+        abs_f64(x) < 40.0), x);
 }
 
 fn cosh_f64(x: f64) -> f64 {
@@ -272,18 +287,25 @@ fn atanh_f64(x: f64) -> f64 {
 
 fn erf_below_one(x: f64) -> f64 {
     let z = x * x;
-    let last = 1.6447424703317362e-6 + z * (-1.6208483801871705e-7 + z * (1.3720064546777686e-8 - z * 7.795898827002142e-10));
-    let tail = 0.0052239776071164225 + z * (-0.0008548325975389692 + z * (0.00012055294904839707 + z * (-1.492473690741966e-5 + z * last)));
-    return x + x * (0.12837916709551256 + z * (-0.37612638903183543 + z * (0.11283791670945006 + z * (-0.02686617064323777 + z * tail))));
+    let last = 1.6447424703317362e-6
+        + z * (-1.6208483801871705e-7 + z * (1.3720064546777686e-8 - z * 7.795898827002142e-10));
+    let tail = 0.0052239776071164225 + z * (-0.0008548325975389692
+        + z * (0.00012055294904839707 + z * (-1.492473690741966e-5 + z * last)));
+    return x + x * (0.12837916709551256
+        + z * (-0.37612638903183543 + z * (0.11283791670945006 + z * (-0.02686617064323777 + z * tail))));
 }
 
 // `1 - erf(a)` for `a` from one to six.
 fn erf_rest(a: f64) -> f64 {
     let t = (a - 3.0) / (a + 3.0);
-    let last = -8.00978093907608e-6 + t * (2.0135111426447427e-6 + t * (1.2755818949624478e-6 + t * 3.381355142042904e-9));
-    let far = -0.0005970624964924544 + t * (4.525434558991009e-5 + t * (6.406279226046039e-5 + t * (-1.2845780030775907e-5 + t * last)));
-    let near = 0.07166583719747308 + t * (-0.024392499318915004 + t * (0.004269136356961225 + t * (0.0007077464666941425 + t * far)));
-    return exp_f64(-a * a) * (0.17900115118138996 + t * (-0.3262335600430372 + t * (0.24560380171233487 + t * (-0.15011593650077898 + t * near))));
+    let last = -8.00978093907608e-6
+        + t * (2.0135111426447427e-6 + t * (1.2755818949624478e-6 + t * 3.381355142042904e-9));
+    let far = -0.0005970624964924544
+        + t * (4.525434558991009e-5 + t * (6.406279226046039e-5 + t * (-1.2845780030775907e-5 + t * last)));
+    let near = 0.07166583719747308 + t * (-0.024392499318915004
+        + t * (0.004269136356961225 + t * (0.0007077464666941425 + t * far)));
+    return exp_f64(-a * a) * (0.17900115118138996
+        + t * (-0.3262335600430372 + t * (0.24560380171233487 + t * (-0.15011593650077898 + t * near))));
 }
 
 fn erf_f64(x: f64) -> f64 {
@@ -300,7 +322,8 @@ fn erf_inv_f64(x: f64) -> f64 {
     let w = -log_f32(f32(rest));
     var y = f64(select(sqrt(w - 0.5 * log_f32(3.14159265 * w)), erf_inv_f32(f32(a)), rest > 1e-5));
     for (var turn = 0; turn < 3; turn++) {
-        let step = select(rest - erf_rest(y), fit_f64(erf_below_one(y)) - a, y < 1.0) / (1.1283791670955126 * exp_f64(-y * y));
+        let step = select(rest - erf_rest(y), fit_f64(erf_below_one(y)) - a, y < 1.0)
+            / (1.1283791670955126 * exp_f64(-y * y));
         y -= step / (1.0 + y * step);
     }
     return with_sign_f64(y, x);

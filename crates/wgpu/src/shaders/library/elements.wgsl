@@ -62,7 +62,8 @@ fn is_nan_ANY(x: T) -> bool { return false; }
 fn is_infinite(x: f32) -> bool { return size_f32(x) == 0x7f800000u; }
 fn is_finite(x: f32) -> bool { return (bitcast<u32>(x) << 1u) < 0xff000000u; }
 fn has_sign(x: f32) -> bool { return bitcast<i32>(x) < 0; }
-// LLVM 15, in Mesa 22.3, miscompiles a choice between this and `of_sign` for AVX-512, unless `fit` stands between.
+// LLVM 15, in Mesa 22.3, miscompiles a choice between this and `of_sign` for AVX-512, unless `fit` stands
+// between.
 fn with_sign(x: f32, of_sign: f32) -> f32 {
     return fit_f32(bitcast<f32>(size_f32(x) | (bitcast<u32>(of_sign) & 0x80000000u)));
 }
@@ -95,7 +96,8 @@ fn key_precedes(a: vec2u, b: vec2u) -> bool { return (a.y < b.y) | ((a.y == b.y)
 
 // A NaN imaginary part comes after all numbers, but before a NaN real part.
 fn key_c64(x: vec2f) -> vec2u {
-    return select(vec2u(ordered_f32(x.y), ordered_f32(x.x)), vec2u(ordered_f32(x.x), ~1u), is_nan_f32(x.y) & !is_nan_f32(x.x));
+    return select(vec2u(ordered_f32(x.y), ordered_f32(x.x)), vec2u(ordered_f32(x.x), ~1u),
+        is_nan_f32(x.y) & !is_nan_f32(x.x));
 }
 
 fn ordered_FLOAT(x: T) -> U {

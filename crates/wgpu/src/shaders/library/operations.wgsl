@@ -16,7 +16,9 @@ fn equal_ANY(a: T, b: T) -> bool { return all(a == b) & !is_nan_ANY(a) & !is_nan
 fn not_equal_ANY(a: T, b: T) -> bool { return !equal_ANY(a, b); }
 fn less_ANY(a: T, b: T) -> bool { return (a < b) & !is_nan_ANY(a) & !is_nan_ANY(b); }
 fn less_bool(a: bool, b: bool) -> bool { return !a & b; }
-fn less_c64(a: vec2f, b: vec2f) -> bool { return less_f32(a.x, b.x) | (equal_f32(a.x, b.x) & less_f32(a.y, b.y)); }
+fn less_c64(a: vec2f, b: vec2f) -> bool {
+    return less_f32(a.x, b.x) | (equal_f32(a.x, b.x) & less_f32(a.y, b.y));
+}
 fn less_equal_ANY(a: T, b: T) -> bool { return less_ANY(a, b) | equal_ANY(a, b); }
 fn maximum_ANY(a: T, b: T) -> T { return select(b, a, is_nan_ANY(a) | (less_ANY(b, a) & !is_nan_ANY(b))); }
 fn minimum_ANY(a: T, b: T) -> T { return select(b, a, is_nan_ANY(a) | (less_ANY(a, b) & !is_nan_ANY(b))); }

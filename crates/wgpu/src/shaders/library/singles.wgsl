@@ -20,7 +20,9 @@ fn exp_f32(x: f32) -> f32 {
     let parts = exp_parts_f32(clamp(x, -105.0, 89.0));
     let near_one = 1.0 + fit_f32(parts.y);
     // A normal result needs only its exponent changed.
-    if size_f32(x) < size_f32(87.0) { return bitcast<f32>(bitcast<u32>(near_one) + (bitcast<u32>(parts.x) << 23u)); }
+    if size_f32(x) < size_f32(87.0) {
+        return bitcast<f32>(bitcast<u32>(near_one) + (bitcast<u32>(parts.x) << 23u));
+    }
     return unless_nan(x, scaled(near_one, bitcast<i32>(parts.x) - 0x4b400000));
 }
 
@@ -111,7 +113,8 @@ fn power_f32(x: f32, y: f32) -> f32 {
 // The upper word of the product of a number of 24 bits and one of 32.
 fn high_product(a: u32, b: u32) -> u32 {
     let middle = (a & 0xffffu) * (b >> 16u) + (((a & 0xffffu) * (b & 0xffffu)) >> 16u);
-    return (a >> 16u) * (b >> 16u) + (middle >> 16u) + (((middle & 0xffffu) + (a >> 16u) * (b & 0xffffu)) >> 16u);
+    return (a >> 16u) * (b >> 16u) + (middle >> 16u)
+        + (((middle & 0xffffu) + (a >> 16u) * (b & 0xffffu)) >> 16u);
 }
 
 // The sine and cosine. Quarter turns are counted in fixed point, from the bits of 2 / pi that
@@ -120,7 +123,8 @@ fn sine_and_cosine(x: f32) -> vec2f {
     var r = abs_f32(x);
     var quadrant = 0u;
     if r > 0.785398163 {
-        var table = array(0u, 0xa2f9836eu, 0x4e441529u, 0xfc2757d1u, 0xf534ddc0u, 0xdb629599u, 0x3c439041u, 0xfe5163abu);
+        var table = array(0u, 0xa2f9836eu, 0x4e441529u, 0xfc2757d1u, 0xf534ddc0u, 0xdb629599u, 0x3c439041u,
+            0xfe5163abu);
         let start = (size_f32(x) >> 23u) - 120u;
         let word = start >> 5u;
         let these = vec3u(table[word], table[word + 1u], table[word + 2u]);
@@ -156,8 +160,10 @@ fn atan2_f32(y: f32, x: f32) -> f32 {
     let far = max(size_f32(x), size_f32(y));
     let t = select(divide_f32(bitcast<f32>(near), bitcast<f32>(far)), f32(far != 0u), near == far);
     let z = t * t;
-    let tail = -0.0834972486 + z * (0.057089556 + z * (-0.030351866 + z * (0.0104876496 - z * 0.00170117011)));
-    var angle = t + t * z * (-0.333332777 + z * (0.199980751 + z * (-0.142600164 + z * (0.109323412 + z * tail))));
+    let tail =
+        -0.0834972486 + z * (0.057089556 + z * (-0.030351866 + z * (0.0104876496 - z * 0.00170117011)));
+    var angle =
+        t + t * z * (-0.333332777 + z * (0.199980751 + z * (-0.142600164 + z * (0.109323412 + z * tail))));
     angle = select(angle, 1.57079633 - angle, size_f32(y) > size_f32(x));
     angle = select(angle, 3.14159265 - angle, has_sign(x));
     return unless_nan(x, unless_nan(y, with_sign(angle, y)));
@@ -193,7 +199,8 @@ fn tanh_f32(x: f32) -> f32 {
 
 fn asinh_f32(x: f32) -> f32 {
     let a = abs_f32(x);
-    return with_sign(select(log_f32(a) + 0.693147181, log1p_f32(a + a * a / (1.0 + sqrt(1.0 + a * a))), a < 1e4), x);
+    return with_sign(select(log_f32(a) + 0.693147181, log1p_f32(a + a * a / (1.0 + sqrt(1.0 + a * a))),
+        a < 1e4), x);
 }
 
 fn acosh_f32(x: f32) -> f32 {
@@ -213,18 +220,24 @@ fn erf_f32(x: f32) -> f32 {
     let small = x * (1.12837911 + z * (-0.37612626 + z * (0.112835944 + z * small_tail)));
     let a = min(abs_f32(x), 4.0);
     let t = a - 1.0;
-    let tail = -0.00225144136 + t * (0.000285350543 + t * (-1.50075875e-05 + t * (-1.50381038e-06 + t * 2.16618062e-07)));
-    let log_erfc = a * (-1.84960556 + t * (-0.789360404 + t * (-0.0537599511 + t * (0.0122376466 + t * tail))));
+    let tail = -0.00225144136 + t * (0.000285350543
+        + t * (-1.50075875e-05 + t * (-1.50381038e-06 + t * 2.16618062e-07)));
+    let log_erfc =
+        a * (-1.84960556 + t * (-0.789360404 + t * (-0.0537599511 + t * (0.0122376466 + t * tail))));
     return unless_nan(x, select(with_sign(1.0 - exp_f32(log_erfc), x), small, a < 1.0));
 }
 
 fn erf_inv_f32(x: f32) -> f32 {
     let w = -log_f32(fit_f32(1.0 - x) * fit_f32(1.0 + x));
     let s = w - 2.5;
-    let s_tail = -4.9724199e-06 + s * (-3.46398519e-06 + s * (4.68131361e-07 + s * (2.33359678e-08 - s * 8.93192631e-09)));
-    let central = 1.50140941 + s * (0.24664028 + s * (-0.00417739293 + s * (-0.00125272642 + s * (0.000218349393 + s * s_tail))));
+    let s_tail = -4.9724199e-06 + s * (-3.46398519e-06
+        + s * (4.68131361e-07 + s * (2.33359678e-08 - s * 8.93192631e-09)));
+    let central = 1.50140941 + s * (0.24664028
+        + s * (-0.00417739293 + s * (-0.00125272642 + s * (0.000218349393 + s * s_tail))));
     let t = sqrt(w) - 3.0;
-    let t_tail = -0.00359459501 + t * (0.00148983696 + t * (-6.2952633e-05 + t * (-0.000313715573 + t * 0.000120385863)));
-    let outer = 2.83297682 + t * (1.00167501 + t * (0.00944545027 + t * (-0.00763777411 + t * (0.00568534806 + t * t_tail))));
+    let t_tail = -0.00359459501 + t * (0.00148983696
+        + t * (-6.2952633e-05 + t * (-0.000313715573 + t * 0.000120385863)));
+    let outer = 2.83297682 + t * (1.00167501
+        + t * (0.00944545027 + t * (-0.00763777411 + t * (0.00568534806 + t * t_tail))));
     return x * select(w, select(outer, central, w < 5.0), is_finite(w));
 }

@@ -10,14 +10,17 @@ fn lgamma_of_positive(x: f32) -> f32 {
     // The recurrence takes `x` to `2 + z`, with |z| up to a half.
     let whole = round(min(x, 8.0));
     let z = fit_f32(min(x, 8.0) - whole);
-    let tail = -0.00738715437 + z * (0.00287889734 + z * (-0.0011795943 + z * (0.000570185575 - z * 0.000266337626)));
-    let near_two = z * (0.422784335 + z * (0.322467018 + z * (-0.0673522324 + z * (0.0205816219 + z * tail))));
+    let tail = -0.00738715437 + z * (0.00287889734
+        + z * (-0.0011795943 + z * (0.000570185575 - z * 0.000266337626)));
+    let near_two =
+        z * (0.422784335 + z * (0.322467018 + z * (-0.0673522324 + z * (0.0205816219 + z * tail))));
     let factors = select(vec3f(1.0), z + vec3f(2.0, 3.0, 4.0), vec3f(whole) > vec3f(2.0, 3.0, 4.0))
         * select(vec3f(1.0), z + vec3f(5.0, 6.0, 7.0), vec3f(whole) > vec3f(5.0, 6.0, 7.0));
     let down = log_f32(select(factors.x * factors.y * factors.z, x, whole == 0.0));
     let small = near_two + select(down, -down, whole == 0.0) - select(0.0, log1p_f32(z), whole < 2.0);
     let r = 1.0 / x;
-    let stirling = (x - 0.5) * fit_f32(log_f32(x) - 1.0) + (0.418938533 + r * (1.0 / 12 - r * r * (1.0 / 360)));
+    let stirling =
+        (x - 0.5) * fit_f32(log_f32(x) - 1.0) + (0.418938533 + r * (1.0 / 12 - r * r * (1.0 / 360)));
     return select(stirling, small, x < 8.0);
 }
 
@@ -27,7 +30,8 @@ fn lgamma_f32(x: f32) -> f32 {
     let positive = lgamma_of_positive(a);
     let reflected = -log_f32(a) - log_f32(fraction) - log_f32(sinc(fraction)) - positive;
     let is_pole = has_sign(x) & !is_nonzero_f32(fraction);
-    return unless_nan(x, select(select(positive, reflected, has_sign(x)), infinity(), is_pole | is_infinite(x)));
+    return unless_nan(x, select(select(positive, reflected, has_sign(x)), infinity(),
+        is_pole | is_infinite(x)));
 }
 
 fn digamma_of_positive(x: f32) -> f32 {
@@ -61,7 +65,8 @@ fn erfc_f32(x: f32) -> f32 {
     let t = divide_f32(2.0, 2.0 + a);
     let z = fit_f32(t - 0.5);
     let tail = -0.102936001 + z * (0.0975561079 + z * (0.0461833777 + z * (-0.0684530657 + z * 0.013231218)));
-    let scaled = t * (0.510791356 + z * (0.687160942 + z * (0.558943409 + z * (0.145742458 + z * (-0.17203714 + z * tail)))));
+    let scaled = t * (0.510791356 + z * (0.687160942
+        + z * (0.558943409 + z * (0.145742458 + z * (-0.17203714 + z * tail)))));
     // The square of the upper half of `a` is exact.
     let upper = bitcast<f32>(bitcast<u32>(a) & 0xfffff000u);
     let value = fit_f32(scaled * exp_f32(fit_f32(upper - a) * (upper + a))) * exp_f32(-upper * upper);
@@ -72,7 +77,8 @@ fn erfc_f32(x: f32) -> f32 {
 fn bessel_series(x: f32, n: f32) -> f32 {
     let k = mat4x4f(1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16);
     let y = 0.25 * x * x;
-    return four_terms(y, k[0], n, four_terms(y, k[1], n, four_terms(y, k[2], n, four_terms(y, k[3], n, 1.0))));
+    return four_terms(y, k[0], n, four_terms(y, k[1], n,
+        four_terms(y, k[2], n, four_terms(y, k[3], n, 1.0))));
 }
 
 fn four_terms(y: f32, k: vec4f, n: f32, rest: f32) -> f32 {
@@ -90,12 +96,14 @@ fn bessel_growth(x: f32, factor: f32) -> f32 {
 fn i0_f32(x: f32) -> f32 {
     let r = 1.0 / abs(x);
     let factor = 0.398942415 + r * (0.0498502374 + r * (0.0287564128 + r * (0.0178351808 + r * 0.116634169)));
-    return unless_nan(x, select(bessel_growth(x, factor), bessel_series(x, 0.0), size_f32(x) < size_f32(8.0)));
+    return unless_nan(x, select(bessel_growth(x, factor), bessel_series(x, 0.0),
+        size_f32(x) < size_f32(8.0)));
 }
 
 fn i1_f32(x: f32) -> f32 {
     let r = 1.0 / abs(x);
-    let factor = 0.39894212 + r * (-0.149582547 + r * (-0.0475861434 + r * (-0.0274418337 - r * 0.142880611)));
+    let factor =
+        0.39894212 + r * (-0.149582547 + r * (-0.0475861434 + r * (-0.0274418337 - r * 0.142880611)));
     let small = 0.5 * x * bessel_series(x, 1.0);
     return unless_nan(x, with_sign(select(bessel_growth(x, factor), small, size_f32(x) < size_f32(8.0)), x));
 }

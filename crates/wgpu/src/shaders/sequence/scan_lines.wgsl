@@ -31,7 +31,9 @@ fn run(thread: i32, group: i32, part: i32) {
         total = combine(total, running[255]);
         workgroupBarrier();
         unroll i < 4 {
-            if (steps[i] < end) & (p.totals == 0) { store0(at[i], combine(earlier, select(own[i], own[i + 1], p.inclusive != 0))); }
+            if (steps[i] < end) & (p.totals == 0) {
+                store0(at[i], combine(earlier, select(own[i], own[i + 1], p.inclusive != 0)));
+            }
         }
     }
     if (p.totals != 0) & (thread == 0) { store0(group, total); }
