@@ -34,6 +34,27 @@ def test_the_plain_shaders_can_be_asked_for(wgpu):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    "case",
+    [
+        "test_products[2-72-200-40-a-float16]",
+        "test_grouped_quantized_products[True-float16-{'bits': 3, 'group_size': 32}]",
+        "test_attention[90-50-20-6-causal-float16]",
+        "test_attention_whose_scores_keep_rising[float16]",
+    ],
+)
+def test_cooperative_matrices_on_a_recent_lavapipe(wgpu, case):
+    """Its matrices are 8 by 8 of float16, for subgroups of 8."""
+    if "UNIPOOL_TEST_MESA" not in os.environ:
+        pytest.skip("needs UNIPOOL_TEST_MESA")
+    (driver,) = pathlib.Path(os.environ["UNIPOOL_TEST_MESA"]).glob("share/vulkan/icd.d/lvp_*.json")
+    environment = {**os.environ, "VK_ICD_FILENAMES": str(driver), "UNIPOOL_WGPU_PLAIN": "0"}
+    command = [sys.executable, "-m", "pytest", "-q", f"{TESTS}/test_wgpu_tiles.py::{case}"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
+    assert "1 passed" in done.stdout, done.stdout
+
+
+@pytest.mark.slow
 def test_routines_take_arrays_larger_than_a_binding(wgpu):
     rows = (1 << 27 if is_software(wgpu) else 1 << 30) // 4096 + 64
     x = mx.arange(rows, dtype=mx.float32)[:, None] + mx.zeros((rows, 1024))
@@ -101,6 +122,24 @@ def faulty_vulkan(wgpu, tmp_path):
     subprocess.run(command, check=True)
     path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("LD_LIBRARY_PATH")]))
     return {"LD_LIBRARY_PATH": path, "REAL_VULKAN": real, "UNIPOOL_GPU": "wgpu"}
+
+
+def test_loaded_weights_need_no_import_on_unified_memory(faulty_vulkan, tmp_path):
+    if not mx.device_info(mx.gpu)["unified_memory"]:
+        pytest.skip("needs unified memory")
+    mx.save_safetensors(tmp_path / "w.safetensors", {"w": mx.arange(1 << 20)})
+    code = f"""
+        import ctypes, numpy, unipool
+        mx.eval(mx.ones(1) + 1)
+        ctypes.CDLL("libvulkan.so.1").fail(b"vkGetMemoryHostPointerPropertiesEXT", -13)
+        loaded = mx.load({str(tmp_path / "w.safetensors")!r})["w"]
+        for weights in loaded, mx.array(numpy.arange(1 << 20, dtype="i4")), mx.add(loaded, 0, stream=mx.cpu):
+            mx.eval(weights)
+            unipool.pool.reset_stats()
+            print(weights.max().item(), unipool.pool.stats()["copied_bytes"] >> 20)
+    """
+    # What the CPU computes is imported, and so shows that the driver refuses.
+    assert python(code, **faulty_vulkan).splitlines() == ["1048575 0", "1048575 0", "1048575 4"]
 
 
 FAILING = """

@@ -38,6 +38,9 @@ pub(crate) struct Device {
     pub reports: Mutex<Vec<Allocation>>,
     /// Present on macOS 15 and later.
     pub wired: Option<Mutex<Wired<native::Residency>>>,
+    /// Present if it only poses as the device of its profile. It then notes shaders, and runs none.
+    #[cfg(test)]
+    pub posed: Option<Mutex<Vec<crate::pipeline::Source>>>,
     features: Features,
     /// Counts the submissions that have ended.
     fence: raw::Fence,
@@ -51,11 +54,11 @@ pub(crate) struct Device {
 
 impl Device {
     pub(crate) fn open(allow_software: bool) -> Result<&'static Self> {
-        Self::open_as(allow_software, |profile| profile)
+        Ok(Self::open_as(allow_software, |profile| profile)?)
     }
 
     /// Opens it with a profile that `reduce` may take from.
-    pub(crate) fn open_as(allow_software: bool, reduce: fn(Profile) -> Profile) -> Result<&'static Self> {
+    pub(crate) fn open_as(allow_software: bool, reduce: fn(Profile) -> Profile) -> Result<&'static mut Self> {
         let adapter = choose_adapter(allow_software)?;
         let (about, limits) = (&adapter.info, adapter.capabilities.limits.clone());
         let profile = reduce(Profile::of(&adapter));
@@ -63,7 +66,7 @@ impl Device {
             profile.features() | adapter.features & (Features::SHADER_INT64 | Features::SHADER_F64);
         let refused = |cause| error!(Runtime, "[wgpu] Could not open {}: {cause}.", about.name);
         let hal::OpenDevice { device: raw, queue } =
-            native::open(&adapter.adapter, features, &limits).map_err(refused)?;
+            native::open(&adapter.adapter, features, &limits, &profile).map_err(refused)?;
         // SAFETY: the device is open.
         let fence = unsafe { raw.create_fence() }.map_err(refused)?;
         let unified = about.device_type != DeviceType::DiscreteGpu;
@@ -116,6 +119,8 @@ impl Device {
             pipelines,
             reports,
             wired,
+            #[cfg(test)]
+            posed: None,
             features,
             fence,
             finished,

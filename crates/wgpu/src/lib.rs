@@ -14,6 +14,7 @@ mod commands;
 #[path = "native/custom.rs"]
 mod custom;
 mod device;
+mod matrices;
 mod memory;
 #[cfg_attr(target_vendor = "apple", path = "native/metal.rs")]
 #[cfg_attr(not(target_vendor = "apple"), path = "native/vulkan.rs")]
@@ -23,6 +24,9 @@ mod pipeline;
 mod profile;
 mod queue;
 mod routines;
+#[cfg(not(target_vendor = "apple"))]
+#[path = "native/spirv.rs"]
+mod spirv;
 mod submissions;
 #[cfg(test)]
 mod tests;

@@ -227,6 +227,11 @@ impl Binding {
         (statements, (0..width).map(|point| value(point * size)).collect())
     }
 
+    /// The same memory, as elements that are words.
+    pub(crate) fn as_words(&self) -> Self {
+        Self { dtype: Dtype::U32, ..*self }
+    }
+
     /// Whether a thread may write so many elements at once.
     pub(crate) fn can_store(&self, width: usize) -> bool {
         let bytes = width * self.dtype.size();

@@ -12,7 +12,8 @@ use wgpu_hal::{self as hal, Device as _, PipelineError, ShaderError};
 use wgpu_types::{BindGroupLayoutEntry, BindingType, BufferBindingType, ShaderRuntimeChecks, ShaderStages};
 
 use crate::device::Device;
-use crate::native::raw;
+use crate::matrices::Matrices;
+use crate::native::{self, raw};
 use crate::operand::Binding;
 use crate::profile::Profile;
 use crate::routines::Shader;
@@ -33,6 +34,14 @@ impl Source {
         match self {
             Self::Generated(_, bindings, _) => bindings,
             Self::Written(shader) => shader.bindings(),
+        }
+    }
+
+    /// The cooperative matrices that it multiplies.
+    pub(crate) fn matrices(&self) -> Option<Matrices> {
+        match self {
+            Self::Generated(..) => None,
+            Self::Written(shader) => shader.matrices(),
         }
     }
 
@@ -97,11 +106,11 @@ impl Device {
         self.pipelines.compiled.get(source, || {
             #[cfg(feature = "check-msl")]
             crate::text::check_metal(source)?;
-            Ok(&*Box::leak(Box::new(self.compile(&source.text(&self.profile))?)))
+            Ok(&*Box::leak(Box::new(self.compile(&source.text(&self.profile), source.matrices())?)))
         })
     }
 
-    pub(crate) fn compile(&self, text: &str) -> Result<Pipeline> {
+    pub(crate) fn compile(&self, text: &str, matrices: Option<Matrices>) -> Result<Pipeline> {
         const WHAT: &str = "compile a shader";
         count_compilation();
         let (module, info) = validate(text)?;
@@ -119,10 +128,10 @@ impl Device {
         let shader = hal::NagaShader { module: Cow::Owned(module), info, debug_source: None };
         let rejected = |cause: String| error!(Runtime, "[wgpu] A shader failed to compile: {cause}");
         // SAFETY: the module is valid, and the layout is made from its own bindings. Every loop in our
-        // shaders ends, and all other checks stay on. A pipeline does not need its module.
+        // shaders ends, and every access to a buffer is checked. A pipeline does not need its module.
         unsafe {
             let descriptor = hal::ShaderModuleDescriptor { label: None, runtime_checks };
-            let module = self.raw.create_shader_module(&descriptor, hal::ShaderInput::Naga(shader));
+            let module = native::shader_module(&self.raw, &descriptor, shader, matrices);
             let module = module.map_err(|cause| match cause {
                 ShaderError::Device(cause) => self.failure(cause, WHAT),
                 ShaderError::Compilation(cause) => rejected(cause),
@@ -174,6 +183,19 @@ impl Needs {
         }
         needs
     }
+}
+
+/// The workgroup memory that a shader uses.
+#[cfg(any(test, feature = "check-msl"))]
+pub(crate) fn workgroup_bytes(module: &naga::Module, info: &ModuleInfo) -> usize {
+    let used =
+        module.global_variables.iter().filter(|&(handle, _)| !info.get_entry_point(0)[handle].is_empty());
+    let shared = used.filter(|(_, variable)| variable.space == naga::AddressSpace::WorkGroup);
+    shared
+        .map(|(_, variable)| {
+            module.types[variable.ty].inner.size(module.to_ctx()).next_multiple_of(16) as usize
+        })
+        .sum()
 }
 
 /// Parses and checks a shader, for a device that has every feature.

@@ -1,28 +1,24 @@
 //! What the text of a shader, and the size of a submission, depend on in a device.
 
-use unipool_codegen::WORKGROUP;
 use unipool_ir::Dtype;
 use wgpu_hal::ExposedAdapter;
-use wgpu_types::{CooperativeScalarType, DeviceType, Features};
+use wgpu_types::{DeviceType, Features};
 
+use crate::matrices::{Factors, Matrices};
 use crate::native::{self, Api};
 
-/// Set to `1`, it keeps shaders to what every device has.
+/// Set to `1`, it keeps shaders to what every device has. Set to `0`, it lets a software device use its cooperative
+/// matrices, whose shaders take it many seconds each to compile.
 const PLAIN: &str = "UNIPOOL_WGPU_PLAIN";
+
+/// Fewer multiplications than this would gain nothing by TF32, and keep their digits.
+const LEAST_TF32_WORK: usize = 1 << 24;
 
 /// wgpu hands Metal four times the bytes of immediate data, and Metal takes up to 4 KiB.
 const MAX_IMMEDIATE: usize = 1024;
 
-/// Square matrices that a subgroup multiplies together, with sums in `float32`.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Matrices {
-    /// 8 or 16.
-    pub side: usize,
-    /// The dtype of the factors.
-    pub dtype: Dtype,
-    /// How many subgroups a workgroup has at least: 4 or 8.
-    pub subgroups: usize,
-}
+/// The shapes of cooperative matrices that shaders can use, best first: NVIDIA's and AMD's, Intel's two, and Apple's.
+const SHAPES: [[u8; 3]; 4] = [[16, 16, 16], [8, 16, 16], [8, 8, 16], [8, 8, 8]];
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Profile {
@@ -31,7 +27,9 @@ pub(crate) struct Profile {
     pub subgroups: bool,
     /// Whether it has `float16` in hardware.
     pub halves: bool,
-    pub matrices: Option<Matrices>,
+    /// The cooperative matrices of `float32`, `float16` and `bfloat16`, in any order.
+    pub matrices: [Option<Matrices>; 3],
+    pub workgroup_bytes: usize,
     /// The most bytes of arguments that go with a dispatch itself rather than through a buffer.
     pub immediate_bytes: usize,
     /// The bytes that one binding reaches, a power of two.
@@ -42,43 +40,54 @@ pub(crate) struct Profile {
 }
 
 impl Profile {
+    #[cfg(any(test, feature = "check-msl"))]
+    pub(crate) const APPLE: Self = Self {
+        software: false,
+        subgroups: true,
+        halves: true,
+        matrices: [Some(Matrices { shape: [8; 3], dtype: Dtype::F32, widths: (32, 32) }), None, None],
+        workgroup_bytes: 32 << 10,
+        immediate_bytes: 1024,
+        page: 1 << 30,
+        submission_bytes: None,
+    };
+
     pub(crate) fn of(adapter: &ExposedAdapter<Api>) -> Self {
         let (limits, has) = (&adapter.capabilities.limits, |wanted| adapter.features.contains(wanted));
         let (narrowest, widest) = native::subgroup_sizes(&adapter.info);
         let subgroups = has(Features::SUBGROUP) && narrowest >= 4;
-        let offered = |&(side, dtype, scalar): &(u32, Dtype, CooperativeScalarType)| {
-            let mut kinds = adapter.capabilities.cooperative_matrix_properties.iter();
-            (dtype != Dtype::F16 || has(Features::SHADER_F16))
-                && kinds.any(|kind| {
-                    [kind.m_size, kind.n_size, kind.k_size] == [side; 3]
-                        && (kind.ab_type, kind.cr_type) == (scalar, CooperativeScalarType::F32)
-                })
-        };
-        let kinds =
-            [(8, Dtype::F32, CooperativeScalarType::F32), (16, Dtype::F16, CooperativeScalarType::F16)];
         let usable = subgroups && widest <= 64 && has(Features::EXPERIMENTAL_COOPERATIVE_MATRIX);
-        let full =
-            Self {
-                software: adapter.info.device_type == DeviceType::Cpu,
-                subgroups,
-                halves: has(Features::SHADER_F16),
-                matrices: kinds.into_iter().find(offered).filter(|_| usable).map(|(side, dtype, _)| {
-                    Matrices { side: side as usize, dtype, subgroups: WORKGROUP / widest.max(32) as usize }
-                }),
-                immediate_bytes: if has(Features::IMMEDIATES) {
-                    MAX_IMMEDIATE.min(limits.max_immediate_size as usize)
-                } else {
-                    0
-                },
-                page: 1 << limits.max_storage_buffer_binding_size.min(1 << 30).ilog2(),
-                submission_bytes: native::ABORTS.then_some(256 << 20),
-            };
-        if std::env::var_os(PLAIN).is_some_and(|value| value == "1") { full.plain() } else { full }
+        let offered = if usable { native::matrices(adapter) } else { Vec::new() };
+        let best = |dtype: Dtype| {
+            let shape = SHAPES.into_iter().find(|&shape| offered.contains(&(shape, dtype)))?;
+            let matrices = Matrices { shape, dtype, widths: (narrowest as u8, widest as u8) };
+            (dtype == Dtype::F32 || has(Features::SHADER_F16)).then_some(matrices)
+        };
+        let full = Self {
+            software: adapter.info.device_type == DeviceType::Cpu,
+            subgroups,
+            halves: has(Features::SHADER_F16),
+            matrices: [Dtype::F32, Dtype::F16, Dtype::BF16].map(best),
+            workgroup_bytes: limits.max_compute_workgroup_storage_size as usize,
+            immediate_bytes: if has(Features::IMMEDIATES) {
+                MAX_IMMEDIATE.min(limits.max_immediate_size as usize)
+            } else {
+                0
+            },
+            page: 1 << limits.max_storage_buffer_binding_size.min(1 << 30).ilog2(),
+            submission_bytes: native::ABORTS.then_some(256 << 20),
+        };
+        match std::env::var(PLAIN).as_deref() {
+            Ok("1") => full.plain(),
+            Ok("0") => full,
+            _ if full.software => Self { matrices: [None; 3], ..full },
+            _ => full,
+        }
     }
 
     /// Without what only some devices have.
     pub(crate) fn plain(self) -> Self {
-        Self { subgroups: false, halves: false, matrices: None, immediate_bytes: 0, ..self }
+        Self { subgroups: false, halves: false, matrices: [None; 3], immediate_bytes: 0, ..self }
     }
 
     /// What a device must be opened with for these shaders.
@@ -86,7 +95,7 @@ impl Profile {
         let wanted = [
             (self.subgroups, Features::SUBGROUP),
             (self.halves, Features::SHADER_F16),
-            (self.matrices.is_some(), Features::EXPERIMENTAL_COOPERATIVE_MATRIX),
+            (self.matrices != [None; 3], Features::EXPERIMENTAL_COOPERATIVE_MATRIX),
             (self.immediate_bytes > 0, Features::IMMEDIATES),
         ];
         wanted
@@ -95,8 +104,17 @@ impl Profile {
             .fold(Features::empty(), |all, (_, feature)| all | feature)
     }
 
-    /// The cooperative matrices, if their factors hold every value of `dtype`.
-    pub(crate) fn matrices_for(&self, dtype: Dtype) -> Option<Matrices> {
-        self.matrices.filter(|matrices| [dtype, dtype.widened()].contains(&matrices.dtype))
+    pub(crate) fn matrices_of(&self, dtype: Dtype) -> Option<Matrices> {
+        self.matrices.into_iter().flatten().find(|matrices| matrices.dtype == dtype)
+    }
+
+    /// Factors that hold every value of `dtype`, or with `tf32` as much of one as that does. The product of `sizes` is
+    /// the number of multiplications.
+    pub(crate) fn factors(&self, dtype: Dtype, tf32: bool, sizes: &[usize]) -> Option<Factors> {
+        let exact = self.matrices_of(dtype).or_else(|| self.matrices_of(dtype.widened()));
+        let work = sizes.iter().copied().fold(1, usize::saturating_mul);
+        let may_round = tf32 && dtype == Dtype::F32 && work >= LEAST_TF32_WORK;
+        let parts = self.matrices_of(Dtype::BF16).filter(|_| may_round);
+        Some(Factors { matrices: exact.or(parts)?, split: exact.is_none() })
     }
 }

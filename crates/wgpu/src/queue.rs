@@ -69,7 +69,7 @@ impl Recorder {
                 crate::custom::launch(self, arguments, scratch).map(|()| None)
             }
             Kernel::Routine(routine) => {
-                routines::launch(self, routine, launch.inputs, &launch.outputs[0], scratch)
+                routines::launch(self, routine, launch.inputs, launch.outputs, scratch)
             }
             Kernel::Linear(linear) => {
                 routines::linear::launch(self, linear, launch.inputs, launch.outputs).map(|()| None)
@@ -144,6 +144,11 @@ impl Recorder {
             "[wgpu] A kernel has more operands and axes than {} can take.",
             device.info.name
         );
+        #[cfg(test)]
+        if let Some(sources) = &device.posed {
+            sources.lock().push(source.clone());
+            return Ok(());
+        }
         let pipeline = device.pipeline(source)?;
         self.commands(if pipeline.immediate { 0 } else { size_of_val(arguments) })?;
         self.order(bound.iter().zip(bindings).map(|(bound, binding)| bound.used_by(binding)));

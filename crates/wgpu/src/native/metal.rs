@@ -11,11 +11,17 @@ use objc2_metal::{
     MTLCreateSystemDefaultDevice, MTLDevice, MTLGPUFamily, MTLResidencySet, MTLResidencySetDescriptor,
     MTLResourceOptions,
 };
+use unipool_ir::Dtype;
 pub(crate) use wgpu_hal::metal as raw;
-use wgpu_hal::{Adapter as _, DeviceError, Instance as _, InstanceDescriptor, InstanceError, OpenDevice};
+use wgpu_hal::{
+    Adapter as _, DeviceError, ExposedAdapter, Instance as _, InstanceDescriptor, InstanceError, NagaShader,
+    OpenDevice,
+};
 use wgpu_types::{AdapterInfo, Features, Limits, MemoryHints};
 
 use crate::commands::Readers;
+use crate::matrices::Matrices;
+use crate::profile::Profile;
 use crate::submissions::{Status, Watched};
 use crate::wired::ResidencySet;
 
@@ -44,6 +50,7 @@ pub(crate) fn open(
     adapter: &raw::Adapter,
     features: Features,
     limits: &Limits,
+    _: &Profile,
 ) -> Result<OpenDevice<Api>, DeviceError> {
     // SAFETY: the features and limits are the adapter's own.
     unsafe { adapter.open(features, limits, &MemoryHints::MemoryUsage) }
@@ -52,6 +59,23 @@ pub(crate) fn open(
 /// The fewest and the most threads of a subgroup. wgpu gives the range of all Macs.
 pub(crate) fn subgroup_sizes(about: &AdapterInfo) -> (u32, u32) {
     if cfg!(target_arch = "aarch64") { (32, 32) } else { (about.subgroup_min_size, about.subgroup_max_size) }
+}
+
+/// The shape and the factors of a device's cooperative matrices, if it has any. Apple's are no faster in 16 bits.
+pub(crate) fn matrices(_: &ExposedAdapter<Api>) -> Vec<([u8; 3], Dtype)> {
+    vec![([8; 3], Dtype::F32)]
+}
+
+/// # Safety
+/// As for [`wgpu_hal::Device::create_shader_module`].
+pub(crate) unsafe fn shader_module(
+    device: &raw::Device,
+    descriptor: &wgpu_hal::ShaderModuleDescriptor,
+    shader: NagaShader,
+    _: Option<Matrices>,
+) -> Result<raw::ShaderModule, wgpu_hal::ShaderError> {
+    // SAFETY: the caller's.
+    unsafe { wgpu_hal::Device::create_shader_module(device, descriptor, wgpu_hal::ShaderInput::Naga(shader)) }
 }
 
 /// Metal does not say how many threads a device runs at once.

@@ -1,14 +1,21 @@
 //! What wgpu leaves to Vulkan itself: facts about the device, barriers, and importing host memory.
 
+use std::ffi::{CStr, c_void};
 use std::ops::Range;
 
 use ash::ext::external_memory_host;
 use ash::vk;
+use unipool_ir::Dtype;
 pub(crate) use wgpu_hal::vulkan as raw;
-use wgpu_hal::{DeviceError, InstanceDescriptor, InstanceError, OpenDevice};
+use wgpu_hal::{
+    Device as _, DeviceError, ExposedAdapter, InstanceDescriptor, InstanceError, NagaShader, OpenDevice,
+    ShaderError, ShaderInput, ShaderModuleDescriptor,
+};
 use wgpu_types::{AdapterInfo, Features, Limits, MemoryHints};
 
 use crate::commands::Readers;
+use crate::matrices::Matrices;
+use crate::profile::Profile;
 use crate::submissions::{Status, Watched};
 use crate::wired::ResidencySet;
 
@@ -17,6 +24,23 @@ pub(crate) const API: &str = "vulkan";
 pub(crate) const MAX_THREADS: usize = 1024;
 /// Work that fails takes the device with it.
 pub(crate) const ABORTS: bool = false;
+
+/// This extension is newer than ash. Its structure and its component type have one number.
+const BFLOAT16: &CStr = c"VK_KHR_shader_bfloat16";
+const BFLOAT16_NUMBER: i32 = 1_000_141_000;
+
+/// `VkPhysicalDeviceShaderBfloat16FeaturesKHR`.
+#[repr(C)]
+struct Bfloat16Features {
+    kind: vk::StructureType,
+    next: *mut c_void,
+    scalars: vk::Bool32,
+    dot_products: vk::Bool32,
+    matrices: vk::Bool32,
+}
+
+// SAFETY: it has the layout of a structure that the specification lets extend this one.
+unsafe impl vk::ExtendsDeviceCreateInfo for Bfloat16Features {}
 
 /// An instance that knows of no windows. With them, Mesa looks for a display and complains if there is none.
 pub(crate) fn instance(descriptor: &InstanceDescriptor) -> Result<raw::Instance, InstanceError> {
@@ -29,11 +53,12 @@ pub(crate) fn instance(descriptor: &InstanceDescriptor) -> Result<raw::Instance,
     unsafe { raw::Instance::init_with_callback(descriptor, Some(headless)) }
 }
 
-/// Opens the device, with the import of host memory where it has that.
+/// Opens the device, with the import of host memory where it has that, and `bfloat16` if the profile has.
 pub(crate) fn open(
     adapter: &raw::Adapter,
     features: Features,
     limits: &Limits,
+    profile: &Profile,
 ) -> Result<OpenDevice<Api>, DeviceError> {
     let imports = adapter.physical_device_capabilities().supports_extension(external_memory_host::NAME);
     let instance = adapter.shared_instance().raw_instance();
@@ -45,12 +70,27 @@ pub(crate) fn open(
         family.queue_flags & (vk::QueueFlags::COMPUTE | vk::QueueFlags::GRAPHICS) == vk::QueueFlags::COMPUTE
     };
     let family = families.iter().position(only_computes).unwrap_or(0) as u32;
+    let bfloat16 = profile.matrices_of(Dtype::BF16).map(|_| {
+        let kind = vk::StructureType::from_raw(BFLOAT16_NUMBER);
+        let (next, dot_products) = (std::ptr::null_mut(), vk::FALSE);
+        Box::leak(Box::new(Bfloat16Features {
+            kind,
+            next,
+            scalars: vk::TRUE,
+            dot_products,
+            matrices: vk::TRUE,
+        }))
+    });
     let extend: Box<raw::CreateDeviceCallback> = Box::new(move |wanted| {
         wanted.extensions.retain(|name| !name.to_string_lossy().contains("swapchain"));
         wanted.queue_create_infos[0].queue_family_index = family;
         wanted.extensions.extend(imports.then_some(external_memory_host::NAME));
+        if let Some(features) = bfloat16 {
+            wanted.extensions.push(BFLOAT16);
+            *wanted.create_info = wanted.create_info.push_next(features);
+        }
     });
-    // SAFETY: the features and limits are the adapter's own, the added extension and the queue family exist,
+    // SAFETY: the features and limits are the adapter's own, the added extensions and the queue family exist,
     // and nothing is ever drawn or presented.
     unsafe { adapter.open_with_callback(features, limits, &MemoryHints::MemoryUsage, Some(extend)) }
 }
@@ -58,6 +98,47 @@ pub(crate) fn open(
 /// The fewest and the most threads of a subgroup.
 pub(crate) fn subgroup_sizes(about: &AdapterInfo) -> (u32, u32) {
     (about.subgroup_min_size, about.subgroup_max_size)
+}
+
+/// The shapes and the factors of the cooperative matrices with sums in `float32`, on a device that has any.
+pub(crate) fn matrices(adapter: &ExposedAdapter<Api>) -> Vec<([u8; 3], Dtype)> {
+    let (instance, about) =
+        (adapter.adapter.shared_instance(), adapter.adapter.physical_device_capabilities());
+    if about.properties().api_version < vk::API_VERSION_1_3 {
+        return Vec::new();
+    }
+    let extension = ash::khr::cooperative_matrix::Instance::new(instance.entry(), instance.raw_instance());
+    // SAFETY: the device has the extension.
+    let all = unsafe {
+        extension.get_physical_device_cooperative_matrix_properties(adapter.adapter.raw_physical_device())
+    };
+    let usable = |kind: &vk::CooperativeMatrixPropertiesKHR| {
+        let dtype = match kind.a_type {
+            vk::ComponentTypeKHR::FLOAT32 => Dtype::F32,
+            vk::ComponentTypeKHR::FLOAT16 => Dtype::F16,
+            other if other.as_raw() == BFLOAT16_NUMBER && about.supports_extension(BFLOAT16) => Dtype::BF16,
+            _ => return None,
+        };
+        let shape = [kind.m_size, kind.n_size, kind.k_size].map(|size| size.try_into().unwrap_or(0));
+        let sums = [kind.c_type, kind.result_type] == [vk::ComponentTypeKHR::FLOAT32; 2];
+        (sums && kind.b_type == kind.a_type && kind.scope == vk::ScopeKHR::SUBGROUP).then_some((shape, dtype))
+    };
+    all.iter().flatten().filter_map(usable).collect()
+}
+
+/// # Safety
+/// As for [`wgpu_hal::Device::create_shader_module`], and the device must have the shader's `matrices`.
+pub(crate) unsafe fn shader_module(
+    device: &raw::Device,
+    descriptor: &ShaderModuleDescriptor,
+    shader: NagaShader,
+    matrices: Option<Matrices>,
+) -> Result<raw::ShaderModule, ShaderError> {
+    let words = matrices.map(|matrices| crate::spirv::write(&shader.module, &shader.info, matrices));
+    let words = words.transpose().map_err(|cause| ShaderError::Compilation(cause.to_string()))?;
+    let input = words.as_deref().map_or(ShaderInput::Naga(shader), ShaderInput::SpirV);
+    // SAFETY: the caller's.
+    unsafe { device.create_shader_module(descriptor, input) }
 }
 
 /// The threads that the device runs at once, if its maker has a way to ask.

@@ -8,6 +8,7 @@ use unipool_runtime::Operand;
 use super::linear::{Argument, Programs};
 use super::shader::{Code, Run, SHORT_TABLE, Shader};
 use crate::device::Device;
+use crate::matrices::Factors;
 use crate::memory::Allocation;
 use crate::operand::{Binding, Bound};
 use crate::pipeline::Source;
@@ -58,10 +59,21 @@ impl<'a> Call<'a> {
         self
     }
 
-    /// Adds the code that multiplies tiles of 64 times `span` rows and columns.
-    pub(super) fn tiled(mut self, span: usize) -> Self {
+    /// Adds the code that multiplies tiles.
+    pub(super) fn tiled(mut self) -> Self {
         self.shader.tiled = true;
-        self.constants(&[("SPAN", span)])
+        self
+    }
+
+    /// Adds cooperative matrices for so many subgroups, with so many cells of workgroup memory.
+    pub(super) fn cooperating(mut self, factors: Factors, teams: usize, cells: usize) -> Self {
+        (self.shader.factors, self.shader.threads) = (Some(factors), factors.threads(teams));
+        self.constants(&factors.constants(teams, cells))
+    }
+
+    /// The elements of a side of a product that a thread loads together.
+    pub(super) fn run_length(&self) -> usize {
+        if self.shader.factors.is_some() { 8 } else { 4 }
     }
 
     pub(super) fn reads(self, operand: &Operand<'a>) -> Self {

@@ -5,6 +5,8 @@ use unipool_ir::{Dtype, Format, Mode, Result};
 use unipool_runtime::Operand;
 
 use super::call::{Along, Call};
+use super::index::{CHECKED, checking};
+use super::report::Report;
 use crate::device::Device;
 use crate::queue::Recorder;
 
@@ -85,23 +87,23 @@ pub(super) fn floats(recorder: &mut Recorder, call: Call, product: &Product, out
     run(recorder, call, [output.layout.size() / (m * n), m, n, k], Chunk::new(output.dtype, None))
 }
 
-/// The product of `x` with packed `weights`. Where they are stacks, `chosen` has the first row of each
-/// product's matrices.
+/// The product of `x` with packed `weights`. Where they are stacks, `chosen` has the indices of each product's
+/// matrices, and their report.
 pub(super) fn quantized(
     recorder: &mut Recorder,
     format: Format,
     x: &Operand,
     weights: &[Operand],
-    chosen: &[Operand],
+    chosen: Option<(&[Operand], &Report)>,
     output: &Operand,
 ) -> Result<()> {
     const ONE: &str = include_str!("../shaders/product/one_matrix.wgsl");
     const EXPERTS: &str = include_str!("../shaders/product/experts.wgsl");
     let code: &[_] = match (format.mode(), chosen) {
-        (Mode::Affine, []) => &[GEMV, QUANTIZED, FETCH_QUANTIZED, AFFINE, ONE],
-        (Mode::Affine, _) => &[GEMV, QUANTIZED, FETCH_QUANTIZED, AFFINE, EXPERTS],
-        (_, []) => &[GEMV, QUANTIZED, FETCH_QUANTIZED, MINIFLOAT, ONE],
-        _ => &[GEMV, QUANTIZED, FETCH_QUANTIZED, MINIFLOAT, EXPERTS],
+        (Mode::Affine, None) => &[GEMV, QUANTIZED, FETCH_QUANTIZED, AFFINE, ONE],
+        (Mode::Affine, _) => &[GEMV, QUANTIZED, FETCH_QUANTIZED, AFFINE, CHECKED, EXPERTS],
+        (_, None) => &[GEMV, QUANTIZED, FETCH_QUANTIZED, MINIFLOAT, ONE],
+        _ => &[GEMV, QUANTIZED, FETCH_QUANTIZED, MINIFLOAT, CHECKED, EXPERTS],
     };
     let (&[.., m, n], &[.., k]) = (&output.layout.shape[..], &x.layout.shape[..]) else {
         unreachable!("they are matrices")
@@ -114,7 +116,15 @@ pub(super) fn quantized(
         // The biases, or what keeps their place.
         .reads(&weights[weights.len() - 1])
         .with(&[("left_row", k)]);
-    run(recorder, chosen.iter().fold(call, Call::reads), [output.layout.size() / (m * n), m, n, k], chunk)
+    let call = match chosen {
+        Some((indices, report)) => {
+            let rows = [x, packed]
+                .map(|Operand { layout, .. }| (layout.shape[0], layout.lines_apart().unwrap_or(0) as isize));
+            checking(call, indices, rows, report)
+        }
+        None => call,
+    };
+    run(recorder, call, [output.layout.size() / (m * n), m, n, k], chunk)
 }
 
 fn run(recorder: &mut Recorder, call: Call, [batches, m, n, k]: [usize; 4], chunk: Chunk) -> Result<()> {

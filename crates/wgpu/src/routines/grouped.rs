@@ -12,12 +12,12 @@ use super::gemv::{AFFINE, FEW, MINIFLOAT};
 use super::index::resolve_both;
 use super::order::{can_sort, ranked};
 use super::report::Report;
-use super::tiles::{self, Products, RIGHT_FLOATS, TILES};
+use super::tiles::{self, Products};
+use super::tiling::Tiling;
 use crate::device::Device;
 use crate::queue::Recorder;
 
 const GROUPED: &str = include_str!("../shaders/product/grouped.wgsl");
-const RIGHT_QUANTIZED: &str = include_str!("../shaders/product/right_quantized.wgsl");
 
 /// Up to this many rows for each matrix, a GEMV for each pair costs less than tiles that are mostly empty.
 pub(super) const FEW_ROWS: usize = 8;
@@ -49,12 +49,13 @@ pub(super) struct Stack<'a, 'b> {
     pub format: Option<Format>,
     /// Whether its contiguous lines are columns.
     pub along_terms: bool,
+    pub tf32: bool,
 }
 
 pub(super) fn multiply<'a>(
     recorder: &mut Recorder,
     x: &Operand<'a>,
-    Stack { parts: weights, format, along_terms }: Stack<'a, '_>,
+    Stack { parts: weights, format, along_terms, tf32 }: Stack<'a, '_>,
     indices: [&Operand; 2],
     output: &Operand<'a>,
     report: &Report,
@@ -79,24 +80,38 @@ pub(super) fn multiply<'a>(
         .each(recorder, rows.max(groups + 1))?;
 
     let code: &[_] = match format.map(|format| format.mode()) {
-        None => &[TILES, GROUPED, RIGHT_FLOATS],
-        Some(Mode::Affine) => &[TILES, GROUPED, RIGHT_QUANTIZED, AFFINE],
-        Some(_) => &[TILES, GROUPED, RIGHT_QUANTIZED, MINIFLOAT],
+        None => &[GROUPED],
+        Some(Mode::Affine) => &[GROUPED, AFFINE],
+        Some(_) => &[GROUPED, MINIFLOAT],
     };
-    let m = tiles::least_side(recorder.device, x.dtype);
-    let products = Products { batches: rows / m + groups, m, n, k, batch_step: 0, row_step: n };
+    // Tiles are chosen as if all groups had one size.
+    let (batches, m) = (groups, rows.div_ceil(groups));
+    let typical = Products {
+        batches,
+        m,
+        n,
+        k,
+        batch_step: 0,
+        row_step: n,
+        along_terms: [true, along_terms],
+        format,
+        tf32,
+    };
+    let tiling = Tiling::new(recorder.device, x.dtype, &typical);
+    let products = Products { batches: rows / tiling.lines[0] + groups, m: tiling.lines[0], ..typical };
     let [matrix, down, across] = [0, 1, 2].map(|axis| stack.layout.strides[axis] as usize);
-    tiles::multiply(recorder, code, products, output, scratch, |call| {
-        let call = (call.reads_runs(x, Along::last(x, 4)))
+    tiles::multiply_in(tiling, recorder, code, products, output, scratch, |call| {
+        let length = call.run_length();
+        let call = (call.reads_runs(x, Along::last(x, length)))
             .with(&[("rows", rows), ("groups", groups), ("left_column", x.layout.strides[2] as usize)])
-            .with(&[("left_along_terms", 1), ("right_along_terms", along_terms.into())])
             .with(&[("right_matrix", format.and_then(|_| stack.layout.lines_apart()).unwrap_or(matrix))])
             .with(&[("right_row", down), ("right_column", across)]);
-        let Some(format) = format else {
-            let along = Along { axis: if along_terms { 1 } else { 2 }, length: 4, regular: true };
-            return call.reads_runs(stack, along).reads(&table);
+        let call = match format {
+            Some(format) => tiles::reads_quantized(call, format, weights),
+            None => {
+                call.reads_runs(stack, Along { axis: if along_terms { 1 } else { 2 }, length, regular: true })
+            }
         };
-        let call = call.reads(stack).reads(&table).reads(&weights[1]).reads(&weights[weights.len() - 1]);
-        call.constants(&[("BITS", format.bits()), ("GROUP", format.group_size())])
+        call.reads(&table)
     })
 }

@@ -12,6 +12,7 @@ mod report;
 mod sequence;
 mod shader;
 mod tiles;
+mod tiling;
 
 pub(crate) use gemv::FEW;
 pub(crate) use shader::Shader;
@@ -25,6 +26,10 @@ use crate::queue::Recorder;
 
 /// The most keys, and terms of a quantized product, that a software device's loops get through.
 const SOFTWARE_LOOP: usize = 1 << 15;
+
+/// Tiles decode quantized weights as they load them, but may not round `float32` to TF32. With more rows than this it pays
+/// to decode the weights first, for a product that may.
+const PACKED_ROWS: usize = 128;
 
 pub(crate) fn supports(device: &Device, routine: &Routine, operands: &[(Dtype, &Layout)]) -> bool {
     let ((dtype, first), (_, output)) = (operands[0], operands[operands.len() - 1]);
@@ -42,7 +47,16 @@ pub(crate) fn supports(device: &Device, routine: &Routine, operands: &[(Dtype, &
                 && tiles::can_multiply(device, operands, last, 1)
         }
         Routine::Conv(conv) => product::can_convolve(device, conv, operands),
-        Routine::QuantizedMatmul(_) if first.size() > gemv::FEW * last => false,
+        Routine::QuantizedMatmul(_) if first.size() > gemv::FEW * last => {
+            let (scales_dtype, scales) = operands[operands.len() - 2];
+            let stand_in = (scales.span().len() * scales_dtype.size()).div_ceil(device.profile.page);
+            let gains_by_tf32 = device
+                .profile
+                .factors(dtype, true, &[output.size(), last])
+                .is_some_and(|factors| factors.split);
+            !(gains_by_tf32 && first.size() > PACKED_ROWS * last)
+                && tiles::can_multiply(device, operands, last, stand_in)
+        }
         Routine::GatherQuantizedMatmul(_) | Routine::GatherQuantizedMatmulUntransposed(_)
             if grouped::pays(first, operands[3].1, operands[1].1.size()) =>
         {
@@ -50,7 +64,7 @@ pub(crate) fn supports(device: &Device, routine: &Routine, operands: &[(Dtype, &
         }
         Routine::QuantizedMatmul(_) | Routine::GatherQuantizedMatmul(_) => {
             let (scales_dtype, scales) = operands[operands.len() - 2];
-            bindable(&[(scales.span().len(), scales_dtype.size())])
+            bindable(&[(scales.span().len(), scales_dtype.size()), (1, 4)])
                 && (!device.profile.software || last <= 32 * SOFTWARE_LOOP)
         }
         Routine::Attention(_) | Routine::QuantizedAttention(..) => {
@@ -58,6 +72,14 @@ pub(crate) fn supports(device: &Device, routine: &Routine, operands: &[(Dtype, &
             bindable(&[stand_in; 2])
                 && attention::suits(first.shape[2], last.max(output.shape[3]))
                 && (!device.profile.software || operands[1].1.shape[2] <= SOFTWARE_LOOP)
+        }
+        Routine::AttentionGradient(_) => {
+            let (keys, heads) = (operands[1].1.shape[2], first.shape[1] / operands[1].1.shape[1]);
+            let stand_in = (first.span().len(), dtype.size());
+            bindable(&[stand_in, stand_in, (first.size() / last * 4, 4)])
+                && last.max(output.shape[3]) <= attention::MOST_TILED_FEATURES
+                && (!device.profile.software
+                    || keys.max(heads * first.shape[2].next_multiple_of(64)) <= SOFTWARE_LOOP)
         }
         Routine::Custom(kernel) => cfg!(target_vendor = "apple") && kernel.code.is_metal(),
         Routine::RandomBits(words) => *words < 1 << 31,
@@ -92,9 +114,10 @@ pub(crate) fn launch(
     recorder: &mut Recorder,
     routine: &Routine,
     inputs: &[Operand],
-    output: &Operand,
+    outputs: &[Operand],
     scratch: &dyn Scratch,
 ) -> Result<Option<Verdict>> {
+    let output = &outputs[0];
     let mut checked = |index: &Operand, run: &dyn Fn(&mut Recorder, &Report) -> Result<()>| {
         let report = Report::new(recorder.device)?;
         // What was recorded before a failure must not write to the report once another launch has it.
@@ -112,43 +135,51 @@ pub(crate) fn launch(
                 index::scatter(recorder, (axes, combine), updates, indices, output, report, scratch)
             });
         }
-        (Routine::GatherMatmul { .. }, [a, b, left, right]) => {
+        (&Routine::GatherMatmul { tf32 }, [a, b, left, right]) => {
             return checked(left, &|recorder, report| {
-                product::gathered(recorder, [a, b], [left, right], output, report, scratch)
+                product::gathered(recorder, [a, b], tf32, [left, right], output, report, scratch)
             });
         }
         (&Routine::GatherQuantizedMatmul(format), [x, left, right, weights @ ..]) => {
             return checked(left, &|recorder, report| {
                 if grouped::pays(&x.layout, &weights[0].layout, left.layout.size()) {
-                    let stack = grouped::Stack { parts: weights, format: Some(format), along_terms: true };
+                    let stack = grouped::Stack {
+                        parts: weights,
+                        format: Some(format),
+                        along_terms: true,
+                        tf32: false,
+                    };
                     return grouped::multiply(recorder, x, stack, [left, right], output, report, scratch);
                 }
-                let rows = [x, &weights[0]].map(|Operand { layout, .. }| {
-                    Layout::contiguous(&[layout.shape[0], layout.lines_apart().unwrap_or(0)])
-                });
-                let chosen =
-                    index::resolve_both(recorder, [&rows[0], &rows[1]], [left, right], report, scratch)?;
-                gemv::quantized(recorder, format, x, weights, &chosen, output)
+                gemv::quantized(recorder, format, x, weights, Some((&inputs[1..3], report)), output)
             });
         }
         (&Routine::GatherQuantizedMatmulUntransposed(format), [x, left, right, parts @ ..]) => {
-            let stack = grouped::Stack { parts, format: Some(format), along_terms: false };
+            let stack = grouped::Stack { parts, format: Some(format), along_terms: false, tf32: false };
             return checked(left, &|recorder, report| {
                 grouped::multiply(recorder, x, stack, [left, right], output, report, scratch)
             });
         }
-        (Routine::SegmentedMatmul { .. }, [a, b, segments]) => {
+        (&Routine::SegmentedMatmul { tf32 }, [a, b, segments]) => {
             return checked(segments, &|recorder, report| {
-                product::segmented(recorder, [a, b], segments, output, report, scratch)
+                product::segmented(recorder, [a, b], tf32, segments, output, report, scratch)
             });
         }
-        (Routine::Matmul { .. }, [left, right]) => product::matmul(recorder, left, right, output, scratch),
+        (&Routine::Matmul { tf32 }, [left, right]) => {
+            product::matmul(recorder, [left, right], tf32, output, scratch)
+        }
         (Routine::Conv(conv), [a, b]) => product::convolve(recorder, conv, [a, b], output, scratch),
+        (&Routine::QuantizedMatmul(format), [x, weights @ ..]) if x.layout.shape[0] > gemv::FEW => {
+            product::quantized(recorder, format, x, weights, output, scratch)
+        }
         (&Routine::QuantizedMatmul(format), [x, weights @ ..]) => {
-            gemv::quantized(recorder, format, x, weights, &[], output)
+            gemv::quantized(recorder, format, x, weights, None, output)
         }
         (Routine::Attention(settings), _) => {
             attention::attend(recorder, (settings, None), inputs, output, scratch)
+        }
+        (Routine::AttentionGradient(settings), _) => {
+            attention::gradient(recorder, settings, inputs, outputs, scratch)
         }
         (&Routine::QuantizedAttention(ref settings, format), _) => {
             attention::attend(recorder, (settings, Some(format)), inputs, output, scratch)

@@ -1,7 +1,7 @@
 //! Sorting, by merging runs of keys, and searching sorted rows.
 
 use unipool_codegen::{as_bits, temporary};
-use unipool_ir::{Dtype, Fused, Result};
+use unipool_ir::{Dtype, Result};
 use unipool_runtime::{Operand, Scratch};
 
 use super::call::Call;
@@ -11,6 +11,8 @@ use crate::queue::Recorder;
 
 /// The length of the runs that the first pass leaves.
 const RUN: usize = 32;
+/// Rows of up to this length are one run, which spares the dispatches that merge.
+const SHORT_ROW: usize = 256;
 
 fn last(operand: &Operand) -> usize {
     operand.layout.shape.last().copied().unwrap_or(1)
@@ -27,25 +29,40 @@ pub(super) fn ranked<'a>(
     input: &Operand,
     scratch: &'a dyn Scratch,
 ) -> Result<[Operand<'a>; 2]> {
+    let positions = temporary(scratch, Dtype::U32, &input.layout.shape)?;
+    Ok([rank(recorder, input, &positions, scratch)?, positions])
+}
+
+/// The same, with the positions in the caller's array.
+fn rank<'a>(
+    recorder: &mut Recorder,
+    input: &Operand,
+    positions: &Operand,
+    scratch: &'a dyn Scratch,
+) -> Result<Operand<'a>> {
     let (places, size) = (input.layout.size(), last(input));
-    let pair = || {
-        Ok([
-            temporary(scratch, Dtype::U32, &[places, 2])?,
-            temporary(scratch, Dtype::U32, &input.layout.shape)?,
-        ])
+    let first_run = if size <= SHORT_ROW { size } else { RUN };
+    let merges = size.div_ceil(first_run).next_power_of_two().ilog2() as usize;
+    let words = |count| temporary(scratch, Dtype::U32, &[places, count]);
+    let keys = words(2)?;
+    let spare = if merges > 0 { Some([words(2)?, words(1)?]) } else { None };
+    // The passes take turns, so that the last one writes the results.
+    let target = |pass: usize| match &spare {
+        Some([keys, positions]) if (merges - pass) % 2 == 1 => [keys, positions],
+        _ => [&keys, positions],
     };
-    let (mut sorted, mut spare): ([Operand; 2], _) = (pair()?, None);
     let call = Call::new(recorder, &[include_str!("../shaders/order/sort_runs.wgsl")], input.dtype);
-    call.writes(&sorted[0]).writes(&sorted[1]).reads(input).with(&[("size", size)]).each(recorder, places)?;
-    for run in (0..).map(|pass| RUN << pass).take_while(|&run| run < size) {
-        let merged = spare.map_or_else(pair, Result::Ok)?;
+    (target(0).into_iter().fold(call, Call::writes).reads(input))
+        .with(&[("size", size), ("run", first_run)])
+        .each(recorder, places)?;
+    for pass in 0..merges {
         let call = Call::new(recorder, &[include_str!("../shaders/order/sort_merge.wgsl")], Dtype::U32);
-        (call.writes(&merged[0]).writes(&merged[1]).reads(&sorted[0]).reads(&sorted[1]))
-            .with(&[("size", size), ("run", run)])
+        let call = target(pass + 1).into_iter().fold(call, Call::writes);
+        (target(pass).into_iter().fold(call, Call::reads))
+            .with(&[("size", size), ("run", first_run << pass)])
             .each(recorder, places)?;
-        spare = Some(std::mem::replace(&mut sorted, merged));
     }
-    Ok(sorted)
+    Ok(keys)
 }
 
 pub(super) fn sort(
@@ -55,11 +72,10 @@ pub(super) fn sort(
     output: &Operand,
     scratch: &dyn Scratch,
 ) -> Result<()> {
-    let [_, positions] = ranked(recorder, input, scratch)?;
     if indices {
-        let copy = Fused::copy(&output.layout.shape, Dtype::U32, Dtype::U32);
-        return recorder.fused(&copy, &[positions], std::slice::from_ref(output), scratch);
+        return rank(recorder, input, output, scratch).map(drop);
     }
+    let [_, positions] = ranked(recorder, input, scratch)?;
     let (input, output) = (as_bits(input), as_bits(output));
     let call = Call::new(recorder, &[include_str!("../shaders/order/sort_finish.wgsl")], input.dtype);
     call.writes(&output)

@@ -1,15 +1,15 @@
 //! Matrix products and convolutions: which kernel takes them, and how it finds their elements.
 
 use unipool_codegen::{ConvProduct, Product, product_as_reduction};
-use unipool_ir::{Conv, ConvAxis, ConvRole, Dtype, Layout, Result};
+use unipool_ir::{Conv, ConvAxis, ConvRole, Dtype, Format, Layout, Mode, Result};
 use unipool_runtime::{Operand, Scratch};
 
 use super::call::{Along, Call};
-use super::gemv::{self, FETCH_FLOATS, FLOATS, GEMV};
+use super::gemv::{self, AFFINE, FETCH_FLOATS, FLOATS, GEMV, MINIFLOAT};
 use super::grouped;
 use super::index::resolve_both;
 use super::report::Report;
-use super::tiles::{ALL_ROWS, Products, RIGHT_FLOATS, TILES, can_multiply, multiply};
+use super::tiles::{ALL_ROWS, Products, can_multiply, multiply, reads_quantized};
 use crate::device::Device;
 use crate::queue::Recorder;
 
@@ -37,14 +37,14 @@ fn transposed<'a>(operand: &Operand<'a>) -> Operand<'a> {
 
 pub(super) fn matmul<'a>(
     recorder: &mut Recorder,
-    left: &Operand<'a>,
-    right: &Operand<'a>,
+    [left, right]: [&Operand<'a>; 2],
+    tf32: bool,
     output: &Operand<'a>,
     scratch: &'a dyn Scratch,
 ) -> Result<()> {
     let product = Product::new(&left.layout, &right.layout);
     if product.n == 1 && product.m > 1 {
-        return matmul(recorder, &transposed(right), &transposed(left), &transposed(output), scratch);
+        return matmul(recorder, [&transposed(right), &transposed(left)], tf32, &transposed(output), scratch);
     }
     let operands = [left, right, output].map(|operand| (operand.dtype, &operand.layout));
     let bindable = output.dtype != Dtype::C64 && can_multiply(recorder.device, &operands, product.k, 0);
@@ -58,19 +58,15 @@ pub(super) fn matmul<'a>(
         let (fused, operands) = product_as_reduction(left, right, output);
         return recorder.fused(&fused, &operands[..2], &operands[2..], scratch);
     }
-    multiply(
-        recorder,
-        &[TILES, RIGHT_FLOATS, ALL_ROWS, MATMUL, BATCHED],
-        dense(&product, output),
-        output,
-        scratch,
-        |call| batches(strided(call, [left, right], &product, true)),
-    )
+    multiply(recorder, &[ALL_ROWS, MATMUL, BATCHED], dense(&product, tf32, output), output, scratch, |call| {
+        batches(strided(call, [left, right], &product, true))
+    })
 }
 
 pub(super) fn gathered<'a>(
     recorder: &mut Recorder,
     sides: [&Operand<'a>; 2],
+    tf32: bool,
     indices: [&Operand; 2],
     output: &Operand<'a>,
     report: &Report,
@@ -85,7 +81,8 @@ pub(super) fn gathered<'a>(
         && grouped::can_multiply(recorder.device, &operands, matrices)
     {
         let along_terms = sides[1].layout.strides[1] == 1;
-        let weights = grouped::Stack { parts: std::slice::from_ref(sides[1]), format: None, along_terms };
+        let weights =
+            grouped::Stack { parts: std::slice::from_ref(sides[1]), format: None, along_terms, tf32 };
         return grouped::multiply(recorder, sides[0], weights, indices, output, report, scratch);
     }
     let [left, right] = resolve_both(recorder, sides.map(|side| &side.layout), indices, report, scratch)?;
@@ -99,19 +96,13 @@ pub(super) fn gathered<'a>(
     if output.dtype == Dtype::C64 {
         return complex(recorder, &[COMPLEX, MATMUL, GATHERED], &product, output, inputs);
     }
-    multiply(
-        recorder,
-        &[TILES, RIGHT_FLOATS, ALL_ROWS, MATMUL, GATHERED],
-        dense(&product, output),
-        output,
-        scratch,
-        inputs,
-    )
+    multiply(recorder, &[ALL_ROWS, MATMUL, GATHERED], dense(&product, tf32, output), output, scratch, inputs)
 }
 
 pub(super) fn segmented<'a>(
     recorder: &mut Recorder,
     sides: [&Operand<'a>; 2],
+    tf32: bool,
     segments: &Operand<'a>,
     output: &Operand<'a>,
     report: &'a Report,
@@ -122,14 +113,7 @@ pub(super) fn segmented<'a>(
     if output.dtype == Dtype::C64 {
         return complex(recorder, &[COMPLEX, MATMUL, SEGMENTED], &product, output, inputs);
     }
-    multiply(
-        recorder,
-        &[TILES, RIGHT_FLOATS, ALL_ROWS, MATMUL, SEGMENTED],
-        dense(&product, output),
-        output,
-        scratch,
-        inputs,
-    )
+    multiply(recorder, &[ALL_ROWS, MATMUL, SEGMENTED], dense(&product, tf32, output), output, scratch, inputs)
 }
 
 fn complex<'a>(
@@ -143,18 +127,64 @@ fn complex<'a>(
     call.with(&[("m", m), ("n", n), ("k", k)]).each(recorder, output.layout.size())
 }
 
-fn dense(&Product { m, n, k, .. }: &Product, output: &Operand) -> Products {
-    Products { batches: output.layout.size() / (m * n), m, n, k, batch_step: m * n, row_step: n }
+/// The product of the rows `x` with packed `weights`, which tiles decode as they load them.
+pub(super) fn quantized<'a>(
+    recorder: &mut Recorder,
+    format: Format,
+    x: &Operand<'a>,
+    weights: &[Operand<'a>],
+    output: &Operand<'a>,
+    scratch: &'a dyn Scratch,
+) -> Result<()> {
+    const ONE: &str = include_str!("../shaders/product/one_quantized.wgsl");
+    let code: &[_] = match format.mode() {
+        Mode::Affine => &[ALL_ROWS, MATMUL, ONE, AFFINE],
+        _ => &[ALL_ROWS, MATMUL, ONE, MINIFLOAT],
+    };
+    let (&[.., m, n], &[.., k]) = (&output.layout.shape[..], &x.layout.shape[..]) else {
+        unreachable!("they are matrices")
+    };
+    let (along_terms, format_of_right) = ([true; 2], Some(format));
+    let products = Products {
+        batches: 1,
+        m,
+        n,
+        k,
+        batch_step: 0,
+        row_step: n,
+        along_terms,
+        format: format_of_right,
+        tf32: false,
+    };
+    multiply(recorder, code, products, output, scratch, |call| {
+        let along = Along::last(x, call.run_length());
+        reads_quantized(call.reads_runs(x, along), format, weights).with(&[
+            ("left_row", k),
+            ("left_column", 1),
+            ("right_row", 0),
+            ("right_column", 0),
+        ])
+    })
+}
+
+fn along_terms(&Product { strides: [on_left, on_right], .. }: &Product) -> [bool; 2] {
+    [on_left[1] == 1, on_right[0] == 1]
+}
+
+fn dense(product: &Product, tf32: bool, output: &Operand) -> Products {
+    let (&Product { m, n, k, .. }, along_terms) = (product, along_terms(product));
+    let batches = output.layout.size() / (m * n);
+    Products { batches, m, n, k, batch_step: m * n, row_step: n, along_terms, format: None, tf32 }
 }
 
 /// Binds the sides for `matmul.wgsl`. With `all_terms` every sum starts at the first term.
 fn strided<'a>(call: Call<'a>, sides: [&Operand<'a>; 2], product: &Product, all_terms: bool) -> Call<'a> {
     let [on_left, on_right] = product.strides;
-    let along_terms = [on_left[1] == 1, on_right[0] == 1];
+    let (along_terms, length) = (along_terms(product), call.run_length());
     let along = |side: usize| {
         let is_last = along_terms[side] == (side == 0);
         let axis = sides[side].layout.shape.len() - 2 + usize::from(is_last);
-        Along { axis, length: 4, regular: all_terms || !along_terms[side] }
+        Along { axis, length, regular: all_terms || !along_terms[side] }
     };
     let bind = |call: Call<'a>, side: usize| match sides[side].dtype {
         Dtype::C64 => call.reads(sides[side]),
@@ -163,7 +193,6 @@ fn strided<'a>(call: Call<'a>, sides: [&Operand<'a>; 2], product: &Product, all_
     bind(bind(call, 0), 1)
         .with(&[("left_row", on_left[0] as usize), ("left_column", on_left[1] as usize)])
         .with(&[("right_row", on_right[0] as usize), ("right_column", on_right[1] as usize)])
-        .with(&[("left_along_terms", along_terms[0].into()), ("right_along_terms", along_terms[1].into())])
 }
 
 pub(super) fn can_convolve(device: &Device, conv: &Conv, operands: &[(Dtype, &Layout)]) -> bool {
@@ -194,8 +223,14 @@ pub(super) fn convolve<'a>(
         ConvRole::Weight => (b, a, filters),
     };
     let described = |call: Call<'a>| {
-        (call.constants(&[("ROLE", conv.role as usize)]).with(&geometry))
-            .with(&[("channels", channels), ("filters", filters)])
+        let strided = conv.role == ConvRole::Input && conv.axes.iter().any(|axis| axis.stride > 1);
+        (call.constants(&[
+            ("ROLE", conv.role as usize),
+            ("RANK", conv.axes.len()),
+            ("STRIDED", strided.into()),
+        ]))
+        .with(&geometry)
+        .with(&[("channels", channels), ("filters", filters)])
     };
     if conv.role != ConvRole::Weight && n <= DIRECT_COLUMNS && k <= DIRECT_TERMS {
         let call = Call::new(recorder, &[CONV, DIRECT_CONV], output.dtype);
@@ -203,12 +238,15 @@ pub(super) fn convolve<'a>(
             .with(&[("n", n), ("k", k), ("batches", conv.groups)])
             .each(recorder, output.layout.size());
     }
-    let along =
-        |side, neighbours: usize| Along { regular: neighbours.is_multiple_of(4), ..Along::last(side, 4) };
-    let products = Products { batches: conv.groups, m, n, k, batch_step, row_step };
-    multiply(recorder, &[TILES, RIGHT_FLOATS, ALL_ROWS, CONV], products, output, scratch, |call| {
+    let (along_terms, tf32) = ([conv.role != ConvRole::Weight, conv.role == ConvRole::Output], conv.tf32);
+    let products =
+        Products { batches: conv.groups, m, n, k, batch_step, row_step, along_terms, format: None, tf32 };
+    multiply(recorder, &[ALL_ROWS, CONV], products, output, scratch, |call| {
+        let length = call.run_length();
+        let along = |side, neighbours: usize| Along {
+            regular: neighbours.is_multiple_of(length),
+            ..Along::last(side, length)
+        };
         described(call.reads_runs(left, along(left, on_left)).reads_runs(right, along(right, channels)))
-            .with(&[("left_along_terms", (conv.role != ConvRole::Weight).into())])
-            .with(&[("right_along_terms", (conv.role == ConvRole::Output).into())])
     })
 }

@@ -1,8 +1,11 @@
 //! Completes the text of a hand-written shader.
 //!
-//! A shader sees operand `i` through `load{i}` and `store{i}`, which count elements from the layout's offset.
+//! A shader sees operand `i` through `load{i}` and `store{i}`, which count elements from the layout's offset;
+//! `LAST` stands for the greatest `i`.
+//!
 //! One that is bound in runs also has `run{i}(place, count)`, an array of vectors of four with zeros after
-//! `count` elements, or `put{i}(place, count, values)`; `WHOLE{i}` says that these ignore the count.
+//! `count` elements, or `put{i}(place, count, values)`; `WHOLE{i}` says that these ignore the count. With cooperative
+//! matrices, `octet{i}` reads a run of eight floats, and `VERBATIM{i}` says that it leaves them as they are stored.
 //!
 //! Its arguments are the fields of `p`. `T` is the type that it computes in, with `key`, and `combine` and
 //! `identity` if it folds. `sum_lanes` and `max_lanes` fold a `vec4f` over neighbouring threads. It defines
@@ -12,12 +15,14 @@ use std::fmt::Write;
 use std::hash::{Hash, Hasher};
 
 use smallvec::SmallVec;
-use unipool_codegen::Dialect;
+use unipool_codegen::{Dialect, WORKGROUP};
 use unipool_ir::{BinaryOp, Dtype};
 
 use super::linear::Programs;
+use super::tiles;
+use crate::matrices::{Factors, Matrices};
 use crate::operand::Binding;
-use crate::profile::{Matrices, Profile};
+use crate::profile::Profile;
 use crate::text::library::{suffix, type_name};
 use crate::text::{Wgsl, unroll};
 
@@ -60,6 +65,8 @@ pub(crate) struct Shader {
     dtype: Dtype,
     pub(super) fold: Option<BinaryOp>,
     pub(super) tiled: bool,
+    pub(super) factors: Option<Factors>,
+    pub(super) threads: usize,
     pub(super) bindings: SmallVec<[Binding; 8]>,
     pub(super) runs: SmallVec<[Option<Run>; 8]>,
     pub(super) constants: SmallVec<[(&'static str, usize); 6]>,
@@ -78,6 +85,8 @@ impl Shader {
             dtype,
             fold: None,
             tiled: false,
+            factors: None,
+            threads: WORKGROUP,
             bindings,
             runs,
             constants,
@@ -91,8 +100,12 @@ impl Shader {
         &self.bindings
     }
 
+    pub(crate) fn matrices(&self) -> Option<Matrices> {
+        self.factors.map(|factors| factors.matrices)
+    }
+
     pub(crate) fn text(&self, profile: &Profile) -> String {
-        let (dialect, wide) = (Wgsl::new(&self.bindings, profile), self.dtype.widened());
+        let (dialect, wide) = (Wgsl::new(&self.bindings, self.threads, profile), self.dtype.widened());
         let mut code = format!("alias T = {};\n", type_name(wide));
         _ = writeln!(code, "fn key(x: T) -> vec2u {{ return key_{}(x); }}", suffix(wide));
         let joined = self.fold.map_or("b".into(), |op| dialect.binary(op, wide, "a", "b"));
@@ -103,15 +116,19 @@ impl Shader {
         for (index, (binding, run)) in self.bindings.iter().zip(&self.runs).enumerate() {
             code += &elements(index, binding);
             code.extend(run.map(|run| runs(index, binding, run)));
+            code.extend(run.zip(self.matrices()).and_then(|(run, kind)| octets(index, binding, run, kind)));
         }
 
-        let (mut constants, mut written) = (self.constants.to_vec(), self.code.0.concat());
+        let (constants, mut written) = (&self.constants, self.code.0.concat());
+        written.extend(self.factors.into_iter().flat_map(Factors::code));
         if self.tiled {
-            written += &self.multiplier(profile, &mut constants);
+            let is_quantized = constants.iter().any(|&(name, _)| name == "BITS");
+            written += &tiles::code(self.factors.is_some(), is_quantized);
         }
+        let mut written = written.replace("LAST", &(self.bindings.len() - 1).to_string());
         written.extend(self.programs.as_ref().map(|programs| programs.text(&dialect, &self.runs)));
         constants.iter().for_each(|(name, value)| _ = writeln!(code, "const {name} = {value};"));
-        code += &unroll(&written, &constants);
+        code += &unroll(&written, constants);
         code += if self.names.contains(&"places") { EACH } else { "" };
         for (name, joined) in [("sum_lanes", "a + b"), ("max_lanes", "max(a, b)")] {
             if written.contains(name) {
@@ -139,21 +156,6 @@ impl Shader {
             bytes = usize::MAX;
         }
         dialect.frame(&fields, bytes, &code)
-    }
-
-    /// The code that multiplies tiles: with cooperative matrices, if a tile is eight by eight of those.
-    fn multiplier(&self, profile: &Profile, constants: &mut Vec<(&str, usize)>) -> String {
-        let fits = |matrices: &Matrices| constants.contains(&("SPAN", matrices.side / 8));
-        let Some(Matrices { side, dtype, subgroups }) = profile.matrices_for(self.dtype).filter(fits) else {
-            return include_str!("../shaders/product/tiles_plain.wgsl").to_owned();
-        };
-        constants.extend([("TEAMS", subgroups), ("DOWN", 16 / subgroups)]);
-        let mut code = format!("alias Factor = {};\n", suffix(dtype));
-        for (name, scalar, role) in [("Left", "Factor", 'A'), ("Right", "Factor", 'B'), ("Sums", "f32", 'C')]
-        {
-            _ = writeln!(code, "alias {name} = coop_mat{side}x{side}<{scalar}, {role}>;");
-        }
-        code + include_str!("../shaders/product/tiles_cooperative.wgsl")
     }
 }
 
@@ -200,4 +202,19 @@ fn runs(index: usize, binding: &Binding, Run { length, whole }: Run) -> String {
         format!("fn run{index}(place: i32, count: i32) -> array<vec4<{holder}>, {}>", quads.len());
     _ = writeln!(code, "{signature} {{ {at} {read} return array({}); }}", quads.join(", "));
     code
+}
+
+/// The function that reads a run of eight floats for matrices.wgsl, if the operand is bound so.
+fn octets(index: usize, binding: &Binding, run: Run, matrices: Matrices) -> Option<String> {
+    let verbatim = run.whole && binding.dtype.is_half() && binding.dtype == matrices.dtype;
+    let body = if verbatim {
+        let (read, words) = binding.as_words().load(index, "at", 4, "word");
+        let octet = format!("Octet(vec4u({}), array<vec4f, 2>())", words.join(", "));
+        format!("let at = (place + p.offset{index}) >> 1u; {read} return {octet};")
+    } else {
+        format!("return Octet(vec4u(), run{index}(place, count));")
+    };
+    let signature = format!("fn octet{index}(place: i32, count: i32) -> Octet");
+    (run.length == 8 && binding.dtype.is_float())
+        .then(|| format!("const VERBATIM{index} = {verbatim};\n{signature} {{ {body} }}\n"))
 }

@@ -1,16 +1,16 @@
 //! Lays a batch of products out in tiles, and splits long sums among workgroups.
 
-use unipool_codegen::{WORKGROUP, temporary};
-use unipool_ir::{AxisSet, Dtype, Expr, Layout, ProgramBuilder, ReduceOp, Result};
+use unipool_codegen::temporary;
+use unipool_ir::{AxisSet, Dtype, Expr, Format, Layout, ProgramBuilder, ReduceOp, Result};
 use unipool_runtime::{Operand, Scratch};
 
 use super::call::{Along, Call};
+use super::gemv::Chunk;
+use super::tiling::Tiling;
 use crate::device::Device;
 use crate::operand::can_bind;
 use crate::queue::Recorder;
 
-pub(super) const TILES: &str = include_str!("../shaders/product/tiles.wgsl");
-pub(super) const RIGHT_FLOATS: &str = include_str!("../shaders/product/right_floats.wgsl");
 pub(super) const ALL_ROWS: &str = include_str!("../shaders/product/all_rows.wgsl");
 
 /// The most terms that one workgroup adds up, which keeps sums accurate and a software device in its loop.
@@ -27,6 +27,11 @@ pub(super) struct Products {
     pub k: usize,
     pub batch_step: usize,
     pub row_step: usize,
+    /// Whether the neighbouring elements of each side are terms of one sum.
+    pub along_terms: [bool; 2],
+    /// That of the right side.
+    pub format: Option<Format>,
+    pub tf32: bool,
 }
 
 /// Whether one shader reaches the operands, the last of which is the result of sums of `k` terms, and so
@@ -43,41 +48,82 @@ pub(super) fn can_multiply(device: &Device, operands: &[(Dtype, &Layout)], k: us
         && can_bind(device, spans.chain([results]).chain(vec![(1, 4); more]))
 }
 
-/// The side of a tile for products of no more rows than that.
-pub(super) fn least_side(device: &Device, dtype: Dtype) -> usize {
-    device.profile.matrices_for(dtype).map_or(64, |matrices| 8 * matrices.side)
+/// The shaders that fetch and multiply tiles.
+pub(super) fn code(cooperative: bool, is_quantized: bool) -> String {
+    let [multiplier, either, floats, quantized] = if cooperative {
+        [
+            include_str!("../shaders/tiles/cooperative.wgsl"),
+            include_str!("../shaders/tiles/cooperative_side.wgsl"),
+            include_str!("../shaders/tiles/cooperative_floats.wgsl"),
+            include_str!("../shaders/tiles/cooperative_quantized.wgsl"),
+        ]
+    } else {
+        [
+            include_str!("../shaders/tiles/plain.wgsl"),
+            "",
+            include_str!("../shaders/tiles/plain_floats.wgsl"),
+            include_str!("../shaders/tiles/plain_quantized.wgsl"),
+        ]
+    };
+    // One text serves both sides.
+    let side = |name: &str, operand: &str, elements: &str| {
+        let text = [either, elements].concat().replace("OPERAND", operand);
+        text.replace("side", name).replace("SIDE", &name.to_uppercase())
+    };
+    let sides =
+        side("left", "1", floats) + &side("right", "2", if is_quantized { quantized } else { floats });
+    [include_str!("../shaders/tiles/tiles.wgsl"), multiplier, &sides].concat()
 }
 
-/// Runs a shader that starts with [`TILES`]. `inputs` binds all operands after the result.
+/// Binds the parts of quantized weights as the right side.
+pub(super) fn reads_quantized<'a>(call: Call<'a>, format: Format, parts: &[Operand<'a>]) -> Call<'a> {
+    let chunk = Chunk::new(Dtype::F32, Some(format));
+    let call = chunk.declare(call).reads_runs(&parts[0], Along::last(&parts[0], chunk.stored));
+    // The biases, or what keeps their place.
+    call.reads(&parts[1]).reads(&parts[parts.len() - 1])
+}
+
+/// Runs tiles.wgsl on what `code` says. `inputs` binds all operands after the result.
 pub(super) fn multiply<'a>(
     recorder: &mut Recorder,
     code: &'static [&'static str],
-    Products { batches, m, n, k, batch_step, row_step }: Products,
+    products: Products,
     output: &Operand<'a>,
     scratch: &'a dyn Scratch,
     inputs: impl FnOnce(Call<'a>) -> Call<'a>,
 ) -> Result<()> {
-    let (device, dtype, size) = (recorder.device, output.dtype, output.layout.size());
-    let tiles = |span: usize| batches * m.div_ceil(64 * span) * n.div_ceil(64 * span);
-    // Tiles take so many registers that a quarter of the threads fill the device.
-    let enough = device.machine.resident / WORKGROUP / 4;
-    let span = match device.profile.matrices_for(dtype) {
-        Some(matrices) => matrices.side / 8,
-        None if dtype.size() <= 4 && m.min(n) > 64 && tiles(2) >= enough.max(8) => 2,
-        None => 1,
-    };
-    let parts = (enough / tiles(span)).min(k / MIN_TERMS).max(k.div_ceil(MAX_TERMS));
+    let tiling = Tiling::new(recorder.device, output.dtype, &products);
+    multiply_in(tiling, recorder, code, products, output, scratch, inputs)
+}
+
+/// The same, in tiles that the caller has chosen.
+pub(super) fn multiply_in<'a>(
+    tiling: Tiling,
+    recorder: &mut Recorder,
+    code: &'static [&'static str],
+    products: Products,
+    output: &Operand<'a>,
+    scratch: &'a dyn Scratch,
+    inputs: impl FnOnce(Call<'a>) -> Call<'a>,
+) -> Result<()> {
+    let Products { batches, m, n, k, batch_step, row_step, .. } = products;
+    let (dtype, size, tiles) = (output.dtype, output.layout.size(), tiling.count(&products));
+    let parts = tiling.parts(&products).min(k / MIN_TERMS).max(k.div_ceil(MAX_TERMS));
     let partial = (parts > 1).then(|| temporary(scratch, dtype.widened(), &[parts, size])).transpose()?;
     let result = partial.as_ref().unwrap_or(output);
     let along = Along { regular: (n | batch_step | row_step).is_multiple_of(4), ..Along::last(result, 4) };
-    inputs(Call::new(recorder, code, dtype).tiled(span).writes_runs(result, along))
-        .with(&[("m", m), ("n", n), ("k", k), ("batches", batches), ("batch_step", batch_step)])
-        .with(&[
-            ("row_step", row_step),
-            ("part_step", size),
-            ("chunk", k.div_ceil(parts).next_multiple_of(32)),
-        ])
-        .run(recorder, tiles(span), parts)?;
+    inputs(
+        tiling
+            .declare(Call::new(recorder, code, dtype), recorder.device, &products)
+            .writes_runs(result, along),
+    )
+    .with(&[("m", m), ("n", n), ("k", k), ("batches", batches), ("batch_step", batch_step)])
+    .with(&[
+        ("row_step", row_step),
+        ("part_step", size),
+        ("chunk", k.div_ceil(parts).next_multiple_of(tiling.step.max(32))),
+    ])
+    .run(recorder, tiles, parts)?;
     partial.map_or(Ok(()), |partial| add_parts(recorder, partial, output, scratch))
 }
 

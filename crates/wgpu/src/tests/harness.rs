@@ -14,6 +14,17 @@ use crate::queue::Recorder;
 const SLAB_BYTES: usize = 2 << 20;
 
 pub(super) fn open(reduce: fn(Profile) -> Profile) -> Option<&'static Device> {
+    open_alone(reduce).map(|device| &*device)
+}
+
+/// A device that notes the shaders which a card with `profile` would run.
+pub(super) fn pose(profile: Profile) -> Option<&'static Device> {
+    let device = open_alone(|profile| profile)?;
+    (device.profile, device.posed) = (profile, Some(Mutex::default()));
+    Some(device)
+}
+
+fn open_alone(reduce: fn(Profile) -> Profile) -> Option<&'static mut Device> {
     let strict = std::env::var("UNIPOOL_TEST_STRICT").is_ok_and(|value| value == "1");
     let skip = |cause: &_| if strict { panic!("{cause}") } else { eprintln!("skipped: {cause}") };
     Device::open_as(true, reduce).inspect_err(skip).ok()

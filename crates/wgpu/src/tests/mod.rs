@@ -5,6 +5,7 @@ mod aborts;
 mod grouped;
 mod harness;
 mod linear;
+mod matrices;
 mod slabs;
 
 use unipool_codegen::{Machine, WORKGROUP, samples};
@@ -18,14 +19,15 @@ use self::harness::{Buffers, open, values};
 use crate::memory::{Allocation, Placement};
 use crate::operand::Binding;
 use crate::pipeline::{Source, validate};
-use crate::profile::{Matrices, Profile};
+use crate::profile::Profile;
 use crate::queue::Recorder;
 
 const DISCRETE: Profile = Profile {
     software: false,
     subgroups: true,
     halves: true,
-    matrices: Some(Matrices { side: 16, dtype: Dtype::F16, subgroups: 4 }),
+    matrices: [None; 3],
+    workgroup_bytes: 48 << 10,
     immediate_bytes: 256,
     page: 1 << 30,
     submission_bytes: None,
@@ -164,7 +166,7 @@ fn dispatches_share_a_submission_a_pipeline_and_bind_groups() {
 #[test]
 fn a_bad_shader_and_a_huge_buffer_are_errors_that_leave_the_device_usable() {
     let Some(device) = open(|profile| profile) else { return };
-    let fault = device.compile("fn main() { missing(); }").err().unwrap().to_string();
+    let fault = device.compile("fn main() { missing(); }", None).err().unwrap().to_string();
     assert!(fault.contains("failed to compile") && fault.contains("missing"), "{fault}");
     assert_eq!(Allocation::new(device, 1 << 50, Placement::Private).err().unwrap().kind(), ErrorKind::Memory);
     let sorted =

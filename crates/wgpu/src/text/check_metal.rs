@@ -4,39 +4,23 @@ use naga::back::msl;
 use unipool_ir::{Dtype, Result, error};
 
 use crate::device::MAX_BINDINGS;
-use crate::pipeline::{Needs, Source, validate};
-use crate::profile::{Matrices, Profile};
+use crate::pipeline::{Needs, Source, validate, workgroup_bytes};
+use crate::profile::Profile;
 
-const APPLE: Profile = Profile {
-    software: false,
-    subgroups: true,
-    halves: true,
-    matrices: Some(Matrices { side: 8, dtype: Dtype::F32, subgroups: 8 }),
-    immediate_bytes: 1024,
-    page: 1 << 30,
-    submission_bytes: None,
-};
-
-const THREADGROUP_BYTES: u32 = 32 << 10;
-
-/// Translates the shader to Metal's language, unless it computes in `float64`, which no Mac is asked to.
+/// Translates the shader to Metal's language, unless it has `float64` or matrices that no Mac is asked for.
 pub(crate) fn check_metal(source: &Source) -> Result<()> {
     let steps =
         if let Source::Generated(variant, ..) = source { &variant.program.instructions[..] } else { &[] };
     let bound = source.bindings().iter().map(|binding| binding.dtype);
-    if steps.iter().map(|step| step.dtype).chain(bound).any(|dtype| dtype == Dtype::F64) {
+    let is_foreign = source.matrices().is_some_and(|kind| !Profile::APPLE.matrices.contains(&Some(kind)));
+    if is_foreign || steps.iter().map(|step| step.dtype).chain(bound).any(|dtype| dtype == Dtype::F64) {
         return Ok(());
     }
-    let (module, info) = validate(&source.text(&APPLE))?;
+    let (module, info) = validate(&source.text(&Profile::APPLE))?;
     let fault =
         |cause: &dyn std::fmt::Display| Err(error!(Runtime, "[wgpu] A shader does not suit Metal: {cause}"));
-    let used =
-        module.global_variables.iter().filter(|&(handle, _)| !info.get_entry_point(0)[handle].is_empty());
-    let shared = used.filter(|(_, variable)| variable.space == naga::AddressSpace::WorkGroup);
-    let bytes = shared
-        .map(|(_, variable)| module.types[variable.ty].inner.size(module.to_ctx()).next_multiple_of(16));
-    let (buffers, bytes) = (Needs::of(&module).buffers, bytes.sum::<u32>());
-    if buffers > MAX_BINDINGS || bytes > THREADGROUP_BYTES {
+    let (buffers, bytes) = (Needs::of(&module).buffers, workgroup_bytes(&module, &info));
+    if buffers > MAX_BINDINGS || bytes > Profile::APPLE.workgroup_bytes {
         return fault(&format!("it has {buffers} buffers and {bytes} bytes of threadgroup memory"));
     }
     // The first version with matrices, which every Apple silicon Mac has.

@@ -9,7 +9,7 @@ use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::fmt::Write;
 
-use unipool_codegen::{Argument, Dialect, Variant, WORKGROUP, emit};
+use unipool_codegen::{Argument, Dialect, Variant, emit};
 use unipool_ir::{BinaryOp, Dtype, Scalar, UnaryOp, variant_name};
 
 #[cfg(feature = "check-msl")]
@@ -35,7 +35,7 @@ pub(crate) fn generated(
     threads: usize,
     profile: &Profile,
 ) -> String {
-    let dialect = Wgsl { threads, ..Wgsl::new(bindings, profile) };
+    let dialect = Wgsl::new(bindings, threads, profile);
     let body = emit(variant, &dialect);
     let (mut fields, mut code) = (Vec::new(), String::new());
     arguments(variant, |argument| fields.push(format!("{argument}: i32")));
@@ -60,8 +60,8 @@ pub(crate) struct Wgsl<'a> {
 }
 
 impl<'a> Wgsl<'a> {
-    pub(crate) fn new(bindings: &'a [Binding], profile: &'a Profile) -> Self {
-        Self { bindings, profile, threads: WORKGROUP, folds: RefCell::default() }
+    pub(crate) fn new(bindings: &'a [Binding], threads: usize, profile: &'a Profile) -> Self {
+        Self { bindings, profile, threads, folds: RefCell::default() }
     }
 
     /// Defines `name(value, thread, lanes)`, the fold of a `holder` over so many neighbouring threads by

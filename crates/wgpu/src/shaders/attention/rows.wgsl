@@ -14,8 +14,10 @@ fn run(thread: i32, row: i32, part: i32) {
     for (var start = first; start < end; start += 4 * TEAMS) {
         let keys = start + thread / LANES + vec4i(0, 1, 2, 3) * TEAMS;
         let at = min(keys, vec4i(end - 1));
-        let k = mat4x4f(key_at(at.x, feature), key_at(at.y, feature), key_at(at.z, feature), key_at(at.w, feature));
-        let v = mat4x4f(value_at(at.x, feature), value_at(at.y, feature), value_at(at.z, feature), value_at(at.w, feature));
+        let k = mat4x4f(key_at(at.x, feature), key_at(at.y, feature), key_at(at.z, feature),
+            key_at(at.w, feature));
+        let v = mat4x4f(value_at(at.x, feature), value_at(at.y, feature), value_at(at.z, feature),
+            value_at(at.w, feature));
         let scores = scored(sum_lanes(q * k, thread, LANES), query, keys, first, end);
         let peak = max(own.peak, greatest(scores));
         let shrink = weight(own.peak, peak);

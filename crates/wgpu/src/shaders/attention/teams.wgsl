@@ -30,7 +30,8 @@ fn conclude(thread: i32, row: i32, part: i32, own: Row) {
         all.total += team_weights[team].y * share;
     }
     if SPLIT == 0 {
-        finish(row / p.queries / p.heads, row / p.queries % p.heads, row % p.queries, 4 * thread, all.sums, all.peak, all.total);
+        finish(row / p.queries / p.heads, row / p.queries % p.heads, row % p.queries, 4 * thread, all.sums,
+            all.peak, all.total);
         return;
     }
     let at = (row * p.parts + part) * UNFINISHED;

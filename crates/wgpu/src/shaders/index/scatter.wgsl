@@ -15,7 +15,9 @@ fn each(place: i32) {
     if key == 0u { return; }
     let at = bitcast<i32>(key ^ 0x80000000u) + walk(2, column);
     if p.gap == 0 {
-        if (rank + 1 == p.positions) | (key_at(min(rank + 1, p.positions - 1)) != key) { store0(at, update(rank, column)); }
+        if (rank + 1 == p.positions) | (key_at(min(rank + 1, p.positions - 1)) != key) {
+            store0(at, update(rank, column));
+        }
         return;
     }
     var first = 0;

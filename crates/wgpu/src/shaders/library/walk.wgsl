@@ -2,11 +2,13 @@
 // of the table gives the range of the entries that hold the length and stride of its axes.
 
 fn walk(which: i32, place: i32) -> i32 {
-    var left = place;
+    let axes = table(which);
+    if axes.x == axes.y { return 0; }
+    var left = u32(place);
     var offset = 0;
-    for (var axis = table(which).y - 1; axis >= table(which).x; axis--) {
-        offset += left % table(axis).x * table(axis).y;
-        left /= table(axis).x;
+    for (var axis = axes.y - 1; axis > axes.x; axis--) {
+        offset += i32(left % u32(table(axis).x)) * table(axis).y;
+        left /= u32(table(axis).x);
     }
-    return offset;
+    return offset + i32(left) * table(axes.x).y;
 }

@@ -7,7 +7,11 @@ fn each(place: i32) {
     for (var high = p.size; low < high;) {
         let middle = (low + high) / 2;
         let theirs = key(load1(row + middle));
-        if select(key_precedes(theirs, own), !key_precedes(own, theirs), p.right != 0) { low = middle + 1; } else { high = middle; }
+        if select(key_precedes(theirs, own), !key_precedes(own, theirs), p.right != 0) {
+            low = middle + 1;
+        } else {
+            high = middle;
+        }
     }
     store0(place, u32(low));
 }

@@ -14,7 +14,11 @@ fn each(place: i32) {
     for (var high = min(start + p.run, p.size); low < high;) {
         let middle = (low + high) / 2;
         let theirs = key_at(row + middle);
-        if select(key_precedes(theirs, own), !key_precedes(own, theirs), second) { low = middle + 1; } else { high = middle; }
+        if select(key_precedes(theirs, own), !key_precedes(own, theirs), second) {
+            low = middle + 1;
+        } else {
+            high = middle;
+        }
     }
     let rank = place - select(0, p.run, second) + low - start;
     store0(2 * rank, own.x);

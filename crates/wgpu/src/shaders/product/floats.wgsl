@@ -8,7 +8,8 @@ fn accumulate(totals: ptr<function, Totals>, first_row: i32, weights: Chunks, ch
     unroll row < ROWS {
         let x = features(first_row, row, chunk * 4 * QUADS);
         unroll quad < QUADS {
-            (*totals)[row] += x[quad] * mat4x4f(weights[0][quad], weights[1][quad], weights[2][quad], weights[3][quad]);
+            (*totals)[row] +=
+                x[quad] * mat4x4f(weights[0][quad], weights[1][quad], weights[2][quad], weights[3][quad]);
         }
     }
 }

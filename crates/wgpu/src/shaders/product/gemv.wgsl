@@ -1,6 +1,7 @@
 // GEMV: a batch of products of a few rows with a matrix that is stored by columns, as a layer's weights are.
 // A team of `p.lanes` threads takes ROWS rows and four columns, and each lane a chunk of their terms at a
-// time. The shaders that follow define `fetch`, `accumulate` and `select_batch`. Operands: result, rows, matrix.
+// time. The shaders that follow define `fetch`, `accumulate` and `select_batch`. Operands: result, rows,
+// matrix.
 
 // Where the rows and the matrix of this batch start.
 var<private> starts: vec2i;

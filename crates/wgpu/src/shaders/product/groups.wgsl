@@ -1,6 +1,7 @@
-// The table of a grouped GEMM. For each row, sorted by its matrix: where it starts, and its row of the result.
-// Then the first row of each group, and the end of the last. A pair whose index is out of range joins the first.
-// Operands: the table, the offsets of the left matrices, the sorted right indices as keys, their positions.
+// The table of a grouped GEMM. For each row, sorted by its matrix: where it starts, and its row of the
+// result. Then the first row of each group, and the end of the last. A pair whose index is out of range joins
+// the first. Operands: the table, the offsets of the left matrices, the sorted right indices as keys, their
+// positions.
 
 fn each(place: i32) {
     if place < p.rows {

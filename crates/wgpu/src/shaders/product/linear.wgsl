@@ -1,6 +1,7 @@
-// A GEMV over the matrices of a layer, between a prologue and epilogues. Teams work as in gemv.wgsl, each on four
-// points of a branch, for all its taps. The teams of a workgroup make up a unit, and a workgroup takes `p.repeats`
-// units after one prologue. Generated code defines `prologue`, `features`, `branch_of`, `fetch` and `epilogue`.
+// A GEMV over the matrices of a layer, between a prologue and epilogues. Teams work as in gemv.wgsl, each on
+// four points of a branch, for all its taps. The teams of a workgroup make up a unit, and a workgroup takes
+// `p.repeats` units after one prologue. Generated code defines `prologue`, `features`, `branch_of`, `fetch`
+// and `epilogue`.
 
 const starts = vec2i();
 
@@ -20,7 +21,9 @@ struct Branch {
     other: Tap,
 }
 
-fn columns_of(tap: Tap, outer: vec4i, inner: vec4i) -> vec4i { return tap.first + outer * tap.steps.x + inner * tap.steps.y; }
+fn columns_of(tap: Tap, outer: vec4i, inner: vec4i) -> vec4i {
+    return tap.first + outer * tap.steps.x + inner * tap.steps.y;
+}
 
 fn run_unit(thread: i32, first_row: i32, unit: i32) {
     let branch = branch_of(unit);
@@ -60,5 +63,7 @@ fn run(thread: i32, group: i32, part: i32) {
     let first_unit = group / bands * p.repeats;
     if first_unit >= p.units { return; }
     prologue(thread, first_row, first_unit == 0);
-    for (var unit = first_unit; unit < min(first_unit + p.repeats, p.units); unit++) { run_unit(thread, first_row, unit); }
+    for (var unit = first_unit; unit < min(first_unit + p.repeats, p.units); unit++) {
+        run_unit(thread, first_row, unit);
+    }
 }

@@ -1,5 +1,5 @@
-// For linear.wgsl: every workgroup computes its rows for itself, into workgroup memory, which spares a dispatch
-// and a barrier. Generated code defines `make_row`, which writes the other outputs too if told to.
+// For linear.wgsl: every workgroup computes its rows for itself, into workgroup memory, which spares a
+// dispatch and a barrier. Generated code defines `make_row`, which writes the other outputs too if told to.
 
 // A gap after every eight vectors spreads the chunks of neighbouring lanes over the banks.
 var<workgroup> staged: array<vec4f, STAGED / 32 * 9>;

@@ -2,5 +2,10 @@
 
 var<private> starts: vec2i;
 
-fn left(row: i32, term: i32) -> i32 { return starts.x + row * p.left_row + term * p.left_column; }
-fn right(term: i32, column: i32) -> i32 { return starts.y + term * p.right_row + column * p.right_column; }
+fn left_line(row: i32) -> vec4i { return vec4i(starts.x + row * p.left_row); }
+fn left_term(term: i32) -> vec4i { return vec4i(term * p.left_column); }
+fn left_at(line: vec4i, term: vec4i) -> i32 { return line.x + term.x; }
+
+fn right_line(column: i32) -> vec4i { return vec4i(starts.y + column * p.right_column); }
+fn right_term(term: i32) -> vec4i { return vec4i(term * p.right_row); }
+fn right_at(line: vec4i, term: vec4i) -> i32 { return line.x + term.x; }

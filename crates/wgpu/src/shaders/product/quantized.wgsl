@@ -1,6 +1,6 @@
-// Quantized weights for gemv.wgsl and linear.wgsl, read as they are stored. A chunk is OCTETS times eight codes
-// of BITS bits, which fill WORDS words, and GROUP codes share a scale. The shader that follows says what codes
-// mean: `weights` of those whose lowest bit is bit LOW, and `rescaled`.
+// Quantized weights for gemv.wgsl and linear.wgsl, read as they are stored. A chunk is OCTETS times eight
+// codes of BITS bits, which fill WORDS words, and GROUP codes share a scale. The shader that follows says
+// what codes mean: `weights` of those whose lowest bit is bit LOW, and `rescaled`.
 
 alias Totals = array<vec4f, ROWS>;
 
@@ -24,7 +24,8 @@ fn accumulate(totals: ptr<function, Totals>, first_row: i32, chunks: Chunks, chu
     unroll word < WORDS {
         const quad = word / 4;
         const place = word % 4;
-        words[word] = vec4u(stored[0][quad][place], stored[1][quad][place], stored[2][quad][place], stored[3][quad][place]);
+        words[word] = vec4u(stored[0][quad][place], stored[1][quad][place], stored[2][quad][place],
+            stored[3][quad][place]);
     }
     var products = Totals();
     var sums = array<f32, ROWS>();
@@ -37,7 +38,9 @@ fn accumulate(totals: ptr<function, Totals>, first_row: i32, chunks: Chunks, chu
         unroll term < 8 {
             const bit = (8 * octet + term) * BITS;
             let values = weights(codes(words[bit / 32], words[bit / 32 + 1], u32(bit % 32)));
-            unroll row < ROWS { products[row] = fma(vec4f(x[row][term / 4][term % 4]), values, products[row]); }
+            unroll row < ROWS {
+                products[row] = fma(vec4f(x[row][term / 4][term % 4]), values, products[row]);
+            }
         }
     }
     unroll row < ROWS { (*totals)[row] += rescaled(products[row], sums[row], chunks.scales, chunks.biases); }
