@@ -251,6 +251,16 @@ def test_grouped_gemm_for_every_format_and_load(format, dtype, tolerance, transp
         same(got[:, 0], want[chosen, np.arange(len(chosen))], rtol=tolerance, atol=tolerance)
 
 
+def test_grouped_gemm_of_very_many_rows(cuda):
+    parts = mx.quantize(mx.array(normal(7, 8, 64) / 8).astype(mx.float16))
+    chosen, x = (
+        np.random.default_rng(0).integers(0, 7, 70_001),
+        mx.array(normal(70_001, 1, 64)).astype(mx.float16),
+    )
+    got = mx.gather_qmm(x, *parts, rhs_indices=mx.array(chosen))
+    same(got, to_numpy(x) @ decoded(parts, {})[chosen].swapaxes(1, 2), rtol=2e-3, atol=2e-3)
+
+
 @pytest.mark.parametrize("mode", ["nvfp4", "mxfp8"])
 def test_qqmm_quantizes_both_sides(mode, device):
     x, w = mx.array(normal(3, 64)), mx.array(normal(8, 64))

@@ -438,14 +438,22 @@ template <class Index, int RANK> struct IndexPairs {
     Walk<RANK, 2> walk;
     Report report;
 
-    // The matrices that product `number` takes from both stacks. An index out of range takes the first.
-    INLINE void choose(I number, I (&chosen)[2]) const {
+    INLINE Index load(I number, int side) const {
         I offsets[2] = {};
         walk.advance(number, offsets);
-#pragma unroll
-        for (int side = 0; side < 2; side++) {
-            if (!report.check(sides[side].data[offsets[side]], sides[side].length, chosen[side]))
-                chosen[side] = 0;
-        }
+        return sides[side].data[offsets[side]];
+    }
+
+    // The matrix that an index takes from its stack, or the first if it is out of range. A report is a store,
+    // which later loads wait for.
+    INLINE I matrix(Index index, int side) const {
+        I place;
+        return report.check(index, sides[side].length, place) ? place : 0;
+    }
+
+    // The matrices that product `number` takes from both stacks.
+    INLINE void choose(I number, I (&chosen)[2]) const {
+        const Index left = load(number, 0), right = load(number, 1);
+        chosen[0] = matrix(left, 0), chosen[1] = matrix(right, 1);
     }
 };

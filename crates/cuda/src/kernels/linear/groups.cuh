@@ -32,24 +32,25 @@ struct Arguments {
 extern "C" __global__ void __launch_bounds__(1024) group_rows(const Arguments p) {
     __shared__ int before, own, placed;
     const int matrix = blockIdx.x, products = p.products, height = p.height;
-    const auto each_product = [&](auto visit) {
-        for (int first = threadIdx.x; first < products; first += 8 * blockDim.x) {
-            I chosen[8][2];
-#pragma unroll
-            for (int n = 0; n < 8; n++)
-                p.indices.choose(min(first + n * int(blockDim.x), products - 1), chosen[n]);
-#pragma unroll
-            for (int n = 0; n < 8; n++) {
-                if (const int product = first + n * blockDim.x; product < products) visit(product, chosen[n]);
-            }
-        }
-    };
     if (threadIdx.x == 0) before = own = placed = 0;
     pdl_sync();
     __syncthreads();
     int lower = 0, equal = 0;
-    each_product(
-        [&](int, const I(&chosen)[2]) { lower += chosen[1] < matrix, equal += chosen[1] == matrix; });
+    // Which of the thread's first 64 products are the block's.
+    u64 found = 0;
+    for (int turn = 0; turn * blockDim.x < products; turn += 8) {
+        INDEX indices[8];
+#pragma unroll
+        for (int n = 0; n < 8; n++)
+            indices[n] = p.indices.load(min((turn + n) * blockDim.x + threadIdx.x, products - 1), 1);
+#pragma unroll
+        for (int n = 0; n < 8; n++) {
+            if ((turn + n) * blockDim.x + threadIdx.x >= products) break;
+            const int chosen = p.indices.matrix(indices[n], 1);
+            lower += chosen < matrix, equal += chosen == matrix;
+            if (chosen == matrix && turn < 64) found |= 1ull << (turn + n);
+        }
+    }
     const auto add = [](int a, int b) { return a + b; };
     lower = fold_lanes(lower, 32, add), equal = fold_lanes(equal, 32, add);
     if (threadIdx.x % 32 == 0) atomicAdd(&before, lower * height), atomicAdd(&own, equal * height);
@@ -62,12 +63,15 @@ extern "C" __global__ void __launch_bounds__(1024) group_rows(const Arguments p)
     for (int tile = threadIdx.x; first + tile < end; tile += blockDim.x) {
         p.tiles[first + tile] = {matrix, max(0, min(each, rows - tile * each))};
     }
-    if (equal == 0) return;
-    each_product([&](int product, const I(&chosen)[2]) {
-        if (chosen[1] != matrix) return;
-        for (int row = 0, place = atomicAdd(&placed, height); row < height; row++, place++) {
-            p.members[i64(first + place / each) * ROWS + place % each] = {int(chosen[0]) * height + row,
+    const auto enter = [&](int product) {
+        const int source = p.indices.matrix(p.indices.load(product, 0), 0) * height;
+        for (int row = 0, place = atomicAdd(&placed, height); row < height; row++, place++)
+            p.members[i64(first + place / each) * ROWS + place % each] = {source + row,
                                                                           product * height + row};
-        }
-    });
+    };
+    for (; found; found &= found - 1) enter((__ffsll(found) - 1) * blockDim.x + threadIdx.x);
+    for (int product = 64 * blockDim.x + threadIdx.x; equal > 0 && product < products;
+         product += blockDim.x) {
+        if (p.indices.matrix(p.indices.load(product, 1), 1) == matrix) enter(product);
+    }
 }
