@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import unipool.core as mx
+from support import same
 from unipool import pool
 
 FLOATS = ["float32", "float16", "bfloat16", "float64"]
@@ -267,6 +268,29 @@ def test_gathered_and_segmented_products(gpu, rows, dtype):
     agree(lambda a, b: mx.gather_mm(a, b.swapaxes(1, 2), left, right), a, turned, roundings=32)
     segments = mx.array([[0, 136], [5, 5], [9, 3], [17, 100]], mx.uint32)
     agree(lambda a, b: mx.segmented_mm(a[0], b[1], segments), a, b, roundings=32)
+
+
+@pytest.mark.parametrize("turned", [False, True])
+@pytest.mark.parametrize("rank, width, height", [(8, 520, 1), (5, 301, 1), (20, 264, 3)])
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_low_rank_experts_and_their_gradients(gpu, dtype, rank, width, height, turned):
+    # Small integers keep every sum exact, so that one term more or less shows.
+    rng = np.random.default_rng(rank)
+    chosen = rng.permutation(np.repeat(np.arange(4), [70, 0, 3, 30]))
+    for depth, columns in [(width, rank), (rank, width)]:
+        x, w, pulled = (
+            rng.integers(-2, 3, shape).astype(np.float64)
+            for shape in [(103, height, depth), (4, depth, columns), (103, height, columns)]
+        )
+        order = (0, 2, 1) if turned else (0, 1, 2)
+        product = lambda x, w, order=order: mx.gather_mm(x, w.transpose(order), rhs_indices=mx.array(chosen))
+        *inputs, cotangent = (
+            mx.array(each.astype(dtype, order="C")) for each in (x, w.transpose(order), pulled)
+        )
+        [got], [of_x, of_w] = mx.vjp(product, inputs, [cotangent])
+        same(got, x @ w[chosen])
+        same(of_x, pulled @ w[chosen].swapaxes(1, 2))
+        same(of_w.transpose(order), np.einsum("ne,nhd,nhc->edc", np.eye(4)[chosen], x, pulled))
 
 
 @pytest.mark.parametrize("shape", [(1,), (2,), (7,), (1000, 1001)], ids=str)

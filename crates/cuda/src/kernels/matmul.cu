@@ -9,7 +9,7 @@ struct Matrix {
 struct Arguments {
     Result result;
     Matrix sides[2];
-    // For `matmul_tensor.cu`.
+    // The rows that may share a block, for the kernels that build on this file.
     i64 stack;
 #if defined(INDEX)
     struct {
@@ -58,7 +58,7 @@ struct Factors {
     INLINE V right(I term, I column) const { return decode(*at(1, term, column)); }
 };
 
-#if !defined(WIDTH) && !defined(TENSOR)
+#if !defined(WIDTH) && !defined(TENSOR) && !defined(PACK)
 extern "C" __global__ void __launch_bounds__(256) multiply(const Arguments p) {
     pdl_sync();
     multiply_tiles<Factors>(p);

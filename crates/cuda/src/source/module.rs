@@ -23,6 +23,7 @@ pub(crate) enum File {
     Dequantize,
     Fft,
     Gather,
+    GatheredLowRank,
     Gemm,
     Gemv,
     GroupedGemm,
@@ -37,6 +38,7 @@ pub(crate) enum File {
     Scan,
     Scatter,
     Search,
+    SegmentedLowRank,
     SkinnyGemm,
     SmallGemm,
     Sort,
@@ -61,6 +63,8 @@ impl File {
             Self::Fft => kernels!(make_hermitian: Hermitian),
             Self::Gather => kernels!(gather | gather_across: Gather),
             Self::LowRank => kernels!(expand: Expand, project: Project),
+            Self::GatheredLowRank => kernels!(contract: Matmul, expand: Matmul),
+            Self::SegmentedLowRank => kernels!(sum_segments: Matmul),
             Self::Matmul | Self::MatmulTensor => kernels!(multiply: Matmul),
             Self::Scan => kernels!(scan_rows | scan_columns: Scan),
             Self::Scatter => kernels!(scatter: Scatter),
@@ -143,6 +147,9 @@ impl File {
             Self::SmallGemm => texts!("tf32.cuh", "small_gemm.cu"),
             Self::Jacobi => texts!("linalg/matrices.cuh", "linalg/jacobi.cu"),
             Self::Linalg => texts!("linalg/matrices.cuh", "linalg/linalg.cu"),
+            Self::GatheredLowRank | Self::SegmentedLowRank => {
+                texts!("tiles.cuh", "matmul.cu", "matmul_low_rank.cu")
+            }
             Self::Matmul => texts!("tiles.cuh", "matmul.cu"),
             Self::MatmulTensor => texts!("tiles.cuh", "tf32.cuh", "matmul.cu", "matmul_tensor.cu"),
             Self::Random => texts!("random.cu"),

@@ -101,6 +101,24 @@ fn hand_written_kernels_compile() {
         narrow(File::Linalg).of(Dtype::C64).with("COMPLEX", true),
         narrow(File::Jacobi).of(Dtype::F64).with("COMPLEX", false).with("REAL", "f64"),
         wide(File::Jacobi).of(Dtype::C64).with("COMPLEX", true).with("REAL", "f32"),
+        narrow(File::GatheredLowRank)
+            .of(Dtype::F32)
+            .with("INDEX", "u32")
+            .with("RANK", 1)
+            .with("PACKS_LONG", true)
+            .with("PACK", 4),
+        wide(File::GatheredLowRank)
+            .of(Dtype::BF16)
+            .with("INDEX", "i64")
+            .with("RANK", 2)
+            .with("PACKS_LONG", false)
+            .with("PACK", 4),
+        narrow(File::SegmentedLowRank)
+            .of(Dtype::F32)
+            .with("SEGMENTS", 1)
+            .with("THIN", 1)
+            .with("PACKS_LONG", true)
+            .with("PACK", 4),
         narrow(File::MatmulTensor).of(Dtype::F32).with("TENSOR", 1).with("SEGMENTS", 1),
         wide(File::MatmulTensor).of(Dtype::F16).with("TENSOR", 1).with("INDEX", "u32").with("RANK", 2),
         indexed(narrow(File::Gather), "i32", 1).with("T", "uint4"),

@@ -1,0 +1,123 @@
+// The gathered and segmented products of matmul.cu where one length is a low rank, as in LoRA on experts.
+// They are bound by their one large operand. A thread takes eight of the rank at a time, and LONG of the long
+// axis. The small matrices come from the L1 cache, in packs along the long axis if PACKS_LONG, or else along
+// the rank.
+
+constexpr int RANKS = 8, WARPS = 8, LONG = PACKS_LONG ? PACK : 1;
+
+INLINE f32 add(f32 a, f32 b) { return a + b; }
+
+#ifdef INDEX
+// A thread's part of a small matrix, with zeros beyond so many `ranks`.
+struct Patch {
+    f32 at[RANKS][LONG];
+
+    INLINE Patch(const T* first, I rank_step, I ranks) {
+#pragma unroll
+        for (int rank = 0; rank < RANKS; rank += PACK / LONG) {
+            const Pack<T, PACK> pack =
+                rank < ranks ? load_pack<PACK>(first + rank * rank_step) : Pack<T, PACK>{};
+#pragma unroll
+            for (int n = 0; n < PACK; n++) at[rank + n / LONG][n % LONG] = decode(pack.items[n]);
+        }
+    }
+};
+
+// The rank is the number of columns. A warp takes eight of one row.
+extern "C" __global__ void __launch_bounds__(32 * WARPS) contract(const Arguments p) {
+    const I m = p.result.m, n = p.result.n, row = I(blockIdx.x) * WARPS + threadIdx.x / 32,
+            left = blockIdx.y * RANKS;
+    pdl_sync();
+    if (row >= p.stack) return;
+    const Factors factors(p, row / m);
+    f32 sums[RANKS] = {};
+#pragma unroll(8 / LONG)
+    for (I term = threadIdx.x % 32 * LONG; term < factors.end; term += 32 * LONG) {
+        const Pack<T, LONG> x = load_pack<LONG>(factors.at(0, row % m, term));
+        const Patch patch(factors.at(1, term, left), p.sides[1].column_step, n - left);
+#pragma unroll
+        for (int at = 0; at < RANKS * LONG; at++)
+            sums[at % RANKS] =
+                fmaf(decode(x.items[at / RANKS]), patch.at[at % RANKS][at / RANKS], sums[at % RANKS]);
+    }
+#pragma unroll
+    for (int rank = 0; rank < RANKS; rank++) {
+        const f32 sum = fold_lanes(sums[rank], 32, add);
+        if (threadIdx.x % 32 == rank && left + rank < n) p.result.out[row * n + left + rank] = encode<T>(sum);
+    }
+}
+
+// The rank is the number of terms. A warp takes 256 columns of one row.
+extern "C" __global__ void __launch_bounds__(32 * WARPS) expand(const Arguments p) {
+    constexpr int STEPS = 8 / LONG;
+    const I m = p.result.m, n = p.result.n, row = I(blockIdx.x) * WARPS + threadIdx.x / 32;
+    const auto column = [&](int step) {
+        return I(blockIdx.y) * 256 + (32 * step + I(threadIdx.x % 32)) * LONG;
+    };
+    pdl_sync();
+    if (row >= p.stack) return;
+    const Factors factors(p, row / m);
+    f32 sums[STEPS][LONG] = {};
+    for (I first = 0; first < factors.end; first += RANKS) {
+        f32 x[RANKS];
+#pragma unroll
+        for (int rank = 0; rank < RANKS; rank++)
+            x[rank] = first + rank < factors.end ? factors.left(row % m, first + rank) : 0;
+#pragma unroll
+        for (int step = 0; step < STEPS; step++) {
+            const Patch patch(factors.at(1, first, min(column(step), n - LONG)), p.sides[1].row_step,
+                              factors.end - first);
+#pragma unroll
+            for (int at = 0; at < RANKS * LONG; at++)
+                sums[step][at % LONG] =
+                    fmaf(x[at / LONG], patch.at[at / LONG][at % LONG], sums[step][at % LONG]);
+        }
+    }
+#pragma unroll
+    for (int step = 0; step < STEPS; step++) {
+        Pack<T, LONG> results;
+#pragma unroll
+        for (int at = 0; at < LONG; at++) results.items[at] = encode<T>(sums[step][at]);
+        if (column(step) < n) store_pack(p.result.out + row * n + column(step), results);
+    }
+}
+#else
+// The rank is the number of rows, or of columns if the THIN side is the right one. A block takes 32 packs of
+// the other length, and its warps share a segment's terms.
+extern "C" __global__ void __launch_bounds__(32 * WARPS) sum_segments(const Arguments p) {
+    __shared__ f32 partial[WARPS][RANKS * LONG][32];
+    const I ranks = THIN ? p.result.n : p.result.m, length = THIN ? p.result.m : p.result.n;
+    const I bands = (ranks + RANKS - 1) / RANKS, segment = blockIdx.x / bands,
+            first = blockIdx.x % bands * RANKS;
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+    const I own = (I(blockIdx.y) * 32 + lane) * LONG;
+    pdl_sync();
+    const Factors factors(p, segment);
+    const auto at = [&](int side, I line, I term) {
+        return side ? factors.at(1, term, line) : factors.at(0, line, term);
+    };
+    f32 sums[RANKS * LONG] = {};
+#pragma unroll 4
+    for (I term = factors.first + warp; term < factors.end; term += WARPS) {
+        const Pack<T, LONG> large = load_pack<LONG>(at(!THIN, min(own, length - LONG), term));
+#pragma unroll
+        for (int rank = 0; rank < RANKS; rank++) {
+            const f32 small = decode(*at(THIN, min(first + rank, ranks - 1), term));
+#pragma unroll
+            for (int n = 0; n < LONG; n++)
+                sums[rank * LONG + n] = fmaf(small, decode(large.items[n]), sums[rank * LONG + n]);
+        }
+    }
+#pragma unroll
+    for (int n = 0; n < RANKS * LONG; n++) partial[warp][n][lane] = sums[n];
+    __syncthreads();
+    static_assert(WARPS == RANKS);
+    for (int n = 0; n < LONG && first + warp < ranks && own < length; n++) {
+        f32 sum = 0;
+#pragma unroll
+        for (int other = 0; other < WARPS; other++) sum += partial[other][warp * LONG + n][lane];
+        const I place = THIN ? (own + n) * ranks + first + warp : (first + warp) * length + own + n;
+        p.result.out[segment * ranks * length + place] = encode<T>(sum);
+    }
+}
+#endif
