@@ -68,6 +68,16 @@ def test_products_on_tensor_cores_for_any_number_of_rows(format, dtype, toleranc
             same(got, to_numpy(x).astype(float) @ to_numpy(w).T, rtol=tolerance, atol=tolerance)
 
 
+@pytest.mark.parametrize("width", [6500, 13000])
+@pytest.mark.parametrize("format", [{"bits": 4}, {"bits": 8}], ids=str)
+def test_products_whose_tiles_fill_a_large_gpu(format, width, cuda):
+    parts = mx.quantize(mx.array(normal(width, 448) / 21).astype(mx.float16), **format)
+    values = decoded(parts, format).T
+    for rows in (129, 200, 256, 330):
+        x = mx.array(normal(rows, 448)).astype(mx.float16)
+        same(mx.quantized_matmul(x, *parts, **format), to_numpy(x) @ values, rtol=2e-3, atol=2e-3)
+
+
 def test_a_product_reads_misaligned_operands(device):
     parts, x = mx.quantize(mx.array(normal(9, 96)), 32, 3), mx.array(normal(97))[1:]
     parts = [part[1:] for part in parts]

@@ -82,8 +82,10 @@ struct Mainloop {
 #pragma unroll
         for (int at = 0; at < 2 * BANDS; at++) {
             const int half = at / BANDS, band = at % BANDS;
-            start_product<N, false>(sums[band], left[half][band],
-                                    matrix(shared_address(panel)) + term / 8 + 2 * half);
+            const u64 right = matrix(shared_address(panel)) + term / 8 + 2 * half;
+            start_product<(N < 128 ? N : 128), false>(sums[band], left[half][band], right);
+            if constexpr (N > 128)
+                start_product<N - 128, false>(sums[band] + 16, left[half][band], right + 128 * 128 / 16);
         }
         commit_products();
 #else

@@ -5,8 +5,9 @@ use unipool_ir::Linear;
 use super::tiling::{Hardware, bits, chunk, with_format};
 use crate::source::{File, Module};
 
-/// The rows that a tile can have.
-const HEIGHTS: [usize; 5] = [16, 32, 64, 96, 128];
+/// The most rows of a tile whose block shares a multiprocessor's registers, and of one that has them all.
+const TALL: usize = 128;
+const TALLEST: usize = 256;
 /// Up to this many, a tile is bound by decoding its weights, and small blocks share that most evenly.
 const SHORT: usize = 32;
 /// Room for a block's tables, and what the driver keeps for itself.
@@ -29,14 +30,15 @@ pub(crate) struct Tile {
     across: bool,
 }
 
+/// The least that a tile can have for so many rows.
 fn height(rows: usize) -> usize {
-    HEIGHTS.into_iter().find(|&height| height >= rows).unwrap_or(HEIGHTS[HEIGHTS.len() - 1])
+    rows.next_multiple_of(if rows <= 16 { 16 } else { 32 }).max(16)
 }
 
 impl Tile {
     /// That for groups of up to about so many `rows`.
     pub(crate) fn grouped(on: Hardware, linear: &Linear, rows: usize, across: bool) -> Self {
-        let rows = height(rows.min(1 << 16).next_power_of_two());
+        let rows = height(rows.min(TALL).next_power_of_two());
         let shape = match rows {
             _ if across => [4, 2, 2],
             ..=SHORT => [4, 1, 4],
@@ -47,16 +49,19 @@ impl Tile {
 
     /// That for one product, which takes so many `blocks` of some lines; and the parts of its split-K.
     pub(super) fn dense(on: Hardware, linear: &Linear, blocks: impl Fn(usize) -> usize) -> (Self, usize) {
-        let stacked = linear.rows.div_ceil(height(linear.rows));
-        let rows = height(linear.rows.div_ceil(stacked));
-        let tiles = |lines| stacked * blocks(lines);
-        let fitted = |shape| Self::fitted(on, linear, rows, shape, false);
+        let stacked = |most: usize| linear.rows.div_ceil(most);
+        let rows = |most| height(linear.rows.div_ceil(stacked(most)));
         // Blocks that fill most multiprocessors once get one each. Only clusters of two can reach them all.
-        let fills_once =
-            |split: &usize| (on.multiprocessors * 3 / 4..=on.multiprocessors).contains(&(split * tiles(128)));
-        if let Some(split) = [1, 2].into_iter().find(fills_once) {
-            return (fitted([8, 1, 1]), split);
+        let fills_once = |&(most, split): &(usize, usize)| {
+            (on.multiprocessors * 3 / 4..=on.multiprocessors).contains(&(split * stacked(most) * blocks(128)))
+        };
+        if let Some((most, split)) =
+            [(TALLEST, 1), (TALLEST, 2), (TALL, 1), (TALL, 2)].into_iter().find(fills_once)
+        {
+            return (Self::fitted(on, linear, rows(most), [8, 1, 1], false), split);
         }
+        let (rows, tiles) = (rows(TALL), |lines| stacked(TALL) * blocks(lines));
+        let fitted = |shape| Self::fitted(on, linear, rows, shape, false);
         let tile =
             fitted(if rows <= SHORT && tiles(128) < on.multiprocessors { [4, 1, 4] } else { [8, 1, 2] });
         let room = tile.blocks * on.multiprocessors / tiles(tile.lines());
