@@ -109,6 +109,7 @@ SHAPES = [
     (2, 2, 40, 60, 72, 200),
     (16, 1, 1, 300, 576, 512),
     (3, 1, 2, 1100, 512, 512),
+    (16, 2, 2, 2100, 64, 64),
 ]
 
 
@@ -127,7 +128,11 @@ def test_attention_with_every_kind_of_mask(shape, dtype, device):
         {"mask": normal(2, 1, queries, keys) > -0.5, "window_size": 20},
     ]
     if dtype == "float32" or not is_software(device):
-        choices += [{}, {"mask": "causal", "window_size": 70}, {"mask": normal(queries, keys, dtype=dtype)}]
+        choices += [
+            {},
+            {"mask": "causal", "window_size": 70},
+            {"mask": normal(heads, queries, keys, dtype=dtype)},
+        ]
     for options in choices:
         got = mx.fast.scaled_dot_product_attention(q, k, v, scale=depth**-0.5, **options)
         assert kernels(got) and got.dtype == q.dtype

@@ -34,6 +34,8 @@ pub(super) const MOST_TILED_FEATURES: usize = 4 * TILE;
 /// The fewest keys that are worth a workgroup of their own.
 const KEYS_A_PART: usize = 128;
 const MAX_PARTS: usize = 64;
+/// The most heads whose queries and sums fit a thread's registers.
+const MOST_HEADS: usize = 4;
 
 const STRIDES: [[&str; 3]; 8] = [
     ["q_batch", "q_head", "q_line"],
@@ -187,12 +189,17 @@ pub(super) fn attend(
         );
     }
 
-    let (rows, lanes) =
-        (problem.rows(), problem.depth().max(problem.width).div_ceil(4).next_power_of_two().max(8));
-    let to_fill = (recorder.device.machine.resident / WORKGROUP / 2).div_ceil(rows);
-    let parts = to_fill.min(problem.keys.div_ceil(KEYS_A_PART)).min(MAX_PARTS);
+    let rows = problem.rows();
+    let lanes = problem.depth().max(problem.width).div_ceil(8).next_power_of_two().max(8);
+    let (to_fill, most_parts) =
+        (recorder.device.machine.resident / WORKGROUP / 2, problem.keys.div_ceil(KEYS_A_PART).min(MAX_PARTS));
+    // Heads share a workgroup only where enough others are left.
+    let sharing = q.layout.shape[1] / problem.groups;
+    let most_heads = if rows * most_parts >= MOST_HEADS / 2 * to_fill { MOST_HEADS } else { 1 };
+    let heads = (1..=most_heads).rfind(|&heads| sharing.is_multiple_of(heads)).unwrap_or(1);
+    let parts = to_fill.div_ceil(rows / heads).min(most_parts);
     let unfinished =
-        (parts > 1).then(|| temporary(scratch, Dtype::F32, &[rows, parts, 4 * lanes + 4])).transpose()?;
+        (parts > 1).then(|| temporary(scratch, Dtype::F32, &[rows, parts, 8 * lanes + 4])).transpose()?;
     let code = if format.is_some() {
         &[COMMON, RESULT, INPUTS, PACKED_KEYS, TEAMS, ROWS]
     } else {
@@ -201,9 +208,9 @@ pub(super) fn attend(
     let call =
         problem.begin(Call::new(recorder, code, q.dtype), unfinished.as_ref().unwrap_or(output), sinks);
     (problem.reads(call, [q, k, v], format.map(|format| (format, factors))))
-        .constants(&[("LANES", lanes), ("SPLIT", unfinished.is_some().into())])
+        .constants(&[("LANES", lanes), ("HEADS", heads), ("SPLIT", unfinished.is_some().into())])
         .with(&[("parts", parts)])
-        .run(recorder, rows, parts)?;
+        .run(recorder, rows / heads, parts)?;
     let Some(unfinished) = &unfinished else { return Ok(()) };
     (problem.begin(Call::new(recorder, &[COMMON, RESULT, TEAMS, JOIN], q.dtype), output, sinks))
         .reads_runs(unfinished, Along::last(unfinished, 4))

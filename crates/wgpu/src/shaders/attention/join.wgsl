@@ -2,11 +2,12 @@
 
 fn run(thread: i32, row: i32, unused: i32) {
     if row >= p.rows { return; }
-    var own = Row(vec4f(), LOWEST, 0.0);
+    var own = Row(mat2x4f(), LOWEST, 0.0);
     for (var part = thread / LANES; part < p.parts; part += TEAMS) {
         let at = (row * p.parts + part) * UNFINISHED;
-        let weights = run2(at + 4 * LANES, 4)[0];
-        own = merged(own, Row(run2(at + thread % LANES * 4, 4)[0], weights.x, weights.y));
+        let weights = run2(at + 8 * LANES, 4)[0];
+        let first = at + thread % LANES * 8;
+        own = merged(own, Row(mat2x4f(run2(first, 4)[0], run2(first + 4, 4)[0]), weights.x, weights.y));
     }
     conclude(thread, row, 0, own);
 }

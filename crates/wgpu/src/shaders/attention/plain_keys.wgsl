@@ -9,3 +9,11 @@ fn value_at(key: i32, feature: i32) -> vec4f {
     let inside = min(feature, (WIDTH - 1) / 4 * 4);
     return run4(starts.z + key * p.v_line + inside, WIDTH - inside)[0];
 }
+
+fn eight_of_key(key: i32, feature: i32) -> mat2x4f {
+    return mat2x4f(key_at(key, feature), key_at(key, feature + 4));
+}
+
+fn eight_of_value(key: i32, feature: i32) -> mat2x4f {
+    return mat2x4f(value_at(key, feature), value_at(key, feature + 4));
+}

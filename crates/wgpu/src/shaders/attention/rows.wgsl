@@ -1,28 +1,49 @@
-// Attention of one query to one part of its keys. Each team takes four keys at a time.
+// Attention of one query to one part of its keys (flash decoding), for HEADS that share those (GQA), so that
+// they are loaded and decoded once. Each team takes four keys at a time.
 
-fn run(thread: i32, row: i32, part: i32) {
-    if row >= p.rows { return; }
-    let query = row % p.queries;
-    select_head(row / p.queries / p.heads, row / p.queries % p.heads);
+fn run(thread: i32, band: i32, part: i32) {
+    if band * HEADS >= p.rows { return; }
+    let query = band % p.queries;
+    let first_head = band / p.queries * HEADS;
+    select_head(first_head / p.heads, first_head % p.heads);
     let seen = max(0, end_key(query) - first_key(query));
     let each = (seen + p.parts - 1) / p.parts;
     let first = first_key(query) + part * each;
     let end = min(first + each, end_key(query));
-    let feature = thread % LANES * 4;
-    let q = query_at(query, feature);
-    var own = Row(vec4f(), LOWEST, 0.0);
+    let feature = thread % LANES * 8;
+    let first_starts = starts;
+    var q: array<mat2x4f, HEADS>;
+    var own: array<Row, HEADS>;
+    unroll head < HEADS {
+        starts.x = first_starts.x + head * p.q_head;
+        q[head] = mat2x4f(query_at(query, feature), query_at(query, feature + 4));
+        own[head].peak = LOWEST;
+    }
     for (var start = first; start < end; start += 4 * TEAMS) {
         let keys = start + thread / LANES + vec4i(0, 1, 2, 3) * TEAMS;
-        let at = min(keys, vec4i(end - 1));
-        let k = mat4x4f(key_at(at.x, feature), key_at(at.y, feature), key_at(at.z, feature),
-            key_at(at.w, feature));
-        let v = mat4x4f(value_at(at.x, feature), value_at(at.y, feature), value_at(at.z, feature),
-            value_at(at.w, feature));
-        let scores = scored(sum_lanes(q * k, thread, LANES), query, keys, first, end);
-        let peak = max(own.peak, greatest(scores));
-        let shrink = weight(own.peak, peak);
-        let weights = weights_of(scores, vec4f(peak));
-        own = Row(own.sums * shrink + v * weights, peak, own.total * shrink + dot(weights, vec4f(1.0)));
+        var k: array<mat4x4f, 2>;
+        var v: array<mat4x4f, 2>;
+        unroll line < 4 {
+            let key = eight_of_key(min(keys[line], end - 1), feature);
+            let value = eight_of_value(min(keys[line], end - 1), feature);
+            unroll half < 2 {
+                k[half][line] = key[half];
+                v[half][line] = value[half];
+            }
+        }
+        unroll head < HEADS {
+            starts.w = first_starts.w + head * p.mask_head;
+            let products = sum_lanes(q[head][0] * k[0] + q[head][1] * k[1], thread, LANES);
+            let scores = scored(products, query, keys, first, end);
+            let peak = max(own[head].peak, greatest(scores));
+            let shrink = weight(own[head].peak, peak);
+            let weights = weights_of(scores, vec4f(peak));
+            let sums = own[head].sums * shrink + mat2x4f(v[0] * weights, v[1] * weights);
+            own[head] = Row(sums, peak, own[head].total * shrink + dot(weights, vec4f(1.0)));
+        }
     }
-    conclude(thread, row, part, own);
+    unroll head < HEADS {
+        if head > 0 { workgroupBarrier(); }
+        conclude(thread, (first_head + head) * p.queries + query, part, own[head]);
+    }
 }

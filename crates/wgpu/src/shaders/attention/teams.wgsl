@@ -1,13 +1,13 @@
-// For attention with few queries. A workgroup has one query, and teams of LANES threads that each hold four
-// features. With SPLIT the result is unfinished rows, one for each part of the keys: the sums of LANES
-// times four features, then the greatest score and the total weight.
+// For attention with few queries. A workgroup has teams of LANES threads that each hold eight features. With
+// SPLIT the result is unfinished rows, one for each part of the keys: the sums of LANES times eight features,
+// then the greatest score and the total weight.
 
 const TEAMS = 256 / LANES;
-const UNFINISHED = 4 * LANES + 4;
+const UNFINISHED = 8 * LANES + 4;
 
-struct Row { sums: vec4f, peak: f32, total: f32 }
+struct Row { sums: mat2x4f, peak: f32, total: f32 }
 
-var<workgroup> team_sums: array<vec4f, 256>;
+var<workgroup> team_sums: array<vec4f, 512>;
 var<workgroup> team_weights: array<vec2f, TEAMS>;
 
 fn merged(a: Row, b: Row) -> Row {
@@ -18,23 +18,26 @@ fn merged(a: Row, b: Row) -> Row {
 
 // Joins what the teams have for row `row` of all the queries, and writes it.
 fn conclude(thread: i32, row: i32, part: i32, own: Row) {
-    team_sums[thread] = own.sums;
+    team_sums[2 * thread] = own.sums[0];
+    team_sums[2 * thread + 1] = own.sums[1];
     if thread % LANES == 0 { team_weights[thread / LANES] = vec2f(own.peak, own.total); }
     workgroupBarrier();
-    if thread >= LANES { return; }
-    var all = Row(vec4f(), LOWEST, 0.0);
-    for (var team = 0; team < TEAMS; team++) { all.peak = max(all.peak, team_weights[team].x); }
+    if thread >= 2 * LANES { return; }
+    var peak = LOWEST;
+    for (var team = 0; team < TEAMS; team++) { peak = max(peak, team_weights[team].x); }
+    var sums = vec4f();
+    var total = 0.0;
     for (var team = 0; team < TEAMS; team++) {
-        let share = weight(team_weights[team].x, all.peak);
-        all.sums += team_sums[team * LANES + thread] * share;
-        all.total += team_weights[team].y * share;
+        let share = weight(team_weights[team].x, peak);
+        sums += team_sums[team * 2 * LANES + thread] * share;
+        total += team_weights[team].y * share;
     }
     if SPLIT == 0 {
-        finish(row / p.queries / p.heads, row / p.queries % p.heads, row % p.queries, 4 * thread, all.sums,
-            all.peak, all.total);
+        finish(row / p.queries / p.heads, row / p.queries % p.heads, row % p.queries, 4 * thread, sums, peak,
+            total);
         return;
     }
     let at = (row * p.parts + part) * UNFINISHED;
-    put0(at + 4 * thread, 4, all.sums);
-    if thread == 0 { put0(at + 4 * LANES, 4, vec4f(all.peak, all.total, 0.0, 0.0)); }
+    put0(at + 4 * thread, 4, sums);
+    if thread == 0 { put0(at + 8 * LANES, 4, vec4f(peak, total, 0.0, 0.0)); }
 }
