@@ -91,8 +91,8 @@ pub fn quantized_matmul(x: &Array, w: &Quantized, transpose: bool) -> Result<Arr
     if !transpose && let Some(attention) = as_attention(x, w, dtype)? {
         return Ok(attention);
     }
-    let product = by_stack(x, w, dtype, transpose)?
-        .map_or_else(|| with_values(x, w, dtype, transpose, |x, values| matmul(x, values)), Ok)?;
+    let product =
+        by_stack(x, w, dtype, transpose)?.map_or_else(|| with_values(x, w, dtype, transpose, matmul), Ok)?;
     Ok(match &w.biases {
         // Only what may be attention's scores is worth a mark.
         Some(biases) if transpose && w.packed.ndim() >= 4 => {
