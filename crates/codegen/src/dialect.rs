@@ -44,6 +44,9 @@ pub trait Dialect {
     /// One of two values.
     fn select(&self, condition: &str, yes: &str, no: &str) -> String;
 
+    /// A statement that declares `name` as Threefry-2x32 of two `uint32` under a key. Its words are `name.x` and `name.y`.
+    fn threefry(&self, name: &str, key: [&str; 2], counters: [&str; 2]) -> String;
+
     /// An index, not negative, divided by the argument that is this axis's length.
     fn quotient(&self, index: &str, length: &str) -> String;
 

@@ -39,6 +39,8 @@ pub struct Machine {
 pub enum Strategy {
     /// No reductions: one lane a slot.
     Map,
+    /// A map whose threads take packs half of all points apart, where one run of Threefry gives both random words.
+    Halves,
     /// A map in square tiles, which transposed inputs enter through workgroup memory.
     Tiles,
     /// Neighbouring threads are lanes, and each pass over a row reads it again.
@@ -94,7 +96,7 @@ impl Variant {
         use Argument::*;
         [Count(ROWS), Count(ALONG), Lanes, Slots, Chunk].into_iter().for_each(&mut visit);
         (0..self.tracks.len()).map(Offset).for_each(&mut visit);
-        for walk in if self.strategy == Strategy::Map { ROWS..=ROWS } else { ROWS..=ALONG } {
+        for walk in if matches!(self.strategy, Strategy::Map | Strategy::Halves) { ROWS..=ROWS } else { ROWS..=ALONG } {
             for axis in 0..self.ranks[walk] {
                 [Length(walk, axis), Magic(walk, axis), Shift(walk, axis)].into_iter().for_each(&mut visit);
                 (0..self.tracks.len()).for_each(|track| visit(Stride(walk, axis, track)));

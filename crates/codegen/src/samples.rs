@@ -43,6 +43,9 @@ pub fn variants(machine: &Machine, knows: fn(Expr, [Dtype; 2]) -> bool) -> Resul
     for shape in [[2, 3], [64, 1024], [64, 1023], [2, 1 << 16]] {
         add(softmax(&shape), plain(&shape))?;
     }
+    for words in [5, 1 << 16] {
+        add(random_words(words), plain(&[]).broadcast(&[words]))?;
+    }
     add(folds(Dtype::U8, &[3, 1 << 31], 1), plain(&[3, 1 << 31]))?;
     add(Fused::copy(&[1 << 31, 3], Dtype::U8, Dtype::I8), plain(&[3, 1 << 31]).pick([1, 0]))?;
     Ok(variants)
@@ -55,7 +58,7 @@ fn every_operation(dtype: Dtype, knows: fn(Expr, [Dtype; 2]) -> bool) -> Fused {
     let unary = UnaryOp::ALL.iter().filter_map(|&op| Some((Expr::Unary(op, a), op.dtype(dtype)?)));
     let binary = BinaryOp::ALL.iter().filter_map(|&op| Some((Expr::Binary(op, a, b), op.dtype(dtype)?)));
     let casts = Dtype::ALL.into_iter().map(|to| (Expr::Cast(a), to));
-    let counter = builder.counter(0, Dtype::U32);
+    let counter = builder.counter(AxisSet::all(1), Dtype::U32);
     let mut total = builder.cast(counter, Dtype::F32);
     for (expr, result) in
         unary.chain(binary).chain(casts).filter(|&(expr, result)| knows(expr, [dtype, result]))
@@ -80,6 +83,15 @@ fn folds(dtype: Dtype, shape: &[usize], axis: usize) -> Fused {
         builder.store(result, true);
     }
     builder.finish(shape, AxisSet::EMPTY.with(axis))
+}
+
+fn random_words(words: usize) -> Fused {
+    let mut builder = ProgramBuilder::default();
+    let (key, counter) = (builder.load(0, Dtype::U32, false), builder.counter(AxisSet::all(1), Dtype::U32));
+    let count = builder.constant(Scalar::from(words as u32));
+    let word = builder.push(Expr::Random([key, key, counter, count]), Dtype::U32);
+    builder.store(word, false);
+    builder.finish(&[words], AxisSet::EMPTY)
 }
 
 fn softmax(shape: &[usize]) -> Fused {

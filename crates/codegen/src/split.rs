@@ -145,16 +145,11 @@ fn extract<'a>(task: &Task<'a>, outputs: Vec<(Store, Track<'a>)>, totals: &[(Val
                 instructions.push(Instruction { expr, dtype: step.dtype, per_row: false, stage: 0 });
                 Expr::Reduce(op, instructions.len() - 1)
             }
-            (Expr::Reduce(op, a), None) => Expr::Reduce(op, renamed[a]),
             (Expr::Load(input), _) => Expr::Load(add(&mut inputs, &task.tracks[input])),
             (Expr::Counter(n), _) => {
                 Expr::Counter(add(&mut counters, &task.tracks[task.operands().len() + n]))
             }
-            (Expr::Constant(index), _) => Expr::Constant(index),
-            (Expr::Unary(op, a), _) => Expr::Unary(op, renamed[a]),
-            (Expr::Binary(op, a, b), _) => Expr::Binary(op, renamed[a], renamed[b]),
-            (Expr::Select(mask, a, b), _) => Expr::Select(renamed[mask], renamed[a], renamed[b]),
-            (Expr::Cast(a), _) => Expr::Cast(renamed[a]),
+            (expr, _) => expr.map_operands(|operand| renamed[operand]),
         };
         renamed[value] = instructions.len();
         instructions.push(Instruction { expr, ..step });

@@ -3,7 +3,7 @@
 //! The choice depends only on layouts and the machine, so a sum is always taken in the same order.
 
 use smallvec::{SmallVec, smallvec};
-use unipool_ir::{Expr, Program};
+use unipool_ir::{Expr, Layout, Program, Value};
 
 use crate::dispatch::NARROW;
 use crate::task::{ALONG, ROWS, Task, Track, distance};
@@ -65,11 +65,11 @@ pub(crate) fn dispatch<'a>(mut task: Task<'a>, parts: usize, machine: &Machine) 
         _ => 1,
     };
 
-    let (rows, length, code) = (task.size(ROWS), task.size(ALONG), task.program.instructions.len());
+    let (rows, length, code) = (task.size(ROWS), task.size(ALONG), code_size(&task.program));
     let mut unroll = machine.unroll.min(CODE / (code * width)).max(1);
     let held = if task.program.revisits_rows() { held_points(&task.program) } else { 0 };
     let lanes = match strategy {
-        Strategy::Map | Strategy::Tiles => 1,
+        Strategy::Map | Strategy::Halves | Strategy::Tiles => 1,
         Strategy::Columns => column_lanes(rows, length, machine),
         _ if !task.program.revisits_rows() => {
             let to_fill = (4 * machine.resident / rows).max(length * width / (CHAIN * unroll));
@@ -97,6 +97,10 @@ pub(crate) fn dispatch<'a>(mut task: Task<'a>, parts: usize, machine: &Machine) 
         Strategy::Tiles => {
             unroll = TILE * TILE / WORKGROUP;
             rows
+        }
+        Strategy::Map if large && draws_in_order(&task, width) => {
+            (strategy, unroll) = (Strategy::Halves, 2);
+            rows.div_ceil(slots * unroll)
         }
         Strategy::Map => {
             unroll = if large { (unroll * 2 / width).clamp(1, unroll) } else { 1 };
@@ -126,6 +130,21 @@ fn windows<'a>(task: &Task<'a>, parts: usize, machine: &Machine) -> SmallVec<[Wi
         Some(Window { memory, bytes: span.start * size / machine.alignment * machine.alignment..end * size })
     };
     task.tracks.iter().enumerate().filter_map(window).collect()
+}
+
+/// Whether a map in packs of `width` has random words, and takes all those of each key in their order, in two halves.
+fn draws_in_order(task: &Task, width: usize) -> bool {
+    let steps = &task.program.instructions;
+    let in_order = |[.., counter, words]: [Value; 4]| {
+        let (Expr::Counter(counter), Expr::Constant(words)) = (steps[counter].expr, steps[words].expr) else {
+            return false;
+        };
+        let strides = Layout::contiguous(&task.shape[ROWS]).strides.into_iter().map(|step| step * width as isize);
+        task.constants[words].bits() == (task.size(ROWS) * width) as u64
+            && strides.eq(task.tracks[task.operands().len() + counter].strides[ROWS].iter().copied())
+    };
+    let draws = || steps.iter().filter_map(|step| if let Expr::Random(of) = step.expr { Some(of) } else { None });
+    draws().next().is_some() && task.size(ROWS).is_multiple_of(2) && draws().all(in_order)
 }
 
 /// Whether the largest input runs from row to row rather than along one.
@@ -166,7 +185,8 @@ fn pack_width(task: &Task, walk: usize) -> usize {
         let mut steps = others.map(|stride| stride.unsigned_abs()).chain([track.offset]);
         track.innermost(walk) == 1 && steps.all(|step| step.is_multiple_of(width))
     };
-    if task.shape[walk][inner].is_multiple_of(width) && moving().all(aligned) { width } else { 1 }
+    let counts_up = task.tracks[task.operands().len()..].iter().all(|counter| counter.innermost(walk) <= 1);
+    if task.shape[walk][inner].is_multiple_of(width) && counts_up && moving().all(aligned) { width } else { 1 }
 }
 
 /// Counts the innermost axis of `walk` in packs, and gives their width.
@@ -209,6 +229,11 @@ fn tile(task: &mut Task, access: &mut [Access]) -> bool {
         .iter_mut()
         .for_each(|track| regroup(&mut track.strides, outer, |stride| stride * TILE as isize));
     true
+}
+
+/// In plain instructions.
+fn code_size(program: &Program) -> usize {
+    program.instructions.iter().map(|step| if let Expr::Random(_) = step.expr { 16 } else { 1 }).sum()
 }
 
 /// For how many points a thread can keep what outlives each pass: [`HELD`], half of that, or none.

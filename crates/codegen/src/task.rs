@@ -48,8 +48,7 @@ impl<'a> Task<'a> {
     pub fn new(fused: &'a Fused, inputs: &[Operand<'a>], outputs: &[Operand<'a>], machine: &Machine) -> Self {
         let rank = fused.shape.len();
         let operands = || inputs.iter().chain(outputs);
-        let unit = |&axis: &usize| (0..rank).map(|other| isize::from(other == axis)).collect::<Strides>();
-        let counters: SmallVec<[Strides; 2]> = fused.counters.iter().map(unit).collect();
+        let counters: SmallVec<[Strides; 2]> = fused.counter_strides().collect();
         let mut strides: SmallVec<[&[isize]; 8]> = operands().map(|o| &o.layout.strides[..]).collect();
         strides.extend(counters.iter().map(|strides| &strides[..]));
 

@@ -32,7 +32,7 @@ pub use linear::{Branch, Linear, Operands, Tap};
 pub use num_complex::Complex32;
 pub use op::{BinaryOp, ReduceOp, UnaryOp, variant_name};
 pub use primitive::{Primitive, Reduction, StorageMode};
-pub use program::{Expr, Fused, Instruction, Kernel, Program, ProgramBuilder, Store, Value};
+pub use program::{Counters, Expr, Fused, Instruction, Kernel, Program, ProgramBuilder, Store, Value};
 pub use routine::{
     Attention, Breakdown, Conv, ConvAxis, ConvRole, CustomCode, CustomInput, CustomKernel, Fft, Format,
     INDEX_CHECK, InternedCode, KernelSource, Language, Linalg, MathMode, Mode, Routine, TemplateValue,

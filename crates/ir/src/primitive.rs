@@ -40,6 +40,8 @@ pub enum Primitive {
     Fill(Scalar, Shape),
     /// The numbers from zero up to a length, as 32- or 64-bit integers.
     Iota(usize, Dtype),
+    /// From `uint32` keys `[.., 2]`, an array of this shape for each, of its [random words](crate::Expr::Random).
+    Random(Shape),
     /// A function of each element.
     Unary(UnaryOp),
     /// A function of two inputs of one dtype, which broadcast.
@@ -131,6 +133,11 @@ impl Primitive {
             (Self::Fill(value, shape), []) => Spec::new(shape, value.dtype()),
             (&Self::Iota(length, dtype), []) if dtype.is_integer() && dtype.size() >= 4 => {
                 Spec::new(&[length], dtype)
+            }
+            (Self::Random(shape), [keys]) if keys.dtype == Dtype::U32 && keys.shape.last() == Some(&2) => {
+                let words = shape.iter().fold(1usize, |words, &length| words.saturating_mul(length));
+                ensure!(u32::try_from(words).is_ok(), "[random] One key cannot give {words} words.");
+                Spec::new(&[&keys.shape[..keys.shape.len() - 1], shape].concat(), Dtype::U32)
             }
             (Self::Unary(op), [a]) => Spec::new(&a.shape, op.dtype(a.dtype).ok_or_else(|| refuse(a.dtype))?),
             (Self::Binary(op), [a, b]) if a.dtype == b.dtype => Spec {

@@ -8,12 +8,15 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use crate::{AxisSet, BinaryOp, Dtype, Horizontal, Linear, ReduceOp, Routine, Scalar, Shape, UnaryOp};
+use crate::{AxisSet, BinaryOp, Dtype, Horizontal, Layout, Linear, ReduceOp, Routine, Scalar, Shape, Strides, UnaryOp};
 
 /// The result of an instruction: its index in [`Program::instructions`].
 pub type Value = usize;
 
 type Constants = SmallVec<[Scalar; 2]>;
+
+/// For each [`Expr::Counter`], the axes whose row-major index it is.
+pub type Counters = SmallVec<[AxisSet; 2]>;
 
 /// What an instruction computes from earlier ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -34,6 +37,12 @@ pub enum Expr {
     /// saturating, NaN as 0; anything nonzero is true; a complex number gives its real part. The way
     /// to and from a 16-bit float leads through `float32`.
     Cast(Value),
+    /// From the two words of a key, a counter and the constant number `n` of that counter's values, all `uint32`: that
+    /// one of the key's `n` random words. The key is the same all along the counter's axes.
+    ///
+    /// With `half = ceil(n / 2)`, Threefry-2x32 (20 rounds) of `(i, i + half)` gives words `i` and `i + half`. For
+    /// odd `n` the last pair is `(half - 1, 0)` and gives one word.
+    Random([Value; 4]),
     /// Folds the value over the row. The dtype stays, and is never a 16-bit float.
     Reduce(ReduceOp, Value),
 }
@@ -42,10 +51,11 @@ impl Expr {
     /// The values that it reads.
     pub fn operands(self) -> impl Iterator<Item = Value> {
         let (values, count) = match self {
-            Self::Load(_) | Self::Constant(_) | Self::Counter(_) => ([0; 3], 0),
-            Self::Unary(_, a) | Self::Cast(a) | Self::Reduce(_, a) => ([a, 0, 0], 1),
-            Self::Binary(_, a, b) => ([a, b, 0], 2),
-            Self::Select(condition, a, b) => ([condition, a, b], 3),
+            Self::Load(_) | Self::Constant(_) | Self::Counter(_) => ([0; 4], 0),
+            Self::Unary(_, a) | Self::Cast(a) | Self::Reduce(_, a) => ([a, 0, 0, 0], 1),
+            Self::Binary(_, a, b) => ([a, b, 0, 0], 2),
+            Self::Select(condition, a, b) => ([condition, a, b, 0], 3),
+            Self::Random(values) => (values, 4),
         };
         values.into_iter().take(count)
     }
@@ -59,6 +69,7 @@ impl Expr {
             Self::Reduce(op, a) => Self::Reduce(op, other(a)),
             Self::Binary(op, a, b) => Self::Binary(op, other(a), other(b)),
             Self::Select(condition, a, b) => Self::Select(other(condition), other(a), other(b)),
+            Self::Random(values) => Self::Random(values.map(other)),
         }
     }
 }
@@ -141,11 +152,20 @@ pub struct Fused {
     pub reduced: AxisSet,
     /// The values of [`Expr::Constant`].
     pub constants: Constants,
-    /// For each [`Expr::Counter`], the axis whose index it is.
-    pub counters: SmallVec<[usize; 2]>,
+    /// What its counters count.
+    pub counters: Counters,
 }
 
 impl Fused {
+    /// The step of each counter on each axis.
+    pub fn counter_strides(&self) -> impl Iterator<Item = Strides> {
+        self.counters.iter().map(|axes| {
+            let strides = Layout::contiguous(&axes.select(&self.shape)).strides;
+            let others: AxisSet = (0..self.shape.len()).filter(|&axis| !axes.contains(axis)).collect();
+            others.insert(&strides, 0)
+        })
+    }
+
     /// Copies its one input to its one output, converting the elements.
     pub fn copy(shape: &[usize], from: Dtype, to: Dtype) -> Self {
         let mut builder = ProgramBuilder::default();
@@ -183,7 +203,7 @@ pub struct ProgramBuilder {
     instructions: SmallVec<[Instruction; 24]>,
     stores: SmallVec<[Store; 2]>,
     constants: Constants,
-    counters: SmallVec<[usize; 2]>,
+    counters: Counters,
 }
 
 impl ProgramBuilder {
@@ -211,9 +231,9 @@ impl ProgramBuilder {
         self.push(Expr::Constant(self.constants.len() - 1), value.dtype())
     }
 
-    /// The index of each point along `axis`.
-    pub fn counter(&mut self, axis: usize, dtype: Dtype) -> Value {
-        self.counters.push(axis);
+    /// The row-major index of each point within `axes`.
+    pub fn counter(&mut self, axes: AxisSet, dtype: Dtype) -> Value {
+        self.counters.push(axes);
         let expr = Expr::Counter(self.counters.len() - 1);
         self.append(Instruction { expr, dtype, per_row: false, stage: 0 })
     }
@@ -240,9 +260,9 @@ impl ProgramBuilder {
         Fused { program, shape: Shape::from_slice(shape), reduced, constants, counters }
     }
 
-    /// Takes the program out, with the axis of each counter, and starts on another. `known` has the programs so
+    /// Takes the program out, with its counters, and starts on another. `known` has the programs so
     /// far: a model's layers write the same few over and over.
-    pub fn take(&mut self, known: &mut Vec<Arc<Program>>) -> (Arc<Program>, SmallVec<[usize; 2]>) {
+    pub fn take(&mut self, known: &mut Vec<Arc<Program>>) -> (Arc<Program>, Counters) {
         const SEARCHED: usize = 24;
         let is_same = |program: &&Arc<Program>| {
             program.instructions[..] == self.instructions[..] && program.stores[..] == self.stores[..]

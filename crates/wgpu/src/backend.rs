@@ -3,7 +3,7 @@
 use parking_lot::Mutex;
 use unipool_codegen::{CHAIN, WORKGROUP};
 use unipool_ir::UnaryOp::{Cos, Digamma, ErfInv, Erfc, I0, I1, Lgamma, Sin, Tan};
-use unipool_ir::{BinaryOp, Dtype, Expr, Fused, Instruction, Kernel, Layout, Program, Result, error};
+use unipool_ir::{AxisSet, BinaryOp, Dtype, Expr, Fused, Instruction, Kernel, Layout, Program, Result, error};
 use unipool_runtime::{Backend, Foreign, GpuInfo, Memory, Queue, Visibility};
 
 use crate::device::Device;
@@ -28,8 +28,9 @@ impl Gpu {
 
     fn supports_fused(&self, fused: &Fused, operands: &[(Dtype, &Layout)]) -> bool {
         let (device, steps) = (self.device, &fused.program.instructions);
+        let is_long = |axes: &AxisSet| axes.select(&fused.shape).iter().product::<usize>() > 1 << 31;
         let known = |step: &Instruction| match step.expr {
-            Expr::Counter(_) if fused.counters.iter().any(|&axis| fused.shape[axis] > 1 << 31) => false,
+            Expr::Counter(_) if fused.counters.iter().any(is_long) => false,
             expr => device.has(step.dtype) && has_function(expr, step.dtype),
         };
         let moves_bits =

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
-use unipool_ir::{Fused, Program};
+use unipool_ir::{AxisSet, Fused, Program};
 
 use super::Compiled;
 
@@ -28,11 +28,11 @@ pub(super) fn get<'s>(
         static CACHE: RefCell<Cache> = RefCell::default();
     }
     let mut key = SmallVec::<[usize; 64]>::new();
-    let reduced = fused.reduced.iter().fold(0, |bits, axis| bits | 1 << axis);
-    key.extend_from_slice(&[Arc::as_ptr(&fused.program).addr(), fused.shape.len(), reduced]);
-    for part in [&tiles.unwrap_or_default()[..], &fused.shape, &fused.counters] {
-        key.extend_from_slice(part);
-    }
+    let bits = |axes: &AxisSet| axes.iter().fold(0, |bits, axis| bits | 1 << axis);
+    key.extend_from_slice(&[Arc::as_ptr(&fused.program).addr(), fused.shape.len(), bits(&fused.reduced)]);
+    key.extend_from_slice(&tiles.unwrap_or_default());
+    key.extend_from_slice(&fused.shape);
+    key.extend(fused.counters.iter().map(bits));
     strides.for_each(|strides| key.extend_from_slice(bytemuck::cast_slice(strides)));
     if let Ok(Some(known)) = CACHE.try_with(|cache| cache.borrow().get(&key[..]).map(|entry| entry.1.clone()))
     {

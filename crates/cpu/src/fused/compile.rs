@@ -355,6 +355,7 @@ impl Compiler<'_> {
                 let operands = [mask, self.wide(a), self.wide(b)];
                 (self.apply(loops::select(wide_size), wide_size, &operands, 3), false)
             }
+            Expr::Random(operands) => (self.random(operands), false),
             Expr::Cast(a) => (self.cast(a, dtype.widened()), true),
             Expr::Reduce(..) => unreachable!("reductions are translated apart"),
         };
@@ -385,6 +386,16 @@ impl Compiler<'_> {
         }
         let function = loops::binary(op, dtype, Repeat::Neither).expect("every op has a plain loop");
         self.apply(function, size, &[a, b], cost)
+    }
+
+    fn random(&mut self, operands: [Value; 4]) -> Reg {
+        let [first, second, counter, words] = operands.map(|operand| self.wide(operand));
+        let key = self.apply(loops::join_key(), 8, &[first, second], 2);
+        let (one_key, extent) = (self.extent(key) == Extent::One, self.extent(key).max(self.extent(counter)));
+        let operands = [if one_key { key } else { self.spread(key, extent) }, self.spread(counter, extent), words];
+        let out = self.register(extent, 4);
+        self.emit(Step::Apply(loops::random(one_key), out, operands), &operands, 32);
+        out
     }
 
     fn cast(&mut self, value: Value, to: Dtype) -> Reg {

@@ -55,14 +55,10 @@ impl Problem<'_> {
         visit: impl FnOnce(&Problem<'_>) -> R,
     ) -> R {
         let operand = |(index, strides)| Source { start: Some(index), strides: Strides::from_slice(strides) };
-        let counter = |&axis: &usize| Source {
-            start: None,
-            strides: (0..fused.shape.len()).map(|other| isize::from(other == axis)).collect(),
-        };
         let mut sources = SmallVec::<[Source; 8]>::new();
         sources.extend(strides.enumerate().map(operand));
         let loads = sources.len() - fused.program.stores.len();
-        sources.extend(fused.counters.iter().map(counter));
+        sources.extend(fused.counter_strides().map(|strides| Source { start: None, strides }));
         let (inputs, rest) = sources.split_at(loads);
         let (outputs, counters) = rest.split_at(fused.program.stores.len());
         visit(&Problem { fused, shape: &fused.shape, inputs, outputs, counters, partials: &[] })

@@ -5,11 +5,13 @@
 mod binary;
 mod cast;
 mod fold;
+mod random;
 mod unary;
 
 pub(crate) use binary::{Repeat, binary, binary_as_stored, select};
 pub(crate) use cast::cast;
 pub(crate) use fold::{Fold, accumulate, fold};
+pub(crate) use random::{join_key, random};
 pub(crate) use unary::unary;
 
 use crate::memory::Address;

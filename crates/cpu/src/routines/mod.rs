@@ -7,7 +7,6 @@ mod fft;
 mod index;
 mod linalg;
 mod matmul;
-mod random;
 mod scan;
 mod sort;
 mod weights;
@@ -53,7 +52,7 @@ pub(crate) unsafe fn run(routine: &Routine, launch: Launch<'_>, scratch: &dyn Sc
             Routine::AttentionGradient(_) | Routine::MixedMatmul { .. } => {
                 Err(error!(Runtime, "[eval] This kernel runs only on a GPU."))
             }
-            Routine::RandomBits(words) => random::bits(words, launch),
+            Routine::RandomBits(_) => unreachable!("shape inference refuses it"),
             Routine::Linalg(op) => linalg::run(op, launch),
         }
     }

@@ -34,7 +34,7 @@ fn reference(fused: &Fused, inputs: &[Host]) -> Vec<Vec<Scalar>> {
             Expr::Load(input) => inputs[input].values(),
             Expr::Constant(index) => each(&|_| fused.constants[index]),
             Expr::Counter(index) => {
-                let axis = fused.counters[index];
+                let axis = fused.counters[index].iter().next().unwrap();
                 let step: usize = fused.shape[axis + 1..].iter().product();
                 each(&|p| Scalar::from_i128((p / step % fused.shape[axis]) as i128, instruction.dtype))
             }
@@ -43,6 +43,7 @@ fn reference(fused: &Fused, inputs: &[Host]) -> Vec<Vec<Scalar>> {
             }
             Expr::Binary(op, a, b) => each(&|p| apply(op, values[a][p], values[b][p])),
             Expr::Select(mask, a, b) => each(&|p| values[if values[mask][p].get() { a } else { b }][p]),
+            Expr::Random(_) => unreachable!("these programs draw nothing"),
             Expr::Cast(a) => each(&|p| values[a][p].cast(instruction.dtype)),
             Expr::Reduce(op, a) => {
                 let mut totals = vec![op.identity(instruction.dtype); rows.span().end];
@@ -92,7 +93,7 @@ fn random_programs_match_a_plain_loop() {
             inputs.push(host.broadcast(&shape));
         }
         if let Some(axis) = (0..rank).find(|&axis| shape[axis] < 20 && random.below(3) == 0) {
-            let counter = builder.counter(axis, random.pick(&[I32, U64]));
+            let counter = builder.counter(AxisSet::EMPTY.with(axis), random.pick(&[I32, U64]));
             pool.push(builder.cast(counter, dtype));
         }
         let mut stores = Vec::new();

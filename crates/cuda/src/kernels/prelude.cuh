@@ -336,6 +336,23 @@ template <class T> INLINE T op_minimum(T a, T b) {
     return is_nan(a) || (op_less(a, b) && !is_nan(b)) ? a : b;
 }
 
+// Threefry-2x32 with 20 rounds, of `x` and `y` under the key `a` and `b`.
+INLINE uint2 threefry(u32 a, u32 b, u32 x, u32 y) {
+    const u32 schedule[3] = {a, b, a ^ b ^ 0x1bd11bda}, rotations[2][4] = {{13, 15, 26, 6}, {17, 29, 16, 24}};
+    x += a, y += b;
+#pragma unroll
+    for (int block = 0; block < 5; block++) {
+#pragma unroll
+        for (int round = 0; round < 4; round++) {
+            x += y;
+            y = __funnelshift_l(y, y, rotations[block % 2][round]) ^ x;
+        }
+        x += schedule[(block + 1) % 3];
+        y += schedule[(block + 2) % 3] + block + 1;
+    }
+    return make_uint2(x, y);
+}
+
 // The `x` of another lane of the warp.
 template <class V> INLINE V from_lane(V x, int lane) { return V(__shfl_sync(WHOLE_WARP, x, lane)); }
 INLINE c64 from_lane(c64 x, int lane) { return {from_lane(x.re, lane), from_lane(x.im, lane)}; }

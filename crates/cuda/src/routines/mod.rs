@@ -13,7 +13,6 @@ mod low_rank;
 mod matmul;
 mod order;
 mod quantized;
-mod random;
 mod scan;
 mod small_gemm;
 
@@ -140,7 +139,6 @@ pub(crate) fn launch(on: Launcher, routine: &Routine, launch: Launch) -> Result<
         (Routine::Attention(settings), _) => attention::attend(on, settings, inputs, output),
         (&Routine::QuantizedMatmul(format), _) => quantized::multiply(on, format, launch),
         (Routine::Fft(fft), [input]) => fft::transform(on, fft, input, output),
-        (&Routine::RandomBits(words), [keys]) => random::bits(on, words, keys, output),
         (&Routine::Scan { op, axis, reverse, inclusive }, [input]) => {
             scan::scan(on, scan::Scan { op, reverse, inclusive }, axis, input, output)
         }

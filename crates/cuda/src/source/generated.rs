@@ -92,6 +92,10 @@ impl Dialect for Cuda<'_> {
         format!("({condition} ? {yes} : {no})")
     }
 
+    fn threefry(&self, name: &str, key: [&str; 2], counters: [&str; 2]) -> String {
+        format!("const uint2 {name} = threefry({}, {});", key.join(", "), counters.join(", "))
+    }
+
     fn quotient(&self, index: &str, length: &str) -> String {
         format!("quotient({index}, {length}, {length}_magic, {length}_shift)")
     }

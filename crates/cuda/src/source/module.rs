@@ -34,7 +34,6 @@ pub(crate) enum File {
     Linalg,
     Matmul,
     MatmulTensor,
-    Random,
     Scan,
     Scatter,
     Search,
@@ -152,7 +151,6 @@ impl File {
             }
             Self::Matmul => texts!("tiles.cuh", "matmul.cu"),
             Self::MatmulTensor => texts!("tiles.cuh", "tf32.cuh", "matmul.cu", "matmul_tensor.cu"),
-            Self::Random => texts!("random.cu"),
             Self::Scan => texts!("scan.cu"),
             Self::Scatter => texts!("index.cuh", "scatter.cu"),
             Self::Search => texts!("order.cuh", "search.cu"),

@@ -87,8 +87,6 @@ fn hand_written_kernels_compile() {
         module.with("WIDTH", width).with("RUN", run).with("TAPS", 3).with("STEP", 1)
     };
     let mut modules = vec![
-        narrow(File::Random).with("WIDTH", 4),
-        wide(File::Random).with("WIDTH", 1),
         narrow(File::Fft),
         narrow(File::SmallGemm).with("BY_COLUMNS", true),
         wide(File::SmallGemm).with("BY_COLUMNS", false),

@@ -2,17 +2,17 @@
 
 use std::slice::from_ref;
 
+use unipool_codegen::{Nowhere, schedule};
 use unipool_ir::{Dtype, Expr, Fused, Kernel, Layout, Linear, Routine, Tap};
 use unipool_runtime::{Launch, Memo, Operand};
 
 use super::layers::{Shape, formats};
 use super::rig::Rig;
+use crate::arguments::Arguments;
 use crate::device::Device;
 use crate::event::Stream;
 use crate::graph::Grid;
-use crate::memory::address;
 use crate::sequence::Sequence;
-use crate::source::{File, Module};
 
 /// An operand of a program. Every third is misaligned, and the lines of every other have gaps between them.
 fn track<'a>(rig: &'a Rig, fused: &Fused, number: usize, dtype: Dtype, per_row: bool) -> Operand<'a> {
@@ -169,9 +169,8 @@ fn a_refused_kernel_fails_only_its_own_launch() {
     let Some(rig) = Rig::new() else { return };
     let device = Device::get().unwrap();
     let _context = device.enter();
-    let function = device.hand_written(&Module::new(File::Random, []), c"random_bits").unwrap();
+    let fill = Fused::fill(&[2], 7u32.into());
     let mut sequence = Sequence::new(Stream::new(device).unwrap());
-    let key = rig.array(Dtype::U32, &[2], 0, f64::from);
     // The batch repeats until it is a graph, before and after it has a kernel with too many threads.
     for refused in [None, None, None, None, Some(7), Some(7), Some(7), Some(7), Some(7), None] {
         let outputs = [(); 24].map(|()| rig.array(Dtype::U32, &[2], 0, |_| 0.0));
@@ -181,9 +180,12 @@ fn a_refused_kernel_fails_only_its_own_launch() {
                 sequence.begin_launch();
             }
             let threads = if refused.map(|launch| 2 * launch) == Some(kernel) { 2048 } else { 32 };
-            let words = [address(&key), address(output), 1, 1, 0, 2, 1];
-            // SAFETY: these are the arguments for two words of one key, and no memory is ever freed.
-            unsafe { sequence.push(function, Grid::new([1, 1], threads, 0).unwrap(), &words) }.unwrap();
+            schedule(&fill, &[], from_ref(output), &device.machine, &Nowhere, &mut |dispatch| {
+                let (function, arguments) = (device.generated(&dispatch.variant)?, Arguments::of_dispatch(&dispatch));
+                // SAFETY: these are the kernel's arguments, and no memory is ever freed.
+                unsafe { sequence.push(function, Grid::new([1, 1], threads, 0)?, arguments.as_words()) }
+            })
+            .unwrap();
         }
         assert!(sequence.refusals().iter().map(|(launch, _)| *launch).eq(refused));
         sequence.end_batch();

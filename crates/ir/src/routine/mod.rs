@@ -111,10 +111,8 @@ pub enum Routine {
         /// Whether a value goes after its equals.
         right: bool,
     },
-    /// From `uint32` keys `[.., 2]`, this many random `uint32` for each key.
-    ///
-    /// With `half = ceil(n / 2)`, Threefry-2x32 (20 rounds) of the counter `(i, i + half)` gives
-    /// words `i` and `i + half`. For odd `n` the last counter is `(half - 1, 0)` and gives one word.
+    /// What older exported functions hold for a [`Primitive::Random`](crate::Primitive::Random) of one axis. No graph
+    /// has it.
     RandomBits(usize),
     /// A convolution or one of its gradients.
     Conv(Conv),
@@ -224,11 +222,6 @@ impl Routine {
                 let batch = |x: &Spec| x.shape.split_last().map(|(_, batch)| Shape::from_slice(batch));
                 let fits = rows.dtype == values.dtype && batch(rows) == batch(values);
                 sorted(rows, true)?.filter(|_| fits).map(|_| Spec::new(&values.shape, Dtype::U32))
-            }
-            (&Self::RandomBits(words), [keys]) => {
-                ensure!(u32::try_from(words).is_ok(), "[random] One key cannot give {words} words.");
-                let batch = keys.shape.strip_suffix(&[2]).filter(|_| keys.dtype == Dtype::U32);
-                batch.map(|batch| joined(batch, &[words], Dtype::U32))
             }
             (Self::Conv(conv), [a, b]) => Some(conv.infer(a, b)?),
             (Self::Fft(fft), [a]) => fft.infer(a),

@@ -163,6 +163,9 @@ impl<'a> Emitter<'a> {
 
     fn member(&mut self, index: usize, extent: Extent) -> Value {
         let (graph, flat) = (self.graph, self.graph.flat);
+        if let Some(keys) = flat.keys(index) {
+            return self.random(index, keys);
+        }
         let reads =
             if let Some(Primitive::Reduce { .. }) = flat.primitive(index) { Extent::Point } else { extent };
         let mut operands = SmallVec::<[Value; 3]>::new();
@@ -180,6 +183,14 @@ impl<'a> Emitter<'a> {
             Some(_) => Norm::emit(flat, index, self.writer, &operands),
             None => self.apply(index, &operands, None),
         }
+    }
+
+    fn random(&mut self, index: usize, keys: usize) -> Value {
+        let axes = (self.graph.rank(keys) - 1..self.graph.rank(index)).collect();
+        let [first, second] = [0, 1].map(|word| self.load(keys, Extent::Key(word)));
+        let words = self.writer.constant(Constant::Count(self.space, axes, Dtype::U32), Dtype::U32);
+        let counter = self.writer.builder.counter(axes, Dtype::U32);
+        self.writer.builder.push(Expr::Random([first, second, counter, words]), Dtype::U32)
     }
 
     fn load(&mut self, step: usize, extent: Extent) -> Value {
@@ -218,7 +229,8 @@ impl<'a> Emitter<'a> {
                 return writer.constant(Constant::Literal(Scalar::from_i128(0, dtype)), dtype);
             }
             Some(Primitive::Iota(..)) => {
-                return writer.builder.counter(self.graph.rank(self.space) - 1 - axis.unwrap_or(0), dtype);
+                let axis = self.graph.rank(self.space) - 1 - axis.unwrap_or(0);
+                return writer.builder.counter(AxisSet::EMPTY.with(axis), dtype);
             }
             _ => unreachable!("only these fuse"),
         };

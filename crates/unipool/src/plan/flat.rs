@@ -155,6 +155,11 @@ impl<'a> Flat<'a> {
         if let Primitive::View(view) = self.primitive(index)? { Some(view) } else { None }
     }
 
+    /// The keys of a step that draws random words.
+    pub(super) fn keys(&self, index: usize) -> Option<usize> {
+        matches!(self.primitive(index), Some(Primitive::Random(_))).then(|| self.operands(index)[0])
+    }
+
     pub(super) fn norm(&self, index: usize) -> Option<&'a Norm> {
         if let Op::Shortcut(Shortcut::Norm(norm)) = self.op(index)? { Some(norm) } else { None }
     }

@@ -166,7 +166,7 @@ impl Model<'_> {
                 }
                 _ => 4.0 * size * size.max(2.0).log2() / rates.elementwise,
             },
-            Some(Primitive::Unary(_)) => 4.0 * size / rates.elementwise,
+            Some(Primitive::Unary(_) | Primitive::Random(_)) => 4.0 * size / rates.elementwise,
             Some(_) => size / rates.elementwise,
         };
         let starts_kernel =

@@ -125,6 +125,7 @@ impl<'a> Graph<'a> {
             Some(Op::Primitive(primitive)) if !flat.spec(index).shape.contains(&0) => match primitive {
                 Primitive::Fill(..)
                 | Primitive::Iota(..)
+                | Primitive::Random(_)
                 | Primitive::Unary(_)
                 | Primitive::Binary(_)
                 | Primitive::Select
@@ -136,10 +137,10 @@ impl<'a> Graph<'a> {
             Some(_) => Role::Alone,
         };
         let mut inputs = SmallVec::<[usize; 4]>::new();
-        let counts = matches!(flat.primitive(index), Some(Primitive::Iota(..)));
+        let counts = matches!(flat.primitive(index), Some(Primitive::Iota(..) | Primitive::Random(_)));
         let mut formulas = Formulas { counts, ..Formulas::default() };
         for (place, &operand) in flat.operands(index).iter().enumerate() {
-            if !matches!(role, Role::Elementwise | Role::Reduction) {
+            if !matches!(role, Role::Elementwise | Role::Reduction) || flat.keys(index).is_some() {
                 inputs.push(operand);
                 continue;
             }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use smallvec::SmallVec;
-use unipool_ir::{AxisSet, Dtype, Program, Scalar};
+use unipool_ir::{AxisSet, Counters, Dtype, Program, Scalar};
 
 use super::StreamRef;
 
@@ -41,7 +41,7 @@ pub(super) enum Work {
 pub(super) struct FusedWork {
     pub(super) program: Arc<Program>,
     pub(super) reduced: AxisSet,
-    pub(super) counters: SmallVec<[usize; 2]>,
+    pub(super) counters: Counters,
     pub(super) constants: SmallVec<[Constant; 2]>,
     /// The step whose shape the kernel runs over.
     pub(super) space: usize,
@@ -79,6 +79,8 @@ pub(super) enum Extent {
     Point,
     /// One element a row, with the reduced axes either at length one or gone.
     Row { keepdims: bool },
+    /// This word of the random key for the leading axes.
+    Key(usize),
     /// In a rotation: the first or the second feature of each pair.
     Half(usize),
     /// In a rotation: the rate or period of each pair.

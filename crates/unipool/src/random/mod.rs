@@ -22,7 +22,7 @@ use std::hash::{BuildHasher, RandomState};
 pub use categorical::{categorical, categorical_samples};
 pub use gaussian::{multivariate_normal, normal, truncated_normal};
 pub use rejection::{beta, dirichlet, exponential, gamma, poisson};
-use unipool_ir::{Dtype, Primitive, Result, Routine, Scalar, Spec, Tuple, ensure};
+use unipool_ir::{Dtype, Primitive, Result, Scalar, Spec, Tuple, ensure};
 
 use crate::ops::{
     self, add, astype, broadcast_to, less, log, maximum, minimum, multiply, negative, reshape_to,
@@ -94,7 +94,7 @@ pub fn bits(shape: &[usize], key: Option<&Array>) -> Result<Array> {
     spec.validate("random")?;
     let key = key.cloned().map_or_else(next_key, Ok)?;
     check_key(&key)?;
-    reshape_to(&Array::apply(Primitive::Routine(Routine::RandomBits(spec.size())), &[&key])?, shape)
+    Array::apply(Primitive::Random(spec.shape), &[&key])
 }
 
 /// Uniform `uint64`.

@@ -88,7 +88,7 @@ pub(crate) fn with_rules<T>(primitive: &Primitive, work: impl FnOnce(&dyn Rules)
             Routine::GatherQuantizedMatmulUntransposed(format) => {
                 work(&experts::Experts { format, transpose: false })
             }
-            Routine::Custom(_) | Routine::QuantizedAttention(..) => Err(no_rules(primitive)),
+            Routine::Custom(_) | Routine::QuantizedAttention(..) | Routine::RandomBits(_) => Err(no_rules(primitive)),
             Routine::Gather(axes) => work(&indexing::Gather(axes)),
             Routine::Scatter { axes, combine } => work(&indexing::Scatter { axes, combine }),
             Routine::Scan { op, axis, reverse, inclusive } => {
@@ -97,12 +97,12 @@ pub(crate) fn with_rules<T>(primitive: &Primitive, work: impl FnOnce(&dyn Rules)
             Routine::Sort { .. }
             | Routine::Partition { .. }
             | Routine::SearchSorted { .. }
-            | Routine::SequentialSum
-            | Routine::RandomBits(_) => work(&sort::RowWise(routine)),
+            | Routine::SequentialSum => work(&sort::RowWise(primitive)),
             Routine::Conv(ref conv) => work(conv),
             Routine::Fft(ref fft) => work(fft),
             Routine::Linalg(ref linalg) => work(linalg),
         },
+        Primitive::Random(_) => work(&sort::RowWise(primitive)),
         Primitive::Fill(..) | Primitive::Iota(..) => Err(no_rules(primitive)),
     }
 }

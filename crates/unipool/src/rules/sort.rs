@@ -1,4 +1,4 @@
-//! Routines that treat each line of the last axis by itself: sorts, searches and random bits.
+//! Operations that treat each line of the last axis by itself: sorts, searches and random bits.
 
 use unipool_ir::{Primitive, Result, Routine};
 
@@ -6,12 +6,13 @@ use super::{Batched, Call, Derivatives, Rules, apply_to, for_each_wanted, sum_of
 use crate::Array;
 use crate::ops::{scatter_along_axis, take_along_axis, zeros_like};
 
-pub(super) struct RowWise<'a>(pub(super) &'a Routine);
+pub(super) struct RowWise<'a>(pub(super) &'a Primitive);
 
 impl RowWise<'_> {
     /// Where each element of the result came from, if it is a rearrangement of the input.
     fn origins(&self, call: &Call) -> Result<Option<Array>> {
-        let routine = match *self.0 {
+        let Primitive::Routine(routine) = self.0 else { return Ok(None) };
+        let routine = match *routine {
             Routine::Sort { indices: false } => Routine::Sort { indices: true },
             Routine::Partition { kth, indices: false } => Routine::Partition { kth, indices: true },
             _ => return Ok(None),
@@ -37,6 +38,6 @@ impl Rules for RowWise<'_> {
 
     fn vmap(&self, inputs: &[Batched], size: usize) -> Result<Vec<Array>> {
         let inputs = inputs.iter().map(|input| input.spread(size)).collect::<Result<Vec<_>>>()?;
-        apply_to(Primitive::Routine(self.0.clone()), &inputs)
+        apply_to(self.0.clone(), &inputs)
     }
 }

@@ -7,6 +7,7 @@ use super::tree::FlatFunction;
 use crate::Array;
 use crate::fast::{attention_gradient, gradient_in_bands};
 use crate::graph::{Control, Kind, Op, Template};
+use crate::rules::apply_to;
 
 /// Its values are numbered: its inputs, and then the results of each operation.
 #[derive(Serialize, Deserialize)]
@@ -68,6 +69,9 @@ impl Program {
                 Operation::Primitive(Primitive::Routine(Routine::AttentionGradient(settings))) => {
                     attention_gradient(settings, &inputs)?
                         .map_or_else(|| gradient_in_bands(settings, &inputs), Ok)?
+                }
+                &Operation::Primitive(Primitive::Routine(Routine::RandomBits(words))) => {
+                    apply_to(Primitive::Random([words][..].into()), &inputs)?
                 }
                 Operation::Primitive(primitive) => {
                     Array::apply_again(primitive, &inputs.iter().collect::<Vec<_>>())?

@@ -82,7 +82,7 @@ pub(crate) fn supports(device: &Device, routine: &Routine, operands: &[(Dtype, &
                     || keys.max(heads * first.shape[2].next_multiple_of(64)) <= SOFTWARE_LOOP)
         }
         Routine::Custom(kernel) => cfg!(target_vendor = "apple") && kernel.code.is_metal(),
-        Routine::RandomBits(words) => *words < 1 << 31,
+        Routine::RandomBits(_) => false,
         Routine::Gather(_) => {
             // A broadcast source may have a longer axis than its memory.
             first.shape.iter().all(|&length| length <= MAX_ELEMENTS)
@@ -184,7 +184,6 @@ pub(crate) fn launch(
         (&Routine::QuantizedAttention(ref settings, format), _) => {
             attention::attend(recorder, (settings, Some(format)), inputs, output, scratch)
         }
-        (&Routine::RandomBits(words), [keys]) => sequence::random_bits(recorder, words, keys, output),
         (&Routine::Scan { op, axis, reverse, inclusive }, [input]) => {
             sequence::scan(recorder, sequence::Scan { op, reverse, inclusive }, axis, input, output, scratch)
         }

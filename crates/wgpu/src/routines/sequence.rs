@@ -1,7 +1,7 @@
-//! Scans and streams of random bits.
+//! Scans.
 
 use unipool_codegen::{WORKGROUP, temporary};
-use unipool_ir::{BinaryOp, Dtype, Layout, Result};
+use unipool_ir::{BinaryOp, Dtype, Result};
 use unipool_runtime::{Operand, Scratch};
 
 use super::call::Call;
@@ -64,42 +64,4 @@ pub(super) fn scan(
         scan(recorder, Scan { reverse: false, inclusive: false, ..how }, 1, &totals, &before, scratch)?;
     }
     pass(recorder, output, &before, false)
-}
-
-pub(super) fn random_bits(
-    recorder: &mut Recorder,
-    words: usize,
-    keys: &Operand,
-    output: &Operand,
-) -> Result<()> {
-    // Each dispatch takes as many whole rows as a window holds, or a stretch of one row.
-    let room = recorder.device.profile.page / 16;
-    let (rows, half) = (keys.layout.size() / 2, words.div_ceil(2));
-    let rows_at_once = (room / words).max(1);
-    for (row, first) in
-        (0..rows).step_by(rows_at_once).flat_map(|row| (0..half).step_by(room).map(move |first| (row, first)))
-    {
-        let (rows, pairs) = (rows_at_once.min(rows - row), room.min(half - first));
-        let whole_pairs = pairs.min(words / 2 - first);
-        let stretch = |operand: &Operand, start: usize, length: usize| Layout {
-            offset: operand.layout.offset + start,
-            ..Layout::contiguous(&[length])
-        };
-        let of_output = |start: usize, length: usize| Operand {
-            layout: stretch(output, row * words + start.min(words - 1), (rows - 1) * words + length.max(1)),
-            ..*output
-        };
-        let call = Call::new(recorder, &[include_str!("../shaders/sequence/random.wgsl")], Dtype::U32);
-        (call.writes(&of_output(first, pairs)).writes(&of_output(first + half, whole_pairs)))
-            .reads(&Operand { layout: stretch(keys, 2 * row, 2 * rows), ..*keys })
-            .with(&[
-                ("words", words),
-                ("pairs", pairs),
-                ("whole_pairs", whole_pairs),
-                ("first", first),
-                ("second", half),
-            ])
-            .each(recorder, rows * pairs)?;
-    }
-    Ok(())
 }

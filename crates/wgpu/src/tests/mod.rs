@@ -124,7 +124,6 @@ fn routines() -> Vec<(Routine, Vec<Spec>)> {
         (Routine::Scan { op: BinaryOp::Add, axis: 0, reverse: false, inclusive: true }, vec![index(&[9000])]),
         (Routine::Sort { indices: false }, vec![half(&[9000])]),
         (Routine::SearchSorted { right: false }, vec![half(&[1]), half(&[9000])]),
-        (Routine::RandomBits(9001), vec![index(&[2])]),
     ]
 }
 

@@ -12,9 +12,10 @@ use std::sync::LazyLock;
 
 use unipool_ir::Dtype;
 
-const SOURCES: [&str; 6] = [
+const SOURCES: [&str; 7] = [
     include_str!("../shaders/library/elements.wgsl"),
     include_str!("../shaders/library/operations.wgsl"),
+    include_str!("../shaders/library/random.wgsl"),
     include_str!("../shaders/library/singles.wgsl"),
     include_str!("../shaders/library/doubles.wgsl"),
     include_str!("../shaders/library/special.wgsl"),

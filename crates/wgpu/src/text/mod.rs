@@ -168,6 +168,10 @@ impl Dialect for Wgsl<'_> {
         format!("select({no}, {yes}, {condition})")
     }
 
+    fn threefry(&self, name: &str, key: [&str; 2], counters: [&str; 2]) -> String {
+        format!("let {name} = threefry({}, vec2u({}));", key.join(", "), counters.join(", "))
+    }
+
     fn quotient(&self, index: &str, length: &str) -> String {
         format!("i32(u32({index}) / u32({length}))")
     }

@@ -18,6 +18,8 @@ use super::{Norm, Rotation, StreamRef, limits};
 
 /// The most large intermediates that wait for one kernel, such as the terms of a long sum; one less if huge.
 const MAX_HELD: usize = 4;
+/// What random words count as, so that a kernel has only a few of their generators.
+const RANDOM_INSTRUCTIONS: usize = 16;
 
 /// The index space of a group.
 #[derive(Clone, Copy)]
@@ -138,6 +140,7 @@ impl Fuser<'_> {
         let inputs = &self.graph.inputs[index];
         match self.graph.roles[index] {
             Role::Given => {}
+            Role::Elementwise if self.graph.flat.keys(index).is_some() => self.draw(index, inputs[0]),
             Role::Elementwise | Role::Reduction => {
                 self.close_other_reductions(index);
                 inputs.iter().for_each(|&input| self.recompute_if_cheaper(input, index));
@@ -156,6 +159,14 @@ impl Fuser<'_> {
                 self.schedule.push(Slot::Step(index));
             }
         }
+    }
+
+    /// Starts a group with random words. Their keys come from memory, as two operands.
+    fn draw(&mut self, index: usize, keys: usize) {
+        self.store(keys);
+        self.fuse(index);
+        let (group, _) = self.homes[index].expect("it has been fused");
+        self.groups[group].inputs.push((keys, Extent::Key(1)));
     }
 
     /// Runs the reductions of large arrays that have only rows left to give, such as a bias's gradient. Waiting for
@@ -360,7 +371,9 @@ impl Fuser<'_> {
 
     /// What `index` adds to a program, apart from its loads.
     fn instructions(&self, index: usize) -> usize {
-        self.graph.flat.norm(index).map_or(1, |_| Norm::INSTRUCTIONS) + self.graph.formulas[index].steps
+        let flat = self.graph.flat;
+        let own = flat.norm(index).map(|_| Norm::INSTRUCTIONS).or(flat.keys(index).map(|_| RANDOM_INSTRUCTIONS));
+        own.unwrap_or(1) + self.graph.formulas[index].steps
     }
 
     /// Whether running `group` now would free so much memory that it should not wait for more members. Waiting costs
@@ -390,7 +403,7 @@ impl Fuser<'_> {
     fn merge(&mut self, target: usize, other: usize, extent: Extent) {
         let [group, absorbed] = self.groups.get_disjoint_mut([target, other]).expect("two groups");
         absorbed.open = false;
-        if absorbed.domain.reduced.is_empty() {
+        if absorbed.domain.reduced.is_empty() && extent != Extent::Point {
             absorbed.members.iter_mut().chain(&mut absorbed.inputs).for_each(|step| step.1 = extent);
         }
         for (member, extent) in absorbed.members.drain(..) {

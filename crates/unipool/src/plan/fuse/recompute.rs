@@ -31,7 +31,7 @@ impl Fuser<'_> {
         let Some(lost) = self.behind(value, 2 * MAX_RECOMPUTED, is_lost) else { return };
         // For each lost step, the arrays as large as `value` that it would be computed from.
         let mut sources = SmallVec::<[Steps; 8]>::new();
-        let mut cuts = Steps::new();
+        let (mut cuts, mut drawn) = (Steps::new(), Steps::new());
         for &index in &lost {
             let mut own = Steps::new();
             for &input in &graph.inputs[index] {
@@ -43,7 +43,10 @@ impl Fuser<'_> {
             }
             own.sort_unstable();
             own.dedup();
-            if !self.are_cheap(&own, value) {
+            // Random words cost too much to draw again, so what follows from them alone is stored: a mask, for one.
+            let is_drawn = graph.flat.keys(index).is_some() || matches!(own[..], [only] if drawn.contains(&only));
+            drawn.extend(is_drawn.then_some(index));
+            if is_drawn || !self.are_cheap(&own, value) {
                 cuts.push(index);
                 own = Steps::from_slice(&[index]);
             }

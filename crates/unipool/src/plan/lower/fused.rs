@@ -175,6 +175,12 @@ fn fit(flat: &Flat, work: &FusedWork, kernel: &Fused, layout: &Layout, access: &
             let Layout { strides, offset, .. } = layout.broadcast(&reduced.remove(shape));
             Layout { shape: shape.clone(), strides: reduced.insert(&strides, 0), offset }
         }
+        Extent::Key(word) => {
+            let (last, mut strides) = (layout.shape.len() - 1, layout.strides.clone());
+            let offset = layout.offset.wrapping_add_signed(word as isize * strides.remove(last));
+            strides.resize(shape.len(), 0);
+            Layout { shape: shape.clone(), strides, offset }
+        }
         Extent::Half(which) => {
             let pairs = if is_traditional() {
                 [shape[0], shape[1], shape[2], 2]

@@ -3,6 +3,8 @@
 //! A thread whose place is past the end works on the last place instead and discards the result.
 //! So loads need no branch and can all be in flight together, and every thread reaches every barrier.
 
+mod random;
+
 use unipool_ir::{BinaryOp, Dtype, Expr, Instruction, ReduceOp, Value};
 
 use crate::strategy::TILE;
@@ -32,6 +34,7 @@ pub fn emit(variant: &Variant, dialect: &dyn Dialect) -> Body {
     };
     match variant.strategy {
         Strategy::Map => writer.map(&start),
+        Strategy::Halves => writer.halves(&start),
         Strategy::Tiles => writer.tiles(&start),
         Strategy::Rows | Strategy::HeldRows | Strategy::Columns => writer.reduction(&start),
     }
@@ -359,7 +362,7 @@ impl<'a> Writer<'a> {
                 dialect.select(site.value(mask, point), site.value(a, point), site.value(b, point))
             }
             Expr::Cast(a) => dialect.cast(self.steps[a].dtype, dtype, site.value(a, point)),
-            Expr::Load(_) | Expr::Counter(_) | Expr::Reduce(..) => unreachable!("{expr:?} is not pointwise"),
+            Expr::Load(_) | Expr::Counter(_) | Expr::Random(_) | Expr::Reduce(..) => unreachable!("{expr:?} is not pointwise"),
         };
         let values: Vec<String> = match expr {
             Expr::Load(input) => {
@@ -375,6 +378,7 @@ impl<'a> Writer<'a> {
                     |point| dialect.cast(index, dtype, &format!("({} + {point})", site.offsets[track]));
                 (0..width(track)).map(number).collect()
             }
+            Expr::Random(operands) => (0..points).map(|point| self.random_word(site, operands, point)).collect(),
             _ => self.in_pairs(site, expr, points).unwrap_or_else(|| (0..points).map(at_point).collect()),
         };
         site.values[value] = values.iter().map(|value| self.bind(Some(dtype), value)).collect();
