@@ -49,7 +49,8 @@ pub(crate) unsafe fn run(routine: &Routine, launch: Launch<'_>, scratch: &dyn Sc
                 weights::multiply_untransposed(format, launch)
             }
             Routine::Custom(ref kernel) => custom::run(kernel, launch, scratch),
-            Routine::AttentionGradient(_) | Routine::MixedMatmul { .. } => {
+            Routine::AttentionGradient(ref settings) => attention::gradient(settings, launch, scratch),
+            Routine::MixedMatmul { .. } => {
                 Err(error!(Runtime, "[eval] This kernel runs only on a GPU."))
             }
             Routine::RandomBits(_) => unreachable!("shape inference refuses it"),

@@ -77,10 +77,11 @@ impl Attention {
     }
 
     pub(super) fn infer_gradient(&self, inputs: &[&Spec]) -> Option<Specs> {
-        let [q, k, v, result, cotangent, mask @ ..] = inputs else { return None };
-        let expected = self.infer(&[&[*q, *k, *v], mask].concat())?;
+        let [q, k, v, result, cotangent, rest @ ..] = inputs else { return None };
+        let expected = self.infer(&[&[*q, *k, *v], rest].concat())?;
         let by_position = |x: &Spec| Spec::new(&[0, 2, 1, 3].map(|axis| x.shape[axis]), x.dtype);
-        let fits = !self.sinks && **result == expected && **cotangent == expected;
-        fits.then(|| [q, k, v].into_iter().map(|x| by_position(x)).collect())
+        let fits = **result == expected && **cotangent == expected;
+        let sinks = self.extras(rest)[1].map(|&sinks| sinks.clone());
+        fits.then(|| [q, k, v].into_iter().map(|x| by_position(x)).chain(sinks).collect())
     }
 }

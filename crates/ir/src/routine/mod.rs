@@ -127,9 +127,9 @@ pub enum Routine {
     /// and biases of one and then the other, laid out as those are. It only stands in for a composition.
     #[serde(skip)]
     QuantizedAttention(Attention, Format),
-    /// From `q`, `k`, `v`, the result of [`Routine::Attention`], its cotangent and any mask, the cotangents
-    /// of the first three, each stored as `[B, position, head, feature]`. There are no sinks, and the first
-    /// five inputs are laid out as `q` is there. Only GPUs have this kernel.
+    /// From `q`, `k`, `v`, the result of [`Routine::Attention`], its cotangent and any mask and sinks, the cotangents
+    /// of the first three, each stored as `[B, position, head, feature]`, and that of any sinks. The first five inputs
+    /// are laid out as `q` is there.
     AttentionGradient(Attention),
     /// From rows `x [.., K]`, packed weights `[N, ..]`, their scales and, if affine, their biases, `x × wᵀ`.
     /// The scales and biases of affine weights have the dtype of `x`. A launch has the rows as one matrix.

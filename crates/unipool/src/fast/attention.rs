@@ -10,7 +10,7 @@ use crate::ops::{
     multiply, narrow, reshape_to, select, subtract,
 };
 use crate::transforms::{checkpoint, vjp};
-use crate::{Array, Device, Operand, Stream, tf32};
+use crate::{Array, Operand, Stream, tf32};
 
 /// The most queries in a band. Their scores against all keys exist at one time.
 const BAND: usize = 512;
@@ -117,15 +117,18 @@ pub(crate) fn attention_gradient(settings: &Attention, inputs: &[Array]) -> Resu
     let (routine, inputs) = (Routine::AttentionGradient(*settings), inputs.iter().collect::<Vec<_>>());
     let gradients = Array::apply_many(Primitive::Routine(routine.clone()), &inputs)?;
     let operands: Vec<_> = inputs.into_iter().chain(&gradients).map(Array::spec).collect();
-    let runs = Stream::current()?.device() == Device::Gpu && has_kernel(Device::Gpu, &routine, &operands);
-    Ok(runs.then_some(gradients))
+    Ok(has_kernel(Stream::current()?.device(), &routine, &operands).then_some(gradients))
 }
 
 /// The composite form of [`Routine::AttentionGradient`].
 pub(crate) fn gradient_in_bands(settings: &Attention, inputs: &[Array]) -> Result<Vec<Array>> {
-    let attend = |main: &Vec<Array>| attend_in_bands(settings, &[main, &inputs[5..]].concat());
-    let (_, gradients) = vjp(attend, &inputs[..3].to_vec(), &inputs[4])?;
-    gradients.iter().map(|gradient| ops::swapaxes(gradient, 1, 2)).collect()
+    let (mask, sinks) = inputs[5..].split_at(usize::from(settings.masked));
+    let attend = |given: &Vec<Array>| attend_in_bands(settings, &[&given[..3], mask, &given[3..]].concat());
+    let (_, mut gradients) = vjp(attend, &[&inputs[..3], sinks].concat(), &inputs[4])?;
+    for gradient in &mut gradients[..3] {
+        *gradient = ops::swapaxes(gradient, 1, 2)?;
+    }
+    Ok(gradients)
 }
 
 /// The composite form of [`Routine::Attention`].

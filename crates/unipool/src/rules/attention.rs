@@ -17,11 +17,12 @@ impl Rules for Attention {
     }
 
     fn vjp(&self, call: &Call, cotangents: &[Option<Array>], wanted: &[bool]) -> Result<Derivatives> {
-        if let Some(cotangent) = cotangents[0].clone().filter(|_| !self.sinks && !wanted[3..].contains(&true))
-        {
+        if let Some(cotangent) = cotangents[0].clone().filter(|_| !(self.masked && wanted[3])) {
             let inputs = [&call.inputs[..3], &[call.output().clone(), cotangent], &call.inputs[3..]].concat();
             if let Some(gradients) = attention_gradient(self, &inputs)? {
-                return gradients.iter().map(|gradient| swapaxes(gradient, 1, 2).map(Some)).collect();
+                let main = gradients[..3].iter().map(|gradient| swapaxes(gradient, 1, 2).map(Some));
+                let rest = self.masked.then_some(None).into_iter().chain(gradients.get(3).cloned().map(Some));
+                return main.chain(rest.map(Ok)).collect();
             }
         }
         with_composite(self, |composite| composite.vjp(call, cotangents, wanted))

@@ -5,24 +5,24 @@ use std::ops::Range;
 
 use unipool_ir::{Dtype, Result};
 
-use super::{Block, Partial, Problem, ROWS};
+use super::{Block, Partial, Problem, ROWS, element};
 use crate::memory::{Address, Ahead, Converter, Grid, Workspace, copy_grid};
 use crate::routines::matmul::{Kernels, Product, sweep};
 use crate::simd::amx::{self, Tiles};
 use crate::simd::{Floats, NATIVE, multiversion};
 
 /// The keys in a tile: whole patches, and whole bands of matrix tiles.
-const KEYS: usize = 96;
+pub(super) const KEYS: usize = 96;
 
 pub(super) struct Worker<'a> {
     problem: &'a Problem<'a>,
     kernels: Kernels,
     tiles: Option<Tiles>,
     /// These have a column for each row of the block.
-    queries: Grid,
-    scores: Grid,
+    pub queries: Grid,
+    pub scores: Grid,
+    pub sums: Grid,
     mask: Grid,
-    sums: Grid,
     /// Room for the queries, keys or values on their way.
     spare: Address,
     _memory: Workspace,
@@ -43,66 +43,105 @@ impl<'a> Worker<'a> {
 
     /// # Safety
     /// The block and the keys must lie within the launch, and `state` be started and this thread's alone.
-    pub unsafe fn run(&mut self, block: Block, keys: Range<usize>, state: Partial) {
-        let (problem, rows, lanes) = (self.problem, block.rows, block.rows.next_multiple_of(16));
-        let absorb = multiversion!(V => |tile: &Tile, state: Partial| absorb::<V>(tile, state));
-        let seen_by_all = problem.visible(block, rows - 1).start..problem.visible(block, 0).end;
+    pub unsafe fn run(&self, block: Block, keys: Range<usize>, state: Partial) {
+        let (problem, rows, width) = (self.problem, block.rows, self.problem.width);
         // SAFETY: the caller's promise; the buffers hold the rows of a block and the keys of a tile.
         unsafe {
-            self.load_queries(block);
-            self.sums.start.ptr::<f32>().write_bytes(0, problem.width.next_multiple_of(32) * ROWS);
+            self.as_columns(|row| element(problem.q, problem.place(block, row)), rows, problem.depth, self.queries);
+            self.clear_sums(width);
             for first in keys.clone().step_by(KEYS) {
-                let (count, [k, v]) = (KEYS.min(keys.end - first), problem.keys_and_values(block, first));
-                self.score(k, count, lanes);
-                let is_cut = first < seen_by_all.start || first + count > seen_by_all.end;
-                let bounds = is_cut.then(|| {
-                    let mut bounds = [[0.0; ROWS]; 2];
-                    for (row, seen) in (0..rows).map(|row| (row, problem.visible(block, row))) {
-                        [bounds[0][row], bounds[1][row]] =
-                            [seen.start, seen.end].map(|key| key.saturating_sub(first) as f32);
-                    }
-                    bounds
-                });
-                let mask = problem.mask.map(|mask| {
-                    for row in 0..lanes {
-                        problem.read_mask(
-                            mask,
-                            block,
-                            row.min(rows - 1),
-                            first,
-                            self.spare.slice_mut(row * KEYS, count),
-                        );
-                    }
-                    copy_grid(Grid::rows(self.spare, KEYS).transposed(), self.mask, count, lanes, 4);
-                    self.mask.start
-                });
-                let (scores, sums, scale) =
-                    (self.scores.start, self.sums.start, problem.settings.scale.get());
-                absorb(
-                    &Tile { scores, count, lanes, scale, mask, bounds, sums, width: problem.width },
-                    state,
-                );
-                self.gather(v, count, lanes);
+                let count = KEYS.min(keys.end - first);
+                self.weigh(block, first..first + count, self.scores, state, width);
+                self.gather(problem.keys_and_values(block, first)[1], [count, rows.next_multiple_of(16), width]);
             }
-            copy_grid(self.sums.transposed(), state.sums, rows, problem.width, 4);
+            copy_grid(self.sums.transposed(), state.sums, rows, width, 4);
         }
     }
 
     /// # Safety
-    /// The block must lie within the launch.
-    unsafe fn load_queries(&self, block: Block) {
-        let &Problem { dtype, depth, .. } = self.problem;
-        let (rows, wanted) =
-            (Grid::rows(self.spare, depth), if self.tiles.is_some() { dtype } else { Dtype::F32 });
+    /// There may be no more features than a key or a value has.
+    pub unsafe fn clear_sums(&self, features: usize) {
+        // SAFETY: the caller's promise.
+        unsafe { self.sums.start.ptr::<f32>().write_bytes(0, features.next_multiple_of(32) * ROWS) };
+    }
+
+    /// Writes the weights of a tile of `keys`, and brings `state` and `width` lines of the sums up to date.
+    ///
+    /// # Safety
+    /// As for [`Worker::run`], once the queries are loaded. `weights` must be like the scores.
+    pub unsafe fn weigh(&self, block: Block, keys: Range<usize>, weights: Grid, state: Partial, width: usize) {
+        let (problem, rows, lanes) = (self.problem, block.rows, block.rows.next_multiple_of(16));
+        let (first, count) = (keys.start, keys.len());
+        let absorb = multiversion!(V => |tile: &Tile, state: Partial| absorb::<V>(tile, state));
+        let is_cut = first < problem.visible(block, rows - 1).start || keys.end > problem.visible(block, 0).end;
+        let bounds = is_cut.then(|| {
+            let mut bounds = [[0.0; ROWS]; 2];
+            for (row, seen) in (0..rows).map(|row| (row, problem.visible(block, row))) {
+                [bounds[0][row], bounds[1][row]] = [seen.start, seen.end].map(|key| key.saturating_sub(first) as f32);
+            }
+            bounds
+        });
         // SAFETY: the caller's promise.
         unsafe {
-            self.problem.copy_queries(block, Converter::new(dtype, wanted), rows, wanted.size());
+            self.score(problem.keys_and_values(block, first)[0], self.queries, weights, [count, lanes, problem.depth]);
+            let mask = problem.mask.map(|mask| {
+                for row in 0..lanes {
+                    problem.read_mask(mask, block, row.min(rows - 1), first, self.spare.slice_mut(row * KEYS, count));
+                }
+                copy_grid(Grid::rows(self.spare, KEYS).transposed(), self.mask, count, lanes, 4);
+                self.mask.start
+            });
+            let (scores, sums, scale) = (weights.start, self.sums.start, problem.settings.scale.get());
+            absorb(&Tile { scores, count, lanes, scale, mask, bounds, sums, width }, state);
+        }
+    }
+
+    /// Copies the `line` of each row, in the dtype that is multiplied, to `to`.
+    ///
+    /// # Safety
+    /// The lines must be in bounds, and `to` hold them.
+    unsafe fn collect(&self, line: impl Fn(usize) -> Grid, rows: usize, features: usize, to: Grid) {
+        let dtype = self.problem.dtype;
+        let converter = Converter::new(dtype, if self.tiles.is_some() { dtype } else { Dtype::F32 });
+        // SAFETY: the caller's promise.
+        (0..rows).for_each(|row| unsafe { converter.copy(line(row), to.from(row, 0, converter.to), 1, features) });
+    }
+
+    /// Makes the lines of some rows the right side of [`Worker::score`].
+    ///
+    /// # Safety
+    /// They must be in bounds, and no larger than the queries of a block or their results. `to` must be like the
+    /// queries.
+    pub unsafe fn as_columns(&self, line: impl Fn(usize) -> Grid, rows: usize, features: usize, to: Grid) {
+        let (lines, lanes) = (Grid::rows(self.spare, features), rows.next_multiple_of(16));
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.collect(line, rows, features, lines);
             if self.tiles.is_some() {
-                return amx::pack(rows.transposed(), depth, block.rows, self.queries.start);
+                return amx::pack(lines.transposed(), features, rows, to.start);
             }
-            let lanes = block.rows.next_multiple_of(16);
-            rows.at::<f32>(block.rows, 0).write_bytes(0, (lanes - block.rows) * depth);
-            copy_grid(rows.transposed(), self.queries, depth, lanes, 4);
+            lines.at::<f32>(rows, 0).write_bytes(0, (lanes - rows) * features);
+            copy_grid(lines.transposed(), to, features, lanes, 4);
+        }
+    }
+
+    /// Makes them the right side of [`Worker::scatter`].
+    ///
+    /// # Safety
+    /// As for [`Worker::as_columns`].
+    pub unsafe fn as_lines(&self, line: impl Fn(usize) -> Grid, rows: usize, features: usize, to: Address) {
+        let pitch = features.next_multiple_of(16);
+        let lines = Grid::rows(if self.tiles.is_some() { self.spare } else { to }, pitch);
+        // SAFETY: the caller's promise.
+        unsafe {
+            if pitch > features {
+                // Stale bits in the unused lanes could be subnormal numbers, which are slow.
+                lines.start.ptr::<f32>().write_bytes(0, rows * pitch);
+            }
+            self.collect(line, rows, features, lines);
+            if self.tiles.is_some() {
+                amx::pack(lines, rows, features, to);
+            }
         }
     }
 
@@ -120,19 +159,12 @@ impl<'a> Worker<'a> {
         wide
     }
 
-    /// Multiplies `count` keys with the queries.
+    /// Multiplies `count` keys or values of some `depth` with as many `lanes` of `columns`.
     ///
     /// # Safety
-    /// As for [`Worker::widened`], once the queries of that many lanes are loaded.
-    unsafe fn score(&self, keys: Grid, count: usize, lanes: usize) {
-        let product = Product {
-            a: keys,
-            b: self.queries,
-            out: self.scores,
-            height: count,
-            width: lanes,
-            depth: self.problem.depth,
-        };
+    /// As for [`Worker::widened`]. `columns` must be from [`Worker::as_columns`], and `out` like the scores.
+    pub unsafe fn score(&self, keys: Grid, columns: Grid, out: Grid, [count, lanes, depth]: [usize; 3]) {
+        let product = Product { a: keys, b: columns, out, height: count, width: lanes, depth };
         // SAFETY: the caller's promise.
         unsafe {
             match &self.tiles {
@@ -145,12 +177,12 @@ impl<'a> Worker<'a> {
         }
     }
 
-    /// Adds `count` values, times their weights, to the sums.
+    /// Adds `count` values or keys with `height` features, times their scores, to the sums.
     ///
     /// # Safety
-    /// As for [`Worker::widened`], once the scores have become weights. It overwrites the mask.
-    unsafe fn gather(&self, values: Grid, count: usize, lanes: usize) {
-        let (a, height) = (values.transposed(), self.problem.width);
+    /// As for [`Worker::widened`]. It overwrites the mask.
+    pub unsafe fn gather(&self, values: Grid, [count, lanes, height]: [usize; 3]) {
+        let a = values.transposed();
         let product = Product { a, b: self.scores, out: self.sums, height, width: lanes, depth: count };
         // SAFETY: the caller's promise; the mask has been used by now.
         unsafe {
@@ -164,6 +196,26 @@ impl<'a> Worker<'a> {
                     let a = self.widened(values, count, height).transposed();
                     sweep(self.kernels, Product { a, ..product }, 4 * self.kernels.width, 4, true);
                 }
+            }
+        }
+    }
+
+    /// Adds the `lines` of some `rows`, times the `weights` of each of `count` keys, to that key's line of `out`.
+    ///
+    /// # Safety
+    /// `weights` must be like the scores, `lines` from [`Worker::as_lines`], and `out` have the padding of whole
+    /// matrix tiles. It overwrites the mask.
+    pub unsafe fn scatter(&self, weights: Grid, lines: Address, out: Grid, [count, rows, width]: [usize; 3]) {
+        let b = Grid::rows(lines, width.next_multiple_of(16));
+        let product = Product { a: weights, b, out, height: count, width, depth: rows };
+        // SAFETY: the caller's promise.
+        unsafe {
+            match &self.tiles {
+                Some(tiles) => {
+                    amx::narrow(weights.start, self.mask.start, count * ROWS);
+                    self.on_tiles(tiles, Product { a: self.mask, ..product }, true);
+                }
+                None => sweep(self.kernels, product, 4 * self.kernels.width, 4, true),
             }
         }
     }

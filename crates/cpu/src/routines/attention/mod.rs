@@ -4,6 +4,7 @@
 //! cut into spans, by size alone, whose results are merged.
 
 mod few;
+mod gradient;
 mod many;
 mod packed;
 
@@ -12,6 +13,7 @@ use std::ops::Range;
 use unipool_ir::{Attention, Dtype, Format, Result};
 use unipool_runtime::{Launch, Operand, Scratch};
 
+pub(crate) use self::gradient::gradient;
 use crate::math::{half, single};
 use crate::memory::{Address, Converter, Grid, Workspace};
 use crate::simd::vectorized;
@@ -30,6 +32,7 @@ struct Problem<'a> {
     packing: Option<(Format, &'a [Operand<'a>])>,
     mask: Option<&'a Operand<'a>>,
     sinks: Option<&'a Operand<'a>>,
+    /// The result, which the backward pass only reads.
     output: &'a Operand<'a>,
     dtype: Dtype,
     /// The heads in a group.
@@ -84,15 +87,9 @@ pub(crate) unsafe fn attend(
 ) -> Result<()> {
     let (inputs, factors) = launch.inputs.split_at(launch.inputs.len() - format.map_or(0, |_| 4));
     let [q, k, v, rest @ ..] = inputs else { unreachable!("shape inference wants three inputs") };
-    let (&[batches, heads, queries, depth], &[_, groups, keys, _]) =
-        (&q.layout.shape[..], &v.layout.shape[..])
-    else {
-        unreachable!("shape inference wants four axes")
-    };
-    let ([mask, sinks], output, sharing) = (settings.extras(rest), &launch.outputs[0], heads / groups);
-    let (width, packing) = (output.layout.shape[3], format.map(|format| (format, factors)));
-    let problem =
-        Problem { settings, q, k, v, packing, mask, sinks, output, dtype: q.dtype, sharing, depth, width };
+    let problem = Problem::new(settings, [q, k, v], rest, format.map(|format| (format, factors)), &launch.outputs[0]);
+    let &Problem { packing, sharing, depth, width, .. } = &problem;
+    let ([batches, groups, keys], queries) = ([0, 1, 2].map(|axis| v.layout.shape[axis]), q.layout.shape[2]);
     let most = if packing.is_some() { few::ROWS } else { ROWS };
     let (rows, pieces) = (most.min(sharing * queries), (sharing * queries).div_ceil(most));
     let block = |index: usize| {
@@ -109,7 +106,7 @@ pub(crate) unsafe fn attend(
     share(blocks * spans, cycles, &|tasks| {
         let mut own = Workspace::new(bytes)?;
         let mut few = is_few.then(|| few::Worker::new(&problem)).transpose()?;
-        let mut many = (!is_few).then(|| many::Worker::new(&problem)).transpose()?;
+        let many = (!is_few).then(|| many::Worker::new(&problem)).transpose()?;
         for task in tasks {
             let (block, span) = (block(task / spans), task % spans);
             let all = problem.visible(block, 0).start..problem.visible(block, block.rows - 1).end;
@@ -119,7 +116,7 @@ pub(crate) unsafe fn attend(
             unsafe {
                 problem.start(block, state, span == 0);
                 few.iter_mut().for_each(|worker| worker.run(block, bound(span)..bound(span + 1), state));
-                many.iter_mut().for_each(|worker| worker.run(block, bound(span)..bound(span + 1), state));
+                many.iter().for_each(|worker| worker.run(block, bound(span)..bound(span + 1), state));
                 if spans == 1 {
                     problem.finish(block, state);
                 }
@@ -141,11 +138,30 @@ pub(crate) unsafe fn attend(
     })
 }
 
-impl Problem<'_> {
+impl<'a> Problem<'a> {
+    /// `rest` has any mask and sinks.
+    fn new(
+        settings: &'a Attention,
+        [q, k, v]: [&'a Operand<'a>; 3],
+        rest: &'a [Operand<'a>],
+        packing: Option<(Format, &'a [Operand<'a>])>,
+        output: &'a Operand<'a>,
+    ) -> Self {
+        let ([mask, sinks], sharing) = (settings.extras(rest), q.layout.shape[1] / k.layout.shape[1]);
+        let (depth, width) = (q.layout.shape[3], output.layout.shape[3]);
+        Self { settings, q, k, v, packing, mask, sinks, output, dtype: q.dtype, sharing, depth, width }
+    }
+
     /// The batch, head and query of a row.
     fn place(&self, block: Block, row: usize) -> [usize; 3] {
         let row = block.first + row;
         [block.batch, block.group * self.sharing + row % self.sharing, row / self.sharing]
+    }
+
+    /// The line of a row in an operand that is stored as the result is.
+    fn by_position(&self, operand: &Operand<'_>, block: Block, row: usize) -> Grid {
+        let [batch, head, query] = self.place(block, row);
+        element(operand, [batch, query, head])
     }
 
     /// The keys that a row sees, by position.
@@ -223,7 +239,7 @@ impl Problem<'_> {
     unsafe fn finish(&self, block: Block, state: Partial) {
         let narrow = Converter::new(Dtype::F32, self.dtype);
         for row in 0..block.rows {
-            let ([batch, head, query], sums) = (self.place(block, row), state.sums.from(row, 0, 4));
+            let sums = state.sums.from(row, 0, 4);
             // SAFETY: the caller's promise.
             unsafe {
                 let total = *state.totals.ptr::<f32>().add(row);
@@ -233,7 +249,7 @@ impl Problem<'_> {
                     #[inline(always)]
                     || line.iter_mut().for_each(|sum| *sum *= share),
                 );
-                narrow.copy(sums, element(self.output, [batch, query, head]), 1, self.width);
+                narrow.copy(sums, self.by_position(self.output, block, row), 1, self.width);
             }
         }
     }
