@@ -52,13 +52,13 @@ def transformer(nn: Any, attend: Callable[..., Any], gelu: Callable[[Any], Any],
     return Model()
 
 
-def with_mlx_api(library: str, batch: int) -> Trainer:
+def with_mlx_api(library: str, batch: int, dtype: str = "bfloat16") -> Trainer:
     mx, nn, optimizers = (
         importlib.import_module(f"{library}.{part}") for part in ("core", "nn", "optimizers")
     )
     attend = partial(mx.fast.scaled_dot_product_attention, scale=(WIDTH // HEADS) ** -0.5, mask="causal")
     model, optimizer = transformer(nn, attend, nn.gelu_approx, mx.arange(LENGTH)), optimizers.AdamW(1e-4)
-    model.set_dtype(mx.bfloat16)
+    model.set_dtype(getattr(mx, dtype))
     tokens, state = mx.random.randint(0, VOCABULARY, (batch, LENGTH + 1)), [model.state, optimizer.state]
 
     @partial(mx.compile, inputs=state, outputs=state)
@@ -76,16 +76,16 @@ def with_mlx_api(library: str, batch: int) -> Trainer:
     return step, mx.get_peak_memory
 
 
-def with_torch(batch: int, compiled: bool) -> Trainer:
+def with_torch(batch: int, compiled: bool, dtype: str = "bfloat16", device: str = "cuda") -> Trainer:
     import torch
     import torch.nn.functional as F
 
-    torch.set_default_device("cuda")
+    torch.set_default_device(device)
     attend, gelu = (
         partial(F.scaled_dot_product_attention, is_causal=True),
         partial(F.gelu, approximate="tanh"),
     )
-    model = transformer(torch.nn, attend, gelu, torch.arange(LENGTH)).to(torch.bfloat16)
+    model = transformer(torch.nn, attend, gelu, torch.arange(LENGTH)).to(getattr(torch, dtype))
     for embedding in (model.words, model.places):
         torch.nn.init.normal_(embedding.weight, std=WIDTH**-0.5)
     optimizer, tokens = (

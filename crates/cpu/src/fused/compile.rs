@@ -74,6 +74,8 @@ pub(super) enum Step {
 #[derive(Default)]
 pub(super) struct Phase {
     pub steps: Vec<Step>,
+    /// How many of the first steps give the same for all tiles of one size in the same columns.
+    pub invariant: usize,
     pub reads: SmallVec<[Access; 3]>,
     pub writes: SmallVec<[Access; 1]>,
 }
@@ -123,7 +125,7 @@ impl Code {
         };
         let first_pass = problem.partials.is_empty();
         let mut totals = SmallVec::new();
-        let (body, cost, mut finish);
+        let (mut body, cost, mut finish);
         if tiling.method == Method::Whole {
             compiler.translate(|per_row| per_row || first_pass, Reductions::Fold, &mut totals);
             (body, cost, finish) = (compiler.phase, compiler.cost, Phase::default());
@@ -148,8 +150,15 @@ impl Code {
             }
         }
         let mut registers = compiler.registers;
+        if tiling.lines.step > 1 && tiling.lines.count() > 1 {
+            body.hoist_invariants(&mut registers, &compiler.constants);
+        }
         let slots = assign_slots(&mut registers, &body, totals.len());
-        let slots = slots.max(assign_slots(&mut registers, &finish, totals.len()));
+        let slots = slots.max(assign_slots(
+            &mut registers,
+            &finish,
+            if body.invariant > 0 { slots } else { totals.len() },
+        ));
         let widest = registers.iter().map(|register| usize::from(register.size)).max().unwrap_or(1);
         // An odd number of cache lines, so that registers do not compete for the same cache sets.
         let slot_bytes = ((tiling.lines.step * tiling.columns.step * widest).div_ceil(64) | 1) * 64;
@@ -169,29 +178,62 @@ impl Code {
     }
 }
 
-/// Lets registers that are never live together share memory; totals have the first slots.
-fn assign_slots(registers: &mut [Register], phase: &Phase, totals: usize) -> usize {
-    let mut free = SmallVec::<[u32; 16]>::new();
-    let mut slots = totals as u32;
-    for (index, step) in phase.steps.iter().enumerate() {
-        let (written, read) = match *step {
-            Step::Read(access) | Step::Count(access) => (Some(phase.reads[access].register), None),
-            Step::Write(access) => (None, Some([phase.writes[access].register; 3])),
+impl Phase {
+    /// The register that `step` writes afresh, and those that it reads.
+    fn registers(&self, step: Step) -> (Option<Reg>, impl Iterator<Item = Reg> + use<>) {
+        let (written, read) = match step {
+            Step::Read(access) | Step::Count(access) => (Some(self.reads[access].register), None),
+            Step::Write(access) => (None, Some([self.writes[access].register; 3])),
             Step::Apply(_, out, operands) => (Some(out), Some(operands)),
             Step::Spread(out, from) | Step::Fold(_, out, from) => (Some(out), Some([from; 3])),
             Step::Accumulate(_, _, from) => (None, Some([from; 3])),
         };
+        (written, read.into_iter().flatten())
+    }
+
+    /// Puts first the steps that are the same for every line, such as the copies of a bias for all lines of a tile.
+    /// What the others read of those is never freed.
+    fn hoist_invariants(&mut self, registers: &mut [Register], constants: &[Constant]) {
+        let mut is_invariant = vec![false; registers.len()];
+        constants.iter().for_each(|constant| is_invariant[constant.register as usize] = true);
+        let (mut first, rest): (Vec<_>, Vec<_>) = self.steps.iter().partition(|&&step| {
+            let (Some(written), mut read) = self.registers(step) else { return false };
+            is_invariant[written as usize] = self.writes.iter().all(|write| write.register != written)
+                && match step {
+                    Step::Read(access) | Step::Count(access) => self.reads[access].lines.is_still(),
+                    _ => read.all(|register| is_invariant[register as usize]),
+                };
+            is_invariant[written as usize]
+        });
+        self.invariant = first.len();
+        first.extend(rest);
+        self.steps = first;
+        for (index, &step) in self.steps.iter().enumerate() {
+            for register in self.registers(step).1.map(|register| register as usize) {
+                let stays = is_invariant[register] && index >= self.invariant;
+                registers[register].last_use = if stays { u32::MAX } else { index as u32 };
+            }
+        }
+    }
+}
+
+/// Lets registers that are never live together share memory; the first slots are `taken`.
+fn assign_slots(registers: &mut [Register], phase: &Phase, taken: usize) -> usize {
+    let mut free = SmallVec::<[u32; 16]>::new();
+    let mut slots = taken as u32;
+    for (index, step) in phase.steps.iter().enumerate() {
+        let (written, read) = phase.registers(*step);
         if let Some(written) = written {
             registers[written as usize].slot = free.pop().or_else(|| {
                 slots += 1;
                 Some(slots - 1)
             });
         }
-        for register in read.into_iter().flatten() {
+        for register in read {
             let register = &mut registers[register as usize];
             if register.last_use == index as u32 {
                 register.last_use = u32::MAX;
-                free.extend(register.slot.filter(|&slot| slot >= totals as u32));
+                free.extend(register.slot.filter(|&slot| slot >= taken as u32));
             }
         }
     }
@@ -392,7 +434,8 @@ impl Compiler<'_> {
         let [first, second, counter, words] = operands.map(|operand| self.wide(operand));
         let key = self.apply(loops::join_key(), 8, &[first, second], 2);
         let (one_key, extent) = (self.extent(key) == Extent::One, self.extent(key).max(self.extent(counter)));
-        let operands = [if one_key { key } else { self.spread(key, extent) }, self.spread(counter, extent), words];
+        let operands =
+            [if one_key { key } else { self.spread(key, extent) }, self.spread(counter, extent), words];
         let out = self.register(extent, 4);
         self.emit(Step::Apply(loops::random(one_key), out, operands), &operands, 32);
         out

@@ -39,6 +39,8 @@ pub(crate) struct Machine<'a> {
     slots: Address,
     /// The memory that the next tile will most likely use, and its length.
     ahead: SmallVec<[(Address, usize); 8]>,
+    /// The number of lines and the columns for which the body's invariant steps have run.
+    prepared: Option<(usize, Range<usize>)>,
     _memory: Workspace,
 }
 
@@ -52,8 +54,16 @@ impl<'a> Machine<'a> {
             code.slots.saturating_mul(code.slot_bytes).saturating_add(8 * code.registers.len()),
         )?;
         let (places, ahead) = (SmallVec::with_capacity(code.registers.len()), SmallVec::new());
-        let mut machine =
-            Self { code, starts, in_place, places, slots: memory.address(), ahead, _memory: memory };
+        let mut machine = Self {
+            code,
+            starts,
+            in_place,
+            places,
+            slots: memory.address(),
+            ahead,
+            prepared: None,
+            _memory: memory,
+        };
         for register in 0..code.registers.len() {
             machine.places.push(machine.home(register as Reg));
         }
@@ -69,7 +79,7 @@ impl<'a> Machine<'a> {
 
     /// Gives an input another start, which is no output's.
     pub fn move_input(&mut self, input: usize, start: Address) {
-        self.starts[input] = start;
+        (self.starts[input], self.prepared) = (start, None);
     }
 
     fn home(&self, register: Reg) -> Address {
@@ -129,20 +139,22 @@ impl<'a> Machine<'a> {
     /// # Safety
     /// The tile must lie within the operands, be no larger than the tiling's, and be this thread's alone.
     pub unsafe fn run_body(&mut self, tile: &Tile) {
+        let (body, size) = (&self.code.body, Some((tile.lines.len(), tile.columns.clone())));
+        let is_prepared = std::mem::replace(&mut self.prepared, size.clone()) == size;
         // SAFETY: the caller's promise.
-        unsafe { self.run(&self.code.body, tile) }
+        unsafe { self.run(body, if is_prepared { body.invariant } else { 0 }, tile) }
     }
 
     /// # Safety
     /// As for [`Machine::run_body`].
     pub unsafe fn run_finish(&mut self, tile: &Tile) {
         // SAFETY: the caller's promise.
-        unsafe { self.run(&self.code.finish, tile) }
+        unsafe { self.run(&self.code.finish, 0, tile) }
     }
 
     /// # Safety
     /// As for [`Machine::run_body`], with a phase of this machine's code.
-    unsafe fn run(&mut self, phase: &Phase, tile: &Tile) {
+    unsafe fn run(&mut self, phase: &Phase, first: usize, tile: &Tile) {
         self.ahead.clear();
         let in_place = self.in_place;
         let is_stored = |read: &Access| phase.writes.iter().any(|write| write.register == read.register);
@@ -153,8 +165,8 @@ impl<'a> Machine<'a> {
         for access in phase.writes.iter().filter(|write| write.direct && !in_place) {
             self.bind(access, tile);
         }
-        for (index, step) in phase.steps.iter().enumerate() {
-            self.fetch_ahead(index, phase.steps.len());
+        for (index, step) in phase.steps[first..].iter().enumerate() {
+            self.fetch_ahead(index, phase.steps.len() - first);
             // SAFETY: every register has room for its extent, and a step's result shares none with its
             // operands; accesses are in bounds by the caller's promise.
             unsafe { self.step(*step, phase, tile) };

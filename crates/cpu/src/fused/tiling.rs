@@ -94,7 +94,9 @@ impl Tiling {
         let revisits = length > 0 && fused.program.revisits_rows();
         let (method, lines, columns, width) = if ends_kept && !revisits {
             let run = size(&kept[joint_run(problem, &kept)..], shape);
-            let width = if run * length >= 256 { run } else { area / length.max(1) };
+            // Short rows, as in pooling, fill a tile only with several runs.
+            let runs = area / (run * length).max(1);
+            let width = if runs >= 4 { run * runs } else { run };
             (Method::Down, along, kept, width.min(area))
         } else if revisits || (1..=2 * area).contains(&length) {
             (Method::Whole, kept, along, length)

@@ -27,7 +27,8 @@ fn word(key: u64, index: u32, words: u32) -> u32 {
     let half = words.div_ceil(2);
     let first = if index < half { index } else { index.wrapping_sub(half) };
     let second = first.wrapping_add(half);
-    let [low, high] = threefry([key as u32, (key >> 32) as u32], [first, if second < words { second } else { 0 }]);
+    let [low, high] =
+        threefry([key as u32, (key >> 32) as u32], [first, if second < words { second } else { 0 }]);
     if index < half { low } else { high }
 }
 

@@ -41,7 +41,7 @@ pub(crate) unsafe fn copy_grid(from: Grid, to: Grid, lines: usize, columns: usiz
     // SAFETY: the caller's promise.
     unsafe {
         match (from.across, to.across) {
-            (1, 1) if columns * size >= 256 => {
+            (1, 1) if columns * size > 512 => {
                 for line in 0..lines {
                     let (from, to) = (from.from(line, 0, size), to.from(line, 0, size));
                     std::ptr::copy_nonoverlapping(from.start.ptr::<u8>(), to.start.ptr(), columns * size);
@@ -108,7 +108,9 @@ pub(crate) unsafe fn copy_short(from: *const u8, to: *mut u8, bytes: usize) {
             8..16 => ends::<8>(from, to, bytes),
             16..32 => ends::<16>(from, to, bytes),
             32..64 => ends::<32>(from, to, bytes),
-            64..128 => ends::<64>(from, to, bytes),
+            64..=128 => ends::<64>(from, to, bytes),
+            129..=256 => ends::<128>(from, to, bytes),
+            257..=512 => ends::<256>(from, to, bytes),
             _ => std::ptr::copy_nonoverlapping(from, to, bytes),
         }
     }

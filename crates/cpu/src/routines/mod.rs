@@ -50,9 +50,7 @@ pub(crate) unsafe fn run(routine: &Routine, launch: Launch<'_>, scratch: &dyn Sc
             }
             Routine::Custom(ref kernel) => custom::run(kernel, launch, scratch),
             Routine::AttentionGradient(ref settings) => attention::gradient(settings, launch, scratch),
-            Routine::MixedMatmul { .. } => {
-                Err(error!(Runtime, "[eval] This kernel runs only on a GPU."))
-            }
+            Routine::MixedMatmul { .. } => Err(error!(Runtime, "[eval] This kernel runs only on a GPU.")),
             Routine::RandomBits(_) => unreachable!("shape inference refuses it"),
             Routine::Linalg(op) => linalg::run(op, launch),
         }

@@ -71,7 +71,7 @@ fn random_layers_match_their_parts() {
         let format = (random.below(2) == 0).then(|| random_format(random));
         let dtype = random.pick(&[Dtype::F32, Dtype::BF16, Dtype::BF16, Dtype::F16]);
         let (rows, depth, [outer, inner]) = loop {
-            let rows = random.pick(&[1, 1, 1, 1, 2, 3, 5, 12, 40, 150]);
+            let rows = random.pick(&[1, 1, 1, 1, 2, 3, 5, 12, 31, 40, 64, 150]);
             let depth =
                 format.map_or(1, |format| format.group_size() / 8) * random.pick(&[8, 24, 72, 264, 1032]);
             let points = [random.pick(&[1, 1, 3, 10]), random.pick(&[1, 5, 32, 70, 400])];

@@ -19,7 +19,7 @@ fn random_products_match_a_plain_loop() {
     use Dtype::*;
     for seed in seeds(400) {
         let random = &mut Random(seed);
-        let sizes = [1, 1, 2, 3, 5, 7, 12, 13, 16, 33, 50, 64, 100, 270, 600, 1200, 2100, 9000, 70_000];
+        let sizes = [1, 1, 2, 3, 5, 7, 12, 13, 16, 30, 33, 50, 64, 100, 270, 600, 1200, 2100, 9000, 70_000];
         let (batch, [m, n, k]) = loop {
             let (batch, [m, n, k]) = (random.pick(&[1, 1, 3]), [(); 3].map(|()| random.pick(&sizes)));
             if batch * m * n * k < 12_000_000 && batch * (m * n).max(m * k).max(n * k) < 700_000 {

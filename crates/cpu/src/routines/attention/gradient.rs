@@ -45,7 +45,8 @@ pub(crate) unsafe fn gradient(settings: &Attention, launch: Launch<'_>, scratch:
             unsafe {
                 sums.0[0].start.ptr::<u8>().write_bytes(0, bytes);
                 for first in (task % hands..blocks).step_by(hands).map(|block| block * ROWS) {
-                    worker.run(Block { batch, group, first, rows: ROWS.min(sharing * queries - first) }, sums);
+                    worker
+                        .run(Block { batch, group, first, rows: ROWS.min(sharing * queries - first) }, sums);
                 }
                 if hands == 1 {
                     sums.write(&outputs[1..], batch, group, 0..keys);
@@ -62,7 +63,12 @@ pub(crate) unsafe fn gradient(settings: &Attention, launch: Launch<'_>, scratch:
             unsafe {
                 for other in (1..hands).map(|hand| sums_of(line * hands + hand)) {
                     for (to, from) in total.0.into_iter().zip(other.0) {
-                        add(to.from(first, 0, 4).start, from.from(first, 0, 4).start, count, to.down as usize);
+                        add(
+                            to.from(first, 0, 4).start,
+                            from.from(first, 0, 4).start,
+                            count,
+                            to.down as usize,
+                        );
                     }
                 }
                 total.write(&outputs[1..], line / groups, line % groups, first..first + count);
@@ -73,9 +79,11 @@ pub(crate) unsafe fn gradient(settings: &Attention, launch: Launch<'_>, scratch:
     if let Some(sinks) = outputs.get(3) {
         let heads = groups * sharing;
         // SAFETY: every row has written its term, and the output has an element for each head.
-        let (terms, totals) = unsafe { (sink_terms.slice(0, all_rows), Address::of(sinks).slice_mut(0, heads)) };
+        let (terms, totals) =
+            unsafe { (sink_terms.slice(0, all_rows), Address::of(sinks).slice_mut(0, heads)) };
         for (head, total) in totals.iter_mut().enumerate() {
-            *total = terms[head..].iter().step_by(heads).map(|&term: &f32| f64::from(term)).sum::<f64>() as f32;
+            *total =
+                terms[head..].iter().step_by(heads).map(|&term: &f32| f64::from(term)).sum::<f64>() as f32;
         }
     }
     Ok(())
@@ -87,7 +95,10 @@ struct Sums([Grid; 2]);
 
 impl Sums {
     fn dimensions(problem: &Problem<'_>) -> (usize, [usize; 2]) {
-        (problem.k.layout.shape[2] + amx::BAND, [problem.depth, problem.width].map(|n| n.next_multiple_of(16)))
+        (
+            problem.k.layout.shape[2] + amx::BAND,
+            [problem.depth, problem.width].map(|n| n.next_multiple_of(16)),
+        )
     }
 
     fn bytes(problem: &Problem<'_>) -> usize {
@@ -189,12 +200,20 @@ impl<'a> Worker<'a> {
             for (first, count, weights) in tiles {
                 let ([k, v], scores) = (problem.keys_and_values(block, first), forward.scores);
                 forward.score(v, self.cotangents, scores, [count, lanes, width]);
-                pull(&Tile { weights, scores, count, lanes, scale: problem.settings.scale.get(), totals: &totals });
+                pull(&Tile {
+                    weights,
+                    scores,
+                    count,
+                    lanes,
+                    scale: problem.settings.scale.get(),
+                    totals: &totals,
+                });
                 forward.scatter(weights, self.lines[1], sums.0[1].from(first, 0, 4), [count, rows, width]);
                 forward.scatter(scores, self.lines[0], sums.0[0].from(first, 0, 4), [count, rows, depth]);
                 forward.gather(k, [count, lanes, depth]);
             }
-            let (lines, narrow) = (Grid::rows(self.lines[0], depth), Converter::new(Dtype::F32, problem.dtype));
+            let (lines, narrow) =
+                (Grid::rows(self.lines[0], depth), Converter::new(Dtype::F32, problem.dtype));
             copy_grid(forward.sums.transposed(), lines, rows, depth, 4);
             for row in 0..rows {
                 narrow.copy(lines.from(row, 0, 4), problem.by_position(self.output, block, row), 1, depth);
@@ -212,7 +231,8 @@ impl<'a> Worker<'a> {
         let dot = multiversion!(V => |a: Address, b: Address, count: usize, to: &mut f32| *to = dot::<V>(a, b, count));
         // SAFETY: the caller's promise, and there is a sink for each head.
         unsafe {
-            let mut totals = Totals { peaks: *self.state.peaks.ptr(), shares: [0.0; ROWS], means: [0.0; ROWS] };
+            let mut totals =
+                Totals { peaks: *self.state.peaks.ptr(), shares: [0.0; ROWS], means: [0.0; ROWS] };
             for row in 0..block.rows {
                 for (operand, to) in [problem.output, self.cotangent].into_iter().zip(self.lines) {
                     widen.copy(problem.by_position(operand, block, row), Grid::rows(to, width), 1, width);

@@ -47,12 +47,20 @@ impl<'a> Worker<'a> {
         let (problem, rows, width) = (self.problem, block.rows, self.problem.width);
         // SAFETY: the caller's promise; the buffers hold the rows of a block and the keys of a tile.
         unsafe {
-            self.as_columns(|row| element(problem.q, problem.place(block, row)), rows, problem.depth, self.queries);
+            self.as_columns(
+                |row| element(problem.q, problem.place(block, row)),
+                rows,
+                problem.depth,
+                self.queries,
+            );
             self.clear_sums(width);
             for first in keys.clone().step_by(KEYS) {
                 let count = KEYS.min(keys.end - first);
                 self.weigh(block, first..first + count, self.scores, state, width);
-                self.gather(problem.keys_and_values(block, first)[1], [count, rows.next_multiple_of(16), width]);
+                self.gather(
+                    problem.keys_and_values(block, first)[1],
+                    [count, rows.next_multiple_of(16), width],
+                );
             }
             copy_grid(self.sums.transposed(), state.sums, rows, width, 4);
         }
@@ -69,24 +77,44 @@ impl<'a> Worker<'a> {
     ///
     /// # Safety
     /// As for [`Worker::run`], once the queries are loaded. `weights` must be like the scores.
-    pub unsafe fn weigh(&self, block: Block, keys: Range<usize>, weights: Grid, state: Partial, width: usize) {
+    pub unsafe fn weigh(
+        &self,
+        block: Block,
+        keys: Range<usize>,
+        weights: Grid,
+        state: Partial,
+        width: usize,
+    ) {
         let (problem, rows, lanes) = (self.problem, block.rows, block.rows.next_multiple_of(16));
         let (first, count) = (keys.start, keys.len());
         let absorb = multiversion!(V => |tile: &Tile, state: Partial| absorb::<V>(tile, state));
-        let is_cut = first < problem.visible(block, rows - 1).start || keys.end > problem.visible(block, 0).end;
+        let is_cut =
+            first < problem.visible(block, rows - 1).start || keys.end > problem.visible(block, 0).end;
         let bounds = is_cut.then(|| {
             let mut bounds = [[0.0; ROWS]; 2];
             for (row, seen) in (0..rows).map(|row| (row, problem.visible(block, row))) {
-                [bounds[0][row], bounds[1][row]] = [seen.start, seen.end].map(|key| key.saturating_sub(first) as f32);
+                [bounds[0][row], bounds[1][row]] =
+                    [seen.start, seen.end].map(|key| key.saturating_sub(first) as f32);
             }
             bounds
         });
         // SAFETY: the caller's promise.
         unsafe {
-            self.score(problem.keys_and_values(block, first)[0], self.queries, weights, [count, lanes, problem.depth]);
+            self.score(
+                problem.keys_and_values(block, first)[0],
+                self.queries,
+                weights,
+                [count, lanes, problem.depth],
+            );
             let mask = problem.mask.map(|mask| {
                 for row in 0..lanes {
-                    problem.read_mask(mask, block, row.min(rows - 1), first, self.spare.slice_mut(row * KEYS, count));
+                    problem.read_mask(
+                        mask,
+                        block,
+                        row.min(rows - 1),
+                        first,
+                        self.spare.slice_mut(row * KEYS, count),
+                    );
                 }
                 copy_grid(Grid::rows(self.spare, KEYS).transposed(), self.mask, count, lanes, 4);
                 self.mask.start
@@ -104,7 +132,8 @@ impl<'a> Worker<'a> {
         let dtype = self.problem.dtype;
         let converter = Converter::new(dtype, if self.tiles.is_some() { dtype } else { Dtype::F32 });
         // SAFETY: the caller's promise.
-        (0..rows).for_each(|row| unsafe { converter.copy(line(row), to.from(row, 0, converter.to), 1, features) });
+        (0..rows)
+            .for_each(|row| unsafe { converter.copy(line(row), to.from(row, 0, converter.to), 1, features) });
     }
 
     /// Makes the lines of some rows the right side of [`Worker::score`].

@@ -87,7 +87,8 @@ pub(crate) unsafe fn attend(
 ) -> Result<()> {
     let (inputs, factors) = launch.inputs.split_at(launch.inputs.len() - format.map_or(0, |_| 4));
     let [q, k, v, rest @ ..] = inputs else { unreachable!("shape inference wants three inputs") };
-    let problem = Problem::new(settings, [q, k, v], rest, format.map(|format| (format, factors)), &launch.outputs[0]);
+    let problem =
+        Problem::new(settings, [q, k, v], rest, format.map(|format| (format, factors)), &launch.outputs[0]);
     let &Problem { packing, sharing, depth, width, .. } = &problem;
     let ([batches, groups, keys], queries) = ([0, 1, 2].map(|axis| v.layout.shape[axis]), q.layout.shape[2]);
     let most = if packing.is_some() { few::ROWS } else { ROWS };

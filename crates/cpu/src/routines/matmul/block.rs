@@ -18,6 +18,8 @@ pub(super) const BLOCK_HEIGHT: usize = 192 * HEIGHT;
 const BAND: usize = 8 * HEIGHT;
 /// The most rows for which `b` is read once, in place, instead of being packed.
 pub(super) const FEW_ROWS: usize = 2 * HEIGHT;
+/// The same for a `b` of `float32` with contiguous lines, of which all rows pass over a few while those are cached.
+const SOME_ROWS: usize = 8 * HEIGHT;
 /// The most columns in a block of few rows.
 pub(super) const THIN_WIDTH: usize = 2048;
 const THIN_DEPTH: usize = 8192;
@@ -104,7 +106,7 @@ impl Multiplier {
     /// The matrices must be in bounds, and the result this thread's alone. The block must be within
     /// [`BLOCK_HEIGHT`] by [`BLOCK_WIDTH`], or [`FEW_ROWS`] by [`THIN_WIDTH`].
     pub unsafe fn run(&mut self, product: Product, all_rows: usize) {
-        let Product { b, out, height, width, depth, .. } = product;
+        let Product { a, b, out, height, width, depth } = product;
         if self.dtype == Dtype::BF16 && all_rows > FEW_ROWS && depth >= 16 && amx::is_available() {
             // SAFETY: the caller's promise.
             return unsafe { self.by_tiles(product) };
@@ -122,6 +124,9 @@ impl Multiplier {
                 _ if self.dtype == Dtype::C64 => self.complex(product),
                 Some(kernels) if b.down == 1 && depth >= 2 * kernels.lanes => self.by_dots(kernels, product),
                 Some(kernels) if b.across == 1 => self.by_lines(kernels, product),
+                _ if self.dtype == Dtype::F32 && all_rows <= SOME_ROWS && a.across == 1 && b.across == 1 => {
+                    self.by_lines(self.packed, product);
+                }
                 _ => {
                     for left in (0..width).step_by(BLOCK_WIDTH) {
                         let (b, out) = (b.from(0, left, self.narrow), sums.from(0, left, self.wide));
@@ -175,7 +180,13 @@ impl Multiplier {
     /// As for [`Multiplier::run`].
     unsafe fn by_lines(&self, kernels: Kernels, product: Product) {
         let Product { a, b, out, height, width, .. } = product;
-        let step = if b.down.unsigned_abs() * self.narrow <= 1024 { 128 } else { 16 };
+        let step = if b.down.unsigned_abs() * self.narrow <= 1024 {
+            128
+        } else if height > FEW_ROWS {
+            64
+        } else {
+            16
+        };
         let (whole, rest) = (width - width % kernels.width, width % kernels.width);
         for first in (0..product.depth).step_by(step) {
             let (depth, b) = (step.min(product.depth - first), b.from(first, 0, self.narrow));

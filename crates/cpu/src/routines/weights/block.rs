@@ -1,12 +1,13 @@
 //! How large the blocks of a result are, and how one thread computes one.
 
-use unipool_ir::Result;
+use unipool_ir::{Dtype, Result};
 
 use super::decode::{self, UNIT};
 use super::kernels::{self, BAND, DEPTH, Kernels, Lines, PITCH, Pass, ROWS};
 use super::matrix::{Matrix, Storage};
 use super::rows::{Method, Rows};
 use crate::memory::{Address, Ahead, Grid, Workspace};
+use crate::routines::matmul::{self, Product, sweep};
 use crate::simd::amx::{self, Tiles};
 use crate::threads::{memory_bound, team_size};
 
@@ -27,8 +28,8 @@ pub(super) struct Blocks {
 impl Blocks {
     /// For a result of `height` by `width`.
     pub fn new(storage: &Storage, height: usize, width: usize) -> Self {
-        let method = Method::of(storage, height);
-        let (block_height, cycles) = (Self::rows(storage, height), Self::cycles(storage, height, width));
+        let (method, cycles) = (Method::of_product(storage, height), Self::cycles(storage, height, width));
+        let block_height = if method == Method::Lanes { height } else { Self::rows(storage, height) };
         let all_columns = width * height.div_ceil(block_height);
         Self::sharing(storage, method, block_height, all_columns, cycles)
     }
@@ -106,6 +107,7 @@ impl<'a> Worker<'a> {
                     one_row.map_or(with_row, |kernel| kernel.multiply)(&lines, rows.start, self.sums.start);
                 }
                 Method::Bands => self.by_bands(&lines, rows, self.sums),
+                Method::Lanes => return self.by_lanes(&lines, rows),
                 Method::Tiles => {
                     let turned = Grid::rows(self.sums.start, rows.height.next_multiple_of(16));
                     self.by_tiles(&lines, rows, turned);
@@ -173,6 +175,19 @@ impl<'a> Worker<'a> {
                 (rows.from(0, ROWS * term, 4), sums.from(0, left, 4), lines.depth.next_multiple_of(UNIT));
             pass(&Pass { rows, height, band, depth, out, accumulate: term > 0, ahead });
         });
+    }
+
+    /// # Safety
+    /// As for [`Worker::multiply`].
+    unsafe fn by_lanes(&self, &Lines { start, pitch, count, depth, .. }: &Lines, rows: Rows) -> Grid {
+        let (kernels, width) = (matmul::Kernels::new(Dtype::F32), rows.height.next_multiple_of(16));
+        let a = Grid { start, down: pitch / 4, across: 1 };
+        let [b, out] = [rows.start, self.sums.start].map(|start| Grid::rows(start, width));
+        // SAFETY: the caller's promise.
+        unsafe {
+            sweep(kernels, Product { a, b, out, height: count, width, depth }, 4 * kernels.width, 4, false)
+        };
+        out.transposed()
     }
 
     /// Computes the transposed block, since the left side of a product of tiles is read as it is stored.

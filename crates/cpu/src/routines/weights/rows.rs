@@ -24,9 +24,18 @@ pub(super) enum Method {
     Bands,
     /// The same on AMX.
     Tiles,
+    /// The transposed product, with a lane for each row, and weights of `float32` that are read in place.
+    Lanes,
 }
 
 impl Method {
+    /// For all rows of one matrix. With few terms, the sums across lanes would take [`Method::Bands`] a third longer.
+    pub fn of_product(storage: &Storage, height: usize) -> Self {
+        let fills_lanes = (17..=64).contains(&height) && 8 * height.next_multiple_of(PANEL) <= 9 * height;
+        let is_plain = storage.dtype == Dtype::F32 && storage.format.is_none();
+        if fills_lanes && is_plain && storage.depth <= 512 { Self::Lanes } else { Self::of(storage, height) }
+    }
+
     pub fn of(storage: &Storage, height: usize) -> Self {
         // Quantized weights must first be stored as `bfloat16`, which takes more rows to repay.
         let fewest_tiled = if storage.format.is_some() { 5 } else { 3 };
@@ -70,6 +79,7 @@ impl Rows {
         match method {
             Method::Tiles => amx::packed_bytes(storage.depth, height),
             Method::Gemv => height * (2 * storage.depth.next_multiple_of(UNIT) * 4 + OneRow::SPARE),
+            Method::Lanes => height.next_multiple_of(PANEL) * storage.depth * 4,
             Method::Bands => height.next_multiple_of(ROWS) * storage.depth.next_multiple_of(UNIT) * 4,
         }
     }
@@ -83,7 +93,7 @@ impl Rows {
     /// # Safety
     /// They must have their [`Rows::bytes`] to themselves, and `source` as many rows.
     pub unsafe fn fill_on_all_cores(self, storage: &Storage, source: Source<'_>) -> Result<()> {
-        let (unit, cycles) = if self.method == Method::Tiles {
+        let (unit, cycles) = if self.method >= Method::Tiles {
             (PANEL, PANEL * storage.depth)
         } else {
             (1, storage.depth / 2)
@@ -100,6 +110,22 @@ impl Rows {
         if self.method == Method::Tiles {
             // SAFETY: the caller's promise.
             return unsafe { self.pack(storage, source, rows) };
+        }
+        if self.method == Method::Lanes {
+            let (lanes, depth) = (Grid::rows(self.start, self.height.next_multiple_of(PANEL)), storage.depth);
+            let (zero, end) = (Grid { start: Address::new(&0f32), down: 0, across: 0 }, rows.end);
+            // SAFETY: the caller's promise; such rows are never gathered, and the last panel has unused lanes.
+            unsafe {
+                copy_grid(
+                    source.row(rows.start, 4).transposed(),
+                    lanes.from(0, rows.start, 4),
+                    depth,
+                    rows.len(),
+                    4,
+                );
+                copy_grid(zero, lanes.from(0, end, 4), depth, end.next_multiple_of(PANEL) - end, 4);
+            }
+            return Ok(());
         }
         if let Some(kernel) = storage.kernels.one_row.filter(|_| self.method == Method::Gemv) {
             let (row, group_size) = (source.row(0, storage.dtype.size()), storage.depth / storage.groups);
