@@ -101,6 +101,11 @@ impl Allocation {
         Ok(Self { address, host: None, origin: Origin::Borrowed, device })
     }
 
+    /// An aligned address for kernels that are only compiled.
+    pub(crate) fn imaginary(device: &'static Device) -> Self {
+        Self { address: 1 << 32, host: None, origin: Origin::Borrowed, device }
+    }
+
     /// # Safety
     /// The bytes must stay valid until the result is dropped.
     pub(crate) unsafe fn registered(

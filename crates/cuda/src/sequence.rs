@@ -56,12 +56,18 @@ pub(crate) struct Sequence {
     /// Takes a copy of each kernel, and is dropped if other work comes between them.
     pub copy: Option<Run>,
     stream: Stream,
+    /// Whether it drops its kernels, which are only to be compiled.
+    is_rehearsal: bool,
 }
 
 impl Sequence {
     pub(crate) fn new(stream: Stream) -> Self {
         let (known, held, owners, batch) = Default::default();
-        Self { known, held, owners, batch, copy: None, stream }
+        Self { known, held, owners, batch, copy: None, stream, is_rehearsal: false }
+    }
+
+    pub(crate) fn rehearsal(stream: Stream) -> Self {
+        Self { is_rehearsal: true, ..Self::new(stream) }
     }
 
     /// Notes that the coming kernels are those of the batch's next launch.
@@ -73,6 +79,9 @@ impl Sequence {
     /// The words must be the function's parameter, and the memory that they name must stay valid until a
     /// later fence has passed.
     pub(crate) unsafe fn push(&mut self, function: Function, grid: Grid, words: &[u64]) -> Result<()> {
+        if self.is_rehearsal {
+            return Ok(());
+        }
         let launch = self.batch.launches - 1;
         if let Some(error) = self.batch.refusal(launch) {
             return Err(error.clone());
@@ -92,6 +101,7 @@ impl Sequence {
 
     /// Starts what was held back, and gives the stream for other work to follow it.
     pub(crate) fn flushed(&mut self) -> &Stream {
+        assert!(!self.is_rehearsal, "a library would use memory that is not there");
         self.copy = None;
         if !self.owners.is_empty() {
             if self.owners.len() < SHORTEST_GRAPH || !self.start_as_graph() {
