@@ -201,13 +201,15 @@ pub(super) fn scatter(
     };
     let target = widened.as_ref().unwrap_or(output);
     let mut indexing = Indexing::new(axes, target, indices, updates);
+    let each: usize = if combine.is_some() && indexing.within.size() >= 128 { 8 } else { 1 };
     let (module, phases): (_, &[_]) = match combine {
         None => {
             let unit = indexing.widen(target, updates);
             (indexing.module(File::Scatter).with("T", unit), &[Phase::Replace])
         }
         Some(op) => {
-            let module = indexing.module(File::Scatter).of(output.dtype).combining(op.combine());
+            let module =
+                indexing.module(File::Scatter).of(output.dtype).combining(op.combine()).with("EACH", each);
             let module =
                 module.with("TOTAL", total.map_or("c128", element_type)).with("IS_SUM", op == ReduceOp::Sum);
             (
@@ -226,8 +228,8 @@ pub(super) fn scatter(
         wanted.then(|| temporary(on.scratch, Dtype::U32, &[bytes / 4])).transpose()
     };
     let slices: usize = indexing.axes.iter().map(|(length, _)| length).product();
-    let owners =
-        room(positions > 1 && phases != [Phase::JoinInPlace], slices * if module.is_wide() { 8 } else { 4 })?;
+    let owner_bytes = each.min(2) * if module.is_wide() { 8 } else { 4 };
+    let owners = room(positions > 1 && phases != [Phase::JoinInPlace], slices * owner_bytes)?;
     let totals = room(phases.contains(&Phase::Seed), positions * columns * total.map_or(16, Dtype::size))?;
     let mut arguments = arguments::Scatter {
         indexing: indexing.argument(report),
@@ -245,7 +247,7 @@ pub(super) fn scatter(
         None => &[],
     };
     for &phase in claims.iter().chain(phases) {
-        let threads = if phase <= Phase::Claim { positions } else { positions * columns };
+        let threads = if phase <= Phase::Claim { positions } else { positions * columns.div_ceil(each) };
         arguments.phase = phase as usize;
         on.threads(&module, c"scatter", threads, &arguments)?;
     }
