@@ -157,6 +157,118 @@ def test_the_second_derivatives_of_norms(norm):
     check_derivatives(gradient, *normal((5, 4), (4,), (4,), dtype=mx.float64))
 
 
+def residual_norm(x, before, weight, bias):
+    """Its backward pass has a sum of three cotangents, sums along rows, and three sums of columns."""
+    x = x + before
+    normal = mx.fast.layer_norm(x, weight, bias, 1e-5)
+    return x + normal + 0.5 * normal[::-1]
+
+
+@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16])
+@pytest.mark.parametrize(
+    "shape", [(3, 700, 768), (9001, 40), (77, 1001), (300, 4096), (5, 8192), (7, 6001), (6, 8200)], ids=str
+)
+def test_the_gradients_of_a_norm_and_of_the_bias_before_it(shape, dtype, device):
+    if is_software(device):
+        pytest.skip("slow on lavapipe")
+    arrays = normal(shape, *[shape[-1:]] * 3, dtype=dtype)
+    check_against_float64(residual_norm, arrays, 2e-5 if dtype == mx.float32 else 2e-2)
+
+
+def test_the_backward_pass_of_a_norm_is_one_kernel(cuda):
+    x, cotangent, *parameters = normal((512, 768), (512, 768), *[(768,)] * 3, dtype=mx.bfloat16)
+    norm = lambda x, before, weight, bias: mx.fast.layer_norm(x + before, weight, bias, 1e-5)
+    gradients = mx.vjp(norm, [x, *parameters], [cotangent])[1]
+    pool.reset_stats()
+    mx.eval(gradients)
+    assert pool.stats()["kernels"] <= 2  # The other gives the forward pass's mean and variance.
+
+
+@pytest.mark.parametrize("dtype", [mx.float32, mx.float16, mx.bfloat16])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (2, 9, 9, 70, 70, 32, 32),
+        (1, 6, 2, 150, 333, 72, 40),
+        (2, 2, 1, 130, 30, 7, 100),
+        (1, 1, 1, 1, 97, 256, 16),
+    ],
+    ids=str,
+)
+def test_the_gradients_of_attention(shape, dtype, device):
+    if is_software(device):
+        pytest.skip("slow on lavapipe")
+    batch, heads, groups, queries, keys, depth, width = shape
+    shapes = (batch, queries, heads, depth), (batch, groups, keys + 3, depth), (batch, groups, keys, width)
+    *arrays, sinks, added = normal(*shapes, (heads,), (queries, keys), dtype=dtype)
+    seen = normal((batch, 1, queries, keys))[0] > -0.5
+    seen[0, 0, 0] = False
+    tolerance = {mx.float32: 1e-5, mx.float16: 2e-3, mx.bfloat16: 1.5e-2}[dtype]
+    for options in [
+        {},
+        {"mask": "causal"},
+        {"mask": seen, "window_size": 20},
+        {"mask": added, "scale": -0.1},
+    ]:
+
+        def attend(q, k, v, sinks=None, options=options):
+            settings = {"scale": depth**-0.5, "sinks": sinks, **options}
+            return mx.fast.scaled_dot_product_attention(q.swapaxes(1, 2), k[:, :, 3:], v, **settings)
+
+        check_against_float64(attend, arrays, tolerance)
+        check_against_float64(attend, [*arrays, sinks], 2 * tolerance)
+
+
+def test_the_backward_pass_of_attention_on_the_cpu_is_one_kernel():
+    q, k, v, cotangent = normal(*[(1, 2, 1024, 32)] * 4)
+    with mx.stream(mx.cpu):
+        attend = lambda *x: mx.fast.scaled_dot_product_attention(*x, scale=0.2, mask="causal")
+        gradients = mx.vjp(attend, [q, k, v], [cotangent])[1]
+    pool.reset_stats()
+    mx.eval(gradients)
+    assert pool.stats()["kernels"] == 2
+
+
+@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16])
+@pytest.mark.parametrize(("words", "width"), [(20, 24), (30, 131), (3000, 768), (40_000, 129)])
+def test_the_gradient_of_a_tied_embedding(words, width, dtype, device):
+    tokens = mx.array(np.random.default_rng(0).zipf(1.2, (3, 400)) % words)
+    embed = lambda table: table[tokens] + table[:8].sum(0) / 64
+    check_against_float64(embed, normal((words, width), dtype=dtype), 1e-5 if dtype == mx.float32 else 1e-2)
+
+
+@pytest.mark.parametrize("activation", [nn.gelu, nn.gelu_approx, nn.silu, nn.relu])
+@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16])
+def test_the_gradients_of_an_activation_and_its_bias(activation, dtype, device):
+    arrays = normal((3, 700, 96), (96,), dtype=dtype)
+    check_against_float64(lambda x, bias: activation(x + bias), arrays, 1e-5 if dtype == mx.float32 else 2e-2)
+
+
+def test_the_gradients_of_a_loss_in_chunks(device):
+    x, w = normal((1000, 32), (2003, 32))
+    targets = mx.array(np.arange(1000) * 7 % 2003)
+    check_against_float64(lambda x, w: nn.losses.cross_entropy(x @ w.T, targets), [x / 4, w], 2e-5)
+
+
+def test_the_gradient_of_quantized_products_keeps_no_decoded_weights(device):
+    if is_software(device):
+        pytest.skip("slow on lavapipe")
+    x, w = normal((300, 1024), (1024, 1024))
+
+    def peak(depth):
+        layers = [mx.quantize(w / 32) for _ in range(depth)]
+        mx.eval(layers)
+
+        def loss(x):
+            for parts in layers:
+                x = mx.quantized_matmul(x, *parts)
+            return x.square().sum()
+
+        return peak_memory(lambda: mx.grad(loss)(x))
+
+    assert peak(8) - peak(4) < w.nbytes
+
+
 def test_the_sums_for_biases_do_not_keep_their_cotangents(device):
     x, w = normal((512, 64), (64, 64))
 

@@ -201,6 +201,17 @@ def test_fusing_changes_no_bit(cuda, dtype):
     assert mx.array_equal(y, z).item()
 
 
+def test_approximations_give_the_nearest_bfloat16(cuda):
+    x = mx.arange(1 << 16).astype(mx.uint16).view(mx.bfloat16)
+    divisors = mx.concatenate([x[0x3F80:0x4000], x[::257]])[:, None]
+    for function in [mx.sqrt, mx.rsqrt, mx.sigmoid, mx.tanh, lambda x: x / divisors]:
+        got, wanted = (function(x.astype(dtype)).astype(x.dtype) for dtype in (x.dtype, mx.float32))
+        wrong = (got != wanted) & ~(mx.isnan(got) & mx.isnan(wanted))
+        # There the sigmoid is within 2⁻²⁸ of halfway between two numbers.
+        is_tie = (x == -(2**-8)) & (function is mx.sigmoid)
+        assert np.argwhere(np.array(wrong & ~is_tie)).tolist() == []
+
+
 def test_a_damaged_or_unwritable_kernel_cache_costs_only_time(cuda, tmp_path):
     code = "print((mx.arange(5) * 3).sum().item())"
     assert python(code, UNIPOOL_CACHE_DIR=str(tmp_path)) == "30"

@@ -7,7 +7,8 @@ import pytest
 import scipy.stats
 
 import unipool.core as mx
-from support import same
+from support import TESTS, peak_memory, same
+from unipool import nn, pool
 
 EXACT = """key(2**40+5) split(key(1),3) uniform(shape=(5,3)) uniform(-1,3,(7,),key=key(2))
 uniform() randint(-5,100,(9,)) permutation(9)
@@ -169,3 +170,78 @@ def test_writing_into_the_key_sets_the_state():
     mx.random.state[0][1] = 5
     mx.random.state[0] += 1
     assert mx.random.state[0].tolist() == [now[0] + 1, 6]
+
+
+def threefry_words(key, count):
+    """The definition, in NumPy."""
+    keys, half = [*key, key[0] ^ key[1] ^ np.uint32(0x1BD11BDA)], (count + 1) // 2
+    low = np.arange(half, dtype=np.uint32)
+    x, y = low + keys[0], np.where(low + half < count, low + half, 0).astype(np.uint32) + keys[1]
+    for block in range(5):
+        for bits in [(13, 15, 26, 6), (17, 29, 16, 24)][block % 2]:
+            x += y
+            y = (y << bits | y >> 32 - bits) ^ x
+        x, y = x + keys[(block + 1) % 3], y + keys[(block + 2) % 3] + np.uint32(block + 1)
+    return np.concatenate([x, y])[:count]
+
+
+def unit_floats(key, shape):
+    words = threefry_words(np.array(key), int(np.prod(shape))).reshape(shape)
+    return np.minimum(words.astype(np.float32) * np.float32(2**-32), np.float32(1 - 2**-24))
+
+
+READERS = {
+    "alone": lambda np, u, x: u,
+    "a map": lambda np, u, x: np.where(u < 0.5, x, x[0]),
+    "beside a transpose": lambda np, u, x: u * x.T.reshape(x.shape[::-1]).T,
+    "rows": lambda np, u, x: (u + x).max(-1),
+    "columns": lambda np, u, x: (u + x).max(0),
+    "all": lambda np, u, x: (u * x).min(),
+    "revisited rows": lambda np, u, x: (u + x) - (u + x).max(-1, keepdims=True),
+}
+
+
+@pytest.mark.parametrize("shape", [(3, 5), (2, 1), (256, 512), (257, 200), (3, 33335), (6, 2, 4099)])
+def test_draws_are_the_same_in_any_kernel(shape, device):
+    key, x = mx.random.key(5), np.random.default_rng(0).random(shape, np.float32)
+    for name, read in READERS.items():
+        for stored in (mx.array(x), mx.contiguous(mx.array(x).T).T):
+            mx.eval(stored)
+            got = read(mx, mx.random.uniform(shape=shape, key=key), stored)
+            np.testing.assert_array_equal(got, read(np, unit_floats(key, shape), x), name)
+
+
+@pytest.mark.parametrize("shape", [(), (2,), (7, 3), (200, 200)])
+def test_each_key_of_a_batch_has_its_own_draws(shape, device):
+    keys = mx.random.split(mx.random.key(1), 6).reshape(2, 6)[:, ::-1].T[:3]
+    got = mx.vmap(lambda key: mx.random.uniform(shape=shape, key=key))(keys)
+    same(got, np.stack([unit_floats(key, shape) for key in keys]), atol=0)
+
+
+def test_random_words_do_not_go_through_memory(device):
+    key, x = mx.random.key(1), mx.ones((512, 256))
+    mx.eval(key, x)
+    pool.reset_stats()
+    dropped = lambda: mx.where(mx.random.bernoulli(0.9, x.shape, key), x, 0)
+    assert peak_memory(lambda: mx.fast.rms_norm(dropped() + x, None, 1e-5)) < 1.1 * x.nbytes
+    assert pool.stats()["kernels"] == 1
+
+
+def test_dropout_keeps_only_its_mask_for_the_backward_pass(device):
+    x, w = mx.random.normal((4096, 64)), mx.eye(64)
+    mx.eval(x, w)
+
+    def peak(depth):
+        layers = nn.Sequential(*[nn.Dropout(0.1), lambda x: x @ w] * depth)
+        return peak_memory(lambda: mx.grad(lambda x: layers(x).square().sum())(x))
+
+    assert peak(8) - peak(4) < 4 * 1.2 * x.size
+    same(mx.grad(lambda x: nn.Dropout(0.5)(x).sum())(x).mean(), 1, atol=0.02)
+
+
+def test_a_function_that_an_earlier_release_exported_draws_the_same(device):
+    function, key = mx.import_function(f"{TESTS}/data/draws_version1.fn"), mx.random.key(4)
+    keys = mx.random.split(key, 2)
+    one, each = function(key, keys)
+    same(one, unit_floats(key, (3, 5)))
+    same(each, np.stack([unit_floats(key, (4,)) for key in keys]))

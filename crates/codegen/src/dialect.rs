@@ -41,14 +41,25 @@ pub trait Dialect {
     /// A conversion, as [`Expr::Cast`](unipool_ir::Expr::Cast) defines it.
     fn cast(&self, from: Dtype, to: Dtype, a: &str) -> String;
 
+    /// Like [`Dialect::binary_pair`], for a conversion.
+    fn cast_pair(
+        &self,
+        _from: Dtype,
+        _to: Dtype,
+        _pair: [&str; 2],
+        _name: &str,
+    ) -> Option<(String, [String; 2])> {
+        None
+    }
+
     /// One of two values.
     fn select(&self, condition: &str, yes: &str, no: &str) -> String;
 
     /// A statement that declares `name` as Threefry-2x32 of two `uint32` under a key. Its words are `name.x` and `name.y`.
     fn threefry(&self, name: &str, key: [&str; 2], counters: [&str; 2]) -> String;
 
-    /// An index, not negative, divided by the argument that is this axis's length.
-    fn quotient(&self, index: &str, length: &str) -> String;
+    /// An index, not negative, divided by the argument `length`. The names of its divisor's parts start with `stem`.
+    fn quotient(&self, index: &str, length: &str, stem: &str) -> String;
 
     /// Statements that read `width` elements of an operand from index `at`, and the values of those.
     /// Any variable that they need has a name that starts with `name`.
@@ -57,11 +68,16 @@ pub trait Dialect {
     /// Statements that write one value, or a pack of them, to an operand from index `at`.
     fn store(&self, operand: usize, at: &str, values: &[String]) -> String;
 
+    /// A statement that asks for `count` elements from index `at` to be cached, if the language can.
+    fn prefetch(&self, _operand: usize, _at: &str, _count: &str) -> String {
+        String::new()
+    }
+
     /// A statement that waits for the whole workgroup.
     fn barrier(&self) -> &'static str;
 
     /// The fold of `value` over the `p.lanes` neighbouring threads of a slot, if the language has a
-    /// faster way to it than workgroup memory.
+    /// faster way to it than workgroup memory. Before it runs again there is a barrier.
     fn fold_lanes(&self, _op: BinaryOp, _dtype: Dtype, _value: &str) -> Option<String> {
         None
     }

@@ -21,6 +21,8 @@ pub(crate) const NARROW: usize = 1 << 30;
 pub struct Machine {
     /// The threads that it runs at once.
     pub resident: usize,
+    /// Its multiprocessors, if its compiler is told of [`Variant::threads`] and gives fewer threads more registers.
+    pub cores: Option<usize>,
     /// The most threads in a workgroup. Where that is [`WORKGROUP`], every workgroup has so many.
     pub threads: usize,
     /// The loads of one input that a thread should have in flight.
@@ -47,6 +49,8 @@ pub enum Strategy {
     Rows,
     /// Like `Rows`, but a row stays in registers from pass to pass.
     HeldRows,
+    /// Like `HeldRows`, but a slot takes many rows in turn, and keeps the sums of their columns in registers too.
+    SummedRows,
     /// Neighbouring threads are slots, because neighbouring elements are in different rows.
     Columns,
 }
@@ -73,6 +77,10 @@ pub struct Variant {
     pub width: usize,
     /// The packs that a thread loads before it uses any.
     pub unroll: usize,
+    /// The most threads in a workgroup.
+    pub threads: usize,
+    /// The lanes of [`Strategy::SummedRows`], if no thread is ever past an end. The width of a norm seldom changes.
+    pub whole_lanes: Option<usize>,
     /// Whether indices have 64 bits.
     pub wide: bool,
     /// The number of axes from row to row, and along a row.
@@ -94,9 +102,11 @@ impl Variant {
     /// Visits the kernel's integer arguments in order.
     pub fn arguments(&self, mut visit: impl FnMut(Argument)) {
         use Argument::*;
-        [Count(ROWS), Count(ALONG), Lanes, Slots, Chunk].into_iter().for_each(&mut visit);
+        [Count(ROWS), Count(ALONG), Lanes, Slots, Chunk, RunMagic, RunShift].into_iter().for_each(&mut visit);
         (0..self.tracks.len()).map(Offset).for_each(&mut visit);
-        for walk in if matches!(self.strategy, Strategy::Map | Strategy::Halves) { ROWS..=ROWS } else { ROWS..=ALONG } {
+        for walk in
+            if matches!(self.strategy, Strategy::Map | Strategy::Halves) { ROWS..=ROWS } else { ROWS..=ALONG }
+        {
             for axis in 0..self.ranks[walk] {
                 [Length(walk, axis), Magic(walk, axis), Shift(walk, axis)].into_iter().for_each(&mut visit);
                 (0..self.tracks.len()).for_each(|track| visit(Stride(walk, axis, track)));
@@ -114,8 +124,12 @@ pub enum Argument {
     Lanes,
     /// The rows that a workgroup has at once.
     Slots,
-    /// The packs in one part of a split row.
+    /// The packs in one part of a split row; with [`Strategy::SummedRows`], the rows that all slots have at once.
     Chunk,
+    /// [`Divisor::magic`] of the lanes or the slots, whichever neighbouring threads run through.
+    RunMagic,
+    /// [`Divisor::shift`] of those.
+    RunShift,
     /// Where a track starts in its window.
     Offset(usize),
     /// The length of an axis of a walk.
@@ -136,6 +150,8 @@ impl fmt::Display for Argument {
             Self::Lanes => write!(f, "lanes"),
             Self::Slots => write!(f, "slots"),
             Self::Chunk => write!(f, "chunk"),
+            Self::RunMagic => write!(f, "run_magic"),
+            Self::RunShift => write!(f, "run_shift"),
             Self::Offset(track) => write!(f, "offset{track}"),
             Self::Length(walk, axis) => write!(f, "{}{axis}", name(walk)),
             Self::Magic(walk, axis) => write!(f, "{}{axis}_magic", name(walk)),
@@ -201,13 +217,18 @@ impl Dispatch<'_> {
     /// The value of an argument.
     pub fn argument(&self, argument: Argument) -> i64 {
         let task = &self.task;
+        let run =
+            || Divisor::new(if self.variant.strategy == Strategy::Columns { self.slots } else { self.lanes });
         let unsigned = match argument {
             Argument::Count(walk) => task.size(walk),
             Argument::Lanes => self.lanes,
             Argument::Slots => self.slots,
+            Argument::Chunk if self.variant.strategy == Strategy::SummedRows => self.groups * self.slots,
             Argument::Chunk => {
                 task.size(ALONG).div_ceil(self.parts).next_multiple_of(self.lanes * self.variant.unroll)
             }
+            Argument::RunMagic => run().magic as usize,
+            Argument::RunShift => run().shift as usize,
             Argument::Offset(index) => {
                 let start = self.windows.get(index).map_or(0, |window| window.bytes.start);
                 task.tracks[index].offset - start / task.tracks[index].dtype.size()

@@ -15,8 +15,11 @@ pub fn variants(machine: &Machine, knows: fn(Expr, [Dtype; 2]) -> bool) -> Resul
     let mut add = |fused: Fused, input: Layout| {
         let dtype = |value: usize| fused.program.instructions[value].dtype;
         let output = |store: &unipool_ir::Store| {
-            let shape =
-                if store.per_row { fused.reduced.collapse(&fused.shape) } else { fused.shape.clone() };
+            let shape = match store {
+                _ if store.per_row => fused.reduced.collapse(&fused.shape),
+                _ if store.per_column => fused.reduced.select(&fused.shape),
+                _ => fused.shape.clone(),
+            };
             let layout = Layout::contiguous(&shape).broadcast(&fused.shape);
             Operand { memory: &Nowhere, dtype: dtype(store.value), layout }
         };
@@ -41,7 +44,12 @@ pub fn variants(machine: &Machine, knows: fn(Expr, [Dtype; 2]) -> bool) -> Resul
         add(folds(dtype, &[1 << 16, 64], 0), plain(&[1 << 16, 64]))?;
     }
     for shape in [[2, 3], [64, 1024], [64, 1023], [2, 1 << 16]] {
-        add(softmax(&shape), plain(&shape))?;
+        add(softmax(&shape, false), plain(&shape))?;
+    }
+    if machine.window.is_none() {
+        for shape in [[64, 768], [64, 8191]] {
+            add(softmax(&shape, true), plain(&shape))?;
+        }
     }
     for words in [5, 1 << 16] {
         add(random_words(words), plain(&[]).broadcast(&[words]))?;
@@ -94,7 +102,7 @@ fn random_words(words: usize) -> Fused {
     builder.finish(&[words], AxisSet::EMPTY)
 }
 
-fn softmax(shape: &[usize]) -> Fused {
+fn softmax(shape: &[usize], sums_columns: bool) -> Fused {
     let mut builder = ProgramBuilder::default();
     let x = builder.load(0, Dtype::F32, false);
     let mut push = |expr| builder.push(expr, Dtype::F32);
@@ -104,5 +112,8 @@ fn softmax(shape: &[usize]) -> Fused {
     let total = push(Expr::Reduce(ReduceOp::Sum, weight));
     let share = push(Expr::Binary(BinaryOp::Divide, weight, total));
     builder.store(share, false);
+    if sums_columns {
+        builder.store_column_sums(share);
+    }
     builder.finish(shape, AxisSet::EMPTY.with(1))
 }

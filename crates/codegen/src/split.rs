@@ -6,12 +6,15 @@
 use std::sync::Arc;
 
 use smallvec::smallvec;
-use unipool_ir::{Expr, Fused, Instruction, Layout, Program, Result, Store, Value, ensure};
+use unipool_ir::{
+    AxisSet, Dtype, Expr, Fused, Instruction, Layout, Program, ProgramBuilder, ReduceOp, Result, Store,
+    Value, ensure,
+};
 use unipool_runtime::{Operand, Scratch};
 
 use crate::dispatch::NARROW;
 use crate::task::{ALONG, ROWS, Task, Track};
-use crate::{Dispatch, Machine, strategy};
+use crate::{Dispatch, Machine, Window, strategy};
 
 /// Calls `run` with each dispatch of a fused launch, in order.
 ///
@@ -25,6 +28,9 @@ pub fn schedule<'a>(
     run: &mut dyn FnMut(Dispatch<'a>) -> Result<()>,
 ) -> Result<()> {
     let mut task = Task::new(fused, inputs, outputs, machine);
+    if task.program.sums_columns() {
+        return with_column_sums(task, machine, scratch, run);
+    }
     while task.size(ROWS) > 0 {
         let parts = strategy::parts(&task, machine);
         if parts == 1 && next_cut(&task, ALONG, machine).is_none() {
@@ -47,6 +53,46 @@ pub fn schedule<'a>(
         task = second_half(&task, &totals, all_parts);
     }
     Ok(())
+}
+
+/// Each workgroup leaves a line of totals for each sum of columns, and a second kernel adds up those lines.
+fn with_column_sums<'a>(
+    mut task: Task<'a>,
+    machine: &Machine,
+    scratch: &'a dyn Scratch,
+    run: &mut dyn FnMut(Dispatch<'a>) -> Result<()>,
+) -> Result<()> {
+    let (columns, mut builder) = (task.size(ALONG), ProgramBuilder::default());
+    let (mut totals, mut sums, mut places) = (Vec::new(), Vec::new(), Vec::new());
+    for place in (0..task.program.stores.len()).filter(|&place| task.program.stores[place].per_column) {
+        let track = &mut task.tracks[task.inputs + place];
+        let line = builder.load(sums.len(), Dtype::F32, false);
+        let sum = builder.push(Expr::Reduce(ReduceOp::Sum, line), Dtype::F32);
+        let rounded = builder.cast(sum, track.dtype);
+        builder.store(rounded, true);
+        sums.push(Track { strides: [track.strides[ALONG].clone(), smallvec![0]], ..*track });
+        (track.dtype, track.strides[ALONG]) = (Dtype::F32, smallvec![0]);
+        places.push(task.inputs + place);
+    }
+    let (constants, mut first) = (task.constants, strategy::dispatch(task, 1, machine));
+    let (lines, bytes) = (first.groups, first.groups * columns * size_of::<f32>());
+    for place in places {
+        let memory = scratch.allocate(bytes)?;
+        let start = (machine.address)(memory);
+        let track = &mut first.task.tracks[place];
+        (track.memory, track.offset) = (Some(memory), start / size_of::<f32>());
+        first.windows[place] = Window { memory, bytes: start..start + bytes };
+        totals.push(Track { strides: [smallvec![1], smallvec![columns as isize]], ..*track });
+    }
+    run(first)?;
+    let second = Task {
+        program: builder.finish(&[], AxisSet::EMPTY).program,
+        constants: &constants[..0],
+        shape: [smallvec![columns], smallvec![lines]],
+        inputs: totals.len(),
+        tracks: totals.into_iter().chain(sums).collect(),
+    };
+    run(strategy::dispatch(second, 1, machine))
 }
 
 /// Visits pieces of `task` that differ only on the axes of `walk`, and that need no cut there.
@@ -102,7 +148,10 @@ fn allocate_totals<'a>(
 fn first_half<'a>(task: &Task<'a>, totals: &[(Value, Track<'a>)], first: usize) -> Task<'a> {
     let totals = totals.iter().map(|(value, track)| {
         let strides = [track.strides[ROWS].clone(), smallvec![0; task.shape[ALONG].len()]];
-        (Store { value: *value, per_row: true }, Track { offset: track.offset + first, strides, ..*track })
+        (
+            Store { value: *value, per_row: true, per_column: false },
+            Track { offset: track.offset + first, strides, ..*track },
+        )
     });
     extract(task, stores(task, false).chain(totals).collect(), &[])
 }

@@ -6,6 +6,7 @@ use smallvec::{SmallVec, smallvec};
 use unipool_ir::{Expr, Layout, Program, Value};
 
 use crate::dispatch::NARROW;
+use crate::held::Held;
 use crate::task::{ALONG, ROWS, Task, Track, distance};
 use crate::{Access, Dispatch, Machine, Strategy, Variant, WORKGROUP, Window};
 
@@ -14,13 +15,11 @@ pub(crate) const TILE: usize = 32;
 /// Up to this many points the launch is all the cost, so one plain kernel serves every layout.
 const SMALL: usize = 1 << 15;
 /// The threads that run in lockstep, and whose loads should be neighbours.
-const WARP: usize = 32;
+pub(crate) const WARP: usize = 32;
 /// The bytes of the widest load.
 const PACK_BYTES: usize = 16;
-/// The most points of a held row that each thread keeps.
-const HELD: usize = 16;
 /// The most copies of instructions that unrolling may make, which bounds the time to compile.
-const CODE: usize = 640;
+pub(crate) const CODE: usize = 640;
 /// The most steps that one thread adds to one total, where rows can be split.
 pub const CHAIN: usize = 1024;
 
@@ -35,7 +34,7 @@ pub(crate) fn parts(task: &Task, machine: &Machine) -> usize {
     let (lanes, threads, waves, fewest) = if in_columns(task) {
         let packs = task.size(ROWS) / if is_large { pack_width(task, ROWS) } else { 1 };
         let lanes = column_lanes(packs, length, machine);
-        (lanes, packs * lanes, 2, 16)
+        (lanes, packs * lanes, 1, 8)
     } else {
         (WORKGROUP, task.size(ROWS) * WORKGROUP, 4, 32)
     };
@@ -67,28 +66,31 @@ pub(crate) fn dispatch<'a>(mut task: Task<'a>, parts: usize, machine: &Machine) 
 
     let (rows, length, code) = (task.size(ROWS), task.size(ALONG), code_size(&task.program));
     let mut unroll = machine.unroll.min(CODE / (code * width)).max(1);
-    let held = if task.program.revisits_rows() { held_points(&task.program) } else { 0 };
-    let lanes = match strategy {
-        Strategy::Map | Strategy::Halves | Strategy::Tiles => 1,
-        Strategy::Columns => column_lanes(rows, length, machine),
+    // Short rows that leave the machine idle are bound by latency, so each pack gets a thread.
+    let is_idle = length <= WARP && rows * length * width <= machine.resident;
+    let may_hold = task.program.sums_columns()
+        || large && !is_idle && machine.unroll > 1 && task.program.revisits_rows();
+    let held = may_hold.then(|| Held::choose(&task, width, machine)).flatten();
+    let mut threads = WORKGROUP;
+    let lanes = match (strategy, held) {
+        (Strategy::Map | Strategy::Tiles, _) => 1,
+        (Strategy::Columns, _) => column_lanes(rows, length, machine),
+        (_, Some(held)) => {
+            strategy = if task.program.sums_columns() { Strategy::SummedRows } else { Strategy::HeldRows };
+            (unroll, threads) = (held.points / width, held.threads);
+            held.lanes
+        }
         _ if !task.program.revisits_rows() => {
             let to_fill = (4 * machine.resident / rows).max(length * width / (CHAIN * unroll));
             (length / unroll).min(to_fill.max(WARP)).next_power_of_two().min(WORKGROUP)
         }
-        // Short rows that leave the machine idle are bound by latency, so each pack gets a thread.
-        _ if length <= WARP && rows * length * width <= machine.resident => {
+        _ if is_idle => {
             unroll = 1;
             length.next_power_of_two()
         }
-        _ if large && machine.unroll > 1 && length * width <= held * machine.threads => {
-            (strategy, unroll) = (Strategy::HeldRows, held / width);
-            let lanes = length.div_ceil(unroll);
-            let whole_warps = lanes > WARP && machine.threads > WORKGROUP;
-            if whole_warps { lanes.next_multiple_of(WARP) } else { lanes.next_power_of_two() }
-        }
         _ => {
             // A few short rows are bound by latency, so each point gets a thread.
-            unroll = if large { unroll } else { 1 };
+            (unroll, threads) = (if large { unroll } else { 1 }, machine.threads);
             length.div_ceil(unroll).next_power_of_two().min(machine.threads)
         }
     };
@@ -106,13 +108,18 @@ pub(crate) fn dispatch<'a>(mut task: Task<'a>, parts: usize, machine: &Machine) 
             unroll = if large { (unroll * 2 / width).clamp(1, unroll) } else { 1 };
             rows.div_ceil(slots * unroll)
         }
+        Strategy::SummedRows => (threads / (lanes * slots) * machine.cores.unwrap_or(1))
+            .clamp(rows.div_ceil(slots * CHAIN), rows.div_ceil(slots)),
         _ => rows.div_ceil(slots),
     };
+    let is_whole = strategy == Strategy::SummedRows && length == lanes * unroll && rows.is_multiple_of(slots);
     let variant = Variant {
         program: task.program.clone(),
         strategy,
         width,
         unroll,
+        threads,
+        whole_lanes: is_whole.then_some(lanes),
         wide,
         ranks: [task.shape[ROWS].len(), task.shape[ALONG].len()],
         tracks: task.tracks.iter().map(|track| track.dtype).zip(access).collect(),
@@ -139,11 +146,13 @@ fn draws_in_order(task: &Task, width: usize) -> bool {
         let (Expr::Counter(counter), Expr::Constant(words)) = (steps[counter].expr, steps[words].expr) else {
             return false;
         };
-        let strides = Layout::contiguous(&task.shape[ROWS]).strides.into_iter().map(|step| step * width as isize);
+        let strides =
+            Layout::contiguous(&task.shape[ROWS]).strides.into_iter().map(|step| step * width as isize);
         task.constants[words].bits() == (task.size(ROWS) * width) as u64
             && strides.eq(task.tracks[task.operands().len() + counter].strides[ROWS].iter().copied())
     };
-    let draws = || steps.iter().filter_map(|step| if let Expr::Random(of) = step.expr { Some(of) } else { None });
+    let draws =
+        || steps.iter().filter_map(|step| if let Expr::Random(of) = step.expr { Some(of) } else { None });
     draws().next().is_some() && task.size(ROWS).is_multiple_of(2) && draws().all(in_order)
 }
 
@@ -156,7 +165,9 @@ fn in_columns(task: &Task) -> bool {
 
 /// For so many `packs` of rows, each of this `length`.
 fn column_lanes(packs: usize, length: usize, machine: &Machine) -> usize {
-    let room = WORKGROUP / packs.next_power_of_two().min(WARP);
+    // Few short rows are bound by latency, so more lanes share them, and fewer slots.
+    let slots = if length <= CHAIN && packs * length <= machine.resident { 4 } else { WARP / 2 };
+    let room = WORKGROUP / packs.next_power_of_two().min(slots);
     room.min(2 * machine.resident / packs).min(length / machine.unroll).next_power_of_two()
 }
 
@@ -186,7 +197,11 @@ fn pack_width(task: &Task, walk: usize) -> usize {
         track.innermost(walk) == 1 && steps.all(|step| step.is_multiple_of(width))
     };
     let counts_up = task.tracks[task.operands().len()..].iter().all(|counter| counter.innermost(walk) <= 1);
-    if task.shape[walk][inner].is_multiple_of(width) && counts_up && moving().all(aligned) { width } else { 1 }
+    if task.shape[walk][inner].is_multiple_of(width) && counts_up && moving().all(aligned) {
+        width
+    } else {
+        1
+    }
 }
 
 /// Counts the innermost axis of `walk` in packs, and gives their width.
@@ -234,25 +249,4 @@ fn tile(task: &mut Task, access: &mut [Access]) -> bool {
 /// In plain instructions.
 fn code_size(program: &Program) -> usize {
     program.instructions.iter().map(|step| if let Expr::Random(_) = step.expr { 16 } else { 1 }).sum()
-}
-
-/// For how many points a thread can keep what outlives each pass: [`HELD`], half of that, or none.
-fn held_points(program: &Program) -> usize {
-    let steps = &program.instructions;
-    // The first pass that needs each value, in which it is computed, and the last.
-    let mut passes: SmallVec<[(u8, u8); 64]> = smallvec![(u8::MAX, 0); steps.len()];
-    let need = |(first, last): &mut (u8, u8), pass: u8| (*first, *last) = (pass.min(*first), pass.max(*last));
-    program.stores.iter().for_each(|store| need(&mut passes[store.value], steps[store.value].stage));
-    for (value, step) in steps.iter().enumerate().rev() {
-        let pass = if let Expr::Reduce(..) = step.expr { step.stage - 1 } else { passes[value].0 };
-        step.expr.operands().for_each(|operand| need(&mut passes[operand], pass));
-    }
-    let words_kept = |pass: u8| {
-        let values = steps.iter().zip(&passes);
-        let kept = values.filter(|&(step, &(first, last))| !step.per_row && first < pass && pass <= last);
-        kept.map(|(step, _)| step.dtype.size().div_ceil(4)).sum::<usize>()
-    };
-    let words = (1..=program.stages()).map(words_kept).max().unwrap_or(0);
-    let fits = |&points: &usize| steps.len() * points <= 2 * CODE && words * points <= 2 * HELD;
-    [HELD, HELD / 2].into_iter().find(fits).unwrap_or(0)
 }

@@ -24,7 +24,8 @@ pub use simd::simd_name;
 pub use threads::{parallel_each, parallel_for, threads};
 
 /// The bounds on fusion.
-pub const LIMITS: Limits = Limits { operands: 16, instructions: 96, linear_rows: 256, subpixel_channels: 16 };
+pub const LIMITS: Limits =
+    Limits { operands: 16, instructions: 96, linear_rows: 256, summed_columns: 0, subpixel_channels: 16 };
 
 /// Whether it runs `linear` as one kernel, on inputs and then outputs of these dtypes and layouts.
 pub fn supports_linear(linear: &Linear, _operands: &[(Dtype, &Layout)]) -> bool {

@@ -57,9 +57,17 @@ pub(crate) struct Device {
 }
 
 /// The machine that runs `resident` threads at once.
-pub(crate) fn machine(resident: usize) -> Machine {
+pub(crate) fn machine(cores: usize, threads_each: usize) -> Machine {
     let address = |memory: &_| Allocation::of(memory).address as usize;
-    Machine { resident, threads: 1024, unroll: 4, window: None, alignment: 16, address }
+    Machine {
+        resident: cores * threads_each,
+        cores: Some(cores),
+        threads: 1024,
+        unroll: 4,
+        window: None,
+        alignment: 16,
+        address,
+    }
 }
 
 impl Device {
@@ -103,11 +111,12 @@ impl Device {
                 operands: 24,
                 instructions: 128,
                 linear_rows: crate::routines::linear::tiling::most_rows(capability),
+                summed_columns: unipool_codegen::SUMMED_COLUMNS,
                 subpixel_channels: 0,
             },
         };
         let multiprocessors = attribute(MULTIPROCESSORS)? as usize;
-        let machine = machine(multiprocessors * attribute(THREADS_PER_MULTIPROCESSOR)? as usize);
+        let machine = machine(multiprocessors, attribute(THREADS_PER_MULTIPROCESSOR)? as usize);
         let (events, generated, linear, hand_written, custom, precompiled, modules) = Default::default();
         Ok(Self {
             driver,

@@ -8,7 +8,9 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use crate::{AxisSet, BinaryOp, Dtype, Horizontal, Layout, Linear, ReduceOp, Routine, Scalar, Shape, Strides, UnaryOp};
+use crate::{
+    AxisSet, BinaryOp, Dtype, Horizontal, Layout, Linear, ReduceOp, Routine, Scalar, Shape, Strides, UnaryOp,
+};
 
 /// The result of an instruction: its index in [`Program::instructions`].
 pub type Value = usize;
@@ -91,10 +93,14 @@ pub struct Instruction {
 /// Writes a value to the output of the launch with the same index.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Store {
-    /// What to write; it has the output's dtype.
+    /// What to write; it has the output's dtype, unless it is summed.
     pub value: Value,
     /// Whether the output has one element a row rather than one a point.
     pub per_row: bool,
+    /// Whether it has one element for each place along a row instead: the sum of the `float32` value over all rows,
+    /// rounded to the output's dtype. Only a program that revisits rows of one axis has such a store, and only on a
+    /// back end whose limits allow it.
+    pub per_column: bool,
 }
 
 /// The code of a fused kernel. It holds no size, stride or constant, so it can key a kernel cache.
@@ -122,6 +128,11 @@ impl Program {
             });
         }
         self.stores.iter().map(|store| behind[store.value]).collect()
+    }
+
+    /// Whether it has a store [`Store::per_column`].
+    pub fn sums_columns(&self) -> bool {
+        self.stores.iter().any(|store| store.per_column)
     }
 
     /// Whether work at every point of a row follows a reduction, as in a softmax.
@@ -248,7 +259,12 @@ impl ProgramBuilder {
 
     /// Adds an output.
     pub fn store(&mut self, value: Value, per_row: bool) {
-        self.stores.push(Store { value, per_row });
+        self.stores.push(Store { value, per_row, per_column: false });
+    }
+
+    /// Adds an output with the sum of each column.
+    pub fn store_column_sums(&mut self, value: Value) {
+        self.stores.push(Store { value, per_row: false, per_column: true });
     }
 
     /// The kernel that runs the program over `shape`.

@@ -113,6 +113,8 @@ pub struct Limits {
     pub instructions: usize,
     /// The rows of a product that is offered to the back end as a [`Linear`](unipool_ir::Linear).
     pub linear_rows: usize,
+    /// The length of the rows of a kernel that also [sums its columns](unipool_ir::Store::per_column).
+    pub summed_columns: usize,
     /// A strided transposed convolution to fewer channels than this is lowered as one without strides.
     pub subpixel_channels: usize,
 }

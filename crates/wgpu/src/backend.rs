@@ -3,7 +3,9 @@
 use parking_lot::Mutex;
 use unipool_codegen::{CHAIN, WORKGROUP};
 use unipool_ir::UnaryOp::{Cos, Digamma, ErfInv, Erfc, I0, I1, Lgamma, Sin, Tan};
-use unipool_ir::{AxisSet, BinaryOp, Dtype, Expr, Fused, Instruction, Kernel, Layout, Program, Result, error};
+use unipool_ir::{
+    AxisSet, BinaryOp, Dtype, Expr, Fused, Instruction, Kernel, Layout, Program, Result, error,
+};
 use unipool_runtime::{Backend, Foreign, GpuInfo, Memory, Queue, Visibility};
 
 use crate::device::Device;

@@ -77,6 +77,7 @@ impl Device {
             } else {
                 native::threads(&adapter.adapter).unwrap_or(typical)
             },
+            cores: None,
             threads: WORKGROUP,
             unroll: if profile.software { 1 } else { 4 },
             window: Some(profile.page),
@@ -102,6 +103,7 @@ impl Device {
                 operands: bindings(&limits) / 2,
                 instructions: 96,
                 linear_rows: crate::routines::FEW,
+                summed_columns: 0,
                 subpixel_channels: usize::MAX,
             },
         };

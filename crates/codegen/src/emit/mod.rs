@@ -3,6 +3,7 @@
 //! A thread whose place is past the end works on the last place instead and discards the result.
 //! So loads need no branch and can all be in flight together, and every thread reaches every barrier.
 
+mod columns;
 mod random;
 
 use unipool_ir::{BinaryOp, Dtype, Expr, Instruction, ReduceOp, Value};
@@ -12,7 +13,7 @@ use crate::task::{ALONG, ROWS};
 use crate::{Access, Argument, Dialect, Strategy, Variant, WORKGROUP};
 
 /// The `float32` totals that go through workgroup memory together, and so share their barriers.
-const FOLDED: usize = 4;
+const FOLDED: usize = 12;
 
 /// The statements of a kernel.
 #[derive(Default)]
@@ -26,7 +27,8 @@ pub struct Body {
 /// Writes the kernel of `variant`.
 pub fn emit(variant: &Variant, dialect: &dyn Dialect) -> Body {
     let steps = &variant.program.instructions;
-    let mut writer = Writer { variant, steps, dialect, body: Body::default(), names: 0 };
+    let mut writer =
+        Writer { variant, steps, dialect, body: Body::default(), names: 0, column_sums: Vec::new() };
     let start = Site {
         offsets: (0..variant.tracks.len()).map(|track| argument(Argument::Offset(track))).collect(),
         live: "true".into(),
@@ -36,7 +38,21 @@ pub fn emit(variant: &Variant, dialect: &dyn Dialect) -> Body {
         Strategy::Map => writer.map(&start),
         Strategy::Halves => writer.halves(&start),
         Strategy::Tiles => writer.tiles(&start),
-        Strategy::Rows | Strategy::HeldRows | Strategy::Columns => writer.reduction(&start),
+        Strategy::Rows | Strategy::HeldRows | Strategy::Columns => {
+            let slot = writer.slot();
+            writer.row(&start, &format!("group * p.slots + {slot}"));
+        }
+        Strategy::SummedRows => writer.summed_rows(&start),
+    }
+    if let Some(lanes) = variant.whole_lanes {
+        let known = [
+            (Argument::Lanes, lanes),
+            (Argument::Slots, (WORKGROUP / lanes).max(1)),
+            (Argument::Count(ALONG), lanes * variant.unroll),
+        ];
+        for (name, value) in known {
+            writer.body.text = writer.body.text.replace(&argument(name), &value.to_string());
+        }
     }
     writer.body
 }
@@ -82,6 +98,8 @@ struct Writer<'a> {
     dialect: &'a dyn Dialect,
     body: Body,
     names: usize,
+    /// For each output that sums columns, the thread's total for each of its points.
+    column_sums: Vec<Vec<String>>,
 }
 
 fn argument(argument: Argument) -> String {
@@ -139,16 +157,28 @@ impl<'a> Writer<'a> {
         self.run(&mut sites, &[], &outputs);
     }
 
-    fn reduction(&mut self, start: &Site) {
+    /// Declares the thread's `lane`, and gives its slot.
+    fn slot(&mut self) -> String {
+        let columns = self.variant.strategy == Strategy::Columns;
+        let run = if columns { "p.slots" } else { "p.lanes" };
+        let far = self.index(&self.dialect.quotient("thread", run, "p.run"));
+        let near = self.index(&format!("thread - {far} * {run}"));
+        let (lane, slot) = if columns { (far, near) } else { (near, far) };
+        self.line(&self.dialect.declare("lane", self.dialect.type_name(None), &lane));
+        slot
+    }
+
+    /// All the work on the row at `place`.
+    fn row(&mut self, start: &Site, place: &str) {
         let Variant { program, strategy, .. } = self.variant;
-        let (lane, slot) = match strategy {
-            Strategy::Columns => ("thread / p.slots", "thread % p.slots"),
-            _ => ("thread % p.lanes", "thread / p.lanes"),
-        };
-        self.line(&self.dialect.declare("lane", self.dialect.type_name(None), lane));
-        let mut row = self.visit(start, ROWS, &format!("group * p.slots + {slot}"), "p.row_count");
-        let mut held =
-            if *strategy == Strategy::HeldRows { self.along(&row, "lane", "p.along_count") } else { vec![] };
+        let mut row = self.visit(start, ROWS, place, "p.row_count");
+        let is_held = matches!(strategy, Strategy::HeldRows | Strategy::SummedRows);
+        let mut held = if is_held { self.along(&row, "lane", "p.along_count") } else { vec![] };
+        if *strategy == Strategy::SummedRows {
+            // Too few threads fit a processor to hide a wait in each pass.
+            self.load_all(std::slice::from_mut(&mut row), |step| step.per_row);
+            self.load_all(&mut held, |step| !step.per_row);
+        }
 
         let once_a_row = |output: &usize| {
             program.stores[*output].per_row && self.steps[program.stores[*output].value].per_row
@@ -231,16 +261,14 @@ impl<'a> Writer<'a> {
         }
         self.line(&advance.unwrap_or_default());
 
+        let together = self.variant.strategy == Strategy::Columns
+            && folds.iter().all(|fold| self.steps[fold.0].dtype == Dtype::F32);
+        let mut all = Vec::new();
         for (&(value, op, _), totals) in folds.iter().zip(totals) {
-            totals
-                .chunks(if folds.iter().all(|fold| self.steps[fold.0].dtype == Dtype::F32) {
-                    FOLDED
-                } else {
-                    1
-                })
-                .for_each(|totals| self.fold_lanes(op.combine(), self.steps[value].dtype, totals));
+            all.extend(totals.iter().map(|total| (op.combine(), self.steps[value].dtype, total.clone())));
             row.values[value] = totals;
         }
+        all.chunks(if together { FOLDED } else { 1 }).for_each(|totals| self.fold_lanes(totals));
     }
 
     fn pairwise(&self, op: BinaryOp, dtype: Dtype, terms: &[String]) -> String {
@@ -252,9 +280,9 @@ impl<'a> Writer<'a> {
     }
 
     /// Replaces each total in every lane of a slot by its fold over them.
-    fn fold_lanes(&mut self, op: BinaryOp, dtype: Dtype, totals: &[String]) {
+    fn fold_lanes(&mut self, totals: &[(BinaryOp, Dtype, String)]) {
         let columns = self.variant.strategy == Strategy::Columns;
-        if let (false, [total]) = (columns, totals)
+        if let (false, &[(op, dtype, ref total)]) = (columns, totals)
             && let Some(folded) = self.dialect.fold_lanes(op, dtype, total)
         {
             return self.line(&format!("{total} = {folded};"));
@@ -262,7 +290,7 @@ impl<'a> Writer<'a> {
         let (barrier, step) = (self.dialect.barrier(), if columns { "p.slots" } else { "1" });
         let reach = self.index("p.lanes / 2");
         let (mut start, mut join, mut end) = (String::new(), String::new(), String::new());
-        for (place, total) in totals.iter().enumerate() {
+        for (place, &(op, dtype, ref total)) in totals.iter().enumerate() {
             let all = self.shared(format!("totals{place}_{dtype}"), dtype, WORKGROUP);
             let other = all.read(&format!("thread + {reach} * {step}"));
             start += &all.write("thread", total);
@@ -284,17 +312,21 @@ impl<'a> Writer<'a> {
     /// The site at `place` of a walk from `parent`, or a stand-in if that is not before `end`.
     fn visit(&mut self, parent: &Site, walk: usize, place: &str, end: &str) -> Site {
         let place = self.index(place);
+        if self.variant.whole_lanes.is_some() {
+            return self.locate(parent, walk, &place).0;
+        }
         let live = self.bind(Some(Dtype::Bool), &format!("{} && ({place} < {end})", parent.live));
         Site { live, ..self.locate(parent, walk, &place).0 }
     }
 
     /// The site at `place` of a walk, or at its last place, and its index on each axis.
     fn locate(&mut self, parent: &Site, walk: usize, place: &str) -> (Site, Vec<String>) {
-        let mut rest = self.index(&format!("min({place}, {} - 1)", argument(Argument::Count(walk))));
+        let inside = format!("min({place}, {} - 1)", argument(Argument::Count(walk)));
+        let mut rest = self.index(if self.variant.whole_lanes.is_some() { place } else { &inside });
         let mut coordinates = Vec::new();
         for axis in (1..self.variant.ranks[walk]).rev() {
             let length = argument(Argument::Length(walk, axis));
-            let outer = self.index(&self.dialect.quotient(&rest, &length));
+            let outer = self.index(&self.dialect.quotient(&rest, &length, &length));
             coordinates.push(self.index(&format!("{rest} - {outer} * {length}")));
             rest = outer;
         }
@@ -304,10 +336,22 @@ impl<'a> Writer<'a> {
     }
 
     fn step(&mut self, parent: &Site, walk: usize, coordinates: &[String]) -> Site {
-        let mut site = parent.clone();
+        let (mut site, variant) = (parent.clone(), self.variant);
+        let packed = if matches!(variant.strategy, Strategy::Map | Strategy::Halves | Strategy::Columns) {
+            ROWS
+        } else {
+            ALONG
+        };
         for (track, offset) in site.offsets.iter_mut().enumerate() {
             for (axis, coordinate) in coordinates.iter().enumerate() {
-                *offset += &format!(" + {coordinate} * {}", argument(Argument::Stride(walk, axis, track)));
+                let is_packed =
+                    (walk, axis + 1, variant.tracks[track].1) == (packed, coordinates.len(), Access::Packed);
+                let stride = if is_packed {
+                    variant.width.to_string()
+                } else {
+                    argument(Argument::Stride(walk, axis, track))
+                };
+                *offset += &format!(" + {coordinate} * {stride}");
             }
             *offset = self.index(offset);
         }
@@ -322,14 +366,27 @@ impl<'a> Writer<'a> {
         let (loads, others): (Vec<_>, Vec<_>) =
             pending.into_iter().partition(|&value| matches!(self.steps[value].expr, Expr::Load(_)));
         sites.iter_mut().for_each(|site| loads.iter().for_each(|&value| self.compute(site, value)));
-        for site in sites {
+        for (step, site) in sites.iter_mut().enumerate() {
             others.iter().for_each(|&value| self.compute(site, value));
             for &output in outputs {
                 let (value, operand) = (program.stores[output].value, inputs + output);
+                if program.stores[output].per_column {
+                    self.add_to_columns(output, site, step);
+                    continue;
+                }
                 let points = if tracks[operand].1 == Access::Packed { *width } else { 1 };
                 let values: Vec<_> = (0..points).map(|point| site.value(value, point).into()).collect();
                 let store = self.dialect.store(operand, &site.offsets[operand], &values);
                 self.line(&format!("if ({}) {{ {store} }}", site.live));
+            }
+        }
+    }
+
+    /// Starts the loads that are `chosen` at each site.
+    fn load_all(&mut self, sites: &mut [Site], chosen: fn(&Instruction) -> bool) {
+        for (value, step) in self.steps.iter().enumerate() {
+            if matches!(step.expr, Expr::Load(_)) && chosen(step) {
+                sites.iter_mut().for_each(|site| self.compute(site, value));
             }
         }
     }
@@ -362,7 +419,9 @@ impl<'a> Writer<'a> {
                 dialect.select(site.value(mask, point), site.value(a, point), site.value(b, point))
             }
             Expr::Cast(a) => dialect.cast(self.steps[a].dtype, dtype, site.value(a, point)),
-            Expr::Load(_) | Expr::Counter(_) | Expr::Random(_) | Expr::Reduce(..) => unreachable!("{expr:?} is not pointwise"),
+            Expr::Load(_) | Expr::Counter(_) | Expr::Random(_) | Expr::Reduce(..) => {
+                unreachable!("{expr:?} is not pointwise")
+            }
         };
         let values: Vec<String> = match expr {
             Expr::Load(input) => {
@@ -378,20 +437,29 @@ impl<'a> Writer<'a> {
                     |point| dialect.cast(index, dtype, &format!("({} + {point})", site.offsets[track]));
                 (0..width(track)).map(number).collect()
             }
-            Expr::Random(operands) => (0..points).map(|point| self.random_word(site, operands, point)).collect(),
-            _ => self.in_pairs(site, expr, points).unwrap_or_else(|| (0..points).map(at_point).collect()),
+            Expr::Random(operands) => {
+                (0..points).map(|point| self.random_word(site, operands, point)).collect()
+            }
+            _ => self
+                .in_pairs(site, expr, dtype, points)
+                .unwrap_or_else(|| (0..points).map(at_point).collect()),
         };
         site.values[value] = values.iter().map(|value| self.bind(Some(dtype), value)).collect();
     }
 
     /// The values of `expr`, if the dialect computes it for two points at once.
-    fn in_pairs(&mut self, site: &Site, expr: Expr, points: usize) -> Option<Vec<String>> {
-        let (Expr::Binary(op, a, b), true) = (expr, points.is_multiple_of(2)) else { return None };
+    fn in_pairs(&mut self, site: &Site, expr: Expr, dtype: Dtype, points: usize) -> Option<Vec<String>> {
+        points.is_multiple_of(2).then_some(())?;
         let mut values = Vec::new();
         for first in (0..points).step_by(2) {
-            let (sides, name) =
-                ([a, b].map(|side| [first, first + 1].map(|at| site.value(side, at))), self.name());
-            let (statement, pair) = self.dialect.binary_pair(op, self.steps[a].dtype, sides, &name)?;
+            let (pair, name) = (|side: Value| [first, first + 1].map(|at| site.value(side, at)), self.name());
+            let (statement, pair) = match expr {
+                Expr::Binary(op, a, b) => {
+                    self.dialect.binary_pair(op, self.steps[a].dtype, [a, b].map(pair), &name)
+                }
+                Expr::Cast(a) => self.dialect.cast_pair(self.steps[a].dtype, dtype, pair(a), &name),
+                _ => None,
+            }?;
             self.line(&statement);
             values.extend(pair);
         }

@@ -15,10 +15,7 @@ impl Writer<'_> {
             self.visit(start, ROWS, &format!("{place} + p.row_count / 2"), "p.row_count"),
         ];
         // The loads are in flight while the words are drawn.
-        let loads = (0..self.steps.len()).filter(|&value| matches!(self.steps[value].expr, Expr::Load(_)));
-        for value in Vec::from_iter(loads) {
-            sites.iter_mut().for_each(|site| self.compute(site, value));
-        }
+        self.load_all(&mut sites, |_| true);
         for (value, step) in self.steps.iter().enumerate() {
             let Expr::Random([first, second, counter, _]) = step.expr else { continue };
             sites.iter_mut().for_each(|site| self.compute(site, counter));
@@ -42,7 +39,8 @@ impl Writer<'_> {
         let apply = |op, a: &str, b: &str| dialect.binary(op, Dtype::U32, a, b);
         let half = self.bind(Some(Dtype::U32), &apply(Subtract, words, &apply(ShiftRight, words, &one)));
         let is_low = self.bind(Some(Dtype::Bool), &apply(Less, index, &half));
-        let low = self.bind(Some(Dtype::U32), &dialect.select(&is_low, index, &apply(Subtract, index, &half)));
+        let low =
+            self.bind(Some(Dtype::U32), &dialect.select(&is_low, index, &apply(Subtract, index, &half)));
         let high = self.bind(Some(Dtype::U32), &apply(Add, &low, &half));
         let (high, name) = (dialect.select(&apply(Less, &high, words), &high, &zero), self.name());
         self.line(&dialect.threefry(&name, [first, second], [&low, &high]));

@@ -287,6 +287,33 @@ inline __device__ f64 digamma(f64 x) {
 FLOAT_OPERATIONS(f32, f)
 FLOAT_OPERATIONS(f64, )
 
+// For bfloat16, the hardware's approximations are close enough to round as the functions above do, but for a
+// tie in the sigmoid.
+INLINE f32 bf16_divide(f32 a, f32 b) {
+    asm("div.full.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}
+INLINE f32 bf16_sqrt(f32 x) {
+    asm("sqrt.approx.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+INLINE f32 bf16_rsqrt(f32 x) { return rsqrtf(x); }
+// Of a number that is at least one.
+INLINE f32 rough_reciprocal(f32 x) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+INLINE f32 bf16_sigmoid(f32 x) {
+    const f32 small = __expf(-fabsf(x));
+    return (x < 0 ? small : 1) * rough_reciprocal(1 + small);
+}
+INLINE f32 bf16_tanh(f32 x) {
+    f32 square = x * 2.88539008f;
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(square));
+    // Near zero the formula cancels, and the result rounds to `x`.
+    return fabsf(x) < 0.0625f ? x : fmaf(rough_reciprocal(square + 1), -2, 1);
+}
+
 // Two values of bfloat16 for one instruction, which rounds as `fit` does. Between two such the compiler keeps
 // them packed.
 struct bf16x2 {
@@ -294,6 +321,15 @@ struct bf16x2 {
 
     static INLINE bf16x2 of(f32 low, f32 high) {
         return {__float_as_uint(low) >> 16 | __float_as_uint(high) & 0xffff0000};
+    }
+    static INLINE bf16x2 nearest(f32 low, f32 high) {
+#if __CUDA_ARCH__ >= 800
+        u32 bits;
+        asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
+        return {bits};
+#else
+        return of(fit<bf16>(low), fit<bf16>(high));
+#endif
     }
     INLINE f32 low() const { return __uint_as_float(bits << 16); }
     INLINE f32 high() const { return __uint_as_float(bits & 0xffff0000); }
@@ -329,26 +365,28 @@ INLINE bool op_equal(c64 a, c64 b) { return a.re == b.re && a.im == b.im; }
 INLINE bool op_less(c64 a, c64 b) { return a.re < b.re || (a.re == b.re && a.im < b.im); }
 template <class T> INLINE bool op_not_equal(T a, T b) { return !op_equal(a, b); }
 template <class T> INLINE bool op_less_equal(T a, T b) { return op_less(a, b) || op_equal(a, b); }
-template <class T> INLINE T op_maximum(T a, T b) {
-    return is_nan(a) || (op_less(b, a) && !is_nan(b)) ? a : b;
-}
-template <class T> INLINE T op_minimum(T a, T b) {
-    return is_nan(a) || (op_less(a, b) && !is_nan(b)) ? a : b;
-}
+// No real number compares with NaN anyway. Operators that cut short would become branches.
+template <class T> INLINE bool beats(T, bool compares) { return compares; }
+INLINE bool beats(c64 b, bool compares) { return compares & !is_nan(b); }
+template <class T> INLINE T op_maximum(T a, T b) { return is_nan(a) | beats(b, op_less(b, a)) ? a : b; }
+template <class T> INLINE T op_minimum(T a, T b) { return is_nan(a) | beats(b, op_less(a, b)) ? a : b; }
 
 // Threefry-2x32 with 20 rounds, of `x` and `y` under the key `a` and `b`.
 INLINE uint2 threefry(u32 a, u32 b, u32 x, u32 y) {
     const u32 schedule[3] = {a, b, a ^ b ^ 0x1bd11bda}, rotations[2][4] = {{13, 15, 26, 6}, {17, 29, 16, 24}};
+    // Shifts and logic fill the integer units. A factor of one that the compiler cannot see sends the sums to
+    // the multipliers.
+    const u32 one = gridDim.z;
     x += a, y += b;
 #pragma unroll
     for (int block = 0; block < 5; block++) {
 #pragma unroll
         for (int round = 0; round < 4; round++) {
-            x += y;
+            x += y * one;
             y = __funnelshift_l(y, y, rotations[block % 2][round]) ^ x;
         }
-        x += schedule[(block + 1) % 3];
-        y += schedule[(block + 2) % 3] + block + 1;
+        x = x * one + schedule[(block + 1) % 3];
+        y = y * one + (schedule[(block + 2) % 3] + block + 1);
     }
     return make_uint2(x, y);
 }
@@ -357,26 +395,37 @@ INLINE uint2 threefry(u32 a, u32 b, u32 x, u32 y) {
 template <class V> INLINE V from_lane(V x, int lane) { return V(__shfl_sync(WHOLE_WARP, x, lane)); }
 INLINE c64 from_lane(c64 x, int lane) { return {from_lane(x.re, lane), from_lane(x.im, lane)}; }
 
-// The fold of `x` over each `lanes` neighbouring threads: a power of two, or whole warps.
-template <class V, class Join> INLINE V fold_lanes(V x, int lanes, Join join) {
+// The fold of `x` over each `lanes` neighbouring threads, among which this one has a `place`: a power of two,
+// or whole warps. Before the next with the same `Join` there must be a barrier.
+template <class V, class Join> INLINE V fold_once(V x, int lanes, int place, Join join) {
     const int lane = threadIdx.x % 32;
+    if (lanes < 32) {
 #pragma unroll
-    for (int reach = 16; reach > 0; reach /= 2) {
-        if (reach < lanes) x = join(x, from_lane(x, lane ^ reach));
+        for (int reach = 8; reach > 0; reach /= 2) {
+            if (reach < lanes) x = join(x, from_lane(x, lane ^ reach));
+        }
+        return x;
     }
-    if (lanes <= 32) return x;
+#pragma unroll
+    for (int reach = 16; reach > 0; reach /= 2) x = join(x, from_lane(x, lane ^ reach));
+    if (lanes == 32) return x;
     __shared__ V totals[32];
-    const int warps = lanes / 32;
+    const int warps = u32(lanes) / 32;
     if (lane == 0) totals[threadIdx.x / 32] = x;
     __syncthreads();
-    x = totals[threadIdx.x / lanes * warps + min(lane, warps - 1)];
-    __syncthreads();
-#pragma unroll
-    for (int reach = 16; reach > 0; reach /= 2) {
+    x = totals[(threadIdx.x - place) / 32 + min(lane, warps - 1)];
+#pragma unroll 1
+    for (int reach = 1 << 31 - __clz(warps - 1); reach > 0; reach >>= 1) {
         const V other = from_lane(x, lane + reach);
         if (lane + reach < warps) x = join(x, other);
     }
     return from_lane(x, 0);
+}
+
+template <class V, class Join> INLINE V fold_lanes(V x, int lanes, Join join) {
+    x = fold_once(x, lanes, threadIdx.x % lanes, join);
+    if (lanes > 32) __syncthreads();
+    return x;
 }
 
 INLINE i32 quotient(i32 n, i32, i32 magic, i32 shift) { return (__umulhi(n, magic) + n) >> shift; }

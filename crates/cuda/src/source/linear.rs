@@ -70,7 +70,9 @@ fn pointwise(program: &Program, step: &Instruction, used: &Used, name: impl Fn(V
         Expr::Binary(op, a, b) => scalar::binary(op, dtype(a), &name(a), &name(b)),
         Expr::Select(mask, a, b) => format!("({} ? {} : {})", name(mask), name(a), name(b)),
         Expr::Cast(a) => scalar::cast(dtype(a), step.dtype, &name(a)),
-        Expr::Load(_) | Expr::Counter(_) | Expr::Random(_) | Expr::Reduce(..) => unreachable!("{step:?} is not pointwise"),
+        Expr::Load(_) | Expr::Counter(_) | Expr::Random(_) | Expr::Reduce(..) => {
+            unreachable!("{step:?} is not pointwise")
+        }
     }
 }
 

@@ -22,11 +22,15 @@ pub(super) fn literal(value: Scalar) -> String {
 }
 
 pub(super) fn unary(op: UnaryOp, dtype: Dtype, a: &str) -> String {
-    fitted(op.dtype(dtype), format!("op_{}({a})", variant_name(op)))
+    use UnaryOp::{Rsqrt, Sigmoid, Sqrt, Tanh};
+    let family =
+        if dtype == Dtype::BF16 && matches!(op, Sqrt | Rsqrt | Sigmoid | Tanh) { "bf16" } else { "op" };
+    fitted(op.dtype(dtype), format!("{family}_{}({a})", variant_name(op)))
 }
 
 pub(super) fn binary(op: BinaryOp, dtype: Dtype, a: &str, b: &str) -> String {
-    fitted(op.dtype(dtype), format!("op_{}({a}, {b})", variant_name(op)))
+    let family = if (dtype, op) == (Dtype::BF16, BinaryOp::Divide) { "bf16" } else { "op" };
+    fitted(op.dtype(dtype), format!("{family}_{}({a}, {b})", variant_name(op)))
 }
 
 pub(super) fn cast(from: Dtype, to: Dtype, a: &str) -> String {

@@ -39,7 +39,7 @@ fn compile_all(capability: i32, sources: impl IntoIterator<Item = String>) {
 
 #[test]
 fn generated_kernels_compile() {
-    let variants = samples::variants(&crate::device::machine(132 * 2048), |_, _| true).unwrap();
+    let variants = samples::variants(&crate::device::machine(132, 2048), |_, _| true).unwrap();
     compile_all(90, variants.iter().map(source::generated));
     compile_all(90, variants.iter().step_by(8).map(|variant| source::horizontal(variant, 23)));
 }
@@ -162,7 +162,7 @@ fn hand_written_kernels_compile() {
         (Dtype::C64, "c128", BinaryOp::Add),
         (Dtype::C64, "c64", BinaryOp::Multiply),
     ] {
-        let module = indexed(narrow(File::Scatter), "u32", 1).of(dtype).combining(op);
+        let module = indexed(narrow(File::Scatter), "u32", 1).of(dtype).combining(op).with("EACH", 8);
         modules.push(module.with("TOTAL", total).with("IS_SUM", op == BinaryOp::Add));
     }
     compile_all(90, modules.iter().map(Module::text));

@@ -181,7 +181,8 @@ fn a_refused_kernel_fails_only_its_own_launch() {
             }
             let threads = if refused.map(|launch| 2 * launch) == Some(kernel) { 2048 } else { 32 };
             schedule(&fill, &[], from_ref(output), &device.machine, &Nowhere, &mut |dispatch| {
-                let (function, arguments) = (device.generated(&dispatch.variant)?, Arguments::of_dispatch(&dispatch));
+                let (function, arguments) =
+                    (device.generated(&dispatch.variant)?, Arguments::of_dispatch(&dispatch));
                 // SAFETY: these are the kernel's arguments, and no memory is ever freed.
                 unsafe { sequence.push(function, Grid::new([1, 1], threads, 0)?, arguments.as_words()) }
             })

@@ -317,7 +317,13 @@ fn the_budget_is_within_the_working_set_of_the_side_that_the_gpu_uses() {
         largest_buffer: None,
         uuid: None,
         pci_bus_id: None,
-        limits: crate::Limits { operands: 1, instructions: 1, linear_rows: 1, subpixel_channels: 0 },
+        limits: crate::Limits {
+            operands: 1,
+            instructions: 1,
+            linear_rows: 1,
+            summed_columns: 0,
+            subpixel_channels: 0,
+        },
     };
     let host = Side::Host.budget_beside(None);
     assert_eq!(Side::Host.budget_beside(Some(&gpu(true, Some(2000)))), 1900);

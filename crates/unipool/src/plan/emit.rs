@@ -55,7 +55,10 @@ impl Writer {
     }
 
     pub(super) fn store(&mut self, access: Access, value: Value) {
-        self.builder.store(value, matches!(access.extent, Extent::Row { .. }));
+        match access.extent {
+            Extent::Column => self.builder.store_column_sums(value),
+            extent => self.builder.store(value, matches!(extent, Extent::Row { .. })),
+        }
         self.stores.push(access);
     }
 

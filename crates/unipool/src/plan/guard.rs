@@ -29,6 +29,10 @@ pub(super) enum Question {
         step: usize,
         most: usize,
     },
+    HasFewColumns {
+        step: usize,
+        most: usize,
+    },
     /// Whether a slice takes neighbouring columns of every row.
     TakesColumns(usize),
     /// Whether the new part of a slice update has an element for each place.
@@ -60,6 +64,7 @@ impl Question {
             Self::SameValue(a, b) => flat.primitive(a) == flat.primitive(b),
             Self::AllowsRevisits(step, reduced) => allows_revisits(shape(step), reduced),
             Self::HasFewRows { step, most } => leading(step).iter().product::<usize>() <= most,
+            Self::HasFewColumns { step, most } => shape(step).last().is_some_and(|&columns| columns <= most),
             Self::TakesColumns(step) => {
                 matches!(flat.view(step), Some(unipool_ir::View::Slice(slice)) if slice.step.iter().all(|&step| step == 1))
                     && leading(step) == leading(flat.operands(step)[0])

@@ -6,6 +6,7 @@
 
 mod cache;
 mod chain;
+mod columns;
 mod detach;
 mod emit;
 mod eval;
@@ -65,6 +66,7 @@ impl Plan {
         let tasks = detach::detach_parts(&graph, tasks);
         let tasks = linear::merge_products(&graph, tasks, &mut writer);
         let tasks = chain::merge_chains(&graph, tasks, &mut writer);
+        let tasks = columns::merge_column_sums(&graph, tasks, &mut writer);
         let mut tasks = horizontal::merge_tails(&graph, tasks);
         tasks.shrink_to_fit();
         let mut uses: Vec<u32> = flat.wanted.iter().map(|&wanted| wanted.into()).collect();

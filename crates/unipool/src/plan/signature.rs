@@ -149,7 +149,11 @@ fn describe_primitive(primitive: &Primitive, structure: &mut Words, parameters: 
             discriminant(routine).hash(structure);
             routine.hash(parameters);
         }
-        Primitive::Iota(..) | Primitive::Random(_) | Primitive::Select | Primitive::Cast(_) | Primitive::Depends => {}
+        Primitive::Iota(..)
+        | Primitive::Random(_)
+        | Primitive::Select
+        | Primitive::Cast(_)
+        | Primitive::Depends => {}
         Primitive::Contiguous { .. }
         | Primitive::Stored(_)
         | Primitive::Concatenate(_)

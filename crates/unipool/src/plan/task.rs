@@ -79,6 +79,8 @@ pub(super) enum Extent {
     Point,
     /// One element a row, with the reduced axes either at length one or gone.
     Row { keepdims: bool },
+    /// One element for each place along a row: the sum over all rows.
+    Column,
     /// This word of the random key for the leading axes.
     Key(usize),
     /// In a rotation: the first or the second feature of each pair.

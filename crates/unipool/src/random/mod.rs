@@ -113,7 +113,9 @@ fn unit(op: &str, shape: &[usize], dtype: Dtype, key: Option<&Array>) -> Result<
     if dtype == Dtype::F64 {
         return multiply(astype(ops::right_shift(wide_bits(shape, key)?, 11)?, dtype)?, 2f64.powi(-53));
     }
-    minimum(astype(multiply(bits(shape, key)?, 2f64.powi(-32))?, dtype)?, below_one(dtype))
+    // Greater words would round to one.
+    let greatest = Number::Int((below_one(dtype) * 2f64.powi(32)) as i128);
+    astype(multiply(minimum(bits(shape, key)?, greatest)?, 2f64.powi(-32))?, dtype)
 }
 
 /// Uniform in `(-1, 1)`, in the type that `dtype` is computed in.

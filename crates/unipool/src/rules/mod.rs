@@ -88,7 +88,9 @@ pub(crate) fn with_rules<T>(primitive: &Primitive, work: impl FnOnce(&dyn Rules)
             Routine::GatherQuantizedMatmulUntransposed(format) => {
                 work(&experts::Experts { format, transpose: false })
             }
-            Routine::Custom(_) | Routine::QuantizedAttention(..) | Routine::RandomBits(_) => Err(no_rules(primitive)),
+            Routine::Custom(_) | Routine::QuantizedAttention(..) | Routine::RandomBits(_) => {
+                Err(no_rules(primitive))
+            }
             Routine::Gather(axes) => work(&indexing::Gather(axes)),
             Routine::Scatter { axes, combine } => work(&indexing::Scatter { axes, combine }),
             Routine::Scan { op, axis, reverse, inclusive } => {

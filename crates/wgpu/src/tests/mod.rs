@@ -45,6 +45,7 @@ fn check(source: &Source) {
 fn generated_shaders_are_valid() {
     let machine = Machine {
         resident: 1 << 16,
+        cores: None,
         threads: WORKGROUP,
         unroll: 4,
         window: Some(1 << 30),

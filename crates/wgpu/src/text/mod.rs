@@ -22,7 +22,10 @@ use crate::profile::Profile;
 /// Visits the integer arguments of a generated kernel. WGSL has no wide product to divide with.
 pub(crate) fn arguments(variant: &Variant, mut visit: impl FnMut(Argument)) {
     variant.arguments(|argument| {
-        if !matches!(argument, Argument::Magic(..) | Argument::Shift(..)) {
+        if !matches!(
+            argument,
+            Argument::Magic(..) | Argument::Shift(..) | Argument::RunMagic | Argument::RunShift
+        ) {
             visit(argument);
         }
     });
@@ -172,7 +175,7 @@ impl Dialect for Wgsl<'_> {
         format!("let {name} = threefry({}, vec2u({}));", key.join(", "), counters.join(", "))
     }
 
-    fn quotient(&self, index: &str, length: &str) -> String {
+    fn quotient(&self, index: &str, length: &str, _: &str) -> String {
         format!("i32(u32({index}) / u32({length}))")
     }
 

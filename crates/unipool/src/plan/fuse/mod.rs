@@ -372,7 +372,8 @@ impl Fuser<'_> {
     /// What `index` adds to a program, apart from its loads.
     fn instructions(&self, index: usize) -> usize {
         let flat = self.graph.flat;
-        let own = flat.norm(index).map(|_| Norm::INSTRUCTIONS).or(flat.keys(index).map(|_| RANDOM_INSTRUCTIONS));
+        let own =
+            flat.norm(index).map(|_| Norm::INSTRUCTIONS).or(flat.keys(index).map(|_| RANDOM_INSTRUCTIONS));
         own.unwrap_or(1) + self.graph.formulas[index].steps
     }
 

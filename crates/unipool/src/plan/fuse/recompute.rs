@@ -44,7 +44,8 @@ impl Fuser<'_> {
             own.sort_unstable();
             own.dedup();
             // Random words cost too much to draw again, so what follows from them alone is stored: a mask, for one.
-            let is_drawn = graph.flat.keys(index).is_some() || matches!(own[..], [only] if drawn.contains(&only));
+            let is_drawn =
+                graph.flat.keys(index).is_some() || matches!(own[..], [only] if drawn.contains(&only));
             drawn.extend(is_drawn.then_some(index));
             if is_drawn || !self.are_cheap(&own, value) {
                 cuts.push(index);

@@ -170,7 +170,7 @@ fn fit(flat: &Flat, work: &FusedWork, kernel: &Fused, layout: &Layout, access: &
     Some(match access.extent {
         Extent::Point if access.over == work.space => layout.broadcast(shape),
         Extent::Point => layout.broadcast(&flat.spec(access.over).shape).reshape(shape)?,
-        Extent::Row { keepdims: true } => layout.broadcast(shape),
+        Extent::Row { keepdims: true } | Extent::Column => layout.broadcast(shape),
         Extent::Row { keepdims: false } => {
             let Layout { strides, offset, .. } = layout.broadcast(&reduced.remove(shape));
             Layout { shape: shape.clone(), strides: reduced.insert(&strides, 0), offset }

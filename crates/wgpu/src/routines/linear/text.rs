@@ -210,7 +210,9 @@ impl<'a> Writer<'a> {
                 Expr::Select(mask, a, b) => dialect.select(of(mask), of(a), of(b)),
                 Expr::Cast(a) => dialect.cast(dtype_of(a), dtype, of(a)),
                 Expr::Reduce(..) => format!("total{value}"),
-                Expr::Counter(_) | Expr::Random(_) => unreachable!("prologues and epilogues have no counters"),
+                Expr::Counter(_) | Expr::Random(_) => {
+                    unreachable!("prologues and epilogues have no counters")
+                }
             }
         };
         let results: Vec<String> = match expr {
