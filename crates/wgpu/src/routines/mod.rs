@@ -73,6 +73,7 @@ pub(crate) fn supports(device: &Device, routine: &Routine, operands: &[(Dtype, &
                 && attention::suits(first.shape[2], last.max(output.shape[3]))
                 && (!device.profile.software || operands[1].1.shape[2] <= SOFTWARE_LOOP)
         }
+        Routine::AttentionGradient(settings) if settings.sinks => false,
         Routine::AttentionGradient(_) => {
             let (keys, heads) = (operands[1].1.shape[2], first.shape[1] / operands[1].1.shape[1]);
             let stand_in = (first.span().len(), dtype.size());
