@@ -24,6 +24,7 @@ pub use gaussian::{multivariate_normal, normal, truncated_normal};
 pub use rejection::{beta, dirichlet, exponential, gamma, poisson};
 use unipool_ir::{Dtype, Primitive, Result, Scalar, Spec, Tuple, ensure};
 
+use crate::graph::Trace;
 use crate::ops::{
     self, add, astype, broadcast_to, less, log, maximum, minimum, multiply, negative, reshape_to,
     resolve_axis, select, subtract,
@@ -94,6 +95,7 @@ pub fn bits(shape: &[usize], key: Option<&Array>) -> Result<Array> {
     spec.validate("random")?;
     let key = key.cloned().map_or_else(next_key, Ok)?;
     check_key(&key)?;
+    Trace::note_fixed_shape();
     Array::apply(Primitive::Random(spec.shape), &[&key])
 }
 
