@@ -5,6 +5,7 @@
 //!
 //! A launch goes from `backend` to its stream's `queue`, which has `text` write a shader for a fused kernel, or
 //! `routines` complete one from the folder `shaders`. `pipeline` compiles it, and `commands` holds the dispatch.
+//! A launch that comes again goes through `replay` instead.
 //!
 //! This crate is an implementation detail of `unipool` and makes no promise of stability.
 
@@ -23,6 +24,7 @@ mod operand;
 mod pipeline;
 mod profile;
 mod queue;
+mod replay;
 mod routines;
 #[cfg(not(target_vendor = "apple"))]
 #[path = "native/spirv.rs"]

@@ -47,8 +47,8 @@ pub(crate) struct Binding {
 
 /// Where an operand lies in its buffer.
 #[derive(Clone)]
-pub(crate) struct Bound<'a> {
-    pub memory: &'a Allocation,
+pub(crate) struct Bound<M> {
+    pub memory: M,
     /// The start of its first page.
     pub start: usize,
     /// What a dispatch may touch. Other parts of a slab are other operands'.
@@ -77,7 +77,14 @@ impl Use {
     }
 }
 
-impl<'a> Bound<'a> {
+impl<M> Bound<M> {
+    /// The same bytes of other memory.
+    pub(crate) fn moved_to<N>(&self, memory: N) -> Bound<N> {
+        Bound { memory, start: self.start, bytes: self.bytes.clone() }
+    }
+}
+
+impl<'a> Bound<&'a Allocation> {
     pub(crate) fn used_by(&self, binding: &Binding) -> Use {
         Use { allocation: self.memory.id, bytes: self.bytes.clone(), writes: binding.written }
     }
@@ -122,14 +129,14 @@ impl Binding {
         device: &Device,
         memory: &'a dyn Memory,
         bytes: &Range<usize>,
-    ) -> (Self, Bound<'a>) {
+    ) -> (Self, Bound<&'a Allocation>) {
         let page = device.profile.page;
         let start = if bytes.end <= page { 0 } else { bytes.start };
         let pages = u8::try_from((bytes.end - start).div_ceil(page)).unwrap_or(u8::MAX);
         (Self { pages, ..self }, Bound { memory: Allocation::of(memory), start, bytes: bytes.clone() })
     }
 
-    pub(crate) fn note_aliases(bindings: &mut [Self], bound: &[Bound]) {
+    pub(crate) fn note_aliases(bindings: &mut [Self], bound: &[Bound<&Allocation>]) {
         for (reader, place) in bound.iter().enumerate() {
             let own = bindings[reader];
             if own.written {

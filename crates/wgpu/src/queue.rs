@@ -8,14 +8,15 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 use unipool_codegen::{Argument, Dispatch, Machine, WORKGROUP, Window, schedule};
-use unipool_ir::{Expr, Fused, Instruction, Kernel, Result, ensure};
+use unipool_ir::{Expr, Fused, Instruction, Kernel, Result, Routine, ensure};
 use unipool_runtime::{Fence, Launch, Memory, Operand, Queue, Scratch, Verdict};
 
 use crate::commands::{Commands, Group, Readers};
 use crate::device::Device;
 use crate::memory::Allocation;
 use crate::operand::{Binding, Bound, Use};
-use crate::pipeline::{ARGUMENT_BYTES, Source};
+use crate::pipeline::{ARGUMENT_BYTES, Pipeline, Source};
+use crate::replay::{self, Notes};
 use crate::submissions::Fate;
 use crate::transfer::Staging;
 use crate::{routines, text};
@@ -34,6 +35,8 @@ pub(crate) type Words = SmallVec<[u32; 64]>;
 pub(crate) struct Recorder {
     pub device: &'static Device,
     pub staging: Staging,
+    /// Present while a launch is recorded for its replays.
+    pub notes: Option<Notes>,
     open: Option<Commands>,
     /// With their numbers, oldest first.
     submitted: VecDeque<(u64, Commands)>,
@@ -51,7 +54,28 @@ impl Recorder {
     pub(crate) fn new(device: &'static Device) -> Self {
         let (staging, open, submitted, last, fates, groups, unordered, unordered_dispatches) =
             Default::default();
-        Self { device, staging, open, submitted, last, fates, groups, unordered, unordered_dispatches }
+        Self {
+            device,
+            staging,
+            notes: None,
+            open,
+            submitted,
+            last,
+            fates,
+            groups,
+            unordered,
+            unordered_dispatches,
+        }
+    }
+
+    fn replay_or_lower(&mut self, launch: Launch, scratch: &dyn Scratch) -> Result<Option<Verdict>> {
+        // A user's kernel does not pass through `dispatch`.
+        match launch.memo.filter(|_| !matches!(launch.kernel, Kernel::Routine(Routine::Custom(_)))) {
+            Some(memo) => replay::launch(self, (&launch, memo), scratch, |recorder, scratch| {
+                recorder.lower(launch, scratch)
+            }),
+            None => self.lower(launch, scratch),
+        }
     }
 
     fn lower(&mut self, launch: Launch, scratch: &dyn Scratch) -> Result<Option<Verdict>> {
@@ -63,7 +87,7 @@ impl Recorder {
                 .try_for_each(|(fused, inputs, outputs)| self.fused(fused, inputs, outputs, scratch))
                 .map(|()| None),
             #[cfg(target_vendor = "apple")]
-            Kernel::Routine(unipool_ir::Routine::Custom(kernel)) => {
+            Kernel::Routine(Routine::Custom(kernel)) => {
                 let Launch { inputs, outputs, .. } = launch;
                 let arguments = unipool_codegen::custom::Arguments { kernel, inputs, outputs };
                 crate::custom::launch(self, arguments, scratch).map(|()| None)
@@ -106,7 +130,7 @@ impl Recorder {
         let bind = |(index, window): (usize, &Window<'a>)| {
             Binding::of_track(variant, index).spanning(device, window.memory, &window.bytes)
         };
-        let (mut bindings, bound): (SmallVec<[Binding; 8]>, SmallVec<[Bound; 8]>) =
+        let (mut bindings, bound): (SmallVec<[Binding; 8]>, SmallVec<[Bound<_>; 8]>) =
             dispatch.windows.iter().enumerate().map(bind).unzip();
         Binding::note_aliases(&mut bindings, &bound);
 
@@ -133,14 +157,14 @@ impl Recorder {
     pub(crate) fn record(
         &mut self,
         source: &Source,
-        bound: &[Bound],
+        bound: &[Bound<&Allocation>],
         arguments: &[u32],
-        [groups, parts]: [usize; 2],
+        size: [usize; 2],
     ) -> Result<()> {
         let (device, bindings) = (self.device, source.bindings());
-        let pages = || bindings.iter().zip(bound).flat_map(|(binding, bound)| bound.pages(binding, device));
+        let pages = bindings.iter().zip(bound).flat_map(|(binding, bound)| bound.pages(binding, device));
         ensure!(
-            size_of_val(arguments) <= ARGUMENT_BYTES && pages().count() <= device.bindings(),
+            size_of_val(arguments) <= ARGUMENT_BYTES && pages.count() <= device.bindings(),
             "[wgpu] A kernel has more operands and axes than {} can take.",
             device.info.name
         );
@@ -150,6 +174,20 @@ impl Recorder {
             return Ok(());
         }
         let pipeline = device.pipeline(source)?;
+        self.notes.iter_mut().for_each(|notes| notes.dispatch(pipeline, (bindings, bound), arguments, size));
+        self.dispatch(pipeline, (bindings, bound), arguments, size)
+    }
+
+    /// The same, for operands and arguments that the pipeline was made for.
+    pub(crate) fn dispatch(
+        &mut self,
+        pipeline: &Pipeline,
+        (bindings, bound): (&[Binding], &[Bound<&Allocation>]),
+        arguments: &[u32],
+        [groups, parts]: [usize; 2],
+    ) -> Result<()> {
+        let device = self.device;
+        let pages = || bindings.iter().zip(bound).flat_map(|(binding, bound)| bound.pages(binding, device));
         self.commands(if pipeline.immediate { 0 } else { size_of_val(arguments) })?;
         self.order(bound.iter().zip(bindings).map(|(bound, binding)| bound.used_by(binding)));
 
@@ -248,10 +286,12 @@ impl Queue for Recorder {
     }
 
     unsafe fn launch(&mut self, launch: Launch<'_>, scratch: &dyn Scratch) -> Result<Option<Verdict>> {
-        let Some(most) = self.device.profile.submission_bytes else { return self.lower(launch, scratch) };
+        let Some(most) = self.device.profile.submission_bytes else {
+            return self.replay_or_lower(launch, scratch);
+        };
         // It may flush on its way, and so lie in several submissions.
         self.fates.clear();
-        let indices = self.lower(launch, scratch)?;
+        let indices = self.replay_or_lower(launch, scratch)?;
         let bytes = |operand: &Operand| operand.layout.span().len() * operand.dtype.size();
         if let Some(commands) = &mut self.open {
             commands.bytes += launch.inputs.iter().chain(launch.outputs).map(bytes).sum::<usize>();

@@ -35,7 +35,7 @@ impl Along {
 pub(super) struct Call<'a> {
     shader: Shader,
     device: &'static Device,
-    bound: SmallVec<[Bound<'a>; 8]>,
+    bound: SmallVec<[Bound<&'a Allocation>; 8]>,
     offsets: SmallVec<[u32; 8]>,
     arguments: Words,
     walks: SmallVec<[Layout; 3]>,

@@ -15,11 +15,11 @@ mod tiles;
 mod tiling;
 
 pub(crate) use gemv::FEW;
+pub(crate) use report::Report;
 pub(crate) use shader::Shader;
 use unipool_ir::{Dtype, Layout, Result, Routine, error};
 use unipool_runtime::{Operand, Scratch, Verdict};
 
-use self::report::Report;
 use crate::device::Device;
 use crate::operand::{MAX_ELEMENTS, can_bind};
 use crate::queue::Recorder;
@@ -121,6 +121,7 @@ pub(crate) fn launch(
     let output = &outputs[0];
     let mut checked = |index: &Operand, run: &dyn Fn(&mut Recorder, &Report) -> Result<()>| {
         let report = Report::new(recorder.device)?;
+        recorder.notes.iter_mut().for_each(|notes| notes.report(&report, index.dtype.is_signed()));
         // What was recorded before a failure must not write to the report once another launch has it.
         run(recorder, &report).inspect_err(|_| recorder.drain())?;
         Ok(Some(report.verdict(index.dtype.is_signed())))

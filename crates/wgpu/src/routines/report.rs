@@ -8,13 +8,13 @@ use crate::device::Device;
 use crate::memory::{Allocation, Placement};
 
 /// A flag, the index in two words, and the axis's length.
-pub(super) struct Report {
+pub(crate) struct Report {
     memory: Option<Allocation>,
     device: &'static Device,
 }
 
 impl Report {
-    pub(super) fn new(device: &'static Device) -> Result<Self> {
+    pub(crate) fn new(device: &'static Device) -> Result<Self> {
         let spare = device.reports.lock().pop();
         let report = Self {
             memory: Some(spare.map_or_else(|| Allocation::new(device, 64, Placement::Shared), Ok)?),
@@ -25,7 +25,7 @@ impl Report {
         Ok(report)
     }
 
-    fn memory(&self) -> &Allocation {
+    pub(crate) fn memory(&self) -> &Allocation {
         self.memory.as_ref().expect("a report has its memory until it is dropped")
     }
 
@@ -38,7 +38,7 @@ impl Report {
         Operand { memory: self.memory(), dtype: Dtype::U32, layout: Layout::contiguous(&[4]) }
     }
 
-    pub(super) fn verdict(self, signed: bool) -> Verdict {
+    pub(crate) fn verdict(self, signed: bool) -> Verdict {
         Box::new(move || {
             // SAFETY: the memory is mapped and aligned, and the launch has ended.
             let [failed, low, high, length] = unsafe { self.words().read_volatile() };

@@ -112,18 +112,15 @@ pub(super) fn multiply_in<'a>(
     let partial = (parts > 1).then(|| temporary(scratch, dtype.widened(), &[parts, size])).transpose()?;
     let result = partial.as_ref().unwrap_or(output);
     let along = Along { regular: (n | batch_step | row_step).is_multiple_of(4), ..Along::last(result, 4) };
-    inputs(
-        tiling
-            .declare(Call::new(recorder, code, dtype), recorder.device, &products)
-            .writes_runs(result, along),
-    )
-    .with(&[("m", m), ("n", n), ("k", k), ("batches", batches), ("batch_step", batch_step)])
-    .with(&[
-        ("row_step", row_step),
-        ("part_step", size),
-        ("chunk", k.div_ceil(parts).next_multiple_of(tiling.step.max(32))),
-    ])
-    .run(recorder, tiles, parts)?;
+    let call = tiling.declare(Call::new(recorder, code, dtype), recorder.device, &products);
+    inputs(call.writes_runs(result, along))
+        .with(&[("m", m), ("n", n), ("k", k), ("batches", batches), ("batch_step", batch_step)])
+        .with(&[
+            ("row_step", row_step),
+            ("part_step", size),
+            ("chunk", k.div_ceil(parts).next_multiple_of(tiling.step.max(32))),
+        ])
+        .run(recorder, tiles, parts)?;
     partial.map_or(Ok(()), |partial| add_parts(recorder, partial, output, scratch))
 }
 

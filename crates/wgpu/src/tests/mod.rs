@@ -6,6 +6,7 @@ mod grouped;
 mod harness;
 mod linear;
 mod matrices;
+mod replays;
 mod slabs;
 
 use unipool_codegen::{Machine, WORKGROUP, samples};

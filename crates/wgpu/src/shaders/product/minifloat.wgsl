@@ -20,3 +20,7 @@ fn rescaled(products: vec4f, sum: f32, scales: vec4u, biases: vec4u) -> vec4f {
     if GROUP == 16 { return products * widened(scales, 7u, 3u); }
     return products * bitcast<vec4f>(max(scales << vec4u(23u), vec4u(1u << 22u)));
 }
+
+fn dequantized(codes: vec4u, scale: u32, bias: u32) -> vec4f {
+    return rescaled(weights(codes), 1.0, vec4(scale), vec4(bias));
+}

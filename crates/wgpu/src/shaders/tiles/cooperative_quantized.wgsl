@@ -43,7 +43,7 @@ fn stage_right_piece(tile: Tile, piece: right_Piece) {
                 codes[i] =
                     code_at(piece.words[word / 4][word % 4], piece.words[next / 4][next % 4], u32(bit % 32));
             }
-            values[quad] = rescaled(weights(codes), 1.0, vec4(piece.scale), vec4(piece.bias));
+            values[quad] = dequantized(codes, piece.scale, piece.bias);
         }
         stage(skip(tile, 0, octet * 8 / PACK), values);
     }

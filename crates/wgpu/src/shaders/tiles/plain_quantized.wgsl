@@ -14,7 +14,7 @@ fn decoded(line: i32, first: i32, length: i32) -> vec4f {
     if (32 % BITS != 0) & (skipped + 4 * BITS > 32u) { bits |= load2(word + 1) << (32u - skipped); }
     let codes = (vec4u(bits) >> (vec4u(0, 1, 2, 3) * BITS)) & vec4u((1u << BITS) - 1u);
     let group = line * (length / GROUP) + first / GROUP;
-    return rescaled(weights(codes << vec4u(LOW)), 1.0, vec4(load3(group)), vec4(load4(group)));
+    return dequantized(codes << vec4u(LOW), load3(group), load4(group));
 }
 
 fn right_block(first: i32, end: i32) -> Block {
