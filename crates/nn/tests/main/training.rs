@@ -64,6 +64,15 @@ fn a_compiled_function_tells_layers_and_frozen_parts_apart() -> Result<()> {
 }
 
 #[test]
+fn compiled_dropout_draws_anew_at_each_call() -> Result<()> {
+    let _alone = alone();
+    let x = normal(&[256]);
+    let dropped = compile(|x: &Array| dropout(x, 0.5));
+    assert_ne!(dropped(&x)?.to_vec::<f32>()?, dropped(&x)?.to_vec::<f32>()?);
+    Ok(())
+}
+
+#[test]
 fn a_schedule_traces_nothing_again() -> Result<()> {
     let (_alone, traces) = (alone(), Cell::new(0));
     let step = compile(|(weights, optimizer): &(Vec<Array>, Sgd)| {
