@@ -6,9 +6,10 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use unipool_codegen::custom::{Instance, Parameter, Target};
 use unipool_codegen::{KernelCache, Machine, Variant};
-use unipool_ir::{InternedCode, Language, Result};
+use unipool_ir::{InternedCode, Language, Result, error};
 use unipool_runtime::{GpuInfo, Limits};
 
+use crate::arguments::Packed;
 use crate::compile::Compiler;
 use crate::driver::{Driver, Handle};
 use crate::graph::{self, Function};
@@ -172,14 +173,19 @@ impl Device {
     }
 
     /// The one kernel of a product with generated programs.
-    pub(crate) fn linear(&self, code: &LinearCode, name: &CStr) -> Result<Function> {
-        self.linear.get(code, || self.own(self.compiled(&code.text())?, name))
+    pub(crate) fn linear(&self, code: &LinearCode, name: &CStr, packed: &Packed) -> Result<Function> {
+        self.linear.get(code, || self.taking(packed, &code.module, self.compiled(&code.text())?, name))
     }
 
     /// A kernel of a hand-written module.
-    pub(crate) fn hand_written(&self, module: &Module, name: &'static CStr) -> Result<Function> {
+    pub(crate) fn hand_written(
+        &self,
+        module: &Module,
+        name: &'static CStr,
+        packed: &Packed,
+    ) -> Result<Function> {
         self.hand_written.get(&(module.clone(), name), || {
-            self.own(self.modules.get(module, || self.compiled(&module.text()))?, name)
+            self.taking(packed, module, self.modules.get(module, || self.compiled(&module.text()))?, name)
         })
     }
 
@@ -239,6 +245,22 @@ impl Device {
         // SAFETY: it is a whole image from NVRTC, or a user's, which is theirs to get right.
         let status = unsafe { (self.driver.cuModuleLoadData)(&mut module, image.as_ptr()) };
         self.driver.check(status, "load a kernel").map(|()| module)
+    }
+
+    /// A kernel of the `loaded` module, if it takes such arguments. The tests compare the fields, but only a launch
+    /// shows which structure it passes, and how long the arrays in that are.
+    fn taking(&self, packed: &Packed, module: &Module, loaded: Handle, name: &CStr) -> Result<Function> {
+        let function = self.own(loaded, name)?;
+        let fills = |sizes: Vec<usize>| sizes.into_iter().all(|size| packed.fills(size));
+        if module.parameter(name) != Some(packed.of)
+            || !self.parameter_sizes(function.handle).is_none_or(fills)
+        {
+            return Err(error!(
+                Runtime,
+                "[cuda] The kernel {name:?} was passed other arguments than it takes."
+            ));
+        }
+        Ok(function)
     }
 
     /// A kernel whose entry point is ours, and calls `pdl_wait`.

@@ -7,7 +7,7 @@ use unipool_codegen::{WORKGROUP, schedule, temporary};
 use unipool_ir::{Fused, Layout, Result, Scalar};
 use unipool_runtime::{Operand, Scratch};
 
-use crate::arguments::{Argument, Arguments};
+use crate::arguments::{Argument, Arguments, Packed};
 use crate::device::Device;
 use crate::driver::{Address, Handle};
 use crate::graph::{Function, Grid};
@@ -89,13 +89,8 @@ impl<'a> Launcher<'a> {
         shared: usize,
         arguments: &impl Argument,
     ) -> Result<()> {
-        self.start(
-            self.device.hand_written(module, name)?,
-            blocks,
-            threads,
-            shared,
-            &Arguments::of(arguments),
-        )
+        let packed = Packed::new(arguments);
+        self.start(self.device.hand_written(module, name, &packed)?, blocks, threads, shared, &packed.words)
     }
 
     /// Runs a hand-written kernel on `blocks` of `threads`.

@@ -17,7 +17,7 @@ type Slot = [u64; 2];
 static SPARE: Mutex<Vec<Address>> = Mutex::new(Vec::new());
 
 pub(crate) struct Report {
-    pub address: Address,
+    address: Address,
 }
 
 impl Report {

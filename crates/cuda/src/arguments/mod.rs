@@ -4,42 +4,54 @@
 //! and each test that compiles a kernel checks the pair. A generated kernel's structure and its words both follow
 //! from its variant.
 
+mod attention;
 mod common;
 mod declare;
+mod linalg;
+mod linear;
 mod products;
 
 use smallvec::SmallVec;
 use unipool_codegen::Dispatch;
-use unipool_runtime::Operand;
 
+pub(crate) use self::attention::*;
 pub(crate) use self::common::*;
 pub(crate) use self::declare::{Argument, CType, assertions};
+pub(crate) use self::linalg::*;
+pub(crate) use self::linear::*;
 pub(crate) use self::products::*;
-use crate::memory::address;
 
 /// The words of a kernel's one parameter.
 #[derive(Clone, Default)]
 pub(crate) struct Arguments(SmallVec<[u64; 40]>);
 
-impl Argument for Arguments {
-    const TYPE: &'static CType = &CType::Array(&CType::Word, None);
+/// The structure of a hand-written kernel, laid out.
+pub(crate) struct Packed {
+    pub of: &'static CType,
+    /// Those of its fields.
+    bytes: usize,
+    pub words: Arguments,
+}
 
-    fn write(&self, to: &mut Arguments) {
-        to.0.extend_from_slice(&self.0);
+impl Packed {
+    /// A structure that holds tensor maps is a multiple of their alignment long.
+    const ALIGNMENT: usize = align_of::<TensorMap>();
+
+    pub(crate) fn new<A: Argument>(structure: &A) -> Self {
+        let mut arguments = Arguments::default();
+        structure.write(&mut arguments);
+        let bytes = size_of_val(arguments.as_words());
+        arguments.0.resize(bytes.next_multiple_of(Self::ALIGNMENT) / size_of::<u64>(), 0);
+        Self { of: A::TYPE, bytes, words: arguments }
+    }
+
+    /// Whether it is as long as a parameter of so many bytes.
+    pub(crate) fn fills(&self, parameter: usize) -> bool {
+        parameter == self.bytes || parameter == size_of_val(self.words.as_words())
     }
 }
 
 impl Arguments {
-    /// Those of a hand-written kernel.
-    pub(crate) fn of(structure: &impl Argument) -> Self {
-        Self::default().with(structure)
-    }
-
-    pub(crate) fn with(mut self, field: &impl Argument) -> Self {
-        field.write(&mut self);
-        self
-    }
-
     /// Those of a generated kernel, where two 32-bit indices share a word.
     pub(crate) fn of_dispatch(dispatch: &Dispatch) -> Self {
         let mut arguments = Self::default()
@@ -66,16 +78,7 @@ impl Arguments {
         self
     }
 
-    pub(crate) fn sizes(self, sizes: impl IntoIterator<Item = usize>) -> Self {
+    fn sizes(self, sizes: impl IntoIterator<Item = usize>) -> Self {
         self.words(sizes.into_iter().map(|size| size as u64))
-    }
-
-    /// The address of each operand's first element, or null.
-    pub(crate) fn arrays<const N: usize>(self, operands: [Option<&Operand>; N]) -> Self {
-        self.words(operands.map(|operand| operand.map_or(0, address)))
-    }
-
-    pub(crate) fn divisor(self, value: usize) -> Self {
-        self.with(&Divisor::new(value))
     }
 }

@@ -451,7 +451,7 @@ template <class Arguments, int N> struct Members {
     }
 };
 
-// The arguments of hand-written kernels are all of 64 bits, so that they have no padding.
+// The fields of hand-written kernels' arguments have 64 bits each, and twins in the host's `arguments/`.
 struct Divisor {
     i64 value, magic, shift;
 

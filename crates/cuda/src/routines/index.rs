@@ -5,7 +5,7 @@ use unipool_codegen::temporary;
 use unipool_ir::{AxisSet, Dtype, ReduceOp, Result, Strides, Walk};
 use unipool_runtime::Operand;
 
-use crate::arguments::{self, Arguments, Divisor, IndexArray, IndexSide, rank};
+use crate::arguments::{self, Divisor, IndexArray, IndexSide, rank};
 use crate::launcher::Launcher;
 use crate::memory::address;
 use crate::report::Report;
@@ -113,10 +113,6 @@ impl<'a> IndexPairs<'a> {
             .reaching(reaches)
             .with("INDEX", element_type(self.indices[0].dtype))
             .with("RANK", rank(&self.walk))
-    }
-
-    pub(super) fn arguments(&self, first: Arguments) -> Arguments {
-        first.with(&self.argument())
     }
 
     pub(super) fn argument(&self) -> arguments::IndexPairs {

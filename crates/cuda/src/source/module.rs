@@ -1,5 +1,6 @@
 //! Hand-written kernels with their parameters.
 
+use std::ffi::CStr;
 use std::fmt::Write;
 
 use unipool_ir::{BinaryOp, Dtype, variant_name};
@@ -57,6 +58,14 @@ impl File {
     /// Its kernels, and the structure that each takes.
     fn kernels(self) -> &'static [(&'static str, &'static CType)] {
         match self {
+            Self::AttentionGradient => kernels!(dq_pass | dkdv_pass: Backward),
+            Self::AttentionGradientHopper => kernels!(dq_pass | dkdv_pass: BackwardWithMaps),
+            Self::AttentionGroups => kernels!(attend_groups | join_splits: Attention),
+            Self::AttentionHopper => kernels!(attend_hopper: AttentionWithMaps),
+            Self::AttentionHopperTf32 => kernels!(attend_hopper: Attention),
+            Self::AttentionMask => kernels!(pack_mask: PackMask),
+            Self::AttentionRows => kernels!(attend_rows | join_splits: Attention),
+            Self::AttentionTiles => kernels!(attend_tiles: Attention),
             Self::Conv => kernels!(convolve: Conv),
             Self::Depthwise => kernels!(depthwise: Depthwise),
             Self::Fft => kernels!(make_hermitian: Hermitian),
@@ -70,7 +79,19 @@ impl File {
             Self::Search => kernels!(search_sorted: Search),
             Self::SmallGemm => kernels!(multiply: SmallGemm),
             Self::Sort => kernels!(sort_runs | rank_rows | merge_runs: Sort),
-            _ => &[],
+            Self::Dequantize => kernels!(dequantize: Dequantize),
+            Self::Gemm => kernels!(gemm: Linear),
+            Self::Gemv => kernels!(gemv: Linear),
+            Self::SkinnyGemm => kernels!(skinny_gemm: Linear),
+            Self::GroupedGemm | Self::GroupedSimt => kernels!(group_rows | grouped_gemm: GroupedGemm),
+            Self::GroupedSkinny => kernels!(grouped_gemm: GroupedGemm),
+            Self::Jacobi => kernels!(jacobi: Jacobi),
+            Self::Linalg => kernels!(
+                convert: Convert, addresses: Addresses, probe: Probe, first_failure: FirstFailure,
+                small_lu: SmallLu, block_lu: BlockLu, row_order: RowOrder, zero_pivots: ZeroPivots,
+                determinant: Determinant, permute_rows: PermuteRows, small_substitute: SmallSubstitute,
+                semi_definite: SemiDefinite, form_q: FormQ
+            ),
         }
     }
 
@@ -261,6 +282,11 @@ impl Module {
     /// With `COMBINE` as this operation.
     pub(crate) fn combining(self, op: BinaryOp) -> Self {
         self.with("COMBINE", Setting::Operation(op))
+    }
+
+    /// The structure that one of its kernels takes.
+    pub(crate) fn parameter(&self, kernel: &CStr) -> Option<&'static CType> {
+        self.file.kernels().iter().find(|(name, _)| name.as_bytes() == kernel.to_bytes()).map(|&(_, of)| of)
     }
 
     pub(crate) fn text(&self) -> String {

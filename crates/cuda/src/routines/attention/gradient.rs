@@ -5,12 +5,13 @@ use unipool_ir::{Attention, Dtype, Layout, Result};
 use unipool_runtime::Operand;
 
 use super::tiles::Tiles;
-use super::{HOPPER_TILE, NARROW, Problem, TILE, aligned, hopper, with_lines};
+use super::{HOPPER_TILE, NARROW, Problem, TILE, aligned, hopper};
+use crate::arguments::{Argument, Backward, BackwardWithMaps, Lines};
 use crate::device::Device;
 use crate::launcher::Launcher;
 use crate::memory::address;
 use crate::routines::linear::tiling::Hardware;
-use crate::source::File;
+use crate::source::{File, Module};
 
 /// The tiles on their way to Hopper's kernels, and the floats that one pass leaves of a query for the other.
 const STAGES: usize = 4;
@@ -34,29 +35,59 @@ pub(crate) fn gradient(
     };
     let (result, cotangent) = (by_head(3)?, by_head(4)?);
     let rows = temporary(on.scratch, Dtype::F32, &[problem.bands(1), ROW])?;
-    let operands = problem.main.iter().chain([&cotangent]).map(|operand| (operand, TILE));
-    let maps = problem.fits(16, NARROW).then(|| problem.tensor_maps(operands)).flatten();
-    let (module, held, layers, threads, shared) = if maps.is_some() {
+    let backward = Backward {
+        forward: problem.arguments(None, None),
+        result: Lines::of(&result),
+        cotangent: Lines::of(&cotangent),
+        of_q: address(&outputs[0]),
+        of_k: address(&outputs[1]),
+        of_v: address(&outputs[2]),
+        rows: address(&rows),
+    };
+    let [q, k, v] = &problem.main;
+    if problem.fits(16, NARROW)
+        && let Some([q, k, v, cotangent]) =
+            problem.tensor_maps([q, k, v, &cotangent].map(|operand| (operand, TILE)))
+    {
         // Panels of 64 features, for the two pairs of tiles that are held and for each stage.
         let pair: usize = problem.features.iter().map(|features| features.div_ceil(64) * TILE * 128).sum();
-        let shared = (2 + STAGES) * pair + STAGES * TILE * ROW * size_of::<f32>();
-        (problem.module(File::AttentionGradientHopper), HOPPER_TILE, 1, hopper::THREADS, shared)
-    } else {
-        let tiles = Tiles::backward(Hardware::of(on.device), result.dtype, problem.features)
-            .expect("it is supported");
-        let module = tiles.module(problem.module(File::AttentionGradient), problem.is_exact());
-        (module, tiles.rows, 1 + usize::from(tiles.apart), tiles.threads(), tiles.shared)
+        let passes = Passes {
+            module: problem.module(File::AttentionGradientHopper),
+            held: HOPPER_TILE,
+            layers: 1,
+            threads: hopper::THREADS,
+            shared: (2 + STAGES) * pair + STAGES * TILE * ROW * size_of::<f32>(),
+        };
+        return passes.run(&problem, &BackwardWithMaps { q, k, v, cotangent, b: backward });
+    }
+    let tiles =
+        Tiles::backward(Hardware::of(on.device), result.dtype, problem.features).expect("it is supported");
+    let passes = Passes {
+        module: tiles.module(problem.module(File::AttentionGradient), problem.is_exact()),
+        held: tiles.rows,
+        layers: 1 + usize::from(tiles.apart),
+        threads: tiles.threads(),
+        shared: tiles.shared,
     };
-    let forward = problem.arguments(maps.unwrap_or_default(), None, None);
-    // A structure with tensor maps is a multiple of their alignment long.
-    let arguments = [&result, &cotangent]
-        .map(Some)
-        .into_iter()
-        .fold(forward, with_lines)
-        .words(outputs.iter().chain([&rows]).map(address))
-        .words([0; 8]);
-    let pass =
-        |name, blocks| on.start(on.device.hand_written(&module, name)?, blocks, threads, shared, &arguments);
-    pass(c"dq_pass", [problem.bands(held), 1])?;
-    pass(c"dkdv_pass", [problem.batch * problem.groups * problem.keys.div_ceil(held), layers])
+    passes.run(&problem, &backward)
+}
+
+/// The dQ pass and the dK/dV pass.
+struct Passes {
+    module: Module,
+    /// The queries, or keys, of a block.
+    held: usize,
+    /// The blocks that share those keys.
+    layers: usize,
+    threads: usize,
+    shared: usize,
+}
+
+impl Passes {
+    fn run(&self, problem: &Problem, arguments: &impl Argument) -> Result<()> {
+        let pass =
+            |name, blocks| problem.on.grid(&self.module, name, blocks, self.threads, self.shared, arguments);
+        pass(c"dq_pass", [problem.bands(self.held), 1])?;
+        pass(c"dkdv_pass", [problem.batch * problem.groups * problem.keys.div_ceil(self.held), self.layers])
+    }
 }

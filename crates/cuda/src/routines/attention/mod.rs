@@ -12,7 +12,7 @@ pub(super) use self::gradient::{gradient, supports_gradient};
 use self::tiles::Tiles;
 use super::gains_from_tf32;
 use super::linear::tiling::Hardware;
-use crate::arguments::Arguments;
+use crate::arguments::{self, Lines, PackMask};
 use crate::device::Device;
 use crate::launcher::Launcher;
 use crate::memory::address;
@@ -94,11 +94,6 @@ fn aligned<'a>(on: Launcher<'a>, operand: &Operand<'a>) -> Result<Operand<'a>> {
     on.copy(operand, &copy).map(|()| copy)
 }
 
-fn with_lines(arguments: Arguments, operand: Option<&Operand>) -> Arguments {
-    let strides = (0..4).map(|axis| operand.map_or(0, |operand| operand.layout.strides[axis] as u64));
-    arguments.arrays([operand]).words(strides)
-}
-
 struct Problem<'a> {
     on: Launcher<'a>,
     settings: &'a Attention,
@@ -161,24 +156,31 @@ impl<'a> Problem<'a> {
         module(file, self.main[0].dtype, self.features, mask, self.settings.scale.to_f64())
     }
 
-    /// Adds the structure that all the kernels take.
-    fn arguments(&self, first: Arguments, output: Option<&Operand>, partial: Option<&Operand>) -> Arguments {
-        let reach =
+    /// The structure that all the kernels take.
+    fn arguments(&self, output: Option<&Operand>, partial: Option<&Operand>) -> arguments::Attention {
+        let [q, k, v] = self.main.each_ref().map(Lines::of);
+        let [before, after] =
             [self.settings.before, self.settings.after].map(|reach| reach.unwrap_or(u32::MAX) as usize);
-        let splits = partial.map_or(1, |partial| partial.layout.shape[1]);
-        let plain = (self.main.iter().map(Some).chain([self.extras[0].as_ref()]).fold(first, with_lines))
-            .arrays([self.extras[1].as_ref(), output, partial])
-            .sizes([
-                self.heads,
-                self.heads / self.groups,
-                self.queries,
-                self.keys,
-                reach[0],
-                reach[1],
-                splits,
-            ])
-            .words([self.settings.scale.cast(Dtype::F32).bits()]);
-        self.packing.iter().flat_map(|(_, factors)| *factors).map(Some).fold(plain, with_lines)
+        arguments::Attention {
+            q,
+            k,
+            v,
+            mask: self.extras[0].as_ref().map_or(Lines::NULL, Lines::of),
+            sinks: self.extras[1].as_ref().map_or(0, address),
+            out: output.map_or(0, address),
+            partial: partial.map_or(0, address),
+            heads: self.heads,
+            sharing: self.heads / self.groups,
+            queries: self.queries,
+            keys: self.keys,
+            before,
+            after,
+            splits: partial.map_or(1, |partial| partial.layout.shape[1]),
+            scale_bits: self.settings.scale.cast(Dtype::F32).bits(),
+            factors: self
+                .packing
+                .map(|(_, factors)| [[0, 1], [2, 3]].map(|pair| pair.map(|at| Lines::of(&factors[at])))),
+        }
     }
 
     fn bands(&self, queries: usize) -> usize {
@@ -194,8 +196,8 @@ impl<'a> Problem<'a> {
         let partial = (splits > 1)
             .then(|| temporary(on.scratch, Dtype::F32, &[rows, splits, width + 2]))
             .transpose()?;
-        let arguments = self.arguments(Arguments::default(), Some(output), partial.as_ref());
-        on.start(on.device.hand_written(&module, name)?, [units * splits, 1], threads, shared, &arguments)?;
+        let arguments = self.arguments(Some(output), partial.as_ref());
+        on.grid(&module, name, [units * splits, 1], threads, shared, &arguments)?;
         if splits > 1 {
             on.blocks(&module, c"join_splits", rows * width.div_ceil(32), 32 * splits.div_ceil(8), &arguments)
         } else {
@@ -240,13 +242,16 @@ impl<'a> Problem<'a> {
         let pitch = 2 + (self.keys + HOPPER_TILE).div_ceil(32) + 1;
         let mut packed = temporary(self.on.scratch, PACKED_MASK, &[own(0), own(1), own(2), pitch])?;
         let rows = packed.layout.size() / pitch;
-        let arguments = with_lines(Arguments::default(), Some(&mask)).arrays([Some(&packed)]).sizes([
-            own(1),
-            own(2),
-            self.keys,
+        let arguments = PackMask {
+            mask: address(&mask),
+            strides: Lines::of(&mask).strides,
+            out: address(&packed),
+            heads: own(1),
+            queries: own(2),
+            keys: self.keys,
             rows,
             pitch,
-        ]);
+        };
         self.on.threads(&Module::new(File::AttentionMask, []), c"pack_mask", 32 * rows, &arguments)?;
         (0..3).filter(|&axis| own(axis) == 1).for_each(|axis| packed.layout.strides[axis] = 0);
         self.extras[0] = Some(packed);
@@ -283,9 +288,15 @@ impl<'a> Problem<'a> {
         let tiles =
             Tiles::forward(Hardware::of(on.device), output.dtype, self.features).expect("it is supported");
         let module = tiles.module(self.module(File::AttentionTiles), self.is_exact());
-        let function = on.device.hand_written(&module, c"attend_tiles")?;
-        let arguments = self.arguments(Arguments::default(), Some(output), None);
-        on.start(function, [self.bands(tiles.rows), 1], tiles.threads(), tiles.shared, &arguments)
+        let arguments = self.arguments(Some(output), None);
+        on.grid(
+            &module,
+            c"attend_tiles",
+            [self.bands(tiles.rows), 1],
+            tiles.threads(),
+            tiles.shared,
+            &arguments,
+        )
     }
 }
 

@@ -5,7 +5,7 @@ use unipool_ir::Result;
 use super::is_batched;
 use super::library::{LOWER, Libraries, Workspace, check, data_type, form};
 use super::matrices::{Matrices, Part};
-use crate::arguments::Arguments;
+use crate::arguments::SemiDefinite;
 use crate::launcher::Launcher;
 
 /// What the blocks that factor semi-definite matrices may take together, unless one alone needs more.
@@ -21,11 +21,14 @@ pub(super) fn factor<'a>(on: Launcher<'a>, a: &Matrices<'a>, out: &Matrices) -> 
 
     let bytes = side * side * size_of::<f64>();
     let blocks = (SEMI_DEFINITE_BYTES / bytes).clamp(1, count.min(8 * on.device.multiprocessors));
-    let arguments = Arguments::default()
-        .matrices(a)
-        .matrices(out)
-        .words([statuses.at(0), on.workspace(blocks * bytes)?])
-        .sizes([count, side]);
+    let arguments = SemiDefinite {
+        a: a.argument(),
+        factor: out.argument(),
+        statuses: statuses.at(0),
+        work: on.workspace(blocks * bytes)?,
+        count,
+        side,
+    };
     let threads = side.next_multiple_of(32).clamp(128, 1024);
     on.blocks(&a.module(&[]), c"semi_definite", blocks, threads, &arguments).map(|()| statuses)
 }

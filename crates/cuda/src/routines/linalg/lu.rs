@@ -6,8 +6,11 @@ use unipool_runtime::Operand;
 use super::library::{Libraries, Workspace, check, form};
 use super::matrices::{Magnitudes, Matrices, Part, Scaling};
 use super::{SMALL, is_batched, threads_for_each};
-use crate::arguments::Arguments;
+use crate::arguments::{
+    BlockLu, Determinant, Divisor, PermuteRows, RowOrder, SmallLu, SmallSubstitute, ZeroPivots,
+};
 use crate::launcher::Launcher;
+use crate::memory::address;
 
 /// The results of `Linalg::Lu`.
 pub(super) struct Lu<'a> {
@@ -36,11 +39,19 @@ impl<'a> Lu<'a> {
 
     pub(super) fn factor(&self, on: Launcher, a: &Matrices) -> Result<()> {
         let [count, rows, columns] = a.shape();
-        let (steps, results) = (rows.min(columns), [self.pivots.at(0), self.order.at(0)]);
+        let steps = rows.min(columns);
+        let (pivots, order) = (self.pivots.at(0), self.order.at(0));
         if rows.max(columns) <= SMALL {
             const WARPS: usize = 4;
-            let arguments = Arguments::default().matrices(a).matrices(&self.factors).words(results);
-            let arguments = arguments.sizes(a.shape());
+            let arguments = SmallLu {
+                a: a.argument(),
+                factors: self.factors.argument(),
+                pivots,
+                order,
+                count,
+                rows,
+                columns,
+            };
             return on.blocks(&a.module(&[]), c"small_lu", count.div_ceil(WARPS), 32 * WARPS, &arguments);
         }
         let in_place = self.factors.lies_by_columns();
@@ -51,31 +62,40 @@ impl<'a> Lu<'a> {
         getrf(on, &work, &swaps)?;
         // Both libraries can lose a NaN.
         magnitudes.copy(on, &work, Part::Whole, Scaling::Keep, &self.factors)?;
-        let arguments = Arguments::default()
-            .words([swaps.at(0)])
-            .words(results)
-            .sizes([count * rows, steps])
-            .divisor(rows);
+        let arguments = RowOrder {
+            swaps: swaps.at(0),
+            pivots,
+            order,
+            count: count * rows,
+            steps,
+            rows: Divisor::new(rows),
+        };
         a.launch(on, c"row_order", count * rows, &arguments)
     }
 
     pub(super) fn determinant(&self, on: Launcher, out: &Operand) -> Result<()> {
         let [count, side, _] = self.factors.shape();
-        let arguments = Arguments::default()
-            .matrices(&self.factors)
-            .arrays([Some(&self.pivots.0), Some(out)])
-            .sizes([count, side]);
+        let arguments = Determinant {
+            factors: self.factors.argument(),
+            pivots: self.pivots.at(0),
+            out: address(out),
+            count,
+            side,
+        };
         self.factors.launch(on, c"determinant", count, &arguments)
     }
 
     /// Solves for the right sides `b`, or for the identity.
     pub(super) fn solve(&self, on: Launcher, b: Option<&Operand>, x: &Matrices) -> Result<()> {
         let [_, rows, columns] = x.shape();
-        let arguments = Arguments::default()
-            .arrays([b, Some(&self.order.0), Some(&x.0)])
-            .sizes([x.size()])
-            .divisor(columns)
-            .divisor(rows);
+        let arguments = PermuteRows {
+            from: b.map_or(0, address),
+            order: self.order.at(0),
+            to: x.at(0),
+            count: x.size(),
+            columns: Divisor::new(columns),
+            rows: Divisor::new(rows),
+        };
         x.launch(on, c"permute_rows", x.size(), &arguments)?;
         substitute(on, &self.factors, Triangle::UnitLower, x)?;
         substitute(on, &self.factors, Triangle::Upper, x)
@@ -85,7 +105,8 @@ impl<'a> Lu<'a> {
 fn getrf(on: Launcher, a: &Matrices, swaps: &Matrices) -> Result<()> {
     let [count, m, n] = a.shape().map(|length| length as i32);
     if m != n && is_batched(a) {
-        let arguments = Arguments::default().matrices(a).words([swaps.at(0), m as u64, n as u64]);
+        let arguments =
+            BlockLu { a: a.argument(), swaps: swaps.at(0), rows: m as usize, columns: n as usize };
         return on.blocks(&a.module(&[]), c"block_lu", a.count(), threads_for_each(on, a), &arguments);
     }
     let (dtype, statuses) = (a.dtype(), a.statuses(on)?);
@@ -110,7 +131,7 @@ fn getrf(on: Launcher, a: &Matrices, swaps: &Matrices) -> Result<()> {
 /// Gives a status for each matrix, which is zero unless its diagonal has a zero.
 pub(super) fn zero_pivots<'a>(on: Launcher<'a>, a: &Matrices<'a>) -> Result<Matrices<'a>> {
     let ([count, side, _], statuses) = (a.shape(), a.statuses(on)?);
-    let arguments = Arguments::default().matrices(a).words([statuses.at(0)]).sizes([count, side]);
+    let arguments = ZeroPivots { a: a.argument(), statuses: statuses.at(0), count, side };
     a.launch(on, c"zero_pivots", 32 * count, &arguments).map(|()| statuses)
 }
 
@@ -119,11 +140,15 @@ pub(super) fn substitute(on: Launcher, a: &Matrices, triangle: Triangle, x: &Mat
     let [count, side, columns] = x.shape();
     let (upper, unit) = (triangle == Triangle::Upper, triangle == Triangle::UnitLower);
     if side <= SMALL {
-        let arguments = Arguments::default()
-            .matrices(a)
-            .matrices(x)
-            .sizes([count * columns, side, upper.into(), unit.into()])
-            .divisor(columns);
+        let arguments = SmallSubstitute {
+            a: a.argument(),
+            x: x.argument(),
+            count: count * columns,
+            side,
+            upper,
+            unit,
+            columns: Divisor::new(columns),
+        };
         return on.threads(&x.module(&[a]), c"small_substitute", count * columns, &arguments);
     }
     // cuBLAS sees the transpose of whatever lies by rows, so it solves from the right, except for one column.

@@ -6,7 +6,7 @@ use unipool_codegen::temporary;
 use unipool_ir::{Dtype, Layout, Result};
 use unipool_runtime::Operand;
 
-use crate::arguments::Arguments;
+use crate::arguments::{self, Addresses, Argument, Convert, Divisor, Probe};
 use crate::driver::Address;
 use crate::launcher::Launcher;
 use crate::memory::address;
@@ -107,12 +107,25 @@ impl<'a> Matrices<'a> {
         address(&self.0) + (index * self.0.layout.strides[0] as usize * self.dtype().size()) as u64
     }
 
+    pub(super) fn argument(&self) -> arguments::Matrices {
+        let strides = &self.0.layout.strides;
+        arguments::Matrices {
+            data: self.at(0),
+            matrix_stride: strides[0],
+            row_stride: strides[1],
+            column_stride: strides[2],
+        }
+    }
+
     /// A table of the matrices' addresses, on the device.
     pub(super) fn addresses(&self, on: Launcher) -> Result<Address> {
         let table = on.workspace(self.count() * size_of::<Address>())?;
-        let arguments = Arguments::default()
-            .words([table, self.at(0), self.0.layout.strides[0] as u64])
-            .sizes([self.count()]);
+        let arguments = Addresses {
+            out: table,
+            first: self.at(0),
+            stride: self.0.layout.strides[0],
+            count: self.count(),
+        };
         self.launch(on, c"addresses", self.count(), &arguments).map(|()| table)
     }
 
@@ -128,7 +141,7 @@ impl<'a> Matrices<'a> {
         on: Launcher,
         name: &'static CStr,
         threads: usize,
-        arguments: &Arguments,
+        arguments: &impl Argument,
     ) -> Result<()> {
         on.threads(&self.module(&[]), name, threads, arguments)
     }
@@ -142,11 +155,16 @@ impl<'a> Matrices<'a> {
         let tolerance = (256 + 4 * (columns + rows.isqrt())) * if last { 8 } else { 1 };
         for (a, from) in [(self, 0), (&self.transposed(), image)] {
             let [_, rows, columns] = a.shape();
-            let arguments = Arguments::default()
-                .matrices(a)
-                .words([from, image, statuses.at(0)])
-                .sizes([count * rows, columns, tolerance])
-                .divisor(rows);
+            let arguments = Probe {
+                a: a.argument(),
+                from,
+                to: image,
+                statuses: statuses.at(0),
+                count: count * rows,
+                columns,
+                tolerance,
+                rows: Divisor::new(rows),
+            };
             a.launch(on, c"probe", 32 * count * rows, &arguments)?;
         }
         Ok(())
@@ -154,7 +172,7 @@ impl<'a> Matrices<'a> {
 
     /// Copies a part of each matrix to others of the same shape.
     pub(super) fn copy(&self, on: Launcher, part: Part, to: &Matrices) -> Result<()> {
-        convert(on, self, part, Scaling::Unscaled, [0; 3], to)
+        Magnitudes::default().copy(on, self, part, Scaling::Unscaled, to)
     }
 }
 
@@ -162,14 +180,9 @@ pub(super) fn module(dtype: Dtype, reach: impl IntoIterator<Item = usize>) -> Mo
     Module::new(File::Linalg, reach).of(dtype).with("COMPLEX", dtype == Dtype::C64)
 }
 
-impl Arguments {
-    pub(super) fn matrices(self, matrices: &Matrices) -> Self {
-        self.words([matrices.at(0)]).words(matrices.0.layout.strides.iter().map(|&stride| stride as u64))
-    }
-}
-
 /// The power of two near the largest element of each matrix, or of each column. The libraries overflow or lose
 /// digits far from one.
+#[derive(Default)]
 pub(super) struct Magnitudes {
     exponents: Address,
     /// The columns of a matrix if each has its own, and else zero.
@@ -218,26 +231,22 @@ impl Magnitudes {
         scaling: Scaling,
         to: &Matrices,
     ) -> Result<()> {
-        convert(on, from, part, scaling, [self.exponents, self.stride as u64, self.dithered], to)
+        let [_, rows, columns] = to.shape();
+        let by_columns = to.lies_by_columns();
+        let [inner, outer] = if by_columns { [rows, columns] } else { [columns, rows] }.map(Divisor::new);
+        let arguments = Convert {
+            from: from.argument(),
+            to: to.argument(),
+            exponents: self.exponents,
+            exponent_stride: self.stride,
+            dithered: self.dithered,
+            part: part as usize,
+            scaling: scaling as usize,
+            by_columns,
+            count: to.size(),
+            inner,
+            outer,
+        };
+        on.threads(&to.module(&[from]), c"convert", to.size(), &arguments)
     }
-}
-
-fn convert(
-    on: Launcher,
-    from: &Matrices,
-    part: Part,
-    scaling: Scaling,
-    magnitudes: [u64; 3],
-    to: &Matrices,
-) -> Result<()> {
-    let [_, rows, columns] = to.shape();
-    let (inner, outer) = if to.lies_by_columns() { (rows, columns) } else { (columns, rows) };
-    let arguments = Arguments::default()
-        .matrices(from)
-        .matrices(to)
-        .words(magnitudes)
-        .sizes([part as usize, scaling as usize, to.lies_by_columns().into(), to.size()])
-        .divisor(inner)
-        .divisor(outer);
-    on.threads(&to.module(&[from]), c"convert", to.size(), &arguments)
 }

@@ -15,7 +15,7 @@ use unipool_runtime::{Launch, Verdict};
 pub(super) use self::library::State;
 use self::lu::{Lu, Triangle};
 use self::matrices::Matrices;
-use crate::arguments::Arguments;
+use crate::arguments::FirstFailure;
 use crate::launcher::Launcher;
 use crate::report::Report;
 
@@ -84,7 +84,7 @@ fn verdict(
     statuses: &Matrices,
 ) -> Result<Verdict> {
     let (report, count) = (Report::new(on.device)?, statuses.count());
-    let arguments = Arguments::default().words([statuses.at(0), count as u64, report.address]);
+    let arguments = FirstFailure { statuses: statuses.at(0), count, report: report.argument() };
     let threads = count.next_multiple_of(32).min(1024);
     on.blocks(&matrices::module(dtype, [count]), c"first_failure", 1, threads, &arguments)?;
     Ok(report.verdict_with(move |index, _| op.failure(breakdown, index as usize, count)))

@@ -5,7 +5,7 @@ use unipool_ir::Result;
 use super::is_batched;
 use super::library::{Libraries, Workspace, check, data_type, form};
 use super::matrices::{Magnitudes, Matrices, Part, Scaling};
-use crate::arguments::Arguments;
+use crate::arguments::{Divisor, FormQ};
 use crate::launcher::Launcher;
 
 /// Gives a status for each matrix, which is zero if it has its results.
@@ -24,12 +24,14 @@ pub(super) fn factor<'a>(
     geqrf(on, &work, &scales)?;
     magnitudes.copy(on, &work.corner(steps, columns), Part::Upper, Scaling::Up, r)?;
     if is_batched(a) {
-        let arguments = Arguments::default()
-            .matrices(&work)
-            .words([scales.at(0)])
-            .matrices(q)
-            .sizes([count * steps, rows])
-            .divisor(steps);
+        let arguments = FormQ {
+            reflections: work.argument(),
+            scales: scales.at(0),
+            q: q.argument(),
+            count: count * steps,
+            rows,
+            columns: Divisor::new(steps),
+        };
         work.launch(on, c"form_q", count * steps, &arguments)?;
     } else {
         let reflections = work.corner(rows, steps);

@@ -5,7 +5,7 @@ use unipool_ir::{Dtype, Result};
 use super::library::{LOWER, Libraries, Workspace, check, data_type, form};
 use super::matrices::{Magnitudes, Matrices, Part, Scaling};
 use super::{SMALL, is_batched, threads_for_each};
-use crate::arguments::Arguments;
+use crate::arguments::Jacobi;
 use crate::launcher::Launcher;
 use crate::source::{File, Module, element_type};
 
@@ -153,11 +153,19 @@ impl<'a> Svd<'a> {
         let ([count, rows, columns], dtype) = (self.a.shape(), self.a.dtype());
         let [left, right] = self.bases(on, self.width)?;
         let rotations = Matrices::by_columns(on, dtype, right.shape())?;
-        let arguments = Arguments::default()
-            .words([self.a.at(0)])
-            .arrays([&left, &right, &rotations].map(|basis| self.width.map(|_| &basis.0)))
-            .words([self.values.at(0), self.statuses.at(0)])
-            .sizes([rows, columns, self.width.unwrap_or(0)]);
+        let [u, v, rotations] =
+            [&left, &right, &rotations].map(|basis| self.width.map_or(0, |_| basis.at(0)));
+        let arguments = Jacobi {
+            a: self.a.at(0),
+            u,
+            v,
+            rotations,
+            values: self.values.at(0),
+            statuses: self.statuses.at(0),
+            rows,
+            columns,
+            u_columns: self.width.unwrap_or(0),
+        };
         let module = Module::new(File::Jacobi, [self.a.size(), left.size()])
             .of(dtype)
             .with("COMPLEX", dtype == Dtype::C64)

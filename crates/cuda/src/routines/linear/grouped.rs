@@ -4,11 +4,12 @@ use unipool_codegen::temporary;
 use unipool_ir::{Dtype, Linear, Result};
 use unipool_runtime::Operand;
 
-use super::aligned;
 use super::tile::Tile;
 use super::tiling::{Hardware, chunk, with_format};
-use crate::arguments::Arguments;
+use super::{aligned, first_line};
+use crate::arguments::GroupedGemm;
 use crate::launcher::Launcher;
+use crate::memory::address;
 use crate::routines::IndexPairs;
 use crate::source::{File, Module};
 
@@ -114,32 +115,33 @@ impl Grouped {
         let (x, codes) = (aligned(on, x)?, aligned(on, &parts[0])?);
         let line = if self.across { self.width() } else { self.each.depth };
         let matrix_step = codes.layout.lines_apart().unwrap_or(0) * line / chunk(&self.each);
-        let arguments = |[members, tiles]: [Option<&Operand>; 2]| {
-            indices.arguments(
-                Arguments::default()
-                    .arrays([Some(&codes), parts.get(1), parts.get(2)])
-                    .arrays([Some(&x), Some(output), members, tiles])
-                    .sizes([self.products, self.each.rows, self.each.depth, self.width(), matrix_step]),
-            )
+        let arguments = GroupedGemm {
+            weights: first_line(&codes, &parts[1..]),
+            x: address(&x),
+            out: address(output),
+            members: 0,
+            tiles: 0,
+            products: self.products,
+            height: self.each.rows,
+            depth: self.each.depth,
+            width: self.width(),
+            matrix_step,
+            indices: indices.argument(),
         };
         let hardware = Hardware::of(on.device);
         if let Some(Block { module, lines, threads, .. }) = self.skinny(hardware) {
-            let function = on.device.hand_written(&indices.module(module), c"grouped_gemm")?;
             let blocks = [self.width().div_ceil(lines), self.matrices];
-            return on.start(function, blocks, threads, 0, &arguments([None; 2]));
+            return on.grid(&indices.module(module), c"grouped_gemm", blocks, threads, 0, &arguments);
         }
         let block = self.block(hardware);
         let most_tiles = self.rows() / block.rows + self.matrices;
         let members = temporary(on.scratch, Dtype::I32, &[most_tiles, block.rows, 2])?;
         let tiles = temporary(on.scratch, Dtype::I32, &[most_tiles, 2])?;
-        let arguments = arguments([Some(&members), Some(&tiles)]);
+        let arguments = GroupedGemm { members: address(&members), tiles: address(&tiles), ..arguments };
         let module = indices.module(block.module);
         let sorters = self.products.div_ceil(4).next_multiple_of(32).min(1024);
         on.blocks(&module, c"group_rows", self.matrices, sorters, &arguments)?;
-        let (function, blocks) = (
-            on.device.hand_written(&module, c"grouped_gemm")?,
-            most_tiles * self.width().div_ceil(block.lines),
-        );
-        on.start(function, [blocks, 1], block.threads, block.shared, &arguments)
+        let blocks = most_tiles * self.width().div_ceil(block.lines);
+        on.grid(&module, c"grouped_gemm", [blocks, 1], block.threads, block.shared, &arguments)
     }
 }

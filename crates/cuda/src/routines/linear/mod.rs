@@ -13,7 +13,7 @@ use unipool_runtime::{Launch, Operand};
 
 use self::tiling::{Hardware, Tiling, chunk, with_format};
 use super::IndexPairs;
-use crate::arguments::Arguments;
+use crate::arguments::{self, Dequantize, Divisor, Line, Packed, Track};
 use crate::launcher::Launcher;
 use crate::memory::address;
 use crate::source::{Epilogue, File, LinearCode, Module, Prologue};
@@ -94,59 +94,69 @@ pub(crate) fn launch(on: Launcher, linear: &Linear, operands: Operands) -> Resul
         settled &= address(codes).is_multiple_of(16);
         matrices.push(aligned(on, codes)?);
     }
-    let mut arguments = Arguments::default();
     let mut blocks = 0;
-    for branch in &linear.branches {
-        for tap in [0, branch.taps.len() - 1].map(|tap| branch.taps[tap]) {
-            arguments = with_tap(
-                arguments,
-                linear,
-                tap,
-                &matrices[tap.matrix],
-                &inputs[linear.matrix(tap.matrix)][1..],
-            );
-        }
+    let branch = |branch: &Branch| {
+        let tap = |tap: Tap| {
+            tap_argument(linear, tap, &matrices[tap.matrix], &inputs[linear.matrix(tap.matrix)][1..])
+        };
         let shape = &branch.epilogue.shape;
-        arguments = arguments.sizes([branch.taps.len(), blocks, shape[1] * shape[2]]).divisor(shape[2]);
+        let first_block = blocks;
         blocks += tiling::blocks(branch, tiling.slots);
-    }
-    let x = linear.prologue.is_none().then(|| aligned(on, &inputs[0])).transpose()?;
-    arguments = (arguments.arrays([x.as_ref()]))
-        .sizes([linear.rows, linear.depth / chunk(linear), x.as_ref().map_or(0, line_stride)])
-        .sizes([tiling.slots, tiling.split, tiling.ahead])
-        .words([settled.into()]);
-    let mut groups = (0..linear.matrices).flat_map(|matrix| &inputs[linear.matrix(matrix)][1..]);
-    let mut module = tiling.module.with("SKEWED", groups.any(is_skewed));
-    if let Some(indices) = gathered {
-        module = indices.module(module);
-        let lines = matrices[0].layout.lines_apart().unwrap_or(0);
-        arguments = indices.arguments(arguments).sizes([lines * linear.depth / chunk(linear)]);
-    }
+        arguments::Branch {
+            taps: [0, branch.taps.len() - 1].map(|at| tap(branch.taps[at])),
+            tap_count: branch.taps.len(),
+            first_block,
+            points: shape[1] * shape[2],
+            inner: Divisor::new(shape[2]),
+        }
+    };
+    let branches = linear.branches.iter().map(branch).collect();
 
     let own = linear.prologue_operands();
     let of_prologue = || {
         let tracks = inputs[own.inputs.clone()].iter().chain(&outputs[own.outputs.clone()]);
         tracks.filter(|_| linear.prologue.is_some())
     };
-    for track in of_prologue() {
-        let strides = &track.layout.strides;
-        arguments = arguments.words([address(track), strides[0] as u64, 0, strides[1] as u64]);
+    let of_epilogues =
+        linear.operands().flat_map(|(_, own)| inputs[own.inputs].iter().chain(&outputs[own.outputs]));
+    let track = |operand: &Operand| {
+        let strides = match operand.layout.strides[..] {
+            [row, inner] => [row, 0, inner],
+            [row, outer, inner] => [row, outer, inner],
+            _ => unreachable!("a prologue has two axes, and an epilogue three"),
+        };
+        Track { data: address(operand), strides }
+    };
+    let constants = programs(linear).flat_map(|fused| &fused.constants).map(|constant| constant.bits());
+    let x = linear.prologue.is_none().then(|| aligned(on, &inputs[0])).transpose()?;
+    let arguments = Packed::new(&arguments::Linear {
+        branches,
+        x: x.as_ref().map_or(0, address),
+        height: linear.rows,
+        chunks: linear.depth / chunk(linear),
+        x_stride: x.as_ref().map_or(0, line_stride),
+        slots: tiling.slots,
+        split: tiling.split,
+        ahead: tiling.ahead,
+        settled,
+        indices: gathered.map(IndexPairs::argument),
+        matrix_step: gathered
+            .map(|_| matrices[0].layout.lines_apart().unwrap_or(0) * linear.depth / chunk(linear)),
+        tracks: of_prologue().chain(of_epilogues).map(track).collect(),
+        // The kernel has room for one more, since an array cannot be empty.
+        constants: constants.chain([0]).collect(),
+    });
+
+    let mut groups = (0..linear.matrices).flat_map(|matrix| &inputs[linear.matrix(matrix)][1..]);
+    let mut module = tiling.module.with("SKEWED", groups.any(is_skewed));
+    if let Some(indices) = gathered {
+        module = indices.module(module);
     }
-    for (_, own) in linear.operands() {
-        for track in inputs[own.inputs].iter().chain(&outputs[own.outputs]) {
-            arguments = arguments
-                .words([address(track)])
-                .words(track.layout.strides.iter().map(|&stride| stride as u64));
-        }
-    }
-    // The kernel has room for one more constant, since an array cannot be empty.
-    let arguments = arguments
-        .words(programs(linear).flat_map(|fused| &fused.constants).map(|constant| constant.bits()))
-        .words([0]);
     let packed =
         of_prologue().enumerate().map(|(track, operand)| u64::from(is_packed(operand)) << track).sum();
-    let function = on.device.linear(&code(linear, module, packed), tiling.kernel)?;
-    on.start(function, [blocks * tiling.stacked, tiling.layers], tiling.threads, tiling.shared, &arguments)
+    let function = on.device.linear(&code(linear, module, packed), tiling.kernel, &arguments)?;
+    let blocks = [blocks * tiling.stacked, tiling.layers];
+    on.start(function, blocks, tiling.threads, tiling.shared, &arguments.words)
 }
 
 fn programs(linear: &Linear) -> impl Iterator<Item = &Fused> {
@@ -196,14 +206,14 @@ fn line_stride(matrix: &Operand) -> usize {
     if shape.len() == 2 && shape[0] > 1 { strides[0] as usize } else { shape[shape.len() - 1] }
 }
 
-/// Adds a tap of the matrix with these `codes`, or floats, and any scales and biases.
-fn with_tap(
-    arguments: Arguments,
-    linear: &Linear,
-    tap: Tap,
-    codes: &Operand,
-    groups: &[Operand],
-) -> Arguments {
+/// The start of the matrix with these `codes`, or floats, and any scales and biases.
+fn first_line(codes: &Operand, groups: &[Operand]) -> Line {
+    let [scales, biases] = [0, 1].map(|part| groups.get(part).map_or(0, address));
+    Line { words: address(codes), scales, biases }
+}
+
+/// A tap of such a matrix.
+fn tap_argument(linear: &Linear, tap: Tap, codes: &Operand, groups: &[Operand]) -> arguments::Tap {
     let stride = line_stride(codes);
     let chunks = if linear.format.is_some() { linear.depth } else { stride } / chunk(linear);
     let first =
@@ -211,9 +221,10 @@ fn with_tap(
     let of_groups = |part: usize| {
         groups.get(part).map_or(0, |part| first(part, part.layout.shape[part.layout.shape.len() - 1]))
     };
-    arguments
-        .words([first(codes, stride), of_groups(0), of_groups(1)])
-        .sizes(tap.steps.map(|step| step * chunks))
+    arguments::Tap {
+        first: Line { words: first(codes, stride), scales: of_groups(0), biases: of_groups(1) },
+        steps: tap.steps.map(|step| step * chunks),
+    }
 }
 
 /// An operand, or a contiguous copy if its address is not a multiple of 16.
@@ -234,9 +245,7 @@ pub(super) fn dequantize<'a>(
     let values = temporary(on.scratch, linear.dtype, &[parts[0].layout.shape[0], linear.depth])?;
     let chunks = values.layout.size() / chunk(linear);
     let codes = aligned(on, &parts[0])?;
-    let arguments = Arguments::default()
-        .arrays([Some(&codes), parts.get(1), parts.get(2), Some(&values)])
-        .sizes([chunks]);
+    let arguments = Dequantize { weights: first_line(&codes, &parts[1..]), out: address(&values), chunks };
     on.threads(&with_format(File::Dequantize, linear, true), c"dequantize", chunks, &arguments)
         .map(|()| values)
 }
