@@ -33,6 +33,8 @@ pub(crate) enum File {
     Jacobi,
     LowRank,
     Linalg,
+    /// The part of that which complex numbers have.
+    LinalgComplex,
     Matmul,
     MatmulTensor,
     Scan,
@@ -86,6 +88,9 @@ impl File {
             Self::GroupedGemm | Self::GroupedSimt => kernels!(group_rows | grouped_gemm: GroupedGemm),
             Self::GroupedSkinny => kernels!(grouped_gemm: GroupedGemm),
             Self::Jacobi => kernels!(jacobi: Jacobi),
+            Self::LinalgComplex => {
+                kernels!(convert: Convert, addresses: Addresses, probe: Probe, first_failure: FirstFailure)
+            }
             Self::Linalg => kernels!(
                 convert: Convert, addresses: Addresses, probe: Probe, first_failure: FirstFailure,
                 small_lu: SmallLu, block_lu: BlockLu, row_order: RowOrder, zero_pivots: ZeroPivots,
@@ -166,7 +171,7 @@ impl File {
             Self::LowRank => texts!("tf32.cuh", "low_rank.cu"),
             Self::SmallGemm => texts!("tf32.cuh", "small_gemm.cu"),
             Self::Jacobi => texts!("linalg/matrices.cuh", "linalg/jacobi.cu"),
-            Self::Linalg => texts!("linalg/matrices.cuh", "linalg/linalg.cu"),
+            Self::Linalg | Self::LinalgComplex => texts!("linalg/matrices.cuh", "linalg/linalg.cu"),
             Self::GatheredLowRank | Self::SegmentedLowRank => {
                 texts!("tiles.cuh", "matmul.cu", "matmul_low_rank.cu")
             }

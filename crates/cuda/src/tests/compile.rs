@@ -96,7 +96,7 @@ fn hand_written_kernels_compile() {
         depthwise(wide(File::Depthwise).of(Dtype::F64), 1, 1).with("TRANSPOSED", false),
         narrow(File::Linalg).of(Dtype::F32).with("COMPLEX", false),
         wide(File::Linalg).of(Dtype::F64).with("COMPLEX", false),
-        narrow(File::Linalg).of(Dtype::C64).with("COMPLEX", true),
+        narrow(File::LinalgComplex).of(Dtype::C64).with("COMPLEX", true),
         narrow(File::Jacobi).of(Dtype::F64).with("COMPLEX", false).with("REAL", "f64"),
         wide(File::Jacobi).of(Dtype::C64).with("COMPLEX", true).with("REAL", "f32"),
         narrow(File::GatheredLowRank)

@@ -177,7 +177,10 @@ impl<'a> Matrices<'a> {
 }
 
 pub(super) fn module(dtype: Dtype, reach: impl IntoIterator<Item = usize>) -> Module {
-    Module::new(File::Linalg, reach).of(dtype).with("COMPLEX", dtype == Dtype::C64)
+    let is_complex = dtype == Dtype::C64;
+    Module::new(if is_complex { File::LinalgComplex } else { File::Linalg }, reach)
+        .of(dtype)
+        .with("COMPLEX", is_complex)
 }
 
 /// The power of two near the largest element of each matrix, or of each column. The libraries overflow or lose
