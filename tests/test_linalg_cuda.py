@@ -1,4 +1,4 @@
-"""Factorisations on CUDA, in each way: a warp or a block for a matrix, batched cuBLAS, and a call for each matrix."""
+"""Factorisations on CUDA, in each way: a warp or a block a matrix, batched cuBLAS, and a call for each."""
 
 import numpy as np
 import pytest
