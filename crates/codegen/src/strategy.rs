@@ -84,13 +84,9 @@ pub(crate) fn dispatch<'a>(mut task: Task<'a>, parts: usize, machine: &Machine) 
             let to_fill = (4 * machine.resident / rows).max(length * width / (CHAIN * unroll));
             (length / unroll).min(to_fill.max(WARP)).next_power_of_two().min(WORKGROUP)
         }
-        _ if is_idle => {
-            unroll = 1;
-            length.next_power_of_two()
-        }
         _ => {
             // A few short rows are bound by latency, so each point gets a thread.
-            (unroll, threads) = (if large { unroll } else { 1 }, machine.threads);
+            (unroll, threads) = (if large && !is_idle { unroll } else { 1 }, machine.threads);
             length.div_ceil(unroll).next_power_of_two().min(machine.threads)
         }
     };
