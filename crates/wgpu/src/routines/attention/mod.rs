@@ -131,7 +131,10 @@ impl<'a> Problem<'a> {
         let call = call.reads_runs(q, Along::last(q, length));
         let call = match packed {
             Some((format, _)) => {
-                call.reads(k).reads(v).constants(&[("BITS", format.bits()), ("GROUP", format.group_size())])
+                let eight = |codes| Along::last(codes, format.bits().div_ceil(4));
+                call.reads_runs(k, eight(k))
+                    .reads_runs(v, eight(v))
+                    .constants(&[("BITS", format.bits()), ("GROUP", format.group_size())])
             }
             None => call.reads_runs(k, Along::last(k, length)).reads_runs(v, Along::last(v, length)),
         };

@@ -10,10 +10,14 @@ fn value_at(key: i32, feature: i32) -> vec4f {
     return run4(starts.z + key * p.v_line + inside, WIDTH - inside)[0];
 }
 
-fn eight_of_key(key: i32, feature: i32) -> mat2x4f {
+alias Eight = mat2x4f;
+
+fn decoded(eight: Eight, feature: i32) -> mat2x4f { return eight; }
+
+fn eight_of_key(key: i32, feature: i32) -> Eight {
     return mat2x4f(key_at(key, feature), key_at(key, feature + 4));
 }
 
-fn eight_of_value(key: i32, feature: i32) -> mat2x4f {
+fn eight_of_value(key: i32, feature: i32) -> Eight {
     return mat2x4f(value_at(key, feature), value_at(key, feature + 4));
 }

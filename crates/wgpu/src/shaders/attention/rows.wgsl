@@ -21,25 +21,28 @@ fn run(thread: i32, band: i32, part: i32) {
     }
     for (var start = first; start < end; start += 4 * TEAMS) {
         let keys = start + thread / LANES + vec4i(0, 1, 2, 3) * TEAMS;
-        var k: array<mat4x4f, 2>;
-        var v: array<mat4x4f, 2>;
+        // All loads are in flight together, and only one line at a time takes registers in `float32`.
+        var k: array<Eight, 4>;
+        var v: array<Eight, 4>;
+        unroll line < 4 { k[line] = eight_of_key(min(keys[line], end - 1), feature); }
+        unroll line < 4 { v[line] = eight_of_value(min(keys[line], end - 1), feature); }
+        var weights: array<vec4f, HEADS>;
         unroll line < 4 {
-            let key = eight_of_key(min(keys[line], end - 1), feature);
-            let value = eight_of_value(min(keys[line], end - 1), feature);
-            unroll half < 2 {
-                k[half][line] = key[half];
-                v[half][line] = value[half];
-            }
+            let key = decoded(k[line], feature);
+            unroll head < HEADS { weights[head][line] = dot(q[head][0], key[0]) + dot(q[head][1], key[1]); }
         }
         unroll head < HEADS {
             starts.w = first_starts.w + head * p.mask_head;
-            let products = sum_lanes(q[head][0] * k[0] + q[head][1] * k[1], thread, LANES);
-            let scores = scored(products, query, keys, first, end);
+            let scores = scored(sum_lanes(weights[head], thread, LANES), query, keys, first, end);
             let peak = max(own[head].peak, greatest(scores));
             let shrink = weight(own[head].peak, peak);
-            let weights = weights_of(scores, vec4f(peak));
-            let sums = own[head].sums * shrink + mat2x4f(v[0] * weights, v[1] * weights);
-            own[head] = Row(sums, peak, own[head].total * shrink + dot(weights, vec4f(1.0)));
+            weights[head] = weights_of(scores, vec4f(peak));
+            let total = own[head].total * shrink + dot(weights[head], vec4f(1.0));
+            own[head] = Row(own[head].sums * shrink, peak, total);
+        }
+        unroll line < 4 {
+            let value = decoded(v[line], feature);
+            unroll head < HEADS { own[head].sums += value * weights[head][line]; }
         }
     }
     unroll head < HEADS {
