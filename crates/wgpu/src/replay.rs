@@ -3,6 +3,8 @@
 //! A memo leaves the memory of the operands open. So a recording names memory by its *slot*: the operands, then the
 //! scratch, then the report. It serves if the offsets are as they were, and the same slots share their memory.
 
+use std::sync::Arc;
+
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
@@ -13,7 +15,7 @@ use crate::memory::Allocation;
 use crate::operand::{Binding, Bound};
 use crate::pipeline::Pipeline;
 use crate::queue::Recorder;
-use crate::routines::Report;
+use crate::routines::{Report, Spares};
 
 /// What a recorder notes of a launch.
 #[derive(Default)]
@@ -75,6 +77,7 @@ struct Recording {
     scratch: Vec<usize>,
     /// Present if it checks indices.
     signed: Option<bool>,
+    spares: Arc<Spares>,
     steps: Vec<Step>,
 }
 
@@ -105,7 +108,7 @@ pub(crate) fn launch(
     let known = memo.as_ref().and_then(|kept| kept.downcast_ref::<Recording>());
     let own: SmallVec<[_; 16]> = operands(launch).collect();
     if let Some(recording) = known.filter(|recording| recording.suits(&own)) {
-        let report = recording.signed.map(|_| Report::new(recorder.device)).transpose()?;
+        let report = recording.signed.map(|_| Report::new(recording.spares.clone())).transpose()?;
         let mut memories: SmallVec<[_; 16]> = SmallVec::from_slice(&own);
         for &bytes in &recording.scratch {
             memories.push((Allocation::of(scratch.allocate(bytes)?), 0));
@@ -122,12 +125,19 @@ pub(crate) fn launch(
     recorder.notes = Some(Notes::default());
     let outcome = lower(recorder, &noted);
     let notes = recorder.notes.take().filter(|_| outcome.is_ok());
-    *memo = notes.map(|notes| Box::new(Recording::new(launch, noted.1.into_inner(), notes)) as _);
+    *memo = notes.map(|notes| {
+        Box::new(Recording::new(launch, noted.1.into_inner(), notes, Spares::new(recorder.device))) as _
+    });
     outcome
 }
 
 impl Recording {
-    fn new(launch: &Launch, scratch: Vec<(usize, Place)>, Notes { mut steps, report }: Notes) -> Self {
+    fn new(
+        launch: &Launch,
+        scratch: Vec<(usize, Place)>,
+        Notes { mut steps, report }: Notes,
+        spares: Arc<Spares>,
+    ) -> Self {
         let own = operands(launch).map(|(memory, offset)| Place::of(memory, offset));
         let places = own.chain(scratch.iter().map(|&(_, place)| place)).chain(report.map(|(place, _)| place));
         let mut firsts = FxHashMap::default();
@@ -138,7 +148,7 @@ impl Recording {
             bound.memory = firsts[&bound.memory] as u64;
         }
         let scratch = scratch.into_iter().map(|(bytes, _)| bytes).collect();
-        Self { slots, scratch, signed: report.map(|(_, signed)| signed), steps }
+        Self { slots, scratch, signed: report.map(|(_, signed)| signed), spares, steps }
     }
 
     /// Whether the first slots may be these memories, with these offsets.

@@ -15,7 +15,7 @@ mod tiles;
 mod tiling;
 
 pub(crate) use gemv::FEW;
-pub(crate) use report::Report;
+pub(crate) use report::{Report, Spares};
 pub(crate) use shader::Shader;
 use unipool_ir::{Dtype, Layout, Result, Routine, error};
 use unipool_runtime::{Operand, Scratch, Verdict};
@@ -120,7 +120,7 @@ pub(crate) fn launch(
 ) -> Result<Option<Verdict>> {
     let output = &outputs[0];
     let mut checked = |index: &Operand, run: &dyn Fn(&mut Recorder, &Report) -> Result<()>| {
-        let report = Report::new(recorder.device)?;
+        let report = Report::new(Spares::new(recorder.device))?;
         recorder.notes.iter_mut().for_each(|notes| notes.report(&report, index.dtype.is_signed()));
         // What was recorded before a failure must not write to the report once another launch has it.
         run(recorder, &report).inspect_err(|_| recorder.drain())?;

@@ -1,5 +1,8 @@
 //! How shaders report an index out of range: in shared memory, read once they have ended.
 
+use std::sync::Arc;
+
+use parking_lot::Mutex;
 use unipool_codegen::reported_index;
 use unipool_ir::{Dtype, Layout, Result};
 use unipool_runtime::{Memory, Operand, Verdict};
@@ -7,19 +10,36 @@ use unipool_runtime::{Memory, Operand, Verdict};
 use crate::device::Device;
 use crate::memory::{Allocation, Placement};
 
-/// A flag, the index in two words, and the axis's length.
-pub(crate) struct Report {
-    memory: Option<Allocation>,
+/// The idle reports of one replayed launch. With any of the device's it would seldom find its bind group again.
+pub(crate) struct Spares {
+    idle: Mutex<Vec<Allocation>>,
     device: &'static Device,
 }
 
+impl Spares {
+    pub(crate) fn new(device: &'static Device) -> Arc<Self> {
+        Arc::new(Self { idle: Mutex::default(), device })
+    }
+}
+
+impl Drop for Spares {
+    fn drop(&mut self) {
+        self.device.reports.lock().append(self.idle.get_mut());
+    }
+}
+
+/// A flag, the index in two words, and the axis's length.
+pub(crate) struct Report {
+    memory: Option<Allocation>,
+    home: Arc<Spares>,
+}
+
 impl Report {
-    pub(crate) fn new(device: &'static Device) -> Result<Self> {
-        let spare = device.reports.lock().pop();
-        let report = Self {
-            memory: Some(spare.map_or_else(|| Allocation::new(device, 64, Placement::Shared), Ok)?),
-            device,
-        };
+    pub(crate) fn new(home: Arc<Spares>) -> Result<Self> {
+        let (device, own) = (home.device, home.idle.lock().pop());
+        let spare = own.or_else(|| device.reports.lock().pop());
+        let memory = spare.map_or_else(|| Allocation::new(device, 64, Placement::Shared), Ok)?;
+        let report = Self { memory: Some(memory), home };
         // SAFETY: the memory is mapped and aligned, and no launch is using it.
         unsafe { report.words().write_volatile([0; 4]) };
         Ok(report)
@@ -53,6 +73,6 @@ impl Report {
 
 impl Drop for Report {
     fn drop(&mut self) {
-        self.device.reports.lock().extend(self.memory.take());
+        self.home.idle.lock().extend(self.memory.take());
     }
 }
