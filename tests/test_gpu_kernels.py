@@ -271,16 +271,19 @@ def test_gathered_and_segmented_products(gpu, rows, dtype):
 
 
 @pytest.mark.parametrize("turned", [False, True])
-@pytest.mark.parametrize("rank, width, height", [(8, 520, 1), (5, 301, 1), (20, 264, 3)])
+@pytest.mark.parametrize(
+    "rank, width, height, busiest",
+    [(8, 520, 1, 70), (5, 301, 1, 70), (20, 264, 3, 70), (8, 72, 1, 2100), (3, 21, 3, 700)],
+)
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
-def test_low_rank_experts_and_their_gradients(gpu, dtype, rank, width, height, turned):
+def test_low_rank_experts_and_their_gradients(gpu, dtype, rank, width, height, busiest, turned):
     # Small integers keep every sum exact, so that one term more or less shows.
     rng = np.random.default_rng(rank)
-    chosen = rng.permutation(np.repeat(np.arange(4), [70, 0, 3, 30]))
+    chosen = rng.permutation(np.repeat(np.arange(4), [busiest, 0, 3, 30]))
     for depth, columns in [(width, rank), (rank, width)]:
         x, w, pulled = (
             rng.integers(-2, 3, shape).astype(np.float64)
-            for shape in [(103, height, depth), (4, depth, columns), (103, height, columns)]
+            for shape in [(len(chosen), height, depth), (4, depth, columns), (len(chosen), height, columns)]
         )
         order = (0, 2, 1) if turned else (0, 1, 2)
         product = lambda x, w, order=order: mx.gather_mm(x, w.transpose(order), rhs_indices=mx.array(chosen))

@@ -103,12 +103,14 @@ fn hand_written_kernels_compile() {
             .of(Dtype::F32)
             .with("INDEX", "u32")
             .with("RANK", 1)
+            .with("ROWS", 4)
             .with("PACKS_LONG", true)
             .with("PACK", 4),
         wide(File::GatheredLowRank)
             .of(Dtype::BF16)
             .with("INDEX", "i64")
             .with("RANK", 2)
+            .with("ROWS", 1)
             .with("PACKS_LONG", false)
             .with("PACK", 4),
         narrow(File::SegmentedLowRank)
