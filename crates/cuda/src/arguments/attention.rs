@@ -16,6 +16,7 @@ structs! {
     }
     struct Backward {
         forward: Attention, result: Lines, cotangent: Lines, of_q: Address, of_k: Address, of_v: Address, rows: Address,
+        splits: usize,
     }
     struct PackMask {
         mask: Address, strides: [isize; 4], out: Address,

@@ -11,8 +11,11 @@ struct alignas(16) Row {
 struct Backward {
     Arguments forward;
     Lines<T> result, cotangent;
-    T *of_q, *of_k, *of_v;
+    T* of_q;
+    // With several `splits` of the heads that share keys, each has sums of its own here, in `float32`.
+    void *of_k, *of_v;
     Row* rows;
+    i64 splits;
 
     INLINE Row* rows_of(int batch, int head) const {
         return rows + (batch * forward.heads + head) * forward.queries;
@@ -71,10 +74,10 @@ template <int QUERIES> struct QueryPass {
     }
 };
 
-// A block's OWN keys, as they pass over the queries of every head that shares them, AT_ONCE.
+// A block's OWN keys, as they pass over the queries of a split of the heads that share them, AT_ONCE.
 template <int OWN, int AT_ONCE> struct KeyPass {
     const Backward& b;
-    int batch, group, groups, top, count;
+    int batch, split, splits, heads, group, top, count;
     // The queries that see any of them, and the steps that those take for one head.
     int start, end, each;
 
@@ -82,8 +85,9 @@ template <int OWN, int AT_ONCE> struct KeyPass {
         const Arguments& p = b.forward;
         // The first keys are seen by the most queries, so they go first.
         const int lines = gridDim.x / ((int(p.keys) + OWN - 1) / OWN);
-        groups = int(p.heads) / int(p.sharing), group = blockIdx.x % lines % groups,
-        batch = blockIdx.x % lines / groups;
+        heads = int(p.sharing) / int(b.splits), splits = int(p.heads) / heads;
+        split = blockIdx.x % lines % splits, group = split / int(b.splits);
+        batch = blockIdx.x % lines / splits;
         top = blockIdx.x / lines * OWN, count = min(OWN, int(p.keys) - top);
         start = first_query(top), end = end_query(top + count - 1),
         each = max(0, end - start + AT_ONCE - 1) / AT_ONCE;
@@ -103,8 +107,8 @@ template <int OWN, int AT_ONCE> struct KeyPass {
         int head, first;
     };
 
-    INLINE int steps() const { return each * int(b.forward.sharing); }
-    INLINE Cursor begin() const { return {group * int(b.forward.sharing), start}; }
+    INLINE int steps() const { return each * heads; }
+    INLINE Cursor begin() const { return {split * heads, start}; }
     INLINE Cursor after(Cursor at) const {
         return at.first + AT_ONCE < end ? Cursor{at.head, at.first + AT_ONCE} : Cursor{at.head + 1, start};
     }
@@ -151,11 +155,13 @@ template <int OWN, int AT_ONCE> struct KeyPass {
     }
 
     // Writes the lane's part of the cotangents of the keys, or of the values.
-    template <int LENGTH, int N> INLINE void store(T* to, const f32 (&sums)[N][4], f32 factor) const {
+    template <int LENGTH, int N> INLINE void store(void* to, const f32 (&sums)[N][4], f32 factor) const {
 #pragma unroll
         for (int half = 0; half < 2; half++) {
-            const i64 line = (batch * b.forward.keys + own_key(half)) * groups + group;
-            if (own_key(half) < top + count) store_row<LENGTH>(to + line * LENGTH, sums, half, factor);
+            const i64 line = (batch * b.forward.keys + own_key(half)) * splits + split;
+            if (own_key(half) >= top + count) continue;
+            if (TF32 || b.splits > 1) store_row<LENGTH>((f32*)to + line * LENGTH, sums, half, factor);
+            else store_row<LENGTH>((T*)to + line * LENGTH, sums, half, factor);
         }
     }
 };

@@ -112,12 +112,14 @@ template <int N> INLINE void as_left_side(u32 (&side)[4], const f32 (&weights)[N
 }
 
 // Writes this lane's part of one of its rows.
-template <int LENGTH, int N> INLINE void store_row(T* row, const f32 (&sums)[N][4], int half, f32 factor) {
+template <int LENGTH, class E, int N>
+INLINE void store_row(E* row, const f32 (&sums)[N][4], int half, f32 factor) {
     const auto sum = [&](int n, int place) { return sums[n][2 * half + place] * factor; };
 #pragma unroll
     for (int n = 0; n < LENGTH / 8; n += 1 + TF32) {
         if constexpr (TF32)
             ((float4*)row)[n * 2 + threadIdx.x % 4] = {sum(n, 0), sum(n + 1, 0), sum(n, 1), sum(n + 1, 1)};
+        else if constexpr (sizeof(E) == 4) ((float2*)row)[n * 4 + threadIdx.x % 4] = {sum(n, 0), sum(n, 1)};
         else ((u32*)row)[n * 4 + threadIdx.x % 4] = pair(sum(n, 0), sum(n, 1));
     }
 }

@@ -1,7 +1,9 @@
 //! The backward pass of attention.
 
+use std::slice::from_ref;
+
 use unipool_codegen::temporary;
-use unipool_ir::{Attention, Dtype, Layout, Result};
+use unipool_ir::{Attention, AxisSet, Dtype, Expr, Layout, ProgramBuilder, ReduceOp, Result};
 use unipool_runtime::Operand;
 
 use super::tiles::Tiles;
@@ -16,6 +18,8 @@ use crate::source::{File, Module};
 /// The tiles on their way to Hopper's kernels, and the floats that one pass leaves of a query for the other.
 const STAGES: usize = 4;
 const ROW: usize = 4;
+/// The fewest queries, over all its heads, that are worth a split.
+const QUERIES_A_SPLIT: usize = 256;
 
 pub(crate) fn supports_gradient(device: &Device, operands: &[(Dtype, &Layout)]) -> bool {
     let ((dtype, q), (_, v)) = (operands[0], operands[2]);
@@ -35,19 +39,53 @@ pub(crate) fn gradient(
     };
     let (result, cotangent) = (by_head(3)?, by_head(4)?);
     let rows = temporary(on.scratch, Dtype::F32, &[problem.bands(1), ROW])?;
+    let splits = splits(&problem);
+    let partial = |output: &Operand| {
+        let shape = [output.layout.size() / output.layout.shape[3], splits, output.layout.shape[3]];
+        (splits > 1).then(|| temporary(on.scratch, Dtype::F32, &shape)).transpose()
+    };
+    let partials = [partial(&outputs[1])?, partial(&outputs[2])?];
     let backward = Backward {
         forward: problem.arguments(None, None),
         result: Lines::of(&result),
         cotangent: Lines::of(&cotangent),
         of_q: address(&outputs[0]),
-        of_k: address(&outputs[1]),
-        of_v: address(&outputs[2]),
+        of_k: address(partials[0].as_ref().unwrap_or(&outputs[1])),
+        of_v: address(partials[1].as_ref().unwrap_or(&outputs[2])),
         rows: address(&rows),
+        splits,
     };
-    let [q, k, v] = &problem.main;
+    run_passes(&problem, &cotangent, backward)?;
+    let mut sums = partials.iter().flatten().zip(&outputs[1..]);
+    sums.try_for_each(|(partial, output)| add_splits(on, partial, output))
+}
+
+/// Among how many blocks the heads that share keys are split. With few groups, as in GQA, a block for each tile of
+/// keys would leave most of the GPU idle.
+fn splits(problem: &Problem) -> usize {
+    let &Problem { on, batch, heads, queries, groups, keys, .. } = problem;
+    let (sharing, blocks) = (heads / groups, (batch * groups * keys.div_ceil(HOPPER_TILE)).max(1));
+    let most = (2 * on.device.multiprocessors / blocks).min(sharing * queries / QUERIES_A_SPLIT);
+    (1..=most.min(sharing)).rfind(|&splits| sharing.is_multiple_of(splits)).unwrap_or(1)
+}
+
+/// Sums the middle axis of `partial`.
+fn add_splits(on: Launcher, partial: &Operand, output: &Operand) -> Result<()> {
+    let (shape, mut builder) = (&partial.layout.shape, ProgramBuilder::default());
+    let term = builder.load(0, Dtype::F32, false);
+    let sum = builder.push(Expr::Reduce(ReduceOp::Sum, term), Dtype::F32);
+    let rounded = builder.cast(sum, output.dtype);
+    builder.store(rounded, true);
+    let rows = Layout::contiguous(&[shape[0], 1, shape[2]]).broadcast(shape);
+    let output = Operand { layout: Layout { offset: output.layout.offset, ..rows }, ..*output };
+    on.fused(&builder.finish(shape, AxisSet::EMPTY.with(1)), from_ref(partial), &[output])
+}
+
+fn run_passes(problem: &Problem, cotangent: &Operand, backward: Backward) -> Result<()> {
+    let ([q, k, v], dtype, splits) = (&problem.main, cotangent.dtype, backward.splits);
     if problem.fits(16, NARROW)
         && let Some([q, k, v, cotangent]) =
-            problem.tensor_maps([q, k, v, &cotangent].map(|operand| (operand, TILE)))
+            problem.tensor_maps([q, k, v, cotangent].map(|operand| (operand, TILE)))
     {
         // Panels of 64 features, for the two pairs of tiles that are held and for each stage.
         let pair: usize = problem.features.iter().map(|features| features.div_ceil(64) * TILE * 128).sum();
@@ -58,10 +96,10 @@ pub(crate) fn gradient(
             threads: hopper::THREADS,
             shared: (2 + STAGES) * pair + STAGES * TILE * ROW * size_of::<f32>(),
         };
-        return passes.run(&problem, &BackwardWithMaps { q, k, v, cotangent, b: backward });
+        return passes.run(problem, splits, &BackwardWithMaps { q, k, v, cotangent, b: backward });
     }
     let tiles =
-        Tiles::backward(Hardware::of(on.device), result.dtype, problem.features).expect("it is supported");
+        Tiles::backward(Hardware::of(problem.on.device), dtype, problem.features).expect("it is supported");
     let passes = Passes {
         module: tiles.module(problem.module(File::AttentionGradient), problem.is_exact()),
         held: tiles.rows,
@@ -69,7 +107,7 @@ pub(crate) fn gradient(
         threads: tiles.threads(),
         shared: tiles.shared,
     };
-    passes.run(&problem, &backward)
+    passes.run(problem, splits, &backward)
 }
 
 /// The dQ pass and the dK/dV pass.
@@ -84,10 +122,11 @@ struct Passes {
 }
 
 impl Passes {
-    fn run(&self, problem: &Problem, arguments: &impl Argument) -> Result<()> {
+    fn run(&self, problem: &Problem, splits: usize, arguments: &impl Argument) -> Result<()> {
         let pass =
             |name, blocks| problem.on.grid(&self.module, name, blocks, self.threads, self.shared, arguments);
         pass(c"dq_pass", [problem.bands(self.held), 1])?;
-        pass(c"dkdv_pass", [problem.batch * problem.groups * problem.keys.div_ceil(self.held), self.layers])
+        let lines = problem.batch * problem.groups * splits;
+        pass(c"dkdv_pass", [lines * problem.keys.div_ceil(self.held), self.layers])
     }
 }
