@@ -279,4 +279,4 @@ def test_the_first_programs_give_their_values():
 
 def test_one_pool_copies_nothing_on_the_cpu():
     rows = [line.split() for line in example("one_pool").stdout.splitlines()[-3:]]
-    assert [(row[1], row[-1]) for row in rows] == [(str(1 << 28), "0")] * 3
+    assert [(row[-4], row[-1]) for row in rows] == [(str(1 << 28), "0")] * 3

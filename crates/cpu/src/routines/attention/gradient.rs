@@ -17,6 +17,8 @@ use crate::threads::{share, share_ranges};
 
 /// The tasks that few groups are dealt out to. Each has sums for all keys.
 const TASKS: usize = 16;
+/// The most lines of those sums for each row of queries, which keeps their memory in proportion.
+const SUMS_A_ROW: usize = 4;
 
 /// # Safety
 /// As for [`crate::run`].
@@ -28,7 +30,7 @@ pub(crate) unsafe fn gradient(settings: &Attention, launch: Launch<'_>, scratch:
     let &Problem { sharing, depth, width, .. } = &problem;
     let ([batches, groups, keys], queries) = ([0, 1, 2].map(|axis| k.layout.shape[axis]), q.layout.shape[2]);
     let (lines, blocks) = (batches * groups, (sharing * queries).div_ceil(ROWS));
-    let hands = (TASKS / lines).min(blocks / 2).max(1);
+    let hands = (TASKS / lines).min(blocks / 2).min(SUMS_A_ROW * sharing * queries / keys.max(1)).max(1);
     let bytes = Sums::bytes(&problem);
     let stored = if hands > 1 { Address::lent(scratch, lines * hands, bytes)? } else { Address::NULL };
     let sums_of = |task: usize| Sums::at(stored.step(task as isize, bytes), &problem);
