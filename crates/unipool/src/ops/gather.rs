@@ -114,9 +114,13 @@ pub fn take_along_axis(a: &Array, indices: &Array, axis: Option<isize>) -> Resul
     let Some(axis) = axis else { return take_along_axis(&flatten(a, 0, -1)?, indices, Some(0)) };
     const OP: &str = "take_along_axis";
     let axis = resolve_axis(OP, axis, a.ndim())?;
-    let pick = |a: &Array, indices: &Array| {
+    let pick = |a: &Array, indices: &Array| -> Result<_> {
         let (a, indices) = along_axis(OP, a, indices, axis as isize)?;
-        gather(&a, AxisSet::all(a.ndim()), &indices).map(|picked| (a, indices, picked))
+        // Axes of length one need no index, and a decoded token has two of them.
+        let kept: AxisSet = (0..a.ndim()).filter(|&other| other == axis || a.shape()[other] != 1).collect();
+        let needed: Vec<_> = kept.iter().map(|other| indices[other].clone()).collect();
+        let picked = gather(&reshape_to(&a, &kept.select(a.shape()))?, AxisSet::all(kept.len()), &needed)?;
+        Ok((a, indices, picked))
     };
     if !a.is_traced() {
         return Composition::TakeAlongAxis(axis)
