@@ -427,3 +427,14 @@ def test_many_tokens_through_a_few_experts(gpu, dtype):
 def test_indices_into_a_very_long_broadcast_axis(gpu, length):
     rows = mx.broadcast_to(mx.array([1, 2, 3]), (length, 3))
     assert rows[mx.array([5, -7, length - 1], mx.int64)].tolist() == [[1, 2, 3]] * 3
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_the_gradient_of_a_permutation_of_rows(gpu, dtype):
+    x, cotangent = sample((301, 136), dtype), sample((301, 136), dtype)
+    for order in (np.random.default_rng(0).permutation(301), np.arange(301) // 2):
+        agree(
+            lambda x, cotangent, order=order: mx.vjp(lambda x: x[mx.array(order)], [x], [cotangent])[1],
+            x,
+            cotangent,
+        )

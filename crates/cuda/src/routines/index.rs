@@ -188,16 +188,20 @@ pub(super) fn scatter(
     report: &Report,
 ) -> Result<()> {
     let total = combine.and_then(|op| total_dtype(op, output.dtype));
-    // With many updates it is cheaper to widen the whole target than to find each slice's owner.
+    // With many updates it is cheaper to widen the whole target than to find each slice's owner. Wide slices share that
+    // cost, and need no totals if they have one update each, as in the gradient of a permutation.
+    let is_wide = combine.is_some() && updates.layout.size() >= 128 * indices[0].layout.size();
+    let (size, updated) = (output.layout.size(), updates.layout.size());
+    let has_many = if is_wide { size < updated } else { size <= 2 * updated };
     let widened = match total {
-        Some(total) if total != output.dtype && output.layout.size() <= 2 * updates.layout.size() => {
+        Some(total) if total != output.dtype && has_many => {
             Some(temporary(on.scratch, total, &output.layout.shape)?)
         }
         _ => None,
     };
     let target = widened.as_ref().unwrap_or(output);
     let mut indexing = Indexing::new(axes, target, indices, updates);
-    let each: usize = if combine.is_some() && indexing.within.size() >= 128 { 8 } else { 1 };
+    let each: usize = if is_wide { 8 } else { 1 };
     let (module, phases): (_, &[_]) = match combine {
         None => {
             let unit = indexing.widen(target, updates);
