@@ -3,6 +3,8 @@
 mod programs;
 mod text;
 
+use std::ops::RangeInclusive;
+
 use smallvec::SmallVec;
 use unipool_codegen::WORKGROUP;
 use unipool_ir::{Branch, Dtype, Expr, Fused, Instruction, Layout, Linear, Mode, Result};
@@ -19,8 +21,8 @@ const LINEAR: &str = include_str!("../../shaders/product/linear.wgsl");
 
 /// The most elements of `x` that fit 32 KiB of workgroup memory, with their padding and the folds' parts.
 const MOST_STAGED: usize = 6 << 10;
-/// The most lanes of a team after a prologue, so that several teams share its cost.
-const MOST_LANES_STAGED: usize = 64;
+/// The lanes of a team after a prologue. They are few, so that several teams share its cost.
+const LANES_STAGED: RangeInclusive<usize> = 16..=64;
 /// The most units that a workgroup takes after one prologue.
 const MOST_REPEATS: usize = 8;
 
@@ -60,9 +62,12 @@ pub(crate) fn launch(
         (gemv::band(*rows), Chunk::new(*dtype, *format), linear.prologue.is_some());
     let (bands, chunks) = (rows.div_ceil(band), depth.div_ceil(chunk.terms));
     let teams = |branch: &Branch| points(branch).div_ceil(BLOCK);
-    let lanes = gemv::lanes(device, bands * linear.branches.iter().map(teams).sum::<usize>(), chunks);
+    let all_teams = bands * linear.branches.iter().map(teams).sum::<usize>();
+    let lanes = gemv::lanes(device, all_teams, chunks);
+    let to_fill = (device.machine.resident / 8 / all_teams).next_power_of_two();
+    let most = if is_staged { to_fill.clamp(*LANES_STAGED.start(), *LANES_STAGED.end()) } else { WORKGROUP };
     // A team has a lane for each point that it finishes.
-    let lanes = lanes.clamp(band * BLOCK, if is_staged { MOST_LANES_STAGED } else { WORKGROUP });
+    let lanes = lanes.clamp(band * BLOCK, most);
     let first_unit = |branch: usize| -> usize {
         linear.branches[..branch].iter().map(|branch| (teams(branch) * lanes).div_ceil(WORKGROUP)).sum()
     };

@@ -4,12 +4,19 @@
 struct Eight { words: vec2u, scale: f32, bias: f32 }
 
 fn decoded(eight: Eight, feature: i32) -> mat2x4f {
-    let shifts = (u32(feature * BITS) & 31u) + vec4u(0u, 1u, 2u, 3u) * u32(BITS);
-    let mask = vec4u((1u << u32(BITS)) - 1u);
-    let low = (vec4u(eight.words.x) >> shifts) & mask;
-    let high = (vec4u(eight.words[BITS / 8]) >> (shifts + u32(4 * BITS % 32))) & mask;
-    let scale = vec4f(eight.scale);
-    return mat2x4f(fma(vec4f(low), scale, vec4f(eight.bias)), fma(vec4f(high), scale, vec4f(eight.bias)));
+    const LOW = 23u - BITS;
+    const CODE = ((1u << BITS) - 1u) << LOW;
+    let words = eight.words >> vec2u(select(0u, u32(feature * BITS) & 31u, BITS < 4));
+    // At the top of a mantissa a code is `1 + code / 2^BITS`, with no conversion to pay for.
+    let step = eight.scale * f32(1 << BITS);
+    var values: mat2x4f;
+    unroll place < 8 {
+        const bit = u32(place * BITS % 32);
+        let moved = (words[place * BITS / 32] >> (max(bit, LOW) - LOW)) << (LOW - min(bit, LOW));
+        let unit = bitcast<f32>((moved & CODE) | 0x3f800000u);
+        values[place / 4][place % 4] = fma(unit, step, eight.bias - step);
+    }
+    return values;
 }
 
 // Where the scales and biases of a line start: those of the keys, and then those of the values.
