@@ -220,6 +220,22 @@ def test_the_gradients_of_attention(shape, dtype, device):
         check_against_float64(attend, [*arrays, sinks], 2 * tolerance)
 
 
+@pytest.mark.parametrize("queries", [0, 9, 70])
+def test_the_backward_pass_of_attention_with_sinks_is_fused(queries, device):
+    arrays = normal((2, 4, queries, 32), (2, 2, 40, 32), (2, 2, 40, 32), (4,))
+    arrays[3] = arrays[3] + mx.array([0, 4, -200, 200])
+    attend = lambda *x: mx.fast.scaled_dot_product_attention(*x[:3], scale=0.2, mask="causal", sinks=x[3])
+    [result], gradients = mx.vjp(attend, arrays, [mx.ones_like(arrays[0])])
+    mx.eval(result)
+    pool.reset_stats()
+    mx.eval(gradients)
+    assert not queries or pool.stats()["kernels"] <= 2
+    if queries:
+        check_against_float64(attend, arrays, 2e-5)
+    else:
+        assert not any(gradient.any() for gradient in gradients)
+
+
 def test_the_backward_pass_of_attention_on_the_cpu_is_one_kernel():
     q, k, v, cotangent = normal(*[(1, 2, 1024, 32)] * 4)
     with mx.stream(mx.cpu):

@@ -2,7 +2,9 @@
 
 use std::ptr::NonNull;
 
-use unipool_ir::{Dtype, Error, Layout, Result, Walk, index_error};
+use unipool_ir::{
+    AxisSet, Dtype, Error, Expr, Fused, Layout, ProgramBuilder, ReduceOp, Result, Walk, index_error,
+};
 use unipool_runtime::{Memory, Operand, Scratch};
 
 /// Stands in for memory where a launch is scheduled only to learn its variants.
@@ -50,4 +52,26 @@ pub fn merged(layout: &Layout) -> Layout {
 /// The failure of a kernel that reported the index with these bits.
 pub fn reported_index(bits: u64, signed: bool, length: usize) -> Error {
     index_error(if signed { (bits as i64).into() } else { bits.into() }, length)
+}
+
+/// The kernel that sums the `float32` `terms` over `axes` into a contiguous `output`, and that output as it takes it.
+pub fn sum_into<'a>(terms: &Operand, axes: AxisSet, output: &Operand<'a>) -> (Fused, Operand<'a>) {
+    let (shape, mut builder) = (&terms.layout.shape, ProgramBuilder::default());
+    let term = builder.load(0, Dtype::F32, false);
+    let sum = builder.push(Expr::Reduce(ReduceOp::Sum, term), Dtype::F32);
+    let rounded = builder.cast(sum, output.dtype);
+    builder.store(rounded, true);
+    let rows = Layout::contiguous(&axes.collapse(shape)).broadcast(shape);
+    (
+        builder.finish(shape, axes),
+        Operand { layout: Layout { offset: output.layout.offset, ..rows }, ..*output },
+    )
+}
+
+/// What each query adds to the cotangent of its head's sink: the last of its four `statistics`. They are to be summed
+/// over the axes that it also gives.
+pub fn sink_terms<'a>(statistics: &Operand<'a>, q: &Operand) -> (Operand<'a>, AxisSet) {
+    let all = Layout::contiguous(&[&q.layout.shape[..3], &[4]].concat());
+    let layout = Layout { offset: statistics.layout.offset + 3, ..all.pick(0..3) };
+    (Operand { layout, ..*statistics }, AxisSet::EMPTY.with(0).with(2))
 }

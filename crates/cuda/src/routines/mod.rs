@@ -76,9 +76,7 @@ pub(crate) fn supports(device: &Device, routine: &Routine, operands: &[(Dtype, &
         Routine::QuantizedAttention(..) => attention::supports_packed(device, operands),
         &Routine::MixedMatmul { tf32, .. } => low_rank::supports(device, tf32, operands),
         Routine::Fft(_) => fft::is_available(),
-        Routine::AttentionGradient(settings) => {
-            !settings.sinks && attention::supports_gradient(device, operands)
-        }
+        Routine::AttentionGradient(_) => attention::supports_gradient(device, operands),
         &Routine::QuantizedMatmul(format) => quantized::supports(device, format, operands),
         &Routine::GatherQuantizedMatmul(format) => quantized::supports_gathered(device, format, operands),
         &Routine::GatherQuantizedMatmulUntransposed(format) => {

@@ -73,12 +73,11 @@ pub(crate) fn supports(device: &Device, routine: &Routine, operands: &[(Dtype, &
                 && attention::suits(first.shape[2], last.max(output.shape[3]))
                 && (!device.profile.software || operands[1].1.shape[2] <= SOFTWARE_LOOP)
         }
-        Routine::AttentionGradient(settings) if settings.sinks => false,
         Routine::AttentionGradient(_) => {
             let (keys, heads) = (operands[1].1.shape[2], first.shape[1] / operands[1].1.shape[1]);
             let stand_in = (first.span().len(), dtype.size());
             bindable(&[stand_in, stand_in, (first.size() / last * 4, 4)])
-                && last.max(output.shape[3]) <= attention::MOST_TILED_FEATURES
+                && last.max(operands[2].1.shape[3]) <= attention::MOST_TILED_FEATURES
                 && (!device.profile.software
                     || keys.max(heads * first.shape[2].next_multiple_of(64)) <= SOFTWARE_LOOP)
         }

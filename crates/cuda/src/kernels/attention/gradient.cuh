@@ -6,6 +6,8 @@
 struct alignas(16) Row {
     // Its greatest score, one over its total weight, and its result times its cotangent.
     f32 peak, share, overlap;
+    // What it adds to the cotangent of its head's sink.
+    f32 of_sink;
 };
 
 struct Backward {
@@ -21,6 +23,12 @@ struct Backward {
         return rows + (batch * forward.heads + head) * forward.queries;
     }
 };
+
+INLINE f32 sink_weight(const Arguments& p, int head, f32 peak, f32 total) {
+    if (!p.sinks) return 0;
+    const f32 top = fmaxf(peak, p.sinks[head]), own = expf(p.sinks[head] - top);
+    return own == 0 ? 0 : own / fmaf(total, expf(peak - top), own);
+}
 
 // A lane's two queries, as they pass over their keys.
 template <int QUERIES> struct QueryPass {
@@ -63,13 +71,16 @@ template <int QUERIES> struct QueryPass {
         const Arguments& p = b.forward;
 #pragma unroll
         for (int half = 0; half < 2; half++) {
-            const f32 total = row_sum(softmax.totals[half]), share = total == 0 ? 0 : 1 / total;
+            const f32 total = row_sum(softmax.totals[half]), peak = softmax.peak(half);
+            const f32 share = ::share(p, band.head, peak, total),
+                      sunk = sink_weight(p, band.head, peak, total);
             const i64 row = band.top + band.row(half);
             if (band.row(half) >= band.count) continue;
             store_row<DEPTH>(b.of_q + ((band.batch * p.queries + row) * p.heads + band.head) * DEPTH, sums,
                              half, share * p.scale());
             if (threadIdx.x % 4 == 0)
-                b.rows_of(band.batch, band.head)[row] = {softmax.peaks[half], share, overlaps[half]};
+                b.rows_of(band.batch, band.head)[row] = {softmax.peaks[half], share, overlaps[half],
+                                                         -sunk * overlaps[half]};
         }
     }
 };

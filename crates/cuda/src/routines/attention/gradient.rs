@@ -1,9 +1,7 @@
 //! The backward pass of attention.
 
-use std::slice::from_ref;
-
-use unipool_codegen::temporary;
-use unipool_ir::{Attention, AxisSet, Dtype, Expr, Layout, ProgramBuilder, ReduceOp, Result};
+use unipool_codegen::{sink_terms, sum_into, temporary};
+use unipool_ir::{Attention, AxisSet, Dtype, Layout, Result};
 use unipool_runtime::Operand;
 
 use super::tiles::Tiles;
@@ -56,8 +54,14 @@ pub(crate) fn gradient(
         splits,
     };
     run_passes(&problem, &cotangent, backward)?;
-    let mut sums = partials.iter().flatten().zip(&outputs[1..]);
-    sums.try_for_each(|(partial, output)| add_splits(on, partial, output))
+    let of_splits = partials.into_iter().map(|partial| Some((partial?, AxisSet::EMPTY.with(1))));
+    for (terms, output) in of_splits.chain([Some(sink_terms(&rows, &inputs[0]))]).zip(&outputs[1..]) {
+        if let Some((terms, axes)) = terms {
+            let (sum, output) = sum_into(&terms, axes, output);
+            on.fused(&sum, &[terms], &[output])?;
+        }
+    }
+    Ok(())
 }
 
 /// Among how many blocks the heads that share keys are split. With few groups, as in GQA, a block for each tile of
@@ -67,18 +71,6 @@ fn splits(problem: &Problem) -> usize {
     let (sharing, blocks) = (heads / groups, (batch * groups * keys.div_ceil(HOPPER_TILE)).max(1));
     let most = (2 * on.device.multiprocessors / blocks).min(sharing * queries / QUERIES_A_SPLIT);
     (1..=most.min(sharing)).rfind(|&splits| sharing.is_multiple_of(splits)).unwrap_or(1)
-}
-
-/// Sums the middle axis of `partial`.
-fn add_splits(on: Launcher, partial: &Operand, output: &Operand) -> Result<()> {
-    let (shape, mut builder) = (&partial.layout.shape, ProgramBuilder::default());
-    let term = builder.load(0, Dtype::F32, false);
-    let sum = builder.push(Expr::Reduce(ReduceOp::Sum, term), Dtype::F32);
-    let rounded = builder.cast(sum, output.dtype);
-    builder.store(rounded, true);
-    let rows = Layout::contiguous(&[shape[0], 1, shape[2]]).broadcast(shape);
-    let output = Operand { layout: Layout { offset: output.layout.offset, ..rows }, ..*output };
-    on.fused(&builder.finish(shape, AxisSet::EMPTY.with(1)), from_ref(partial), &[output])
 }
 
 fn run_passes(problem: &Problem, cotangent: &Operand, backward: Backward) -> Result<()> {

@@ -1,6 +1,6 @@
 //! Flash attention's backward pass: the statistics of each query, and then a pass for each gradient.
 
-use unipool_codegen::temporary;
+use unipool_codegen::{sink_terms, sum_into, temporary};
 use unipool_ir::{Attention, Dtype, Result};
 use unipool_runtime::{Operand, Scratch};
 
@@ -26,7 +26,8 @@ pub(crate) fn gradient(
     let [q, k, v] = [0, 1, 2].map(|input| &inputs[input]);
     let by_head = |input: usize| Operand { layout: inputs[input].layout.pick([0, 2, 1, 3]), ..inputs[input] };
     let (result, cotangent) = (&by_head(3), &by_head(4));
-    let problem = Problem::new(settings, [q, v], v.layout.shape[3], inputs.get(5));
+    let [mask, sinks] = settings.extras(&inputs[5..]);
+    let problem = Problem::new(settings, [q, v], v.layout.shape[3], mask);
     let statistics = temporary(scratch, Dtype::F32, &[problem.rows(), 4])?;
 
     // The forward pass again, for as few features of the values as may be.
@@ -36,7 +37,7 @@ pub(crate) fn gradient(
         &[COMMON, STATISTICS, INPUTS, STAGING, COOPERATIVE],
     ];
     let (call, held) = narrow.in_tiles(recorder, codes, narrow.width, false);
-    let call = narrow.reads(narrow.begin(call, &statistics, None), [q, k, v], None);
+    let call = narrow.reads(narrow.begin(call, &statistics, sinks), [q, k, v], None);
     let call = [(result, RESULT_STRIDES), (cotangent, COTANGENT_STRIDES)]
         .into_iter()
         .fold(call, |call, (input, names)| {
@@ -44,7 +45,7 @@ pub(crate) fn gradient(
         });
     call.constants(&[("FULL_WIDTH", problem.width)]).run(recorder, bands(q, held), 1)?;
 
-    for (of, output) in outputs.iter().enumerate() {
+    for (of, output) in outputs[..3].iter().enumerate() {
         let [held, visited] = if of == 0 { [[q, cotangent], [k, v]] } else { [[k, v], [q, cotangent]] };
         let codes: [&[_]; 2] = [
             &[COMMON, INPUTS, GRADIENT, PLAIN_KEYS, PLAIN, GRADIENT_TILES],
@@ -61,5 +62,8 @@ pub(crate) fn gradient(
             1,
         )?;
     }
-    Ok(())
+    let Some(of_sinks) = outputs.get(3) else { return Ok(()) };
+    let (terms, axes) = sink_terms(&statistics, q);
+    let (sum, of_sinks) = sum_into(&terms, axes, of_sinks);
+    recorder.fused(&sum, &[terms], &[of_sinks], scratch)
 }

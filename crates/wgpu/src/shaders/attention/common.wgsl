@@ -12,3 +12,11 @@ fn weights_of(scores: vec4f, peaks: vec4f) -> vec4f {
 }
 
 fn greatest(scores: vec4f) -> f32 { return max(max(scores.x, scores.y), max(scores.z, scores.w)); }
+
+// From the `total` of a row's weights: what they are to be multiplied by, and the weight of the `sink`.
+fn with_sink(peak: f32, total: f32, sink: f32) -> vec2f {
+    let top = max(peak, sink);
+    let own = vec2f(weight(peak, top), weight(sink, top));
+    let whole = total * own.x + own.y;
+    return select(vec2f(), own / whole, is_nonzero_f32(whole));
+}
