@@ -81,7 +81,7 @@ impl Recorder {
     fn lower(&mut self, launch: Launch, scratch: &dyn Scratch) -> Result<Option<Verdict>> {
         match launch.kernel {
             Kernel::Fused(fused) => self.fused(fused, launch.inputs, launch.outputs, scratch).map(|()| None),
-            // A shader has too few bindings for them all, but no barrier comes between their dispatches.
+            // A shader has too few bindings for them all, but their dispatches run side by side.
             Kernel::Horizontal(horizontal) => horizontal
                 .split(launch.inputs, launch.outputs)
                 .try_for_each(|(fused, inputs, outputs)| self.fused(fused, inputs, outputs, scratch))
