@@ -19,7 +19,7 @@ COLOURS = {"unipool": "#1565c0", "MLX": "#9e9e9e", "llama.cpp": "#2e7d32", "PyTo
 TITLES = {
     "decode_tok_s": "Decoding, tokens a second",
     "prompt_tok_s": "Reading a prompt, tokens a second",
-    "ms": "Training and encoders, ms: shorter is faster",
+    "ms": "Training and encoders, ms (less is faster)",
 }
 # For each workload, the figure of each library.
 Rows = dict[str, dict[str, float]]
