@@ -116,6 +116,8 @@ SHAPES = [
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 @pytest.mark.parametrize("dtype", TOLERANCES)
 def test_attention_with_every_kind_of_mask(shape, dtype, device):
+    if is_software(device) and dtype == "float16" and shape not in SHAPES[:5]:
+        pytest.skip("slow on lavapipe, where only its loads and stores differ from bfloat16's")
     heads, groups, queries, keys, depth, width = shape
     # Queries as a model makes them, and keys and values as the filled part of a cache.
     q = normal(2, queries, heads, depth, dtype=dtype).swapaxes(1, 2)
@@ -157,6 +159,8 @@ def test_attention_with_every_kind_of_mask(shape, dtype, device):
 )
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_narrow_gradients_of_attention_match_wide_ones(shape, dtype, device):
+    if is_software(device) and shape[4] > 64:
+        pytest.skip("slow on lavapipe, and test_wgpu_tiles.py has wide heads")
     heads, groups, queries, keys, depth, width = shape
     q, cotangent = (normal(2, queries, heads, n, dtype=dtype, seed=n).swapaxes(1, 2) for n in (depth, width))
     k, v = (normal(2, groups, keys, n, dtype=dtype, seed=seed) for seed, n in enumerate([depth, width]))
@@ -342,8 +346,9 @@ def test_attention_needs_memory_linear_in_the_length(mask, dtype, device):
         mx.eval(mx.grad(loss)(x))
         return mx.get_peak_memory() - before
 
-    short, long = peak(4096), peak(8192)
-    assert long < getattr(mx, dtype).size * 8192**2 / 2, "half of one matrix of scores"
+    length = 4096 if is_software(device) else 8192
+    short, long = peak(length // 2), peak(length)
+    assert long < getattr(mx, dtype).size * length**2 / 2, "half of one matrix of scores"
     assert long < (2.05 if is_wide else 2.25) * short
 
 

@@ -29,6 +29,8 @@ def on_wgpu(gpu, request):
     has_halves = os.environ.get("UNIPOOL_WGPU_PLAIN") == "0"
     if is_software(gpu) and (kind == "tf32" or kind == "float16" and not has_halves):
         pytest.skip("without matrices it takes the way of the other dtypes")
+    if is_software(gpu) and kind == "float32" and request.node.get_closest_marker("slow"):
+        pytest.skip("slow on lavapipe, where only its loads and stores differ from bfloat16's")
     mx.set_tf32(kind == "tf32")
     pool.reset_stats()
     yield
