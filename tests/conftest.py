@@ -5,11 +5,12 @@ others. With UNIPOOL_TEST_STRICT=1, a missing GPU or package fails instead of sk
 """
 
 import os
+import platform
 
 import pytest
 
 import unipool.core as mx
-from support import missing, require
+from support import TESTS, missing, require
 from unipool import pool
 
 # Results are compared with float64, which TF32's ten bits of mantissa would not bear.
@@ -70,6 +71,18 @@ def device(request, cpu_by_default):
     chosen = mx.cpu if request.param == "cpu" else find_gpu()
     mx.set_default_device(chosen)
     return chosen
+
+
+@pytest.fixture
+def exact_memory(monkeypatch):
+    """Lets the test's child processes call `support.resident_memory`.
+
+    mimalloc gives free pages back on a timer, and takes huge ones, so the size would swing by 10 MB."""
+    if platform.libc_ver()[0] != "glibc":
+        pytest.skip("needs /proc and glibc")
+    monkeypatch.setenv("MIMALLOC_PURGE_DELAY", "0")
+    monkeypatch.setenv("MIMALLOC_ALLOW_THP", "0")
+    monkeypatch.setenv("PYTHONPATH", TESTS, prepend=os.pathsep if "PYTHONPATH" in os.environ else None)
 
 
 @pytest.fixture(scope="session")

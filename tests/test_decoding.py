@@ -2,7 +2,6 @@
 
 import importlib.util
 import json
-import os
 import subprocess
 import sys
 
@@ -63,7 +62,7 @@ def test_a_token_updates_the_cache_in_place_and_the_weights_exist_once(weights, 
 
 
 COUNTS = """
-import importlib, json, os, sys, mlx.core as mx, mlx.nn as nn
+import importlib, json, sys, mlx.core as mx, mlx.nn as nn
 from unipool import pool
 
 mx.set_default_device(getattr(mx, sys.argv[1]))
@@ -85,14 +84,11 @@ def decode(model, tokens, **options):
     for count, _ in enumerate(generate_step(mx.arange(5), model, max_tokens=tokens, **options)):
         if count in (0, tokens // 2, tokens - 1):
             mx.synchronize(generate_step.__globals__["generation_stream"])
-            resident = int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGESIZE")
-            yield {**pool.stats(), "resident": resident, "active": mx.get_active_memory()}
+            yield {**pool.stats(), "active": mx.get_active_memory()}
 """
 
 
 def counted(device, code):
-    if not os.path.exists("/proc/self/statm"):
-        pytest.skip("needs /proc")
     command = [sys.executable, "-m", "unipool", "-c", COUNTS + code, "cpu" if device == mx.cpu else "gpu"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr[-3000:]
@@ -112,11 +108,14 @@ print(json.dumps([[list(decode(model_of(family, n, bits), 101)) for n in (1, 2)]
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("exact_memory")
 def test_memory_is_flat_over_ten_thousand_tokens(device):
     tokens = 1000 if is_software(device) else 10_000
     code = f"""
-window = [cache.RotatingKVCache(64)]
-print(json.dumps(list(decode(model_of("llama", 1, 4), {tokens}, prompt_cache=window))))
+from support import resident_memory
+
+counts = decode(model_of("llama", 1, 4), {tokens}, prompt_cache=[cache.RotatingKVCache(64)])
+print(json.dumps([dict(stats, resident=resident_memory()) for stats in counts]))
 """
     _, middle, last = counted(device, code)
     assert last["plans"] == middle["plans"]

@@ -13,11 +13,9 @@ import numpy as np
 import pytest
 
 import unipool.core as mx
-from support import is_software, isolated, same
+from support import is_software, isolated, resident_memory, same
 from test_files import SAVERS, each_format, only
 from unipool import nn, optimizers
-
-needs_proc = pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="needs /proc")
 
 
 def test_eight_threads_share_graphs_on_mixed_streams(device):
@@ -54,8 +52,7 @@ def assert_flat(step, steps=10_000):
         for number in numbers:
             step(number)
         mx.synchronize()
-        with open("/proc/self/statm") as file:
-            return int(file.read().split()[1]) * os.sysconf("SC_PAGESIZE"), mx.get_active_memory()
+        return resident_memory(), mx.get_active_memory()
 
     (early, active), (late, later_active) = held(range(1000)), held(range(1000, 1000 + steps))
     assert later_active == active and late - early < 2**23
@@ -68,8 +65,7 @@ def hardware(device):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("hardware")
-@needs_proc
+@pytest.mark.usefixtures("hardware", "exact_memory")
 @isolated
 def test_memory_is_flat_over_ten_thousand_training_steps(device):
     model, optimizer = nn.Sequential(nn.Linear(4, 8), nn.GELU(), nn.Linear(8, 3)), optimizers.AdamW(1e-3)
@@ -84,7 +80,7 @@ def test_memory_is_flat_over_ten_thousand_training_steps(device):
 
 
 @pytest.mark.slow
-@needs_proc
+@pytest.mark.usefixtures("exact_memory")
 @isolated
 def test_memory_is_flat_over_ten_thousand_decoded_tokens(device):
     window, table, mix = 100, nn.Embedding(50, 64), nn.QuantizedLinear(64, 64)

@@ -3,14 +3,13 @@
 import contextlib
 import io
 import json
-import os
 
 import numpy as np
 import pytest
 
 import unipool
 import unipool.core as mx
-from support import python, same
+from support import isolated, python, resident_memory, same
 from unipool import pool
 
 
@@ -182,13 +181,13 @@ def test_changing_sizes_and_scalars_compile_nothing_new(gpu):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="needs /proc")
+@pytest.mark.usefixtures("exact_memory")
+@isolated
 def test_memory_is_flat_over_many_steps(device):
     def held(steps):
         for step in steps:
             mx.eval((mx.ones(1 + step % 997) * step).sum())
-        with open("/proc/self/statm") as file:
-            return int(file.read().split()[1]) * os.sysconf("SC_PAGESIZE"), mx.get_active_memory()
+        return resident_memory(), mx.get_active_memory()
 
     (early, active), (late, later_active) = held(range(20_000)), held(range(20_000, 100_000))
     assert later_active == active and late - early < 2**24

@@ -1,6 +1,5 @@
 """The plan cache: what is planned again, what it keeps alive, and that a replay never shows in a result."""
 
-import os
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -119,10 +118,10 @@ def test_the_cache_keeps_no_array_alive(device):
     assert mx.get_active_memory() == before
 
 
-@pytest.mark.skipif(not os.path.exists("/proc/self/statm"), reason="needs /proc")
+@pytest.mark.usefixtures("exact_memory")
 def test_memory_is_flat_over_graphs_that_never_repeat():
     code = """
-        import os
+        from support import resident_memory
         from unipool import pool
 
         def resident_after(numbers):
@@ -131,7 +130,7 @@ def test_memory_is_flat_over_graphs_that_never_repeat():
                 for digit in f"{number:b}":
                     x = mx.sin(x) if digit == "1" else x[::-1] + 1
                 mx.eval(x)
-            return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGESIZE")
+            return resident_memory()
 
         early, late = resident_after(range(16384, 18384)), resident_after(range(18384, 28384))
         print(pool.stats()["plans"], late - early < 2**21)

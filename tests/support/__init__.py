@@ -1,5 +1,6 @@
 """Helpers shared by the suite."""
 
+import ctypes
 import functools
 import importlib
 import inspect
@@ -91,3 +92,12 @@ def peak_memory(work):
     before = mx.get_active_memory()
     mx.eval(work())
     return mx.get_peak_memory() - before
+
+
+def resident_memory():
+    """The bytes of this process that are in use. It must have started under the `exact_memory` fixture."""
+    assert os.environ["MIMALLOC_PURGE_DELAY"] == "0"
+    # Drivers allocate with glibc, which keeps free pages until it is asked.
+    ctypes.CDLL(None).malloc_trim(0)
+    with open("/proc/self/statm") as file:
+        return int(file.read().split()[1]) * os.sysconf("SC_PAGESIZE")
