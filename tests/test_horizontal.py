@@ -73,6 +73,21 @@ def test_members_of_any_size_and_layout_give_what_they_give_alone(dtype, device)
             assert mx.array_equal(got, function(x, i)).item()
 
 
+@pytest.mark.parametrize("count", [5, 16, 17, 130])
+def test_every_member_finds_its_own_workgroups_and_arguments(count, device):
+    """The later rounds are replays. Bytes that share a word come from different members."""
+    for turn in range(3):
+        rng = np.random.default_rng(turn)
+        values = [rng.integers(0, 99, (3, 1 + 977 * i % 3001), np.uint8) for i in range(count)]
+        arrays = [mx.array(value) for value in values]
+        mx.eval(arrays)
+        sums = [(array + i % 7).sum() for i, array in enumerate(arrays)]
+        joined = mx.concatenate(arrays, 1)
+        mx.eval(sums, joined)
+        assert [total.item() for total in sums] == [(value + i % 7).sum() for i, value in enumerate(values)]
+        same(joined, np.concatenate(values, 1))
+
+
 def test_a_global_norm_written_by_hand(device):
     arrays = list(tree(0).values())
     total = sum(mx.square(array).sum() for array in arrays)

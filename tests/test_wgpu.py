@@ -3,6 +3,7 @@
 import ctypes
 import os
 import pathlib
+import re
 import subprocess
 import sys
 
@@ -45,13 +46,24 @@ def test_the_plain_shaders_can_be_asked_for(wgpu):
 )
 def test_cooperative_matrices_on_a_recent_lavapipe(wgpu, case):
     """Its matrices are 8 by 8 of float16, for subgroups of 8."""
+    assert passes_on_a_recent_lavapipe(f"test_wgpu_tiles.py::{case}") == 1
+
+
+@pytest.mark.slow
+def test_binding_arrays_on_a_recent_lavapipe(wgpu):
+    """With them, the members of a horizontal launch share a dispatch."""
+    assert passes_on_a_recent_lavapipe("test_horizontal.py") > 20
+
+
+def passes_on_a_recent_lavapipe(tests):
     if "UNIPOOL_TEST_MESA" not in os.environ:
         pytest.skip("needs UNIPOOL_TEST_MESA")
     (driver,) = pathlib.Path(os.environ["UNIPOOL_TEST_MESA"]).glob("share/vulkan/icd.d/lvp_*.json")
     environment = {**os.environ, "VK_ICD_FILENAMES": str(driver), "UNIPOOL_WGPU_PLAIN": "0"}
-    command = [sys.executable, "-m", "pytest", "-q", f"{TESTS}/test_wgpu_tiles.py::{case}"]
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", f"{TESTS}/{tests}"]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
-    assert "1 passed" in done.stdout, done.stdout
+    assert done.returncode == 0, done.stdout
+    return int(re.search(r"(\d+) passed", done.stdout)[1])
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ use wgpu_hal::{self as hal, CommandEncoder as _, Device as _};
 use crate::device::Device;
 use crate::memory::{Allocation, Placement};
 use crate::native::{self, Watch, raw};
-use crate::pipeline::{ARGUMENT_BYTES, Pipeline};
+use crate::pipeline::{ARGUMENT_BYTES, Holds, Pipeline};
 use crate::submissions::{Fate, Submission};
 
 /// The room for one submission's small uploads, and for the arguments that are not immediate.
@@ -31,20 +31,26 @@ pub(crate) struct Group {
 }
 
 impl Group {
+    /// Binds the `ranges` of each of `members` in turn. With several, each binding is an array.
+    ///
     /// # Safety
     /// The ranges must suit the layout and the device's limits, and lie within their buffers.
     pub(crate) unsafe fn new<'a>(
         device: &'static Device,
         layout: &raw::BindGroupLayout,
+        members: usize,
         ranges: impl Iterator<Item = (&'a Allocation, Range<usize>)>,
     ) -> Result<Self> {
         let bind = |(memory, bytes): (&'a Allocation, Range<usize>)| {
             let size = NonZeroU64::new(bytes.len() as u64).expect("no operand is empty");
             hal::BufferBinding::new_unchecked(&*memory.buffer, bytes.start as u64, size)
         };
-        let buffers: SmallVec<[_; 8]> = ranges.map(bind).collect();
-        let entry = |binding| hal::BindGroupEntry { binding, resource_index: binding, count: 1 };
-        let entries: SmallVec<[_; 8]> = (0..buffers.len() as u32).map(entry).collect();
+        let ranges: SmallVec<[_; 8]> = ranges.collect();
+        let (bindings, count) = (ranges.len() / members, members as u32);
+        let array = |binding: usize| ranges[binding..].iter().step_by(bindings).cloned().map(bind);
+        let buffers: SmallVec<[_; 8]> = (0..bindings).flat_map(array).collect();
+        let entry = |binding| hal::BindGroupEntry { binding, resource_index: binding * count, count };
+        let entries: SmallVec<[_; 8]> = (0..bindings as u32).map(entry).collect();
         let descriptor = hal::BindGroupDescriptor {
             label: None,
             layout,
@@ -144,7 +150,8 @@ impl Commands {
                 let arena = Allocation::new(device, ARENA_BYTES + ARGUMENT_BYTES, Placement::Aperture)?;
                 let range = [(&arena, 0..ARGUMENT_BYTES)].into_iter();
                 // SAFETY: the range is that of the layout, and stays in the buffer at any offset in the arena.
-                none.insert((unsafe { Group::new(device, device.group_layout(None)?, range) }?, arena))
+                let group = unsafe { Group::new(device, device.group_layout(Holds::Arguments)?, 1, range) }?;
+                none.insert((group, arena))
             }
         };
         let start = arena.host_address().expect("the arena is mapped");

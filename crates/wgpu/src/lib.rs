@@ -3,9 +3,9 @@
 //! It is built on wgpu's hardware layer, which checks and tracks nothing. The runtime already knows how long
 //! each buffer lives and who uses it, and the layer above would spend more on a dispatch than the GPU does.
 //!
-//! A launch goes from `backend` to its stream's `queue`, which has `text` write a shader for a fused kernel, or
-//! `routines` complete one from the folder `shaders`. `pipeline` compiles it, and `commands` holds the dispatch.
-//! A launch that comes again goes through `replay` instead.
+//! A launch goes from `backend` to its stream's `queue`. For a fused kernel, `generated` or `horizontal` has
+//! `text` write a shader; `routines` complete theirs from the folder `shaders`. `pipeline` compiles it, and
+//! `commands` holds the dispatch. A launch that comes again goes through `replay` instead.
 //!
 //! This crate is an implementation detail of `unipool` and makes no promise of stability.
 
@@ -15,6 +15,8 @@ mod commands;
 #[path = "native/custom.rs"]
 mod custom;
 mod device;
+mod generated;
+mod horizontal;
 mod matrices;
 mod memory;
 #[cfg_attr(target_vendor = "apple", path = "native/metal.rs")]

@@ -154,6 +154,11 @@ impl Binding {
         }
     }
 
+    /// The places that it takes among a shader's bindings.
+    pub(crate) fn buffers(&self) -> usize {
+        self.pages.into()
+    }
+
     fn vector(&self) -> &'static str {
         ["u32", "vec2u", "vec4u"][self.words.ilog2() as usize]
     }
@@ -163,8 +168,15 @@ impl Binding {
         format!("(({at}) >> {}u)", (4 * usize::from(self.words) / self.dtype.size()).ilog2())
     }
 
-    /// Declares operand `index` from binding `*next` on, with the functions that reach its vectors.
-    pub(crate) fn declare(&self, index: usize, next: &mut usize, profile: &Profile) -> String {
+    /// Declares operand `index` from binding `*next` on, with the functions that reach its vectors. With
+    /// several `members`, those are the vectors of the shader's `member`.
+    pub(crate) fn declare(
+        &self,
+        index: usize,
+        next: &mut usize,
+        members: usize,
+        profile: &Profile,
+    ) -> String {
         let (vector, mut text) = (self.vector(), String::new());
         if let Some(output) = self.replaced_by {
             return format!("fn read{index}(at: i32) -> {vector} {{ return read{output}(at); }}\n");
@@ -172,22 +184,27 @@ impl Binding {
         let name = |page: u8| if page == 0 { format!("m{index}") } else { format!("m{index}_{page}") };
         let access = if self.written || self.aliased { "read_write" } else { "read" };
         let element = if self.atomic { "atomic<u32>" } else { vector };
+        let (kind, own) = if members == 1 {
+            (format!("array<{element}>"), "")
+        } else {
+            _ = writeln!(text, "struct Buffer{index} {{ vectors: array<{element}> }}");
+            (format!("binding_array<Buffer{index}, {members}>"), "[member].vectors")
+        };
         for page in 0..self.pages {
-            _ = writeln!(
-                text,
-                "@group(0) @binding({next}) var<storage, {access}> {}: array<{element}>;",
-                name(page)
-            );
+            _ = writeln!(text, "@group(0) @binding({next}) var<storage, {access}> {}: {kind};", name(page));
             *next += 1;
         }
         let per_page = profile.page / (4 * usize::from(self.words));
         let on_page = |statement: &dyn Fn(&str) -> String| {
             if self.pages == 1 {
-                return statement(&format!("{}[at]", name(0)));
+                return statement(&format!("{}{own}[at]", name(0)));
             }
             let case = |page: u8| {
                 let label = if page == 0 { "default".to_owned() } else { format!("case {page}") };
-                format!("{label}: {{ {} }} ", statement(&format!("{}[at & {}]", name(page), per_page - 1)))
+                format!(
+                    "{label}: {{ {} }} ",
+                    statement(&format!("{}{own}[at & {}]", name(page), per_page - 1))
+                )
             };
             format!(
                 "switch at >> {}u {{ {} }}",

@@ -1,17 +1,17 @@
 //! Compiles shaders, and keeps them.
 
 use std::borrow::Cow;
-use std::num::NonZeroU64;
+use std::num::{NonZeroU32, NonZeroU64};
 
 use naga::valid::{Capabilities, ModuleInfo, ValidationFlags, Validator};
-use smallvec::SmallVec;
-use unipool_codegen::{KernelCache, Variant};
+use unipool_codegen::KernelCache;
 use unipool_ir::{Result, error};
 use unipool_runtime::count_compilation;
 use wgpu_hal::{self as hal, Device as _, PipelineError, ShaderError};
 use wgpu_types::{BindGroupLayoutEntry, BindingType, BufferBindingType, ShaderRuntimeChecks, ShaderStages};
 
 use crate::device::Device;
+use crate::generated::Generated;
 use crate::matrices::Matrices;
 use crate::native::{self, raw};
 use crate::operand::Binding;
@@ -24,15 +24,14 @@ pub(crate) const ARGUMENT_BYTES: usize = 1 << 14;
 /// All that the text of a shader depends on, besides the device.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(crate) enum Source {
-    /// With the threads of a workgroup.
-    Generated(Variant, SmallVec<[Binding; 8]>, usize),
+    Generated(Generated),
     Written(Shader),
 }
 
 impl Source {
     pub(crate) fn bindings(&self) -> &[Binding] {
         match self {
-            Self::Generated(_, bindings, _) => bindings,
+            Self::Generated(shader) => &shader.bindings,
             Self::Written(shader) => shader.bindings(),
         }
     }
@@ -47,9 +46,7 @@ impl Source {
 
     pub(crate) fn text(&self, profile: &Profile) -> String {
         match self {
-            Self::Generated(variant, bindings, threads) => {
-                crate::text::generated(variant, bindings, *threads, profile)
-            }
+            Self::Generated(shader) => crate::text::generated(shader, profile),
             Self::Written(shader) => shader.text(profile),
         }
     }
@@ -60,39 +57,46 @@ pub(crate) struct Pipeline {
     pub compute: raw::ComputePipeline,
     pub layout: raw::PipelineLayout,
     pub operands: &'static raw::BindGroupLayout,
+    /// The length of its binding arrays, or one if it has none.
+    pub members: usize,
     pub immediate: bool,
+}
+
+/// What is in a bind group.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Holds {
+    Operands { bindings: usize, members: usize },
+    Arguments,
 }
 
 /// None of these is ever freed.
 #[derive(Default)]
 pub(crate) struct Pipelines {
     pub compiled: KernelCache<Source, &'static Pipeline>,
-    /// For so many operands, or without a number for the arguments.
-    layouts: KernelCache<Option<usize>, &'static raw::BindGroupLayout>,
+    layouts: KernelCache<Holds, &'static raw::BindGroupLayout>,
 }
 
 impl Device {
-    pub(crate) fn group_layout(&self, operands: Option<usize>) -> Result<&'static raw::BindGroupLayout> {
-        let ty = match operands {
-            Some(_) => BindingType::Buffer {
-                ty: BufferBindingType::Storage { read_only: false },
-                has_dynamic_offset: false,
-                min_binding_size: None,
-            },
-            None => BindingType::Buffer {
-                ty: BufferBindingType::Uniform,
-                has_dynamic_offset: true,
-                min_binding_size: NonZeroU64::new(ARGUMENT_BYTES as u64),
-            },
+    pub(crate) fn group_layout(&self, holds: Holds) -> Result<&'static raw::BindGroupLayout> {
+        let storage = BindingType::Buffer {
+            ty: BufferBindingType::Storage { read_only: false },
+            has_dynamic_offset: false,
+            min_binding_size: None,
         };
-        self.pipelines.layouts.get(&operands, || {
-            let entry = |binding| BindGroupLayoutEntry {
-                binding,
-                visibility: ShaderStages::COMPUTE,
-                ty,
-                count: None,
-            };
-            let entries: Vec<_> = (0..operands.unwrap_or(1) as u32).map(entry).collect();
+        let uniform = BindingType::Buffer {
+            ty: BufferBindingType::Uniform,
+            has_dynamic_offset: true,
+            min_binding_size: NonZeroU64::new(ARGUMENT_BYTES as u64),
+        };
+        let (ty, bindings, members) = match holds {
+            Holds::Operands { bindings, members } => (storage, bindings, members),
+            Holds::Arguments => (uniform, 1, 1),
+        };
+        self.pipelines.layouts.get(&holds, || {
+            let count = NonZeroU32::new(members as u32).filter(|_| members > 1);
+            let entry =
+                |binding| BindGroupLayoutEntry { binding, visibility: ShaderStages::COMPUTE, ty, count };
+            let entries: Vec<_> = (0..bindings as u32).map(entry).collect();
             let flags = hal::BindGroupLayoutFlags::empty();
             let descriptor = hal::BindGroupLayoutDescriptor { label: None, flags, entries: &entries };
             // SAFETY: the entries are in order, and within the device's limits.
@@ -114,9 +118,10 @@ impl Device {
         const WHAT: &str = "compile a shader";
         count_compilation();
         let (module, info) = validate(text)?;
-        let Needs { buffers, immediate_bytes } = Needs::of(&module);
-        let (operands, immediate) = (self.group_layout(Some(buffers))?, immediate_bytes > 0);
-        let groups = [Some(operands), Some(self.group_layout(None)?)];
+        let Needs { bindings, members, immediate_bytes } = Needs::of(&module);
+        let operands = self.group_layout(Holds::Operands { bindings, members })?;
+        let immediate = immediate_bytes > 0;
+        let groups = [Some(operands), Some(self.group_layout(Holds::Arguments)?)];
         let layout = hal::PipelineLayoutDescriptor {
             label: None,
             flags: hal::PipelineLayoutFlags::empty(),
@@ -147,7 +152,7 @@ impl Device {
                     let descriptor =
                         hal::ComputePipelineDescriptor { label: None, layout: &layout, stage, cache: None };
                     match self.raw.create_compute_pipeline(&descriptor) {
-                        Ok(compute) => Ok(Pipeline { compute, layout, operands, immediate }),
+                        Ok(compute) => Ok(Pipeline { compute, layout, operands, members, immediate }),
                         Err(cause) => {
                             self.raw.destroy_pipeline_layout(layout);
                             Err(cause)
@@ -164,19 +169,24 @@ impl Device {
 }
 
 /// What a shader takes of a device.
-#[derive(Default)]
 pub(crate) struct Needs {
-    pub buffers: usize,
+    pub bindings: usize,
+    /// The buffers of each.
+    pub members: usize,
     pub immediate_bytes: usize,
 }
 
 impl Needs {
     pub(crate) fn of(module: &naga::Module) -> Self {
-        let mut needs = Self::default();
+        let mut needs = Self { bindings: 0, members: 1, immediate_bytes: 0 };
         for (_, variable) in module.global_variables.iter() {
-            let bytes = || module.types[variable.ty].inner.size(module.to_ctx()) as usize;
+            let kind = &module.types[variable.ty].inner;
+            if let naga::TypeInner::BindingArray { size: naga::ArraySize::Constant(length), .. } = kind {
+                needs.members = length.get() as usize;
+            }
+            let bytes = || kind.size(module.to_ctx()) as usize;
             match variable.space {
-                naga::AddressSpace::Storage { .. } => needs.buffers += 1,
+                naga::AddressSpace::Storage { .. } => needs.bindings += 1,
                 naga::AddressSpace::Immediate => needs.immediate_bytes += bytes(),
                 _ => {}
             }

@@ -17,6 +17,13 @@ const LEAST_TF32_WORK: usize = 1 << 24;
 /// wgpu hands Metal four times the bytes of immediate data, and Metal takes up to 4 KiB.
 const MAX_IMMEDIATE: usize = 1024;
 
+/// wgpu hands Metal the size of each buffer in a word, and those must stay under 4 KiB too.
+const MAX_ARRAYED_BUFFERS: usize = 1000;
+
+const BINDING_ARRAYS: Features = Features::BUFFER_BINDING_ARRAY
+    .union(Features::STORAGE_RESOURCE_BINDING_ARRAY)
+    .union(Features::SAMPLED_TEXTURE_AND_STORAGE_BUFFER_ARRAY_NON_UNIFORM_INDEXING);
+
 /// The shapes of cooperative matrices that shaders can use, best first: NVIDIA's and AMD's, Intel's two, and Apple's.
 const SHAPES: [[u8; 3]; 4] = [[16, 16, 16], [8, 16, 16], [8, 8, 16], [8, 8, 8]];
 
@@ -32,6 +39,8 @@ pub(crate) struct Profile {
     pub workgroup_bytes: usize,
     /// The most bytes of arguments that go with a dispatch itself rather than through a buffer.
     pub immediate_bytes: usize,
+    /// The most buffers in the binding arrays of one shader, or none if it has no such arrays.
+    pub arrayed_buffers: usize,
     /// The bytes that one binding reaches, a power of two.
     pub page: usize,
     /// Present if the system aborts submissions that take too long or too much memory, as macOS does. One then ends
@@ -48,6 +57,7 @@ impl Profile {
         matrices: [Some(Matrices { shape: [8; 3], dtype: Dtype::F32, widths: (32, 32) }), None, None],
         workgroup_bytes: 32 << 10,
         immediate_bytes: 1024,
+        arrayed_buffers: MAX_ARRAYED_BUFFERS,
         page: 1 << 30,
         submission_bytes: None,
     };
@@ -74,6 +84,11 @@ impl Profile {
             } else {
                 0
             },
+            arrayed_buffers: if has(BINDING_ARRAYS) && native::checks_binding_arrays(adapter) {
+                MAX_ARRAYED_BUFFERS.min(limits.max_binding_array_elements_per_shader_stage as usize)
+            } else {
+                0
+            },
             page: 1 << limits.max_storage_buffer_binding_size.min(1 << 30).ilog2(),
             submission_bytes: native::ABORTS.then_some(256 << 20),
         };
@@ -87,7 +102,14 @@ impl Profile {
 
     /// Without what only some devices have.
     pub(crate) fn plain(self) -> Self {
-        Self { subgroups: false, halves: false, matrices: [None; 3], immediate_bytes: 0, ..self }
+        Self {
+            subgroups: false,
+            halves: false,
+            matrices: [None; 3],
+            immediate_bytes: 0,
+            arrayed_buffers: 0,
+            ..self
+        }
     }
 
     /// What a device must be opened with for these shaders.
@@ -97,6 +119,7 @@ impl Profile {
             (self.halves, Features::SHADER_F16),
             (self.matrices != [None; 3], Features::EXPERIMENTAL_COOPERATIVE_MATRIX),
             (self.immediate_bytes > 0, Features::IMMEDIATES),
+            (self.arrayed_buffers > 0, BINDING_ARRAYS),
         ];
         wanted
             .into_iter()

@@ -7,8 +7,7 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
-use unipool_codegen::{Argument, Dispatch, Machine, WORKGROUP, Window, schedule};
-use unipool_ir::{Expr, Fused, Instruction, Kernel, Result, Routine, ensure};
+use unipool_ir::{Kernel, Result, Routine, ensure};
 use unipool_runtime::{Fence, Launch, Memory, Operand, Queue, Scratch, Verdict};
 
 use crate::commands::{Commands, Group, Readers};
@@ -19,18 +18,21 @@ use crate::pipeline::{ARGUMENT_BYTES, Pipeline, Source};
 use crate::replay::{self, Notes};
 use crate::submissions::Fate;
 use crate::transfer::Staging;
-use crate::{routines, text};
+use crate::{horizontal, routines};
 
-/// The cache of bind groups starts afresh at this size. Most of its entries are stale by then.
-const MAX_GROUPS: usize = 1 << 13;
+/// The cache of bind groups starts afresh when they hold so many buffers. Most of its entries are stale by then.
+const MAX_CACHED_BUFFERS: usize = 1 << 16;
+/// A bind group counts for at least so many, as it takes memory itself.
+const LEAST_GROUP_BUFFERS: usize = 8;
 /// The most dispatches that run side by side, which bounds the search for a conflict.
 const MAX_UNORDERED: usize = 16;
-/// The longest row that an ordinary workgroup keeps in registers.
-const HELD_ROW: usize = 16 * WORKGROUP;
 /// Waking from a sleep takes longer than many kernels, so a wait spins until its submission is this old.
 const SPIN: Duration = Duration::from_millis(3);
 
 pub(crate) type Words = SmallVec<[u32; 64]>;
+
+/// The members, and the allocation and first byte of each buffer.
+type GroupKey = (usize, SmallVec<[(u64, usize); 6]>);
 
 pub(crate) struct Recorder {
     pub device: &'static Device,
@@ -43,8 +45,8 @@ pub(crate) struct Recorder {
     last: u64,
     /// Of the submissions since the latest launch began, on a device that aborts them.
     fates: SmallVec<[Fate; 2]>,
-    /// By the allocation and first byte of each binding.
-    groups: FxHashMap<SmallVec<[(u64, usize); 6]>, Group>,
+    groups: FxHashMap<GroupKey, Group>,
+    cached_buffers: usize,
     /// What the dispatches since the last barrier use.
     unordered: Vec<Use>,
     unordered_dispatches: usize,
@@ -52,7 +54,7 @@ pub(crate) struct Recorder {
 
 impl Recorder {
     pub(crate) fn new(device: &'static Device) -> Self {
-        let (staging, open, submitted, last, fates, groups, unordered, unordered_dispatches) =
+        let (staging, open, submitted, last, fates, groups, cached_buffers, unordered, unordered_dispatches) =
             Default::default();
         Self {
             device,
@@ -63,6 +65,7 @@ impl Recorder {
             last,
             fates,
             groups,
+            cached_buffers,
             unordered,
             unordered_dispatches,
         }
@@ -79,81 +82,24 @@ impl Recorder {
     }
 
     fn lower(&mut self, launch: Launch, scratch: &dyn Scratch) -> Result<Option<Verdict>> {
+        let Launch { inputs, outputs, .. } = launch;
         match launch.kernel {
-            Kernel::Fused(fused) => self.fused(fused, launch.inputs, launch.outputs, scratch).map(|()| None),
-            // A shader has too few bindings for them all, but their dispatches run side by side.
-            Kernel::Horizontal(horizontal) => horizontal
-                .split(launch.inputs, launch.outputs)
-                .try_for_each(|(fused, inputs, outputs)| self.fused(fused, inputs, outputs, scratch))
-                .map(|()| None),
+            Kernel::Fused(fused) => self.fused(fused, inputs, outputs, scratch).map(|()| None),
+            Kernel::Horizontal(kernel) => {
+                horizontal::launch(self, kernel, [inputs, outputs], scratch).map(|()| None)
+            }
             #[cfg(target_vendor = "apple")]
             Kernel::Routine(Routine::Custom(kernel)) => {
-                let Launch { inputs, outputs, .. } = launch;
                 let arguments = unipool_codegen::custom::Arguments { kernel, inputs, outputs };
                 crate::custom::launch(self, arguments, scratch).map(|()| None)
             }
-            Kernel::Routine(routine) => {
-                routines::launch(self, routine, launch.inputs, launch.outputs, scratch)
-            }
-            Kernel::Linear(linear) => {
-                routines::linear::launch(self, linear, launch.inputs, launch.outputs).map(|()| None)
-            }
+            Kernel::Routine(routine) => routines::launch(self, routine, inputs, outputs, scratch),
+            Kernel::Linear(linear) => routines::linear::launch(self, linear, inputs, outputs).map(|()| None),
         }
     }
 
-    pub(crate) fn fused(
-        &mut self,
-        fused: &Fused,
-        inputs: &[Operand],
-        outputs: &[Operand],
-        scratch: &dyn Scratch,
-    ) -> Result<()> {
-        // A row that is read twice cannot be cut, so a long one takes several bindings.
-        let spans = inputs.iter().chain(outputs).map(|operand| (operand.dtype, &operand.layout));
-        let window = Some(crate::backend::window(self.device, fused, spans));
-        let machine = Machine { window, threads: self.most_threads(fused), ..self.device.machine };
-        schedule(fused, inputs, outputs, &machine, scratch, &mut |dispatch| self.generated(dispatch))
-    }
-
-    /// Wider workgroups keep longer rows in registers. Only the folds of subgroups serve them.
-    fn most_threads(&self, fused: &Fused) -> usize {
-        let (device, program) = (self.device, &fused.program);
-        let exchanged =
-            |step: &Instruction| !matches!(step.expr, Expr::Reduce(..)) || text::is_exchanged(step.dtype);
-        let is_long = || fused.reduced.iter().map(|axis| fused.shape[axis]).product::<usize>() > HELD_ROW;
-        let widens = program.revisits_rows() && is_long() && program.instructions.iter().all(exchanged);
-        if widens && device.profile.subgroups { device.most_threads } else { WORKGROUP }
-    }
-
-    fn generated<'a>(&mut self, dispatch: Dispatch<'a>) -> Result<()> {
-        let (variant, device) = (&dispatch.variant, self.device);
-        let bind = |(index, window): (usize, &Window<'a>)| {
-            Binding::of_track(variant, index).spanning(device, window.memory, &window.bytes)
-        };
-        let (mut bindings, bound): (SmallVec<[Binding; 8]>, SmallVec<[Bound<_>; 8]>) =
-            dispatch.windows.iter().enumerate().map(bind).unzip();
-        Binding::note_aliases(&mut bindings, &bound);
-
-        // Folds take a power of two of lanes, and more lanes than a held row needs do no harm.
-        let (mut words, threads) = (Words::from_slice(&[0]), dispatch.threads().next_power_of_two());
-        text::arguments(variant, |argument| {
-            let more = match argument {
-                Argument::Lanes => threads - dispatch.threads(),
-                Argument::Offset(track) if track < bound.len() => {
-                    (dispatch.windows[track].bytes.start - bound[track].start) / bindings[track].dtype.size()
-                }
-                _ => 0,
-            };
-            words.push((dispatch.argument(argument) + more as i64) as u32);
-        });
-        words.extend(
-            dispatch.constants().iter().flat_map(|value| [value.bits() as u32, (value.bits() >> 32) as u32]),
-        );
-        let (groups, parts) = (dispatch.groups, dispatch.parts);
-        self.record(&Source::Generated(dispatch.variant, bindings, threads), &bound, &words, [groups, parts])
-    }
-
     /// Adds a dispatch of `groups` by `parts` workgroups. A few more groups than that may run.
+    /// `bound` has the operands of each member in turn.
     pub(crate) fn record(
         &mut self,
         source: &Source,
@@ -162,9 +108,9 @@ impl Recorder {
         size: [usize; 2],
     ) -> Result<()> {
         let (device, bindings) = (self.device, source.bindings());
-        let pages = bindings.iter().zip(bound).flat_map(|(binding, bound)| bound.pages(binding, device));
+        let buffers: usize = bindings.iter().map(|binding| binding.buffers()).sum();
         ensure!(
-            size_of_val(arguments) <= ARGUMENT_BYTES && pages.count() <= device.bindings(),
+            size_of_val(arguments) <= ARGUMENT_BYTES && buffers <= device.bindings(),
             "[wgpu] A kernel has more operands and axes than {} can take.",
             device.info.name
         );
@@ -187,19 +133,24 @@ impl Recorder {
         [groups, parts]: [usize; 2],
     ) -> Result<()> {
         let device = self.device;
-        let pages = || bindings.iter().zip(bound).flat_map(|(binding, bound)| bound.pages(binding, device));
+        let operands = || bindings.iter().cycle().zip(bound);
+        let pages = || operands().flat_map(|(binding, bound)| bound.pages(binding, device));
         self.commands(if pipeline.immediate { 0 } else { size_of_val(arguments) })?;
-        self.order(bound.iter().zip(bindings).map(|(bound, binding)| bound.used_by(binding)));
+        self.order(pipeline.members, operands().map(|(binding, bound)| bound.used_by(binding)));
 
         let commands = self.open.as_mut().expect("it has just been opened");
-        if self.groups.len() >= MAX_GROUPS {
+        if self.cached_buffers >= MAX_CACHED_BUFFERS {
             commands.retired.extend(self.groups.drain().map(|(_, group)| group));
+            self.cached_buffers = 0;
         }
-        let group = match self.groups.entry(pages().map(|(memory, bytes)| (memory.id, bytes.start)).collect())
-        {
+        let key = (pipeline.members, pages().map(|(memory, bytes)| (memory.id, bytes.start)).collect());
+        let group = match self.groups.entry(key) {
             Entry::Occupied(entry) => entry.into_mut(),
-            // SAFETY: pages start aligned and lie within their buffers, and the shader declares as many.
-            Entry::Vacant(entry) => entry.insert(unsafe { Group::new(device, pipeline.operands, pages()) }?),
+            Entry::Vacant(entry) => {
+                self.cached_buffers += entry.key().1.len().max(LEAST_GROUP_BUFFERS);
+                // SAFETY: pages start aligned and lie within their buffers, and the shader declares as many.
+                entry.insert(unsafe { Group::new(device, pipeline.operands, pipeline.members, pages()) }?)
+            }
         };
         let layers = groups.div_ceil(device.limits.max_compute_workgroups_per_dimension as usize);
         let grid = [groups.div_ceil(layers), parts, layers].map(|count| count as u32);
@@ -208,15 +159,17 @@ impl Recorder {
     }
 
     /// Puts a barrier before a command with these uses, if one conflicts with a command since the last.
-    pub(crate) fn order(&mut self, uses: impl Iterator<Item = Use> + Clone) {
+    /// It counts as one dispatch for each of its `members`.
+    pub(crate) fn order(&mut self, members: usize, uses: impl Iterator<Item = Use> + Clone) {
         let conflicts = |new: Use| self.unordered.iter().any(|old| old.conflicts_with(&new));
-        if self.unordered_dispatches >= MAX_UNORDERED || uses.clone().any(conflicts) {
+        let is_full = self.unordered_dispatches + members > MAX_UNORDERED.max(members);
+        if is_full || uses.clone().any(conflicts) {
             self.open.iter_mut().for_each(|commands| commands.barrier(Readers::Device));
             self.unordered.clear();
             self.unordered_dispatches = 0;
         }
         self.unordered.extend(uses);
-        self.unordered_dispatches += 1;
+        self.unordered_dispatches += members;
     }
 
     /// The commands that are being recorded, with room for so many bytes in their arena.

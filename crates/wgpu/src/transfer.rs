@@ -45,7 +45,7 @@ unsafe fn submit_copy(
     to: (&Allocation, usize),
     bytes: usize,
 ) -> Result<u64> {
-    recorder.order([Use::whole(from.0, false), Use::whole(to.0, true)].into_iter());
+    recorder.order(1, [Use::whole(from.0, false), Use::whole(to.0, true)].into_iter());
     // SAFETY: the caller's.
     unsafe { recorder.commands(0)?.copy(from, to, bytes) };
     recorder.flush()
@@ -55,7 +55,7 @@ unsafe fn submit_copy(
 pub(crate) fn upload(recorder: &mut Recorder, from: &[u8], to: &Allocation) -> Result<()> {
     if from.len() <= ARENA_BYTES / 4 {
         recorder.commands(from.len())?;
-        recorder.order([Use::whole(to, true)].into_iter());
+        recorder.order(1, [Use::whole(to, true)].into_iter());
         // SAFETY: the runtime's memory holds the bytes in whole words, and outlives the work on it.
         return unsafe { recorder.commands(0)?.write(from, to) };
     }

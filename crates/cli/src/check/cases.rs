@@ -4,7 +4,7 @@ use unipool::fast::{self, AttentionOptions, Frequencies, Mask, Rope};
 use unipool::ops::{self, ConvOptions, Index, ScanOrder, Update};
 use unipool::quantized::{self, Format, Mode};
 use unipool::transforms::vjp;
-use unipool::{Array, Device, Dtype, Result, fft, random};
+use unipool::{Array, Device, Dtype, Result, fft, random, s};
 
 pub(super) struct Case {
     pub(super) family: &'static str,
@@ -35,6 +35,7 @@ cases! {
     "elementwise", FLOATS, [[301, 517], [517]], elementwise;
     "integers", WIDE, [[70_001]], integers;
     "copies", WIDE_AND_NARROW, [[67, 130, 9]], copies;
+    "horizontal fusion", WIDE_AND_NARROW, [[40, 520]], horizontal;
     "reductions", WIDE_AND_NARROW, [[1031, 259]], reductions;
     "norms and rotations", WIDE_AND_NARROW, [[2, 3, 17, 128], [128]], norms;
     "GEMV", FLOATS, [[1, 1024], [515, 1024]], product;
@@ -68,6 +69,16 @@ fn integers(x: &[Array]) -> Result<Vec<Array>> {
 fn copies(x: &[Array]) -> Result<Vec<Array>> {
     let turned = ops::contiguous(&ops::transpose(&x[0], [1, 2, 0])?, false)?;
     Ok(vec![turned, ops::concatenate(&[x[0].clone(), ops::flip(&x[0], 1)?], -1)?])
+}
+
+/// Many small kernels of one form, as in an optimizer's step.
+fn horizontal(x: &[Array]) -> Result<Vec<Array>> {
+    let mut results = Vec::new();
+    for row in 0..40 {
+        let part = x[0].index(s![row, ..500 - 3 * row])?;
+        results.extend([part.multiply(row + 1)?.tanh()?, part.square()?.sum(.., false)?]);
+    }
+    Ok(results)
 }
 
 fn reductions(x: &[Array]) -> Result<Vec<Array>> {

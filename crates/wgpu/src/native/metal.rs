@@ -61,6 +61,11 @@ pub(crate) fn subgroup_sizes(about: &AdapterInfo) -> (u32, u32) {
     if cfg!(target_arch = "aarch64") { (32, 32) } else { (about.subgroup_min_size, about.subgroup_max_size) }
 }
 
+/// Whether the bounds of buffers in binding arrays are checked. Here the shaders do that themselves.
+pub(crate) fn checks_binding_arrays(_: &ExposedAdapter<Api>) -> bool {
+    true
+}
+
 /// The shape and the factors of a device's cooperative matrices, if it has any. Apple's are no faster in 16 bits.
 pub(crate) fn matrices(_: &ExposedAdapter<Api>) -> Vec<([u8; 3], Dtype)> {
     vec![([8; 3], Dtype::F32)]

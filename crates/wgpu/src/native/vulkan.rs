@@ -42,13 +42,15 @@ struct Bfloat16Features {
 // SAFETY: it has the layout of a structure that the specification lets extend this one.
 unsafe impl vk::ExtendsDeviceCreateInfo for Bfloat16Features {}
 
+/// Takes out the extensions that show pictures, some of which need each other.
+fn drop_windows(extensions: &mut Vec<&'static CStr>) {
+    let words = ["surface", "display", "swapchain", "present"];
+    extensions.retain(|name| !words.iter().any(|word| name.to_string_lossy().contains(word)));
+}
+
 /// An instance that knows of no windows. With them, Mesa looks for a display and complains if there is none.
 pub(crate) fn instance(descriptor: &InstanceDescriptor) -> Result<raw::Instance, InstanceError> {
-    let headless: Box<raw::CreateInstanceCallback> = Box::new(|wanted| {
-        let for_windows =
-            |name: &str| ["surface", "display", "swapchain"].iter().any(|word| name.contains(word));
-        wanted.extensions.retain(|name| !for_windows(&name.to_string_lossy()));
-    });
+    let headless: Box<raw::CreateInstanceCallback> = Box::new(|wanted| drop_windows(wanted.extensions));
     // SAFETY: the extensions that are left out serve only surfaces, and none is ever made.
     unsafe { raw::Instance::init_with_callback(descriptor, Some(headless)) }
 }
@@ -82,7 +84,7 @@ pub(crate) fn open(
         }))
     });
     let extend: Box<raw::CreateDeviceCallback> = Box::new(move |wanted| {
-        wanted.extensions.retain(|name| !name.to_string_lossy().contains("swapchain"));
+        drop_windows(wanted.extensions);
         wanted.queue_create_infos[0].queue_family_index = family;
         wanted.extensions.extend(imports.then_some(external_memory_host::NAME));
         if let Some(features) = bfloat16 {
@@ -98,6 +100,18 @@ pub(crate) fn open(
 /// The fewest and the most threads of a subgroup.
 pub(crate) fn subgroup_sizes(about: &AdapterInfo) -> (u32, u32) {
     (about.subgroup_min_size, about.subgroup_max_size)
+}
+
+/// Whether a device that has binding arrays can also check the bounds of buffers, which wgpu asks of all.
+pub(crate) fn checks_binding_arrays(adapter: &ExposedAdapter<Api>) -> bool {
+    let mut indexing = vk::PhysicalDeviceDescriptorIndexingProperties::default();
+    let mut properties = vk::PhysicalDeviceProperties2::default().push_next(&mut indexing);
+    let instance = adapter.adapter.shared_instance().raw_instance();
+    // SAFETY: with binding arrays, the device has the extension of the structure that it fills.
+    unsafe {
+        instance.get_physical_device_properties2(adapter.adapter.raw_physical_device(), &mut properties)
+    };
+    indexing.robust_buffer_access_update_after_bind == vk::TRUE
 }
 
 /// The shapes and the factors of the cooperative matrices with sums in `float32`, on a device that has any.

@@ -141,3 +141,17 @@ pub(super) fn values(Operand { memory, dtype, layout }: &Operand) -> Vec<f32> {
         .map(|place| Scalar::from_bytes(*dtype, bytes(layout.locate(place))).to_f64() as f32)
         .collect()
 }
+
+/// Holds SPIR-V to the specification, if `UNIPOOL_TEST_MESA` names a prefix with a recent `spirv-val`.
+#[cfg(not(target_vendor = "apple"))]
+pub(super) fn check_spirv(words: &[u32]) {
+    use std::io::Write;
+    use std::process::{Command, Stdio};
+
+    let Ok(prefix) = std::env::var("UNIPOOL_TEST_MESA") else { return };
+    let mut command = Command::new(format!("{prefix}/bin/spirv-val"));
+    let mut validator =
+        command.args(["--target-env", "vulkan1.3", "-"]).stdin(Stdio::piped()).spawn().unwrap();
+    validator.stdin.take().unwrap().write_all(bytemuck::cast_slice(words)).unwrap();
+    assert!(validator.wait().unwrap().success());
+}

@@ -67,28 +67,16 @@ fn routines(dtype: Dtype) -> Vec<(Routine, Vec<Spec>)> {
     all
 }
 
-/// Holds the SPIR-V to the specification, if `UNIPOOL_TEST_MESA` names a prefix with a recent `spirv-val`.
-#[cfg(not(target_vendor = "apple"))]
-fn check_spirv(words: &[u32], dtype: Dtype) {
-    use std::io::Write;
-    use std::process::{Command, Stdio};
-
-    let is_bfloat16 = |(op, operands): (_, &[u32])| op == spirv::Op::TypeFloat && operands[1..] == [16, 0];
-    assert_eq!(crate::spirv::instructions(words).any(is_bfloat16), dtype == Dtype::BF16);
-    let Ok(prefix) = std::env::var("UNIPOOL_TEST_MESA") else { return };
-    let mut command = Command::new(format!("{prefix}/bin/spirv-val"));
-    let mut validator =
-        command.args(["--target-env", "vulkan1.3", "-"]).stdin(Stdio::piped()).spawn().unwrap();
-    validator.stdin.take().unwrap().write_all(bytemuck::cast_slice(words)).unwrap();
-    assert!(validator.wait().unwrap().success());
-}
-
 fn check(source: &Source, profile: &Profile) {
     let (module, info) = validate(&source.text(profile)).unwrap_or_else(|fault| panic!("{fault}"));
     assert!(workgroup_bytes(&module, &info) <= profile.workgroup_bytes);
     #[cfg(not(target_vendor = "apple"))]
     if let Some(matrices) = source.matrices() {
-        check_spirv(&crate::spirv::write(&module, &info, matrices).unwrap(), matrices.dtype);
+        let words = crate::spirv::write(&module, &info, matrices).unwrap();
+        let is_bfloat16 =
+            |(op, operands): (_, &[u32])| op == spirv::Op::TypeFloat && operands[1..] == [16, 0];
+        assert_eq!(crate::spirv::instructions(&words).any(is_bfloat16), matrices.dtype == Dtype::BF16);
+        super::harness::check_spirv(&words);
     }
     #[cfg(feature = "check-msl")]
     crate::text::check_metal(source).unwrap_or_else(|fault| panic!("{fault}"));

@@ -4,6 +4,7 @@
 mod aborts;
 mod grouped;
 mod harness;
+mod horizontal;
 mod linear;
 mod matrices;
 mod replays;
@@ -17,6 +18,7 @@ use unipool_ir::{
 use unipool_runtime::Operand;
 
 use self::harness::{Buffers, open, values};
+use crate::generated::Generated;
 use crate::memory::{Allocation, Placement};
 use crate::operand::Binding;
 use crate::pipeline::{Source, validate};
@@ -30,6 +32,7 @@ const DISCRETE: Profile = Profile {
     matrices: [None; 3],
     workgroup_bytes: 48 << 10,
     immediate_bytes: 256,
+    arrayed_buffers: 1000,
     page: 1 << 30,
     submission_bytes: None,
 };
@@ -58,7 +61,13 @@ fn generated_shaders_are_valid() {
     let on_metal = samples::variants(&machine, |_, dtypes| !dtypes.contains(&Dtype::F64)).unwrap();
     for variant in all.iter().chain(on_metal.iter().filter(|variant| !all.contains(variant))) {
         let bindings = (0..variant.operands().len()).map(|track| Binding::of_track(variant, track));
-        check(&Source::Generated(variant.clone(), bindings.collect(), WORKGROUP));
+        let shader = Generated {
+            variant: variant.clone(),
+            bindings: bindings.collect(),
+            threads: WORKGROUP,
+            members: 1,
+        };
+        check(&Source::Generated(shader));
     }
 }
 

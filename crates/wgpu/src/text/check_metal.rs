@@ -10,7 +10,7 @@ use crate::profile::Profile;
 /// Translates the shader to Metal's language, unless it has `float64` or matrices that no Mac is asked for.
 pub(crate) fn check_metal(source: &Source) -> Result<()> {
     let steps =
-        if let Source::Generated(variant, ..) = source { &variant.program.instructions[..] } else { &[] };
+        if let Source::Generated(shader) = source { &shader.variant.program.instructions[..] } else { &[] };
     let bound = source.bindings().iter().map(|binding| binding.dtype);
     let is_foreign = source.matrices().is_some_and(|kind| !Profile::APPLE.matrices.contains(&Some(kind)));
     if is_foreign || steps.iter().map(|step| step.dtype).chain(bound).any(|dtype| dtype == Dtype::F64) {
@@ -19,7 +19,7 @@ pub(crate) fn check_metal(source: &Source) -> Result<()> {
     let (module, info) = validate(&source.text(&Profile::APPLE))?;
     let fault =
         |cause: &dyn std::fmt::Display| Err(error!(Runtime, "[wgpu] A shader does not suit Metal: {cause}"));
-    let (buffers, bytes) = (Needs::of(&module).buffers, workgroup_bytes(&module, &info));
+    let (buffers, bytes) = (Needs::of(&module).bindings, workgroup_bytes(&module, &info));
     if buffers > MAX_BINDINGS || bytes > Profile::APPLE.workgroup_bytes {
         return fault(&format!("it has {buffers} buffers and {bytes} bytes of threadgroup memory"));
     }

@@ -16,6 +16,7 @@ use unipool_ir::{BinaryOp, Dtype, Scalar, UnaryOp, variant_name};
 pub(crate) use self::check_metal::check_metal;
 use self::library::{suffix, type_name};
 pub(crate) use self::unroll::unroll;
+use crate::generated::Generated;
 use crate::operand::{Binding, decoded};
 use crate::profile::Profile;
 
@@ -32,13 +33,9 @@ pub(crate) fn arguments(variant: &Variant, mut visit: impl FnMut(Argument)) {
 }
 
 /// The shader of a generated kernel. Its arguments are a zero, the variant's, and two words a constant.
-pub(crate) fn generated(
-    variant: &Variant,
-    bindings: &[Binding],
-    threads: usize,
-    profile: &Profile,
-) -> String {
-    let dialect = Wgsl::new(bindings, threads, profile);
+pub(crate) fn generated(shader: &Generated, profile: &Profile) -> String {
+    let (variant, members) = (&shader.variant, shader.members);
+    let dialect = Wgsl { members, ..Wgsl::new(&shader.bindings, shader.threads, profile) };
     let body = emit(variant, &dialect);
     let (mut fields, mut code) = (Vec::new(), String::new());
     arguments(variant, |argument| fields.push(format!("{argument}: i32")));
@@ -48,7 +45,8 @@ pub(crate) fn generated(
     for (name, dtype, length) in &body.shared {
         _ = writeln!(code, "var<workgroup> {name}: array<{}, {length}>;", type_name(*dtype));
     }
-    _ = writeln!(code, "fn run(thread: i32, group: i32, part: i32) {{\n{}}}", body.text);
+    let head = if members == 1 { "run(" } else { "run_member(p: Arguments, " };
+    _ = writeln!(code, "fn {head}thread: i32, group: i32, part: i32) {{\n{}}}", body.text);
     dialect.frame(&fields, 4 + 4 * fields.len(), &code)
 }
 
@@ -58,13 +56,15 @@ pub(crate) struct Wgsl<'a> {
     profile: &'a Profile,
     /// Those of a workgroup.
     threads: usize,
+    /// The kernels that share the grid.
+    members: usize,
     /// The definitions that folds over lanes have asked for.
     folds: RefCell<BTreeSet<String>>,
 }
 
 impl<'a> Wgsl<'a> {
     pub(crate) fn new(bindings: &'a [Binding], threads: usize, profile: &'a Profile) -> Self {
-        Self { bindings, profile, threads, folds: RefCell::default() }
+        Self { bindings, profile, threads, members: 1, folds: RefCell::default() }
     }
 
     /// Defines `name(value, thread, lanes)`, the fold of a `holder` over so many neighbouring threads by
@@ -88,12 +88,17 @@ impl<'a> Wgsl<'a> {
         let mut text = format!("const SOFTWARE = {software};\nconst HALVES = {halves};\n");
         _ = writeln!(text, "const THREADS = {};", self.threads);
         _ = writeln!(text, "struct Arguments {{ zero: u32, {} }}", fields.join(", "));
-        text +=
-            if bytes <= immediate_bytes { "var<immediate>" } else { "@group(1) @binding(0) var<uniform>" };
-        text += " p: Arguments;\n";
+        if self.members > 1 {
+            _ = writeln!(text, "const MEMBERS = {};", self.members);
+            text += include_str!("../shaders/frame/horizontal.wgsl");
+        } else if bytes <= immediate_bytes {
+            text += "var<immediate> p: Arguments;\n";
+        } else {
+            text += "@group(1) @binding(0) var<uniform> p: Arguments;\n";
+        }
         let mut next = 0;
         for (index, binding) in self.bindings.iter().enumerate() {
-            text += &binding.declare(index, &mut next, self.profile);
+            text += &binding.declare(index, &mut next, self.members, self.profile);
         }
         text.extend(self.folds.into_inner());
         text += code;
@@ -103,7 +108,12 @@ impl<'a> Wgsl<'a> {
             include_str!("../shaders/frame/main_plain.wgsl")
         };
         let linked = library::link(text);
-        let extensions = [("f64", "wgpu_f64"), ("= f16;", "f16"), ("coop_mat", "wgpu_cooperative_matrix")];
+        let extensions = [
+            ("f64", "wgpu_f64"),
+            ("= f16;", "f16"),
+            ("coop_mat", "wgpu_cooperative_matrix"),
+            ("binding_array", "wgpu_binding_array"),
+        ];
         let used = extensions.into_iter().filter(|(sign, _)| linked.contains(sign));
         used.map(|(_, name)| format!("enable {name};\n")).collect::<String>() + &linked
     }
