@@ -53,7 +53,8 @@ def test_cross_entropy_is_computed_in_float32(device):
 
 @pytest.mark.parametrize("traditional", [False, True])
 @pytest.mark.parametrize(
-    "length, dims, offset", [(5, 8, 0), (1, 8, 37), (5, 4, 3), (5, 8, [2, 9]), (1, 4, [4])]
+    "length, dims, offset",
+    [(5, 8, 0), (1, 8, 37), (5, 4, 3), (5, 8, [2, 9]), (1, 4, [4]), (1, 6, 7), (1, 8, [2, 9])],
 )
 @pytest.mark.parametrize("periods", [None, [1.0, 3.0, 9.0, 50.0]])
 def test_rope_matches_mlx(traditional, length, dims, offset, periods, device, mlx):
@@ -71,6 +72,30 @@ def test_rope_matches_mlx(traditional, length, dims, offset, periods, device, ml
         for xp in (mx, mlx.core)
     ]
     same(*results, atol=2e-5)
+
+
+def test_rope_with_periods_shares_its_table_only_while_they_are_the_same(device):
+    x, periods = normal(2, 3, 5, 8), mx.array([1.0, 3.0, 9.0, 50.0])
+    turn = lambda x, periods: mx.fast.rope(
+        x, 8, traditional=False, base=None, scale=1.0, offset=2, freqs=periods
+    )
+    first, again = turn(x, periods), turn(x[:, :1], periods)
+    periods[1] = 7.0
+    changed = turn(x, periods)
+    mx.eval(periods)
+    assert kernels([first, again]) <= 4
+    same(again, first[:, :1])
+    same(first, turn(x, mx.array([1.0, 3.0, 9.0, 50.0])))
+    same(changed, turn(x, mx.array([1.0, 7.0, 9.0, 50.0])))
+
+
+def test_rope_of_some_features_leaves_its_input_and_the_others_alone(device):
+    values = np.array([[[[1.0, 2.0, 3.0, 4.0, np.inf, np.nan, -0.0, 8.0]]]], np.float32)
+    x = mx.array(values)
+    turned = mx.fast.rope(x, 4, traditional=False, base=10.0, scale=1.0, offset=3)
+    same(turned[..., :4], mx.fast.rope(x[..., :4], 4, traditional=False, base=10.0, scale=1.0, offset=3))
+    assert np.array(turned)[..., 4:].tobytes() == values[..., 4:].tobytes()
+    same(x, values)
 
 
 def attention(q, k, v, scale, mask=None, window_size=-1, sinks=None, power=1):

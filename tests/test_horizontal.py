@@ -1,10 +1,13 @@
 """Independent kernels of one form run as one launch."""
 
+import contextlib
+import io
 from functools import partial
 
 import numpy as np
 import pytest
 
+import unipool
 import unipool.core as mx
 import unipool.optimizers as optim
 from support import is_software, peak_memory, same
@@ -93,6 +96,23 @@ def test_a_global_norm_written_by_hand(device):
     total = sum(mx.square(array).sum() for array in arrays)
     assert kernels(total) <= 20
     same(total, sum((np.array(array, np.float64) ** 2).sum() for array in arrays), rtol=1e-5)
+
+
+def test_small_kernels_that_need_only_leaves_run_together_before_their_layers(device):
+    decays, weights = tree(0, [(2, 8)] * 12).values(), tree(1, [(8, 8)] * 12).values()
+
+    def layers(xp, x, convert):
+        for decay, weight in zip(decays, weights):
+            x = xp.tanh(x @ convert(weight) @ xp.broadcast_to(-xp.exp(convert(decay)[1]), (8, 8)) / 8)
+        return x
+
+    x = tree(2, [(300, 8)])["w0"]
+    for _ in range(3):
+        got = layers(mx, x, lambda array: array)
+        with contextlib.redirect_stdout(io.StringIO()) as text:
+            unipool.explain(got)
+        assert text.getvalue().count("exp+negative") == 1
+        same(got, layers(np, np.array(x, np.float64), np.array), atol=1e-3)
 
 
 def test_a_concatenation_is_one_kernel(device):

@@ -76,6 +76,7 @@ def test_a_norm_three_products_rope_and_cache_writes_are_one_kernel(
     layers = (
         [layer(3 * WIDTH, dtype, bits)] if joined else [layer(WIDTH, dtype, bits, bias) for _ in range(3)]
     )
+    offset = mx.array([7 * example for example in range(batch)]) if batch > 2 else 5
 
     def program(keep):
         normed = keep(mx.fast.rms_norm(x, weight, 1e-5))
@@ -83,7 +84,8 @@ def test_a_norm_three_products_rope_and_cache_writes_are_one_kernel(
         parts = mx.split(parts[0], 3, axis=-1) if joined else parts
         q, k, v = (part.reshape(batch, 1, HEADS, HEAD).transpose(0, 2, 1, 3) for part in parts)
         q, k = (
-            keep(mx.fast.rope(y, HEAD, traditional=traditional, base=1e4, scale=1, offset=5)) for y in (q, k)
+            keep(mx.fast.rope(y, HEAD, traditional=traditional, base=1e4, scale=0.5, offset=offset))
+            for y in (q, k)
         )
         keys, values = cache(batch, dtype), cache(batch, dtype)
         keys[..., 5:6, :], values[..., 5:6, :] = k, v

@@ -165,7 +165,7 @@ for config, path, bits, cache_bits in json.loads(sys.argv[1]):
         nn.quantize(model, 32, bits)
     model.load_weights(path) if os.path.exists(path) else model.save_weights(path)
     model.eval()
-    cache, calls = make_prompt_cache(model), [mx.arange(40)[None], mx.array([[7]]), mx.array([[9]])]
+    cache, calls = make_prompt_cache(model), [mx.arange(70)[None], mx.array([[7]]), mx.array([[9]])]
     if cache_bits:
         cache = [each.to_quantized(32, cache_bits) for each in cache]
     print(json.dumps([model(tokens, cache=cache)[0, -1].tolist() for tokens in calls]))

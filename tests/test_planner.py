@@ -193,6 +193,41 @@ def test_memory_is_flat_over_many_steps(device):
     assert later_active == active and late - early < 2**24
 
 
+@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16, mx.int32], ids=str)
+@pytest.mark.parametrize(
+    "left, right",
+    [
+        ((2, 1, 3, 4, 16, 32), (2, 9, 3, 1, 32, 1)),
+        ((40, 32), (9, 32, 1)),
+        ((9, 3, 1, 32), (3, 32, 40)),
+        ((4, 3, 2, 2, 32), (1, 3, 1, 32, 33)),
+        ((3, 9, 1, 1100), (3, 1, 1100, 1)),
+        ((9, 3, 2, 1), (3, 1, 1100)),
+    ],
+    ids=str,
+)
+def test_thin_products_that_share_a_matrix_are_stacked(left, right, dtype, device):
+    rng = np.random.default_rng(0)
+    a, b = (rng.integers(-1, 2, shape) for shape in (left, right))
+    same(mx.array(a, dtype) @ mx.array(b, dtype), a @ b)
+    same(mx.array(a.T.copy(), dtype).T @ mx.array(b.T.copy(), dtype).T, a @ b)
+
+
+def test_a_stacked_product_reads_its_matrices_once(device):
+    states, columns = evaluated(1, 3, 64, 64), evaluated(100, 3, 64, 1)
+    assert "reads 126.0 kB" in explained(states @ columns)
+
+
+def test_a_narrowed_total_is_stored_narrow(device):
+    x, weights = evaluated(64, 8, 512), mx.ones((512, 512), mx.bfloat16)
+    rows = mx.ones((64, 512), mx.bfloat16)
+    mx.eval(weights, rows)
+    total = x.sum(1).astype(mx.bfloat16)
+    result = total + (rows @ weights) @ weights
+    del total
+    assert "writes 131.1 kB" not in explained(result)
+
+
 def test_explain_lists_kernels_without_running_them(device):
     x = evaluated(100, 100)
     y = mx.exp(x @ x) + 1

@@ -3,6 +3,7 @@
 
 use unipool_ir::{Attention, Dtype, Primitive, ReduceOp, Result, Routine, Scalar, Tuple, ensure};
 
+use super::latent_attention::attend_with_product;
 use super::quantized_attention::attend_packed;
 use crate::graph::{check_rounds, has_kernel};
 use crate::ops::{
@@ -96,8 +97,13 @@ pub fn scaled_dot_product_attention(
         let mask = mask.arg().cast(if mask.dtype() == Dtype::Bool { Dtype::Bool } else { dtype })?;
         broadcast_to(&mask, &[batch, heads, queries, keys])
     };
-    let mask = mask.map(spread).transpose()?;
     let sinks = options.sinks.map(|sinks| astype(sinks, dtype.widened())).transpose()?;
+    if let Some(mask) = mask
+        && let Some(result) = attend_with_product(settings, [&q, &k, &v], mask, sinks.as_ref())?
+    {
+        return ops::swapaxes(&result, 1, 2);
+    }
+    let mask = mask.map(spread).transpose()?;
     let inputs: &[&Array] = match (&mask, &sinks) {
         (Some(mask), Some(sinks)) => &[&q, &k, &v, mask, sinks],
         (Some(only), None) | (None, Some(only)) => &[&q, &k, &v, only],

@@ -4,6 +4,8 @@ mod attention;
 mod cross_entropy;
 mod gated_delta;
 pub(crate) mod kernels;
+mod latent_attention;
+mod masks;
 mod quantized_attention;
 mod rope;
 

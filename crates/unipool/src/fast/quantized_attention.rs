@@ -4,12 +4,13 @@
 //! The second product recognises that, and records attention in its place, which stores no scores.
 
 use smallvec::SmallVec;
-use unipool_ir::{Attention, BinaryOp, Dtype, Format, Primitive, Result, Routine, Scalar, View};
+use unipool_ir::{Attention, BinaryOp, Dtype, Format, Primitive, Result, Routine, View};
 
+use super::masks::{is_causal, operands_of, unmasked, with_blind_queries_opened};
 use super::{AttentionOptions, Mask, scaled_dot_product_attention};
 use crate::Array;
 use crate::graph::Idiom;
-use crate::ops::{any, broadcast_to, logical_not, logical_or, reshape_to, select};
+use crate::ops::{broadcast_to, reshape_to, select};
 use crate::quantized::Quantized;
 
 /// [`Routine::QuantizedAttention`] in place of attention to `inputs`, if their keys and values are decoded from
@@ -77,10 +78,9 @@ pub(crate) fn as_attention(weights: &Array, values: &Quantized, dtype: Dtype) ->
             Mask::Array(&spread)
         }
         Some(mask) => {
-            // Scores that are all the least number are equal, so a query that is to see nothing sees all alike.
-            let sees_any = if mask.ndim() == 0 { mask.clone() } else { any(mask, -1, true)? };
+            let (sees_any, opened) = with_blind_queries_opened(mask)?;
             q = select(by_head(&broadcast_to(&sees_any, &[&shape[..rank - 1], &[1]].concat())?)?, q, 0)?;
-            spread = by_head(&broadcast_to(&logical_or(mask, logical_not(sees_any)?)?, shape)?)?;
+            spread = by_head(&broadcast_to(&opened, shape)?)?;
             Mask::Array(&spread)
         }
     };
@@ -100,14 +100,8 @@ impl Scores {
     fn behind(weights: &Array) -> Option<Self> {
         let (Idiom::Softmax, mut operands) = weights.idiom()? else { return None };
         let (mut scores, mut mask) = (operands.pop()?, None);
-        if let Some([keep, kept, hidden]) = operands_of(&scores, |op| *op == Primitive::Select) {
-            let least = match scores.dtype() {
-                Dtype::F16 => half::f16::MIN.into(),
-                Dtype::BF16 => half::bf16::MIN.into(),
-                _ => f32::MIN.into(),
-            };
-            (constant(&hidden)? == least && kept.shape() == scores.shape()).then_some(())?;
-            (scores, mask) = (kept, Some(keep));
+        if let Some((keep, plain)) = unmasked(&scores) {
+            (scores, mask) = (plain, Some(keep));
         } else if let Some([plain, bias]) = operands_of(&scores, |op| *op == Primitive::Binary(BinaryOp::Add))
         {
             (plain.shape() == scores.shape()).then_some(())?;
@@ -119,44 +113,5 @@ impl Scores {
         let is_plain =
             q.ndim() == scores.ndim() && q.dtype() == scores.dtype() && q.dtype() == weights.dtype();
         (is_plain && q.size() > 0).then_some(Self { q, keys, mask })
-    }
-}
-
-/// What `array` is computed from, if its primitive `is_wanted` and it has not been scheduled.
-fn operands_of<const N: usize>(array: &Array, is_wanted: impl Fn(&Primitive) -> bool) -> Option<[Array; N]> {
-    let array = array.original();
-    array.0.primitive().filter(|primitive| is_wanted(primitive))?;
-    array.inputs().into_vec().try_into().ok()
-}
-
-fn constant(array: &Array) -> Option<Scalar> {
-    match *array.0.primitive()? {
-        // Once it has bytes, a view may have written to them.
-        Primitive::Fill(value, _) if !array.is_scheduled() => Some(value),
-        _ => None,
-    }
-}
-
-/// Whether `mask` is `arange(length - queries, length)[:, None] >= arange(length)`.
-fn is_causal(mask: &Array, queries: usize, length: usize) -> bool {
-    let sides = operands_of(mask, |op| *op == Primitive::Binary(BinaryOp::LessEqual));
-    sides.is_some_and(|[columns, rows]| {
-        rows.shape().ends_with(&[queries, 1])
-            && columns.shape().last() == Some(&length)
-            && Some(start(&rows, queries)) == length.checked_sub(queries).map(|first| Some(first as f64))
-            && start(&columns, length) == Some(0.0)
-    })
-}
-
-/// The first of `length` consecutive integers, if that is what `line` is.
-fn start(line: &Array, length: usize) -> Option<f64> {
-    match (line.0.primitive().filter(|_| !line.is_scheduled() && line.size() == length)?, &line.inputs()[..])
-    {
-        (Primitive::Iota(..), []) => Some(0.0),
-        (Primitive::View(View::Reshape(_) | View::ExpandDims(_)), [source]) => start(source, length),
-        (Primitive::Binary(BinaryOp::Add), [source, offset]) => {
-            Some(start(source, length)? + constant(offset)?.to_f64())
-        }
-        _ => None,
     }
 }

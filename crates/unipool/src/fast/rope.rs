@@ -3,12 +3,12 @@
 use std::cell::RefCell;
 use std::sync::{Arc, Weak};
 
-use unipool_ir::{Dtype, Result, Tuple, ensure};
+use unipool_ir::{Dtype, Result, Slice, Tuple, ensure};
 
-use crate::graph::{Composition, Node};
+use crate::graph::Node;
 use crate::ops::{
-    add, astype, concatenate, cos, flip, index_dtype, iota, multiply, narrow, negative, reciprocal,
-    reshape_to, sin, stack,
+    add, astype, broadcast_to, concatenate, cos, expand_dims, flip, index_dtype, iota, multiply, narrow,
+    reciprocal, reshape_to, sin, subtract, update_slice,
 };
 use crate::plan::{Rotation, Shortcut};
 use crate::{Arg, Array, Number, Operand, Stream};
@@ -38,7 +38,7 @@ pub struct Rope<'a> {
 impl Rope<'_> {
     /// The angle for one position of each feature, negative for the first of a pair. Then a rotation is
     /// `x * cos + swapped * sin` for both, and so one kernel.
-    fn signed_rates(&self) -> Result<Array> {
+    fn signed_rates(&self, base: f64) -> Result<Array> {
         /// The bits of the base, the number of pairs, and whether they are neighbours.
         type Key = (u64, usize, bool);
         thread_local! {
@@ -46,13 +46,6 @@ impl Rope<'_> {
             static RECENT: RefCell<Vec<(Key, Array)>> = const { RefCell::new(Vec::new()) };
         }
         let pairs = self.dims / 2;
-        let base = match self.frequencies {
-            Frequencies::Base(base) => base,
-            Frequencies::Periods(periods) => {
-                let rates = reciprocal(astype(periods, Dtype::F32)?)?;
-                return stack(&[negative(&rates)?, rates], self.traditional.into());
-            }
-        };
         let key = (base.to_bits(), pairs, self.traditional);
         if let Some(rates) = RECENT
             .with_borrow(|recent| recent.iter().find(|entry| entry.0 == key).map(|entry| entry.1.clone()))
@@ -81,31 +74,45 @@ impl Rope<'_> {
 
     /// The cosine and sine of each feature's angle at each position.
     fn table(&self, positions: Array) -> Result<[Array; 2]> {
-        let angles = multiply(positions, self.signed_rates()?)?;
+        let angles = match self.frequencies {
+            Frequencies::Base(base) => multiply(positions, self.signed_rates(base)?)?,
+            Frequencies::Periods(periods) => {
+                let second = astype(iota(2, (!self.traditional).into(), Dtype::I32)?, Dtype::F32)?;
+                let periods = if self.traditional { expand_dims(periods, 1)? } else { periods.clone() };
+                // With the shape of the table, the rates need no kernel of their own.
+                let shape =
+                    [&positions.shape()[..positions.ndim().saturating_sub(2)], &self.pair_shape()].concat();
+                let rates = reciprocal(astype(broadcast_to(&periods, &shape)?, Dtype::F32)?)?;
+                multiply(positions, multiply(rates, subtract(multiply(second, 2)?, 1)?)?)?
+            }
+        };
         Ok([cos(&angles)?, sin(&angles)?])
     }
 
-    /// The table for `length` positions from `offset` on: that of the layer before, if a graph still holds it.
+    /// The table for `length` positions from `offset` on: that of the call before, if a graph still holds it.
     fn shared_table(
         &self,
         offset: i128,
         length: usize,
         positions: impl FnOnce() -> Result<Array>,
     ) -> Result<[Array; 2]> {
-        type Key = (i128, [usize; 2], [u64; 2], bool, Stream);
+        /// The first word is the bits of the base, or the address of the periods.
+        type Key = ([u64; 2], i128, [usize; 2], [bool; 2], Stream);
+        /// With any periods, whose address no other node can have meanwhile.
+        type Known = (Key, [Weak<Node>; 2], Option<Weak<Node>>);
         thread_local! {
-            static LATEST: RefCell<Option<(Key, [Weak<Node>; 2])>> = const { RefCell::new(None) };
+            static LATEST: RefCell<Option<Known>> = const { RefCell::new(None) };
         }
-        let Frequencies::Base(base) = self.frequencies else { return self.table(positions()?) };
-        let key = (
-            offset,
-            [length, self.dims],
-            [base, self.scale].map(f64::to_bits),
-            self.traditional,
-            Stream::current()?,
-        );
+        let (source, periods) = match self.frequencies {
+            Frequencies::Base(base) => (base.to_bits(), None),
+            Frequencies::Periods(periods) => {
+                (Arc::as_ptr(&periods.0).addr() as u64, Some(Arc::downgrade(&periods.0)))
+            }
+        };
+        let kind = [self.traditional, periods.is_some()];
+        let key = ([source, self.scale.to_bits()], offset, [length, self.dims], kind, Stream::current()?);
         let known = LATEST.with_borrow(|latest| {
-            let (_, [cosines, sines]) = latest.as_ref().filter(|(known, _)| *known == key)?;
+            let (_, [cosines, sines], _) = latest.as_ref().filter(|(known, ..)| *known == key)?;
             Some([cosines.upgrade()?, sines.upgrade()?].map(Array))
         });
         // One that has been scheduled may have failed.
@@ -113,23 +120,29 @@ impl Rope<'_> {
             return Ok(table);
         }
         let table = self.table(positions()?)?;
-        LATEST.set(Some((key, table.each_ref().map(|part| Arc::downgrade(&part.0)))));
+        LATEST.set(Some((key, table.each_ref().map(|part| Arc::downgrade(&part.0)), periods)));
         Ok(table)
     }
 
-    /// The rotation of all features of one position as one node, if that can be had.
-    fn shortcut(&self, x: &Array, position: Option<f32>, positions: Option<&Array>) -> Result<Option<Array>> {
-        if x.shape()[x.ndim() - 2..] != [1, self.dims] {
+    /// The rotation of one position as one node, if that can be had. Features that do not turn stay where they are.
+    fn shortcut(&self, x: &Array, factor: f32, offsets: Option<&Array>) -> Result<Option<Array>> {
+        let (last, is_partial) = (x.ndim() - 1, x.shape()[x.ndim() - 1] > self.dims);
+        if x.shape()[last - 1] != 1 {
             return Ok(None);
         }
         let (rates, periods) = match self.frequencies {
-            Frequencies::Base(_) => (self.signed_rates()?, false),
+            Frequencies::Base(base) => (self.signed_rates(base)?, false),
             Frequencies::Periods(periods) => (astype(periods, Dtype::F32)?, true),
         };
+        let part = is_partial.then(|| narrow(x, last, 0, self.dims)).transpose()?;
+        let turning = part.as_ref().unwrap_or(x);
         let inputs: &[&Array] =
-            if let Some(positions) = positions { &[x, &rates, positions] } else { &[x, &rates] };
-        Shortcut::Rotation(Rotation { traditional: self.traditional, periods, position })
-            .record(x.dtype(), inputs)
+            if let Some(offsets) = offsets { &[turning, &rates, offsets] } else { &[turning, &rates] };
+        let rotation = Shortcut::Rotation(Rotation { traditional: self.traditional, periods, factor });
+        match rotation.record(x.dtype(), inputs)? {
+            Some(turned) if is_partial => update_slice(x, Slice::whole(turned.shape()), &turned).map(Some),
+            turned => Ok(turned),
+        }
     }
 
     fn pair_shape(&self) -> [usize; 2] {
@@ -163,7 +176,7 @@ pub fn rope(x: &Array, settings: Rope, offset: impl Operand) -> Result<Array> {
     let [cosines, sines] = match offset.arg() {
         Arg::Number(Number::Int(offset)) if length == 1 => {
             let position = (offset as f64 * settings.scale) as f32;
-            match settings.shortcut(x, Some(position), None)? {
+            match settings.shortcut(x, position, None)? {
                 Some(turned) => return Ok(turned),
                 None => settings.shared_table(offset, length, || Array::constant(position))?,
             }
@@ -181,15 +194,11 @@ pub fn rope(x: &Array, settings: Rope, offset: impl Operand) -> Result<Array> {
                 Tuple(offsets.shape()),
                 x.shape()[0]
             );
-            let composition = Composition::Positions { length, rank, scale: settings.scale.to_bits() };
-            let positions = composition.record_one(&[offsets], |inputs| {
-                let each = reshape_to(inputs[0], &[vec![offsets.size()], vec![1; rank]].concat())?;
-                multiply(add(astype(steps(0)?, Dtype::F32)?, each)?, settings.scale)
-            })?;
-            match settings.shortcut(x, None, Some(&positions))? {
-                Some(turned) => return Ok(turned),
-                None => settings.table(positions)?,
+            if let Some(turned) = settings.shortcut(x, settings.scale as f32, Some(offsets))? {
+                return Ok(turned);
             }
+            let each = reshape_to(offsets, &[vec![offsets.size()], vec![1; rank]].concat())?;
+            settings.table(multiply(add(astype(steps(0)?, Dtype::F32)?, each)?, settings.scale)?)?
         }
     };
     let turning = narrow(x, rank - 1, 0, dims)?;

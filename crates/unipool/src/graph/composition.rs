@@ -34,12 +34,6 @@ pub(crate) enum Composition {
         keepdims: bool,
     },
     TakeAlongAxis(usize),
-    /// With the bits of their scale, for an array of this rank.
-    Positions {
-        length: usize,
-        rank: usize,
-        scale: u64,
-    },
     Quantize(Format),
     Dequantize(Format, Dtype),
     /// With whether each side has indices.
@@ -71,7 +65,6 @@ impl Composition {
             Self::FirstExtreme { op: ReduceOp::Max, .. } => "argmax",
             Self::FirstExtreme { .. } => "argmin",
             Self::TakeAlongAxis(_) => "take_along_axis",
-            Self::Positions { .. } => "positions",
             Self::Quantize(_) => "quantize",
             Self::Dequantize(..) => "dequantize",
             Self::GatherQmm { .. } => "gather_qmm",

@@ -15,13 +15,14 @@ pub(crate) struct Norm {
     pub(crate) eps: f64,
 }
 
-/// The rotation of `x [B, .., 1, D]`, from that, the rates and, unless it is given here, one position or `B`.
+/// The rotation of `x [B, .., 1, D]`, from that, the rates and perhaps integer offsets, one or `B`.
 #[derive(Clone, Copy)]
 pub(crate) struct Rotation {
     pub(crate) traditional: bool,
     /// Whether it has the period of each pair, rather than the signed rate of each feature.
     pub(crate) periods: bool,
-    pub(crate) position: Option<f32>,
+    /// What multiplies the offsets, or without them the position itself.
+    pub(crate) factor: f32,
 }
 
 impl Shortcut {

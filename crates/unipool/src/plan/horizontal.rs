@@ -54,12 +54,12 @@ pub(super) fn merge_tails(graph: &Graph, tasks: Vec<Task>) -> Vec<Task> {
 }
 
 /// The work of a task that can share a launch.
-fn member(task: &Task) -> Option<&FusedWork> {
+pub(super) fn member(task: &Task) -> Option<&FusedWork> {
     task.fused().filter(|work| task.parts.is_empty() && work.rotation.is_none())
 }
 
 /// Whether each task is a tail. One that reads the target of an update is not: the update would have to copy.
-fn tails(graph: &Graph, tasks: &[Task]) -> Vec<bool> {
+pub(super) fn tails(graph: &Graph, tasks: &[Task]) -> Vec<bool> {
     let flat = graph.flat;
     let root = |mut step: usize| {
         while flat.view(step).is_some() {

@@ -16,6 +16,7 @@ mod flat;
 mod function;
 mod fuse;
 mod guard;
+mod heads;
 mod horizontal;
 mod iota;
 mod jobs;
@@ -67,6 +68,7 @@ impl Plan {
         let tasks = linear::merge_products(&graph, tasks, &mut writer);
         let tasks = chain::merge_chains(&graph, tasks, &mut writer);
         let tasks = columns::merge_column_sums(&graph, tasks, &mut writer);
+        let tasks = heads::merge_heads(&graph, tasks);
         let mut tasks = horizontal::merge_tails(&graph, tasks);
         tasks.shrink_to_fit();
         let mut uses: Vec<u32> = flat.wanted.iter().map(|&wanted| wanted.into()).collect();

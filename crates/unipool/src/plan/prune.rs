@@ -214,10 +214,8 @@ struct Formula {
 }
 
 fn is_cheap(primitive: &Primitive) -> bool {
-    matches!(
-        primitive,
-        Primitive::Cast(_) | Primitive::Binary(BinaryOp::Add | BinaryOp::Subtract | BinaryOp::Multiply)
-    )
+    use BinaryOp::{Add, Less, LessEqual, Multiply, Subtract};
+    matches!(primitive, Primitive::Cast(_) | Primitive::Binary(Add | Subtract | Multiply | Less | LessEqual))
 }
 
 /// As in MLX, a placeholder that has outlived its trace is a runtime error. Packages match on the first

@@ -55,7 +55,7 @@ impl Norm {
 
 impl Rotation {
     /// The most that it adds to a kernel.
-    pub(super) const INSTRUCTIONS: usize = 24;
+    pub(super) const INSTRUCTIONS: usize = 27;
 
     /// The rotation at `index` as a kernel by itself.
     pub(super) fn work(flat: &Flat, index: usize, writer: &mut Writer) -> FusedWork {
@@ -77,10 +77,11 @@ impl Rotation {
             let one = writer.constant(Constant::Literal(1f32.into()), Dtype::F32);
             rate = writer.binary(BinaryOp::Divide, one, rate, Dtype::F32);
         }
-        let position = match rotation.position {
-            Some(_) => writer.constant(Constant::Of(index), Dtype::F32),
-            None => writer.load(access(2, Extent::Example), Dtype::F32),
-        };
+        let mut position = writer.constant(Constant::Of(index), Dtype::F32);
+        if let Some(&offsets) = flat.operands(index).get(2) {
+            let offset = writer.load(access(2, Extent::Example), flat.spec(offsets).dtype);
+            position = writer.binary(BinaryOp::Multiply, offset, position, Dtype::F32);
+        }
         let angle = writer.binary(BinaryOp::Multiply, position, rate, Dtype::F32);
         let [cos, sin] =
             [UnaryOp::Cos, UnaryOp::Sin].map(|op| writer.builder.push(Expr::Unary(op, angle), Dtype::F32));

@@ -112,9 +112,9 @@ fn describe(op: &Op, structure: &mut Words, parameters: &mut Words) {
             (0, centred, weighted, biased).hash(structure);
             eps.to_bits().hash(parameters);
         }
-        &Op::Shortcut(Shortcut::Rotation(Rotation { traditional, periods, position })) => {
-            (1, traditional, periods, position.is_some()).hash(structure);
-            position.map(f32::to_bits).hash(parameters);
+        &Op::Shortcut(Shortcut::Rotation(Rotation { traditional, periods, factor })) => {
+            (1, traditional, periods).hash(structure);
+            factor.to_bits().hash(parameters);
         }
         Op::Data
         | Op::Placeholder(_)

@@ -57,7 +57,7 @@ pub(super) struct FusedWork {
 #[derive(Clone, Copy)]
 pub(super) enum Constant {
     Literal(Scalar),
-    /// The value of a fill, the epsilon of a norm or the position of a rotation.
+    /// The value of a fill, the epsilon of a norm or the factor of a rotation.
     Of(usize),
     /// The number of elements along some axes of a step.
     Count(usize, AxisSet, Dtype),
@@ -87,7 +87,7 @@ pub(super) enum Extent {
     Half(usize),
     /// In a rotation: the rate or period of each pair.
     Pair,
-    /// In a rotation: the position of each example.
+    /// In a rotation: the offset of each example.
     Example,
 }
 

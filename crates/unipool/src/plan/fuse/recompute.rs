@@ -89,6 +89,15 @@ impl Fuser<'_> {
             self.homes[value].is_some_and(|(group, _)| self.groups[group].routines_before == self.routines);
         match *sources {
             [] => true,
+            // A wide total would be stored just for this.
+            [only]
+                if self.graph.consumers[only] == 1
+                    && self.homes[only].is_some()
+                    && !self.stored[only]
+                    && !self.graph.flat.wanted[only] =>
+            {
+                self.width(only) <= self.width(value)
+            }
             [only] => self.width(only) <= self.width(value).max(4),
             [a, b] => is_recent && self.width(a) + self.width(b) <= 2 * self.width(value),
             _ => false,

@@ -207,11 +207,7 @@ impl Constant {
             Self::Of(step) => match (flat.primitive(step), flat.norm(step)) {
                 (Some(&Primitive::Fill(value, _)), _) => value,
                 (_, Some(norm)) => Scalar::from_f64(norm.eps, flat.spec(step).dtype.widened()),
-                _ => flat
-                    .rotation(step)
-                    .and_then(|rotation| rotation.position)
-                    .expect("no other step has a scalar")
-                    .into(),
+                _ => flat.rotation(step).expect("no other step has a scalar").factor.into(),
             },
         }
     }

@@ -4,6 +4,7 @@
 mod fused;
 mod horizontal;
 mod linear;
+mod matmul;
 mod routine;
 mod step;
 mod subpixel;
