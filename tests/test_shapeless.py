@@ -161,3 +161,15 @@ def test_a_signal_that_is_too_short_for_an_exported_convolution_is_refused(tmp_p
     mx.export_function(path := str(tmp_path / "f"), nn.Conv1d(1, 1, 5), mx.ones((1, 9, 1)), shapeless=True)
     with pytest.raises(ValueError, match="windows do not fit"):
         mx.import_function(path)(mx.ones((1, 4, 1)))
+
+
+@pytest.mark.parametrize("shapeless", [False, True])
+def test_an_imported_function_says_why_it_is_not_shapeless(shapeless, tmp_path):
+    path, arguments = (
+        str(tmp_path / "pick.fn"),
+        lambda rows: (mx.ones((rows, 5)), mx.zeros((rows, 1), mx.int32)),
+    )
+    mx.export_function(path, lambda x, i: mx.take_along_axis(x, i, -1), *arguments(2), shapeless=shapeless)
+    with pytest.raises(ValueError, match="No trace takes") as refusal:
+        mx.import_function(path)(*arguments(3))
+    assert ("lengths built in" in str(refusal.value)) == shapeless

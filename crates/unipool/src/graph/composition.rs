@@ -2,7 +2,7 @@
 //!
 //! A decoding loop is bound by the host, whose time goes with the nodes that it records, walks and drops. Every layer
 //! asks for the same softmax or routing again, so their nodes are recorded once, and each use is a call. Evaluation
-//! inlines it: the plan and the results are those of the composition.
+//! inlines all but the longest, so that they fuse with their neighbours.
 
 use std::cell::RefCell;
 use std::hash::BuildHasher;
@@ -15,7 +15,7 @@ use unipool_ir::{AxisSet, Dtype, Format, ReduceOp, Result};
 
 use super::order::next_turn;
 use super::{Function, Template, Trace};
-use crate::{Array, Stream};
+use crate::{Array, Device, Stream};
 
 /// The most that a thread remembers.
 const CAPACITY: usize = 128;
@@ -95,7 +95,10 @@ impl Composition {
             return Ok(function.call(inputs));
         }
         let trace = |parameters: &[Array]| Ok(compose(&parameters.iter().collect::<Vec<_>>())?.into_vec());
-        let function = Arc::new(Function::of(self, Template::build(specs().cloned().collect(), trace)?));
+        let template = Template::build(specs().cloned().collect(), trace)?;
+        // Quantizing has dozens of steps and little to fuse with. The automatic device must see each, to place it.
+        let stands_alone = matches!(self, Self::Quantize(_)) && stream.device() != Device::Auto;
+        let function = Arc::new(Function::of(self, template, stands_alone));
         KNOWN.with_borrow_mut(|known| {
             if known.len() == CAPACITY {
                 known.clear();

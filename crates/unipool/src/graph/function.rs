@@ -1,6 +1,8 @@
 //! A compiled function or a composition as one node.
 
 use std::any::Any;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
 use smallvec::{SmallVec, smallvec};
@@ -16,14 +18,22 @@ pub(crate) struct Function {
     /// Where the bytes of each parameter are expected to be.
     pub(crate) residences: Vec<Residence>,
     pub(crate) plan: Memo,
-    /// Present if it stands for one of the library's own, which is always inlined.
+    /// Present if it stands for one of the library's own.
     pub(crate) composition: Option<Composition>,
+    /// Whether that has a plan of its own, rather than being inlined.
+    pub(crate) stands_alone: bool,
 }
 
 impl Function {
-    pub(super) fn of(composition: Composition, template: Template) -> Self {
-        let (id, residences, plan) = Default::default();
-        Self { template: Arc::new(template), id, residences, plan, composition: Some(composition) }
+    pub(crate) fn new(template: Arc<Template>, residences: Vec<Residence>) -> Self {
+        static COUNT: AtomicU64 = AtomicU64::new(0);
+        let id = COUNT.fetch_add(1, Relaxed);
+        Self { template, id, residences, plan: Memo::default(), composition: None, stands_alone: false }
+    }
+
+    pub(super) fn of(composition: Composition, template: Template, stands_alone: bool) -> Self {
+        let residences = vec![Residence::default(); template.parameters.len()];
+        Self { composition: Some(composition), stands_alone, ..Self::new(Arc::new(template), residences) }
     }
 
     /// Records a call with an argument for each parameter.

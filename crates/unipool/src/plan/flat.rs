@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 use unipool_ir::{AxisSet, Primitive, Spec, View};
 
 use super::{Norm, Rotation, Shortcut};
-use crate::graph::{Node, Op, Tape};
+use crate::graph::{Function, Node, Op, Tape};
 
 struct Step<'a> {
     node: &'a Node,
@@ -74,11 +74,7 @@ impl<'a> Flat<'a> {
                     let results = tape.outputs(index).rev().zip(step.inputs.iter().rev());
                     results.for_each(|(output, &result)| at[output] = at[result]);
                 }
-                Some(Op::Call(function))
-                    if function.composition.is_some()
-                        || function.template.tape.steps.len() <= MAX_INLINED
-                            && self.steps.len() <= MAX_INLINING =>
-                {
+                Some(Op::Call(function)) if self.inlines(function) => {
                     let template = &*function.template;
                     let mut inner = SmallVec::<[usize; 64]>::from_elem(NONE, template.tape.steps.len());
                     let arguments = template.used_parameters().zip(&step.inputs);
@@ -104,6 +100,13 @@ impl<'a> Flat<'a> {
             if !step.is_leaf && step.node().turn.is_some() {
                 self.pinned = self.steps.len();
             }
+        }
+    }
+
+    fn inlines(&self, function: &Function) -> bool {
+        match function.composition {
+            Some(_) => !function.stands_alone,
+            None => function.template.tape.steps.len() <= MAX_INLINED && self.steps.len() <= MAX_INLINING,
         }
     }
 

@@ -7,9 +7,9 @@ use unipool_runtime::Residence;
 
 use super::flat::Flat;
 use super::place::{Placement, Reasons, place};
-use super::{Plan, cache, unique_id};
+use super::{Plan, cache};
 pub(crate) use crate::graph::Function;
-use crate::graph::{Memo, Op, Template};
+use crate::graph::Op;
 
 pub(super) struct Planned {
     pub(super) plan: Arc<Plan>,
@@ -17,10 +17,6 @@ pub(super) struct Planned {
 }
 
 impl Function {
-    pub(crate) fn new(template: Arc<Template>, residences: Vec<Residence>) -> Self {
-        Self { template, id: unique_id(), residences, plan: Memo::default(), composition: None }
-    }
-
     /// Made for the first call that is not inlined. Its caller lowers this plan as one task.
     pub(super) fn planned(&self) -> Option<&Planned> {
         self.plan.get()

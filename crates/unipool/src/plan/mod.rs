@@ -61,6 +61,7 @@ struct Plan {
 
 impl Plan {
     fn new(flat: &Flat, streams: &[Option<StreamRef>]) -> Result<Self> {
+        static COUNT: AtomicU64 = AtomicU64::new(0);
         let graph = prune::Graph::new(flat, streams)?;
         let mut writer = emit::Writer::default();
         let tasks = fuse::make_tasks(&graph, streams, &order::arrange(&graph), &mut writer);
@@ -73,13 +74,8 @@ impl Plan {
         tasks.shrink_to_fit();
         let mut uses: Vec<u32> = flat.wanted.iter().map(|&wanted| wanted.into()).collect();
         tasks.iter().flat_map(|task| &task.inputs).for_each(|&input| uses[input] += 1);
-        Ok(Self { id: unique_id(), tasks, uses, guards: graph.into_guards() })
+        Ok(Self { id: COUNT.fetch_add(1, Relaxed), tasks, uses, guards: graph.into_guards() })
     }
-}
-
-fn unique_id() -> u64 {
-    static COUNT: AtomicU64 = AtomicU64::new(0);
-    COUNT.fetch_add(1, Relaxed)
 }
 
 fn limits(stream: Option<StreamRef>) -> Limits {

@@ -74,11 +74,13 @@ pub fn quantize(w: &Array, format: Format, global_scale: Option<&Array>) -> Resu
     let inputs: SmallVec<[&Array; 2]> = [w].into_iter().chain(global_scale).collect();
     let mut parts = Composition::Quantize(format)
         .record(&inputs, |inputs| encode(inputs[0], format, inputs.get(1).copied()))?;
-    let (packed, scales) = (parts.remove(0), parts.remove(0));
-    Ok(Quantized { format, packed, scales, biases: parts.pop(), global_scale: global_scale.cloned() })
+    let (packed, scales) = (parts.pop().expect("the codes come last"), squeeze(&parts[0], -1)?);
+    let biases = parts.get(1).map(|biases| squeeze(biases, -1)).transpose()?;
+    Ok(Quantized { format, packed, scales, biases, global_scale: global_scale.cloned() })
 }
 
-/// The packed codes, the scales and any biases.
+/// The scales and any biases, each with a last axis of length one, and the packed codes. In that order and shape,
+/// one kernel makes the first two and the codes.
 fn encode(w: &Array, format: Format, global_scale: Option<&Array>) -> Result<SmallVec<[Array; 3]>> {
     let (mode, group_size, bits) = (format.mode(), format.group_size(), format.bits());
     let groups = astype(in_runs(&ops::stop_gradient(w)?, group_size)?, Dtype::F32)?;
@@ -87,14 +89,14 @@ fn encode(w: &Array, format: Format, global_scale: Option<&Array>) -> Result<Sma
         let (scales, biases) = affine_grid(&groups, steps)?;
         let codes =
             astype(minimum(round(divide(subtract(&groups, &biases)?, &scales)?)?, steps)?, Dtype::U32)?;
-        (codes, astype(scales, w.dtype())?, Some(squeeze(&astype(biases, w.dtype())?, -1)?))
+        (codes, astype(scales, w.dtype())?, Some(astype(biases, w.dtype())?))
     } else {
         let scales = encode_scale(mode, &ops::max(&ops::abs(&groups)?, -1, true)?, global_scale)?;
         let scale = decode_scale(mode, &scales, global_scale)?;
         (element(mode).encode(&select(equal(&scale, 0)?, 0, divide(groups, &scale)?)?)?, scales, None)
     };
     let packed = pack(&flatten(&codes, -2, -1)?, bits)?;
-    Ok([packed, squeeze(&scales, -1)?].into_iter().chain(biases).collect())
+    Ok([scales].into_iter().chain(biases).chain([packed]).collect())
 }
 
 /// The values of packed codes and their scales, and of their biases or any global scale.

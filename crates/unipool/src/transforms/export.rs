@@ -34,6 +34,9 @@ struct Trace {
     inputs: Vec<Spec>,
     /// Whether it holds for any shapes of these ranks.
     shapeless: bool,
+    /// Whether it was meant to, but has lengths built in.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    shape_bound: bool,
     constants: Vec<usize>,
     #[serde(flatten)]
     program: Program,
@@ -145,7 +148,8 @@ impl Exporter {
         let constants = numbers.collect();
         let shapeless = self.shapeless && !is_shape_bound && template.is_shape_generic();
         let inputs = examples.iter().map(|example| example.spec().clone()).collect();
-        self.header.traces.push(Trace { keywords, inputs, shapeless, constants, program });
+        let shape_bound = self.shapeless && !shapeless;
+        self.header.traces.push(Trace { keywords, inputs, shapeless, shape_bound, constants, program });
         Ok(())
     }
 
@@ -251,8 +255,14 @@ impl ImportedFunction {
             let known: Vec<_> =
                 traces.iter().map(|trace| signature(&trace.inputs, &trace.keywords)).collect();
             let given: Vec<_> = inputs.iter().map(|input| input.spec().clone()).collect();
+            let cause = if traces.iter().any(|trace| trace.shape_bound) {
+                " The function was exported as shapeless, but an operation in it has lengths built in, as a reshape, \
+                 attention or take_along_axis has. Give an exporter an example of each shape."
+            } else {
+                ""
+            };
             bail!(
-                "[import_function] No trace takes {}. There are: {}.",
+                "[import_function] No trace takes {}. There are: {}.{cause}",
                 signature(&given, &keywords),
                 known.join(", ")
             );
