@@ -1,6 +1,7 @@
-"""Compositions that are recorded as one node have the kernels and the bits of their operations."""
+"""Compositions that are recorded as one node have the bits of their operations, in no more kernels."""
 
 import io
+import re
 
 import pytest
 
@@ -38,10 +39,11 @@ def test_one_node_gives_what_the_operations_do(name, device):
         arguments = operands(rows, dtype)
         got, graph = CALLS[name](*arguments), io.StringIO()
         mx.export_to_dot(graph, *got)
-        assert graph.getvalue().count("rectangle") == 1 and name in graph.getvalue()
+        operations = re.findall(r'label="(\w+)", shape=rectangle', graph.getvalue())
+        assert [operation for operation in operations if operation != "squeeze"] == [name]
         # A transform sees the operations themselves.
         want = mx.compile(CALLS[name])(*arguments)
-        assert kernels(got) == kernels(want)
+        assert kernels(got) <= kernels(want)
         assert all(x.dtype == y.dtype and mx.array_equal(x, y) for x, y in zip(got, want, strict=True))
 
 

@@ -96,11 +96,11 @@ FAMILIES = {
     "gemma3_text": {"sliding_window": 4, "sliding_window_pattern": 2},
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "gpt2": {
-        "n_ctx": 64,
+        "n_ctx": 128,
         "n_embd": 64,
         "n_head": 4,
         "n_layer": 2,
-        "n_positions": 64,
+        "n_positions": 128,
         "layer_norm_epsilon": 1e-5,
         "num_key_value_heads": 4,
     },
