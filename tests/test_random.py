@@ -245,3 +245,17 @@ def test_a_function_that_an_earlier_release_exported_draws_the_same(device):
     one, each = function(key, keys)
     same(one, unit_floats(key, (3, 5)))
     same(each, np.stack([unit_floats(key, (4,)) for key in keys]))
+
+
+@pytest.mark.parametrize(
+    "shape", [(1025,), (2049,), (4097,), (9001,), (33, 200), (64, 200), (3, 5000)], ids=str
+)
+def test_both_halves_of_a_long_draw_match_mlx(shape, device, mlx):
+    """A row beside it keeps the draw from being one line."""
+    for seed in (0, 1, 1):
+        got, want = (
+            xp.random.uniform(shape=shape, key=xp.random.key(seed))
+            + xp.array(np.zeros(shape[-1], np.float32))
+            for xp in (mx, mlx.core)
+        )
+        same(got, want)

@@ -172,6 +172,7 @@ impl Compiled {
         let cycles = kept.total.saturating_mul(along.total).saturating_mul(code.cost) / 16;
         let units = kept.count() * if is_whole { along.count() } else { spans };
         let batch = (units * 4096 / cycles.max(1)).min(units).max(1);
+        let batch = if kept.alternates || along.alternates { batch.next_multiple_of(2) } else { batch };
         Self { tiling, code, spans, units, batch, cycles, second }
     }
 

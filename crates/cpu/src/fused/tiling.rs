@@ -34,20 +34,31 @@ pub(super) struct Cut {
     pub total: usize,
     /// How many a tile takes.
     pub step: usize,
+    /// Whether its pieces come in turn from its two halves.
+    pub alternates: bool,
 }
 
 impl Cut {
     fn new(axes: AxisList, shape: &[usize], step: usize) -> Self {
         let total = size(&axes, shape);
-        Self { axes, total, step: step.min(total).max(1) }
+        Self { axes, total, step: step.min(total).max(1), alternates: false }
     }
 
     pub fn count(&self) -> usize {
-        self.total.div_ceil(self.step)
+        if !self.alternates {
+            return self.total.div_ceil(self.step);
+        }
+        self.total.div_ceil(2).div_ceil(self.step) + (self.total / 2).div_ceil(self.step)
     }
 
     pub fn piece(&self, index: usize) -> Range<usize> {
-        index * self.step..self.total.min((index + 1) * self.step)
+        let half = self.total.div_ceil(2);
+        let (part, index) = match (self.alternates, index % 2) {
+            (false, _) => (0..self.total, index),
+            (true, 0) => (0..half, index / 2),
+            (true, _) => (half..self.total, index / 2),
+        };
+        part.start + index * self.step..part.end.min(part.start + (index + 1) * self.step)
     }
 }
 
@@ -85,7 +96,12 @@ impl Tiling {
         }
         let (area, long_area) = tile_areas(problem);
         if fused.reduced.is_empty() {
-            return Self::for_map(problem, axes, area, long_area);
+            let mut tiling = Self::for_map(problem, axes, area, long_area);
+            // Threefry gives two words at once, which are half of the array apart.
+            let cut = if tiling.lines.total == 1 { &mut tiling.columns } else { &mut tiling.lines };
+            let draws = fused.program.instructions.iter().any(|step| matches!(step.expr, Expr::Random(_)));
+            cut.alternates = draws && cut.count() > 1;
+            return tiling;
         }
         let ends_kept = axes.last().is_some_and(|&axis| !fused.reduced.contains(axis));
         let (along, kept): (AxisList, AxisList) =
