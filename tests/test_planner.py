@@ -213,9 +213,10 @@ def test_thin_products_that_share_a_matrix_are_stacked(left, right, dtype, devic
     same(mx.array(a.T.copy(), dtype).T @ mx.array(b.T.copy(), dtype).T, a @ b)
 
 
-def test_a_stacked_product_reads_its_matrices_once(device):
+def test_products_stacked_across_a_batch_axis_are_copied_into_order(device):
     states, columns = evaluated(1, 3, 64, 64), evaluated(100, 3, 64, 1)
-    assert "reads 126.0 kB" in explained(states @ columns)
+    assert "copy for matmul" in explained(states @ columns)
+    assert "copy" not in explained(states[:, :1] @ columns[:, :1])
 
 
 def test_a_narrowed_total_is_stored_narrow(device):
