@@ -134,6 +134,14 @@ def test_quantized_products(kind, options, rows):
     check_quantized(kind, mx.quantized_matmul(x, *parts, **options), wide(x), values.T)
 
 
+@pytest.mark.parametrize("kind", ["bfloat16", "float16"])
+def test_decoded_weights_are_rounded_to_the_nearest(kind):
+    """Truncation would shrink every product, by less than the tolerance of one."""
+    parts, values = weights(kind, (140, 192), bits=8)
+    got = mx.quantized_matmul(mx.eye(192, dtype=getattr(mx, kind)), *parts, bits=8)
+    check(kind, got, values.T, abs(values.T))
+
+
 @FORMATS
 @pytest.mark.parametrize("transpose", [True, False])
 def test_grouped_quantized_products(kind, options, transpose):

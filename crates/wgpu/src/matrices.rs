@@ -54,13 +54,14 @@ impl Factors {
     }
 
     /// What `matrices.wgsl` needs to know, for so many teams and cells.
-    pub(crate) fn constants(self, teams: usize, cells: usize) -> [(&'static str, usize); 9] {
+    pub(crate) fn constants(self, teams: usize, cells: usize) -> [(&'static str, usize); 10] {
         let ([m, n, k], narrowest) = (self.shape(), usize::from(self.matrices.widths.0));
         [
             ("MATRIX_M", m),
             ("MATRIX_N", n),
             ("MATRIX_K", k),
             ("PACK", CELL / self.matrices.dtype.size()),
+            ("FRACTION_BITS", if self.matrices.dtype == Dtype::BF16 { 7 } else { 10 }),
             ("PLANES", self.planes()),
             ("PASSES", 2 * self.planes() - 1),
             ("TEAMS", teams),
