@@ -63,6 +63,16 @@ def test_a_step_over_a_hundred_weights_is_a_few_kernels(make, compiled, device):
             same(weights[name], expected[name], rtol=1e-4, atol=1e-5)
 
 
+def test_large_weights_share_their_kernels_too(device):
+    shapes = [(2048, 1024), (7,)] * 7
+    weights, gradients, expected = tree(0, shapes), tree(1, shapes), tree(0, shapes)
+    step, state = stepper(optim.SGD(0.5), weights, compiled=True)
+    step(gradients)
+    assert kernels(state) <= 3
+    for name, weight in weights.items():
+        same(weight, np.array(expected[name]) - np.float32(0.5) * np.array(gradients[name]))
+
+
 @pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16])
 def test_members_of_any_size_and_layout_give_what_they_give_alone(dtype, device):
     shapes = [(3,), (70_000,), (301, 129), (256, 256), (1,), (64, 1024)] * (1 if is_software(device) else 25)

@@ -1,7 +1,7 @@
 //! Horizontal fusion, as in PyTorch's multi-tensor apply: the dispatches of one shader share a grid, and each
 //! workgroup looks up whose it is. Every operand is then a binding array, with a buffer for each member.
 
-use unipool_ir::{Horizontal, Result};
+use unipool_ir::{Fused, Horizontal, Result};
 use unipool_runtime::{Operand, Scratch};
 
 use crate::generated::{Generated, Work, dispatches};
@@ -24,14 +24,13 @@ struct Group<'a> {
     members: Vec<Work<'a>>,
 }
 
-pub(crate) fn launch(
+pub(crate) fn launch<'a>(
     recorder: &mut Recorder,
-    kernel: &Horizontal,
-    [inputs, outputs]: [&[Operand]; 2],
-    scratch: &dyn Scratch,
+    members: impl Iterator<Item = (&'a Fused, &'a [Operand<'a>], &'a [Operand<'a>])>,
+    scratch: &'a dyn Scratch,
 ) -> Result<()> {
     let mut groups: Vec<Group> = Vec::new();
-    for (fused, inputs, outputs) in kernel.split(inputs, outputs) {
+    for (fused, inputs, outputs) in members {
         let mut phase = 0;
         dispatches(recorder.device, fused, [inputs, outputs], scratch, |shader, work| {
             match groups.iter_mut().find(|group| group.phase == phase && group.shader == shader) {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
-use unipool_ir::{Kernel, Result, Routine, ensure};
+use unipool_ir::{Horizontal, Kernel, Result, Routine, ensure};
 use unipool_runtime::{Fence, Launch, Memory, Operand, Queue, Scratch, Verdict};
 
 use crate::commands::{Commands, Group, Readers};
@@ -81,12 +81,41 @@ impl Recorder {
         }
     }
 
+    /// Ends the submission once its operands add up to the `most` bytes.
+    fn weigh(&mut self, bytes: usize, most: usize) -> Result<()> {
+        let Some(commands) = &mut self.open else { return Ok(()) };
+        commands.bytes += bytes;
+        if commands.bytes >= most { self.flush().map(drop) } else { Ok(()) }
+    }
+
+    /// Spreads the members over submissions of about the `most` bytes.
+    fn in_portions(
+        &mut self,
+        kernel: &Horizontal,
+        launch: Launch,
+        most: usize,
+        scratch: &dyn Scratch,
+    ) -> Result<()> {
+        let mut members = kernel.split(launch.inputs, launch.outputs).peekable();
+        while members.peek().is_some() {
+            let mut total = 0;
+            let portion = std::iter::from_fn(|| {
+                let (fused, inputs, outputs) = members.next_if(|_| total < most)?;
+                total += bytes(inputs) + bytes(outputs);
+                Some((fused, inputs, outputs))
+            });
+            horizontal::launch(self, portion, scratch)?;
+            self.weigh(total, most)?;
+        }
+        Ok(())
+    }
+
     fn lower(&mut self, launch: Launch, scratch: &dyn Scratch) -> Result<Option<Verdict>> {
         let Launch { inputs, outputs, .. } = launch;
         match launch.kernel {
             Kernel::Fused(fused) => self.fused(fused, inputs, outputs, scratch).map(|()| None),
             Kernel::Horizontal(kernel) => {
-                horizontal::launch(self, kernel, [inputs, outputs], scratch).map(|()| None)
+                horizontal::launch(self, kernel.split(inputs, outputs), scratch).map(|()| None)
             }
             #[cfg(target_vendor = "apple")]
             Kernel::Routine(Routine::Custom(kernel)) => {
@@ -216,6 +245,10 @@ impl Recorder {
     }
 }
 
+fn bytes(operands: &[Operand]) -> usize {
+    operands.iter().map(|operand| operand.layout.span().len() * operand.dtype.size()).sum()
+}
+
 #[cfg(test)]
 impl Recorder {
     pub(crate) fn cached_groups(&self) -> usize {
@@ -244,14 +277,15 @@ impl Queue for Recorder {
         };
         // It may flush on its way, and so lie in several submissions.
         self.fates.clear();
-        let indices = self.replay_or_lower(launch, scratch)?;
-        let bytes = |operand: &Operand| operand.layout.span().len() * operand.dtype.size();
-        if let Some(commands) = &mut self.open {
-            commands.bytes += launch.inputs.iter().chain(launch.outputs).map(bytes).sum::<usize>();
-            if commands.bytes >= most {
-                self.flush()?;
+        let indices = match launch.kernel {
+            Kernel::Horizontal(kernel) if bytes(launch.inputs) + bytes(launch.outputs) > most => {
+                self.in_portions(kernel, launch, most, scratch).map(|()| None)?
             }
-        }
+            _ => {
+                let indices = self.replay_or_lower(launch, scratch)?;
+                self.weigh(bytes(launch.inputs) + bytes(launch.outputs), most).map(|()| indices)?
+            }
+        };
         let mut fates = std::mem::take(&mut self.fates);
         fates.extend(self.open.as_ref().map(|commands| commands.fate.clone()));
         Ok(Some(Box::new(move || {

@@ -129,9 +129,8 @@ impl Queue<'_> {
         let mut open = FxHashMap::default();
         for (level, task) in self.waiting.drain(..) {
             task.outputs.iter().for_each(|&output| self.levels[output] = 0);
-            let work = member(&task).filter(|work| !self.graph.ask(Question::IsHuge(work.space)));
-            let key =
-                work.map(|work| (level, task.stream.map(|stream| stream.index()), work.program.clone()));
+            let key = member(&task)
+                .map(|work| (level, task.stream.map(|stream| stream.index()), work.program.clone()));
             let known = key.as_ref().and_then(|key| open.get(key)).copied();
             match known.filter(|&set: &usize| sets[set].1.len() < Horizontal::MAX_MEMBERS) {
                 Some(set) => sets[set].1.push(task),
