@@ -27,6 +27,6 @@ pub use dispatch::{Access, Argument, Dispatch, Divisor, Machine, Strategy, Varia
 pub use emit::{Body, emit};
 pub use held::SUMMED_COLUMNS;
 pub use operands::{Nowhere, as_bits, merged, reported_index, sink_terms, sum_into, temporary};
-pub use product::{ConvProduct, Product, by_part, product_as_reduction};
+pub use product::{ConvProduct, Product, by_part, product_as_map, product_as_reduction};
 pub use split::schedule;
 pub use strategy::CHAIN;

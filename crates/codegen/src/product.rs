@@ -1,4 +1,4 @@
-//! The sizes and batches of matrix products and convolutions, and products as fused reductions.
+//! The sizes and batches of matrix products and convolutions, and products as fused kernels.
 
 use unipool_ir::{AxisSet, BinaryOp, Conv, ConvRole, Expr, Fused, Layout, ProgramBuilder, ReduceOp, Walk};
 use unipool_runtime::Operand;
@@ -121,4 +121,39 @@ pub fn product_as_reduction<'a>(
     let result = builder.cast(total, dtype);
     builder.store(result, true);
     (builder.finish(&shape, AxisSet::EMPTY.with(rank)), operands)
+}
+
+/// A matrix product as a map with its inputs and its output, if it has few terms and few rows or columns, as a batch of
+/// rotations does. Tiles would be all but empty, and a reduction would spend its time joining lanes.
+pub fn product_as_map<'a>(
+    left: &Operand<'a>,
+    right: &Operand<'a>,
+    output: &Operand<'a>,
+) -> Option<(Fused, Vec<Operand<'a>>)> {
+    const MOST_TERMS: usize = 8;
+    const MOST_SIDE: usize = 16;
+    let (shape, dtype) = (&output.layout.shape, output.dtype);
+    let (rows, columns) = (shape.len() - 2, shape.len() - 1);
+    let terms = left.layout.shape[columns];
+    if terms > MOST_TERMS || shape[rows].min(shape[columns]) > MOST_SIDE {
+        return None;
+    }
+    // Each term has two inputs: a column of the left side and a row of the right.
+    let (mut builder, mut inputs, mut total) = (ProgramBuilder::default(), Vec::new(), None);
+    for term in 0..terms {
+        let [a, b] = [(left, columns), (right, rows)].map(|(side, axis)| {
+            let mut layout = Layout { shape: shape.clone(), ..side.layout.clone() };
+            let step = std::mem::take(&mut layout.strides[axis]);
+            layout.offset = layout.offset.wrapping_add_signed(term as isize * step);
+            let loaded = builder.load(inputs.len(), dtype, false);
+            inputs.push(Operand { layout, ..*side });
+            builder.cast(loaded, dtype.widened())
+        });
+        let product = builder.push(Expr::Binary(BinaryOp::Multiply, a, b), dtype.widened());
+        let add = |total| builder.push(Expr::Binary(BinaryOp::Add, total, product), dtype.widened());
+        total = Some(total.map_or(product, add));
+    }
+    let result = builder.cast(total?, dtype);
+    builder.store(result, false);
+    Some((builder.finish(shape, AxisSet::EMPTY), inputs))
 }

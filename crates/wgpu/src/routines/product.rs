@@ -1,6 +1,6 @@
 //! Matrix products and convolutions: which kernel takes them, and how it finds their elements.
 
-use unipool_codegen::{ConvProduct, Product, product_as_reduction};
+use unipool_codegen::{ConvProduct, Product, product_as_map, product_as_reduction};
 use unipool_ir::{Conv, ConvAxis, ConvRole, Dtype, Format, Layout, Mode, Result};
 use unipool_runtime::{Operand, Scratch};
 
@@ -43,6 +43,11 @@ pub(super) fn matmul<'a>(
     scratch: &'a dyn Scratch,
 ) -> Result<()> {
     let product = Product::new(&left.layout, &right.layout);
+    if let Some((fused, inputs)) = product_as_map(left, right, output)
+        && inputs.len() < recorder.device.bindings()
+    {
+        return recorder.fused(&fused, &inputs, std::slice::from_ref(output), scratch);
+    }
     if product.n == 1 && product.m > 1 {
         return matmul(recorder, [&transposed(right), &transposed(left)], tf32, &transposed(output), scratch);
     }

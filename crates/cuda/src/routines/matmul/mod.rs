@@ -5,7 +5,7 @@ mod low_rank;
 
 use std::ops::Range;
 
-use unipool_codegen::{Product, product_as_reduction, temporary};
+use unipool_codegen::{Product, product_as_map, product_as_reduction, temporary};
 use unipool_ir::{Dtype, Result};
 use unipool_runtime::{Launch, Operand};
 
@@ -48,6 +48,9 @@ pub(super) fn multiply(on: Launcher, tf32: bool, launch: Launch) -> Result<()> {
 }
 
 pub(super) fn batched(on: Launcher, tf32: bool, sides: [&Operand; 2], output: &Operand) -> Result<()> {
+    if let Some((fused, inputs)) = product_as_map(sides[0], sides[1], output) {
+        return on.fused(&fused, &inputs, std::slice::from_ref(output));
+    }
     let product = Product::new(&sides[0].layout, &sides[1].layout);
     // cuBLASLt does not split the terms of a batch, so it leaves the GPU idle where that has few rows.
     let is_sparse = !product.batch.shape.is_empty()
