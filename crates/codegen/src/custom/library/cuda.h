@@ -45,8 +45,13 @@ inline int leading_zeros(ulong bits) { return __clzll(bits); }
 inline ulong reverse_bits(ulong bits) { return __brevll(bits); }
 inline ulong high_product(ulong a, ulong b) { return __umul64hi(a, b); }
 
-// It may name any address.
-inline void prefetch(const void* from) { asm volatile("prefetch.global.L1 [%0];" ::"l"(from)); }
+// It may name any address. Where a multiprocessor has many threads they hide each other's waits, and this only costs.
+inline void prefetch(const void* from) {
+    constexpr uint MANY = 640;
+    uint multiprocessors;
+    asm("mov.u32 %0, %%nsmid;" : "=r"(multiprocessors));
+    if (gridDim.x <= MANY * multiprocessors / blockDim.x) asm volatile("prefetch.global.L1 [%0];" ::"l"(from));
+}
 
 inline void fence() { __threadfence(); }
 inline uint compare_and_swap(uint* at, uint old, uint desired) { return atomicCAS(at, old, desired); }
