@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import unipool
 import unipool.core as mx
 from support import is_software, peak_memory, same
 from support.calculus import check_derivatives
@@ -259,6 +260,30 @@ def test_the_gradient_of_a_tied_embedding(words, width, dtype, device):
 def test_the_gradients_of_an_activation_and_its_bias(activation, dtype, device):
     arrays = normal((3, 700, 96), (96,), dtype=dtype)
     check_against_float64(lambda x, bias: activation(x + bias), arrays, 1e-5 if dtype == mx.float32 else 2e-2)
+
+
+@pytest.mark.parametrize("dtype, shift", [(np.uint32, 0), (np.int32, 2)])
+def test_the_gradient_of_experts_sorts_no_rows_again(dtype, shift, device, capsys):
+    """Negative indices count from the end, so they are not in the order of their experts."""
+    rng = np.random.default_rng(0)
+    chosen = (rng.integers(0, 5, 5000) - shift).astype(dtype)
+    x, w, pulled = (
+        rng.integers(-2, 3, shape).astype(np.float32) for shape in [(5000, 1, 24), (5, 24, 4), (5000, 1, 4)]
+    )
+    indices = mx.array(chosen)
+    order = mx.argsort(indices)
+
+    def product(w):
+        return mx.gather_mm(mx.array(x)[order], w, rhs_indices=indices[order])[mx.argsort(order)]
+
+    [got], [gradient] = mx.vjp(product, [mx.array(w)], [mx.array(pulled)])
+    inverse = mx.argsort(order)
+    for array, sorts in [(inverse, 1), (gradient, 3 if shift else 2)]:
+        unipool.explain(array)
+        assert capsys.readouterr().out.split().count("sort") == sorts
+    same(inverse, np.argsort(np.argsort(chosen, stable=True)))
+    same(got, x @ w[chosen])
+    same(gradient, np.einsum("ne,nhd,nhc->edc", np.eye(5)[chosen], x, pulled))
 
 
 def test_the_gradients_of_a_loss_in_chunks(device):

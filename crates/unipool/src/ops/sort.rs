@@ -1,12 +1,13 @@
 //! Sorting and selecting by rank. NaN ranks above everything, and `None` flattens the array first.
 
+use smallvec::SmallVec;
 use unipool_ir::{AxisSet, Dtype, Primitive, Result, Routine, Tuple, ensure};
 
 use super::axes::resolve_set;
 use super::compare::lack_common_integer;
 use super::{
-    Axes, add, any, astype, count, expand_set, flatten, greater, isnan, less, max, multiply, narrow, permute,
-    reshape_to, resolve_axis, select, squeeze, swapaxes,
+    Axes, add, any, astype, count, expand_set, flatten, greater, iota, isnan, less, max, multiply, narrow,
+    permute, reshape_to, resolve_axis, scatter, select, squeeze, swapaxes,
 };
 use crate::Array;
 use crate::graph::Trace;
@@ -34,7 +35,32 @@ pub fn sort(a: &Array, axis: Option<isize>) -> Result<Array> {
 
 /// The `uint32` indices that sort `axis`. Equal elements keep their order.
 pub fn argsort(a: &Array, axis: Option<isize>) -> Result<Array> {
-    along("argsort", a, axis, |a, _| run(Routine::Sort { indices: true }, &[a]))
+    /// A shorter sort is one quick kernel.
+    const LONG: usize = 4096;
+    along("argsort", a, axis, |a, length| {
+        // Sorting a permutation inverts it, which is how mixtures of experts unsort their tokens.
+        if length > LONG && Trace::innermost().is_none() && sorted_by(a).is_some() {
+            return scatter(a, AxisSet::all(1), std::slice::from_ref(a), &iota(length, 0, Dtype::U32)?, None);
+        }
+        run(Routine::Sort { indices: true }, &[a])
+    })
+}
+
+/// The inputs of a vector that `routine` has yet to compute. Once it has bytes, a view may have written to them.
+fn pending(a: &Array, routine: Routine) -> Option<SmallVec<[Array; 4]>> {
+    (a.ndim() == 1 && a.0.primitive() == Some(&Primitive::Routine(routine)) && !a.is_scheduled())
+        .then(|| a.inputs())
+}
+
+/// The vector that `order` is the [`argsort`] of.
+fn sorted_by(order: &Array) -> Option<Array> {
+    pending(order, Routine::Sort { indices: true })?.pop()
+}
+
+/// Whether `a` is known to ascend, as `v[argsort(v)]` does.
+pub(crate) fn is_sorted(a: &Array) -> bool {
+    let inputs = pending(a, Routine::Gather(AxisSet::all(1)));
+    matches!(inputs.as_deref(), Some([values, order]) if sorted_by(order).is_some_and(|keys| keys.id() == values.id()))
 }
 
 fn partitioned(name: &str, a: &Array, kth: isize, axis: Option<isize>, indices: bool) -> Result<Array> {

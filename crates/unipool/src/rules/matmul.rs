@@ -6,9 +6,9 @@ use super::{Batched, Call, Derivatives, Rules, align_all, for_each_wanted, sum_o
 use crate::Array;
 use crate::linalg::adjoint;
 use crate::ops::{
-    add, argsort, astype, broadcast_arrays, expand_dims, flatten, greater, greater_equal, iota, less,
-    logical_and, moveaxis, multiply, narrow, product, remainder, reshape_to, scatter, searchsorted, select,
-    stack, take, zeros_like,
+    add, argsort, astype, broadcast_arrays, expand_dims, flatten, greater, greater_equal, iota, is_sorted,
+    less, logical_and, moveaxis, multiply, narrow, product, remainder, reshape_to, scatter, searchsorted,
+    select, stack, take, zeros_like,
 };
 
 pub(super) struct Product<'a>(pub(super) &'a Routine);
@@ -99,11 +99,16 @@ fn plain_vjp(tf32: bool, a: &Array, b: &Array, side: usize, cotangent: &Array) -
     }
 }
 
-/// The cotangent of `stack`, from that of `each` matrix that the flat `indices` took from it.
-pub(super) fn sum_by_matrix(stack: &Array, indices: Array, each: Array) -> Result<Array> {
+/// Whether flat `indices` take each matrix of `stack` in turn.
+fn takes_all(stack: &Array, indices: &Array) -> bool {
     // Once it has bytes, a view may have written to them.
     let is_range = matches!(indices.0.primitive(), Some(Primitive::Iota(..))) && !indices.is_scheduled();
-    if is_range && each.shape() == stack.shape() {
+    is_range && indices.size() == stack.shape()[0]
+}
+
+/// The cotangent of `stack`, from that of `each` matrix that the flat `indices` took from it.
+pub(super) fn sum_by_matrix(stack: &Array, indices: Array, each: Array) -> Result<Array> {
+    if takes_all(stack, &indices) {
         return Ok(each);
     }
     scatter(&zeros_like(stack)?, AxisSet::all(1), &[indices], &each, Some(ReduceOp::Sum))
@@ -129,19 +134,23 @@ fn gathered_vjp(
     }
     // Sorted by the matrix of `b` that they use, the products that sum into one are a segment.
     let matrices = b.shape()[0];
+    let in_order = !right.dtype().is_signed() && is_sorted(&right);
     // Resolves negative indices, and fails at one that is out of range.
     let right = take(&iota(matrices, 0, right.dtype())?, &right, None)?;
-    let order = argsort(&right, None)?;
-    let starts = multiply(
-        searchsorted(&take(&right, &order, None)?, &iota(matrices + 1, 0, right.dtype())?, false)?,
-        matrix[0],
-    )?;
+    let [left, right, cotangent] = if in_order {
+        [left, right, cotangent]
+    } else {
+        let order = argsort(&right, None)?;
+        let sorted = |array| take(array, &order, Some(0));
+        [sorted(&left)?, sorted(&right)?, sorted(&cotangent)?]
+    };
+    let starts = multiply(searchsorted(&right, &iota(matrices + 1, 0, right.dtype())?, false)?, matrix[0])?;
     let segments = stack(&[narrow(&starts, 0, 0, matrices)?, narrow(&starts, 0, 1, matrices)?], 1)?;
-    let rows = all_rows(&take(a, &take(&left, &order, None)?, Some(0))?)?;
+    let rows = if takes_all(a, &left) { a.clone() } else { take(a, &left, Some(0))? };
     product(
         Routine::SegmentedMatmul { tf32 },
-        &adjoint(&rows)?,
-        &all_rows(&take(&cotangent, &order, Some(0))?)?,
+        &adjoint(&all_rows(&rows)?)?,
+        &all_rows(&cotangent)?,
         &[segments],
     )
 }
