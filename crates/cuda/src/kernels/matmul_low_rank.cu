@@ -23,30 +23,6 @@ struct Patch {
     }
 };
 
-// The rank is the number of columns. A warp takes eight of one row.
-extern "C" __global__ void __launch_bounds__(32 * WARPS) contract(const Arguments p) {
-    const I m = p.result.m, n = p.result.n, row = I(blockIdx.x) * WARPS + threadIdx.x / 32,
-            left = blockIdx.y * RANKS;
-    pdl_sync();
-    if (row >= p.stack) return;
-    const Factors factors(p, row / m);
-    f32 sums[RANKS] = {};
-#pragma unroll(8 / LONG)
-    for (I term = threadIdx.x % 32 * LONG; term < factors.end; term += 32 * LONG) {
-        const Pack<T, LONG> x = load_pack<LONG>(factors.at(0, row % m, term));
-        const Patch patch(factors.at(1, term, left), p.sides[1].column_step, n - left);
-#pragma unroll
-        for (int at = 0; at < RANKS * LONG; at++)
-            sums[at % RANKS] =
-                fmaf(decode(x.items[at / RANKS]), patch.at[at % RANKS][at / RANKS], sums[at % RANKS]);
-    }
-#pragma unroll
-    for (int rank = 0; rank < RANKS; rank++) {
-        const f32 sum = fold_lanes(sums[rank], 32, add);
-        if (threadIdx.x % 32 == rank && left + rank < n) p.result.out[row * n + left + rank] = encode<T>(sum);
-    }
-}
-
 // A warp's ROWS. Those that have the same matrix, as sorted rows do, share its loads.
 struct Rows {
     I top, matrices[ROWS];
@@ -83,6 +59,39 @@ struct Rows {
         return lefts[own] + term * I(factors.p.sides[0].column_step);
     }
 };
+
+// The rank is the number of columns. A warp takes eight of each of its rows.
+extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) contract(const Arguments p) {
+    constexpr int TURNS = LONG > 1 ? 2 : ROWS > 1 ? 4 : 8;
+    const I n = p.result.n, left = blockIdx.y * RANKS;
+    pdl_sync();
+    if (Rows::first() >= p.stack) return;
+    for (Rows rows(p); rows.next_matrix();) {
+        f32 sums[ROWS][RANKS] = {};
+#pragma unroll TURNS
+        for (I term = threadIdx.x % 32 * LONG; term < rows.factors.end; term += 32 * LONG) {
+            Pack<T, LONG> x[ROWS];
+#pragma unroll
+            for (int own = 0; own < ROWS; own++) x[own] = load_pack<LONG>(rows.left(own, term));
+            const Patch patch(rows.factors.at(1, term, left), p.sides[1].column_step, n - left);
+#pragma unroll
+            for (int at = 0; at < ROWS * RANKS * LONG; at++) {
+                const int own = at / RANKS / LONG, rank = at % RANKS, item = at / RANKS % LONG;
+                sums[own][rank] = fmaf(decode(x[own].items[item]), patch.at[rank][item], sums[own][rank]);
+            }
+        }
+#pragma unroll
+        for (int own = 0; own < ROWS; own++) {
+            if (!rows.has(own)) continue;
+#pragma unroll
+            for (int rank = 0; rank < RANKS; rank++) {
+                const f32 sum = fold_lanes(sums[own][rank], 32, add);
+                if (threadIdx.x % 32 == rank && left + rank < n)
+                    p.result.out[(rows.top + own) * n + left + rank] = encode<T>(sum);
+            }
+        }
+    }
+}
 
 // The rank is the number of terms. A warp takes 256 columns of each of its rows.
 extern "C" __global__ void __launch_bounds__(32 * WARPS, 2) expand(const Arguments p) {

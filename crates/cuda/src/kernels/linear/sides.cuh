@@ -173,8 +173,9 @@ struct Weights {
     }
 };
 #else
-// Weights whose chunks run across the lines. A lane decodes one term of all its warp's lines, and they are
-// transposed through shared memory.
+// Weights whose chunks run across the lines. A thread decodes one term of all the lines of a warp, and they
+// are transposed through shared memory. Neighbouring threads take one term for different warps, so their
+// loads coalesce.
 struct Weights {
     static constexpr int CHUNKS = 8 * OWN / CHUNK, PITCH = 4 * OWN + 4, BYTES = 0;
     static_assert(CHUNKS > 0);
@@ -184,8 +185,8 @@ struct Weights {
 
     // From one term to the next are `stride` chunks, of which the block's start at `chunk`.
     INLINE Weights(Line matrix, int terms, int stride, int chunk) : terms(terms), stride(stride) {
-        first = matrix.advanced(i64(threadIdx.x % 32) * stride);
-        present = chunk + threadIdx.x / 32 * CHUNKS;
+        first = matrix.advanced(i64(threadIdx.x / WARPS) * stride);
+        present = chunk + threadIdx.x % WARPS * CHUNKS;
     }
 
     INLINE void fetch(u32) {}
@@ -200,16 +201,18 @@ struct Weights {
 #pragma unroll
         for (int n = 0; n < CHUNKS; n++) {
             to[n] = {};
-            if (term + int(threadIdx.x % 32) < terms && present + n < stride) to[n].load(from, present + n);
+            if (term + int(threadIdx.x / WARPS) < terms && present + n < stride)
+                to[n].load(from, present + n);
         }
     }
 
     INLINE void decode(const u8*, int step, int term, Fragments& to) {
-        __shared__ __align__(16) u32 staged[WARPS][32][PITCH];
-        u32(&own)[32][PITCH] = staged[threadIdx.x / 32];
+        __shared__ __align__(16) u32 staged[WARPS][32 * PITCH + 32 / WARPS];
+        u32* const decoded = staged[threadIdx.x % WARPS] + threadIdx.x / WARPS * PITCH;
         const int lane = threadIdx.x % 32;
         Chunk(&chunks)[CHUNKS] = coming[term / 32];
-        __syncwarp();
+        // Each step begins with a barrier.
+        if (term > 0) __syncthreads();
 #pragma unroll
         for (int line = 0; line < OWN; line++) {
             // That line of each of the eight lanes that share a column.
@@ -219,15 +222,16 @@ struct Weights {
                 const int low = 2 * word * OWN + line, high = low + OWN;
                 eight.items[word] = chunks[low / CHUNK].any_two(low % CHUNK, high % CHUNK);
             }
-            store_pack(&own[lane][4 * line], eight);
+            store_pack(decoded + 4 * line, eight);
         }
         load((step + 1) * STEP + term, chunks);
-        __syncwarp();
+        __syncthreads();
 #pragma unroll
         for (int at = 0; at < 2 * BANDS; at++) {
             const int half = at / BANDS, band = at % BANDS;
+            const int row = 16 * half + lane / 16 * 8 + lane % 8;
             load_matrices<true>(to[half][band],
-                                &own[16 * half + lane / 16 * 8 + lane % 8][8 * band + lane / 8 % 2 * 4]);
+                                staged[threadIdx.x / 32] + row * PITCH + 8 * band + lane / 8 % 2 * 4);
         }
     }
 };

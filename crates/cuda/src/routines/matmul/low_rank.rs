@@ -14,7 +14,7 @@ const PACK: usize = 4;
 /// Each eight of the rank read the large operand again, so for more it pays to use tiles.
 const MOST_GATHERED_RANK: usize = 64;
 const MOST_SEGMENTED_RANK: usize = 32;
-/// From so many rows on, enough warps are left if each expands several.
+/// From so many rows on, enough warps are left if each expands several. Contracting has fewer warps for a row.
 const MANY_ROWS: usize = 2048;
 /// The second axis of a grid has room for this much.
 const MOST_LENGTH: usize = 1 << 20;
@@ -59,7 +59,12 @@ pub(super) fn gathered(
         (c"expand", n.div_ceil(256), with_packs(module, along_length, is_packed(right, 1)))
     };
     let stack = output.layout.size() / n;
-    let rows = if n > k && stack >= MANY_ROWS.max(RANKS * right.layout.shape[0]) { 4 } else { 1 };
+    let rows = if stack >= (if n > k { MANY_ROWS } else { 4 * MANY_ROWS }).max(RANKS * right.layout.shape[0])
+    {
+        4
+    } else {
+        1
+    };
     let (blocks, arguments) = ([stack.div_ceil(RANKS * rows), layers], Matmul { stack, ..arguments.clone() });
     on.grid(&module.with("ROWS", rows), name, blocks, 32 * RANKS, 0, &arguments).map(|()| true)
 }
