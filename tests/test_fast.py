@@ -310,6 +310,18 @@ def test_attention_in_float32_has_no_bias_over_many_keys_and_keeps_infinities(de
     same(got, attention(q, k, v, 0.25), rtol=4e-6)
 
 
+@pytest.mark.parametrize(
+    "heads, groups, queries, depth, width",
+    [(16, 1, 1, 512, 512), (80, 5, 1, 320, 16), (32, 1, 1, 64, 40), (12, 2, 3, 128, 128)],
+)
+def test_a_large_batch_of_float32_heads_that_share_their_keys(heads, groups, queries, depth, width, cuda):
+    q, sinks = normal(30, heads, queries, depth), normal(heads)
+    k, v = (normal(30, groups, 601, n, seed=seed) for seed, n in enumerate([depth, width]))
+    for options in [{"mask": "causal", "sinks": sinks}, {"mask": normal(30, heads, queries, 601) > 0}]:
+        got = mx.fast.scaled_dot_product_attention(q, k, v, scale=depth**-0.5, **options)
+        same(got, attention(q, k, v, depth**-0.5, **options), rtol=1e-5, atol=1e-5)
+
+
 def test_latent_attention_decodes_in_one_pass_over_its_cache(device):
     q, cache = normal(1, 4, 1, 576, dtype="bfloat16"), normal(1, 1, 4000, 576, dtype="bfloat16")
     assert kernels(mx.fast.scaled_dot_product_attention(q, cache, cache[..., :512], scale=0.04)) <= 2

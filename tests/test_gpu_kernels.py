@@ -239,6 +239,8 @@ PRODUCTS = [
     ((2, 1, 33, 40), (3, 40, 16)),
     ((6, 3000), (3000, 5)),
     ((260, 72), (72, 264)),
+    ((2100, 4, 4), (2100, 4, 4)),
+    ((3, 700, 8), (8, 3)),
 ]
 
 
@@ -273,7 +275,15 @@ def test_gathered_and_segmented_products(gpu, rows, dtype):
 @pytest.mark.parametrize("turned", [False, True])
 @pytest.mark.parametrize(
     "rank, width, height, busiest",
-    [(8, 520, 1, 70), (5, 301, 1, 70), (20, 264, 3, 70), (8, 72, 1, 2100), (3, 21, 3, 700)],
+    [
+        (8, 520, 1, 70),
+        (5, 301, 1, 70),
+        (20, 264, 3, 70),
+        (8, 72, 1, 2100),
+        (3, 21, 3, 700),
+        (8, 140, 1, 8301),
+        (3, 21, 3, 2801),
+    ],
 )
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 def test_low_rank_experts_and_their_gradients(gpu, dtype, rank, width, height, busiest, turned):
@@ -427,6 +437,25 @@ def test_many_tokens_through_a_few_experts(gpu, dtype):
 def test_indices_into_a_very_long_broadcast_axis(gpu, length):
     rows = mx.broadcast_to(mx.array([1, 2, 3]), (length, 3))
     assert rows[mx.array([5, -7, length - 1], mx.int64)].tolist() == [[1, 2, 3]] * 3
+
+
+@pytest.mark.parametrize("width", [91, 88])
+@pytest.mark.parametrize("loads", [(1,), (3, 0, 16), (1, 17, 2, 400, 16, 18, *[0] * 30), (90, 70)], ids=len)
+@pytest.mark.parametrize("dtype", ["int8", "bfloat16", "float32", "complex64"])
+def test_scatters_into_wide_slices(gpu, dtype, loads, width):
+    # Small integers keep every sum exact, so that one update more or less shows.
+    rng = np.random.default_rng(0)
+    at = rng.permutation(np.repeat(np.arange(len(loads)), loads))
+    x, updates = (rng.integers(-2, 3, (rows, 3, width)) for rows in (len(loads) + 1, len(at)))
+    target, given = (mx.array(each, mx.int32).astype(getattr(mx, dtype)) for each in (x, updates))
+    for name, ufunc in [("add", np.add), ("maximum", np.maximum)]:
+        want = x.copy()
+        ufunc.at(want, at, updates)
+        want = mx.array(want, mx.int32).astype(target.dtype)
+        assert mx.array_equal(getattr(target.at[mx.array(at)], name)(given), want)
+        assert mx.array_equal(getattr(target.T.at[:, :, mx.array(at - len(x))], name)(given.T).T, want)
+    with pytest.raises(IndexError):
+        mx.eval(target.at[mx.array(at + len(x) - 1 + (len(at) == 1))].add(given))
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])

@@ -18,6 +18,11 @@ structs! {
         indexing: Indexing, updates: Address, target: Address, owners: Address, totals: Address, phase: usize,
     }
 
+    struct ScatterWide {
+        indexing: Indexing, updates: Address, target: Address, tallies: Address, records: Address,
+        links: Address, named: Address, crowded: Address, totals: Address,
+    }
+
     struct Hermitian { spectrum: Address, rows: usize, columns: usize, length: usize, ends: usize, count: usize }
     struct Scan {
         input: Address, out: Address, totals: Address, before: Address,

@@ -22,6 +22,12 @@ struct Indexing {
     i64 count;
     Report report;
 
+    INLINE I other_start(I position) const {
+        I offsets[INDICES + 1] = {};
+        positions.advance(position, offsets);
+        return offsets[INDICES];
+    }
+
     INLINE Slice at(I position) const {
         I offsets[INDICES + 1] = {};
         positions.advance(position, offsets);

@@ -1,8 +1,7 @@
-//! Gathers and scatters.
+//! Gathers, and the indexing that they share with scatters and gathered products.
 
 use smallvec::SmallVec;
-use unipool_codegen::temporary;
-use unipool_ir::{AxisSet, Dtype, ReduceOp, Result, Strides, Walk};
+use unipool_ir::{AxisSet, Result, Strides, Walk};
 use unipool_runtime::Operand;
 
 use crate::arguments::{self, Divisor, IndexArray, IndexSide, rank};
@@ -12,7 +11,7 @@ use crate::report::Report;
 use crate::source::{File, Module, element_type};
 
 /// The slices that indices name in one array, and their counterparts in another.
-struct Indexing<'a> {
+pub(super) struct Indexing<'a> {
     indices: &'a [Operand<'a>],
     /// The length and stride of each indexed axis.
     axes: SmallVec<[(usize, isize); 4]>,
@@ -23,7 +22,7 @@ struct Indexing<'a> {
 }
 
 impl<'a> Indexing<'a> {
-    fn new(axes: AxisSet, indexed: &Operand, indices: &'a [Operand<'a>], other: &Operand) -> Self {
+    pub(super) fn new(axes: AxisSet, indexed: &Operand, indices: &'a [Operand<'a>], other: &Operand) -> Self {
         let shape = &indices[0].layout.shape;
         let (across, within) = other.layout.strides.split_at(shape.len());
         let strides: SmallVec<[_; 4]> =
@@ -46,8 +45,13 @@ impl<'a> Indexing<'a> {
         }
     }
 
-    /// Counts in the widest units that are contiguous and aligned in both arrays, and names their type.
-    fn widen(&mut self, indexed: &Operand, other: &Operand) -> &'static str {
+    /// The positions, the elements of a slice, and all the slices of the indexed array.
+    pub(super) fn sizes(&self) -> [usize; 3] {
+        [self.positions.size(), self.within.size(), self.axes.iter().map(|(length, _)| length).product()]
+    }
+
+    /// Counts in the widest units that are contiguous and aligned in both arrays, and gives their elements.
+    pub(super) fn in_packs(&mut self, indexed: &Operand, other: &Operand) -> usize {
         let size = indexed.dtype.size();
         let (mut width, others) = (1, self.indices.len());
         if let Some(length) = self.within.shape.last_mut()
@@ -64,10 +68,16 @@ impl<'a> Indexing<'a> {
             *length /= width;
             steps.iter_mut().for_each(|step| **step /= width as isize);
         }
-        ["u8", "u16", "u32", "uint2", "uint4"][(width * size).ilog2() as usize]
+        width
     }
 
-    fn module(&self, file: File) -> Module {
+    /// The same, naming a type of that size.
+    pub(super) fn widen(&mut self, indexed: &Operand, other: &Operand) -> &'static str {
+        let bytes = self.in_packs(indexed, other) * indexed.dtype.size();
+        ["u8", "u16", "u32", "uint2", "uint4"][bytes.ilog2() as usize]
+    }
+
+    pub(super) fn module(&self, file: File) -> Module {
         Module::new(file, [self.reach])
             .with("INDEX", element_type(self.indices[0].dtype))
             .with("INDICES", self.indices.len())
@@ -75,7 +85,7 @@ impl<'a> Indexing<'a> {
             .with("SLICE_RANK", rank(&self.within))
     }
 
-    fn argument(&self, report: &Report) -> arguments::Indexing {
+    pub(super) fn argument(&self, report: &Report) -> arguments::Indexing {
         let array = |(index, &(length, stride))| IndexArray { data: address(index), length, stride };
         arguments::Indexing {
             indices: self.indices.iter().zip(&self.axes).map(array).collect(),
@@ -141,7 +151,7 @@ pub(super) fn gather(
         source: address(source),
         out: address(output),
     };
-    let (positions, columns) = (indexing.positions.size(), indexing.within.size());
+    let [positions, columns, _] = indexing.sizes();
     let step = indexing.within.strides[0].last().map_or(0, |stride| stride.unsigned_abs());
     if positions.min(columns) >= 16 && indexing.axes.iter().any(|(_, stride)| stride.unsigned_abs() < step) {
         return on.blocks(
@@ -153,103 +163,4 @@ pub(super) fn gather(
         );
     }
     on.blocks(&module, c"gather", (positions * columns).div_ceil(1024), 256, &arguments)
-}
-
-/// As in the kernel.
-#[derive(Clone, Copy, PartialEq, PartialOrd)]
-enum Phase {
-    Clear,
-    Claim,
-    Replace,
-    Seed,
-    Join,
-    Finish,
-    JoinInPlace,
-}
-
-/// What atomics join updates in; `None` is a pair of doubles.
-fn total_dtype(op: ReduceOp, dtype: Dtype) -> Option<Dtype> {
-    match dtype {
-        Dtype::C64 => (op != ReduceOp::Sum).then_some(dtype),
-        // So wide that the order of the atomics all but never shows in the rounded result.
-        _ if dtype.is_float() && matches!(op, ReduceOp::Sum | ReduceOp::Prod) => Some(Dtype::F64),
-        _ if dtype.is_float() || dtype.size() >= 4 => Some(dtype.widened()),
-        _ => Some(Dtype::I32),
-    }
-}
-
-pub(super) fn scatter(
-    on: Launcher,
-    axes: AxisSet,
-    combine: Option<ReduceOp>,
-    updates: &Operand,
-    indices: &[Operand],
-    output: &Operand,
-    report: &Report,
-) -> Result<()> {
-    let total = combine.and_then(|op| total_dtype(op, output.dtype));
-    // With many updates it is cheaper to widen the whole target than to find each slice's owner. Wide slices share that
-    // cost, and need no totals if they have one update each, as in the gradient of a permutation.
-    let is_wide = combine.is_some() && updates.layout.size() >= 128 * indices[0].layout.size();
-    let (size, updated) = (output.layout.size(), updates.layout.size());
-    let has_many = if is_wide { size < updated } else { size <= 2 * updated };
-    let widened = match total {
-        Some(total) if total != output.dtype && has_many => {
-            Some(temporary(on.scratch, total, &output.layout.shape)?)
-        }
-        _ => None,
-    };
-    let target = widened.as_ref().unwrap_or(output);
-    let mut indexing = Indexing::new(axes, target, indices, updates);
-    let each: usize = if is_wide { 8 } else { 1 };
-    let (module, phases): (_, &[_]) = match combine {
-        None => {
-            let unit = indexing.widen(target, updates);
-            (indexing.module(File::Scatter).with("T", unit), &[Phase::Replace])
-        }
-        Some(op) => {
-            let module =
-                indexing.module(File::Scatter).of(output.dtype).combining(op.combine()).with("EACH", each);
-            let module =
-                module.with("TOTAL", total.map_or("c128", element_type)).with("IS_SUM", op == ReduceOp::Sum);
-            (
-                module,
-                if total == Some(target.dtype) {
-                    &[Phase::JoinInPlace]
-                } else {
-                    &[Phase::Seed, Phase::Join, Phase::Finish]
-                },
-            )
-        }
-    };
-
-    let (positions, columns) = (indexing.positions.size(), indexing.within.size());
-    let room = |wanted: bool, bytes: usize| {
-        wanted.then(|| temporary(on.scratch, Dtype::U32, &[bytes / 4])).transpose()
-    };
-    let slices: usize = indexing.axes.iter().map(|(length, _)| length).product();
-    let owner_bytes = each.min(2) * if module.is_wide() { 8 } else { 4 };
-    let owners = room(positions > 1 && phases != [Phase::JoinInPlace], slices * owner_bytes)?;
-    let totals = room(phases.contains(&Phase::Seed), positions * columns * total.map_or(16, Dtype::size))?;
-    let mut arguments = arguments::Scatter {
-        indexing: indexing.argument(report),
-        updates: address(updates),
-        target: address(target),
-        owners: owners.as_ref().map_or(0, address),
-        totals: totals.as_ref().map_or(0, address),
-        phase: 0,
-    };
-    widened.iter().try_for_each(|widened| on.copy(output, widened))?;
-    let claims: &[_] = match &owners {
-        // Clearing all in order beats clearing many at random.
-        Some(owners) if slices <= 16 * positions => on.clear(owners).map(|()| &[Phase::Claim])?,
-        Some(_) => &[Phase::Clear, Phase::Claim],
-        None => &[],
-    };
-    for &phase in claims.iter().chain(phases) {
-        let threads = if phase <= Phase::Claim { positions } else { positions * columns.div_ceil(each) };
-        arguments.phase = phase as usize;
-        on.threads(&module, c"scatter", threads, &arguments)?;
-    }
-    widened.iter().try_for_each(|widened| on.copy(widened, output))
 }

@@ -14,6 +14,7 @@ mod matmul;
 mod order;
 mod quantized;
 mod scan;
+mod scatter;
 mod small_gemm;
 
 use unipool_codegen::custom::Arguments;
@@ -108,7 +109,7 @@ pub(crate) fn launch(on: Launcher, routine: &Routine, launch: Launch) -> Result<
         }
         (&Routine::Scatter { axes, combine }, [updates, indices @ ..]) => {
             return checked(&indices[0], &|report| {
-                index::scatter(on, axes, combine, updates, indices, output, report)
+                scatter::scatter(on, axes, combine, updates, indices, output, report)
             });
         }
         (&Routine::GatherMatmul { tf32 }, [a, b, left, right]) => {

@@ -39,6 +39,7 @@ pub(crate) enum File {
     MatmulTensor,
     Scan,
     Scatter,
+    ScatterWide,
     Search,
     SegmentedLowRank,
     SkinnyGemm,
@@ -78,6 +79,9 @@ impl File {
             Self::Matmul | Self::MatmulTensor => kernels!(multiply: Matmul),
             Self::Scan => kernels!(scan_rows | scan_columns: Scan),
             Self::Scatter => kernels!(scatter: Scatter),
+            Self::ScatterWide => {
+                kernels!(clear_lists | link_updates | join_lists | join_crowds | finish_crowds: ScatterWide)
+            }
             Self::Search => kernels!(search_sorted: Search),
             Self::SmallGemm => kernels!(multiply: SmallGemm),
             Self::Sort => kernels!(sort_runs | rank_rows | merge_runs: Sort),
@@ -178,7 +182,8 @@ impl File {
             Self::Matmul => texts!("tiles.cuh", "matmul.cu"),
             Self::MatmulTensor => texts!("tiles.cuh", "tf32.cuh", "matmul.cu", "matmul_tensor.cu"),
             Self::Scan => texts!("scan.cu"),
-            Self::Scatter => texts!("index.cuh", "scatter.cu"),
+            Self::Scatter => texts!("index.cuh", "totals.cuh", "scatter.cu"),
+            Self::ScatterWide => texts!("index.cuh", "totals.cuh", "scatter_wide.cu"),
             Self::Search => texts!("order.cuh", "search.cu"),
             Self::Sort => texts!("order.cuh", "sort.cu"),
             Self::Dequantize => texts!("tensor.cuh", "linear/weights.cuh", "linear/dequantize.cu"),

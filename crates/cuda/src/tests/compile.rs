@@ -164,8 +164,11 @@ fn hand_written_kernels_compile() {
         (Dtype::C64, "c128", BinaryOp::Add),
         (Dtype::C64, "c64", BinaryOp::Multiply),
     ] {
-        let module = indexed(narrow(File::Scatter), "u32", 1).of(dtype).combining(op).with("EACH", 8);
-        modules.push(module.with("TOTAL", total).with("IS_SUM", op == BinaryOp::Add));
+        let lists = if dtype.is_float() { wide(File::ScatterWide) } else { narrow(File::ScatterWide) };
+        for module in [narrow(File::Scatter), lists.with("PACK", 2).with("EACH", 4).with("FEW", 16)] {
+            let module = indexed(module, "u32", 1).of(dtype).combining(op);
+            modules.push(module.with("TOTAL", total).with("IS_SUM", op == BinaryOp::Add));
+        }
     }
     compile_all(90, modules.iter().map(Module::text));
 }
@@ -174,8 +177,14 @@ fn hand_written_kernels_compile() {
 fn attention_kernels_compile() {
     let module = crate::routines::attention::module;
     let mut modules = vec![
-        module(File::AttentionRows, Dtype::BF16, [128, 256], Some(Dtype::Bool), 1.0).with("PACK", 4),
-        module(File::AttentionRows, Dtype::F32, [7, 33], None, 1.0).with("PACK", 1),
+        module(File::AttentionRows, Dtype::BF16, [128, 256], Some(Dtype::Bool), 1.0)
+            .with("PACK", 4)
+            .with("HEADS", 4)
+            .with("ABREAST", 2),
+        module(File::AttentionRows, Dtype::F32, [7, 33], None, 1.0)
+            .with("PACK", 1)
+            .with("HEADS", 1)
+            .with("ABREAST", 1),
         module(File::AttentionHopper, Dtype::BF16, [200, 256], None, 1.0),
         module(File::AttentionHopperTf32, Dtype::F32, [80, 48], Some(Dtype::U32), 1.0),
         Module::new(File::AttentionMask, []),

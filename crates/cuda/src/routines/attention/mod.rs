@@ -18,7 +18,7 @@ use crate::launcher::Launcher;
 use crate::memory::address;
 use crate::source::{File, Module, element_type};
 
-/// Without tensor cores the keys are read once for each query, of which there may be this many.
+/// Without tensor cores the keys are read again for each query, of which there may be this many.
 const FEW_QUERIES: usize = 4;
 /// With them, the keys are split for up to this many queries.
 const SOME_QUERIES: usize = 16;
@@ -54,7 +54,14 @@ fn features(operands: &[(Dtype, &Layout)]) -> [usize; 2] {
 pub(super) fn supports(device: &Device, operands: &[(Dtype, &Layout)]) -> bool {
     let (dtype, q) = operands[0];
     let (queries, features) = (q.shape[2], features(operands));
-    queries <= FEW_QUERIES
+    // Many wide heads that share their keys, as in sparse latent attention, are bound by arithmetic. cuBLASLt does
+    // that on tensor cores, and their scores take less room than their keys.
+    let sharing = q.shape[1] / operands[1].1.shape[1] * queries;
+    let is_batch_of_products = dtype == Dtype::F32
+        && features[0] > WIDE
+        && (16..=features[0]).contains(&sharing)
+        && q.shape[0] * operands[1].1.shape[1] >= device.multiprocessors;
+    queries <= FEW_QUERIES && !is_batch_of_products
         || queries <= SOME_QUERIES && fits(device, dtype, features, 8, LATENT)
         || Tiles::forward(Hardware::of(device), dtype, features).is_some()
 }
@@ -210,9 +217,17 @@ impl<'a> Problem<'a> {
             |pack: &usize| self.features.iter().all(|features| features.is_multiple_of(32 * pack));
         let pack = ([4, 2].into_iter().filter(fills_lanes))
             .find(|&pack| self.main.iter().all(|operand| is_aligned(operand, pack)));
+        // Heads that share their keys also share a warp, and then a block, as long as that leaves enough blocks.
+        let fewest_keys = 128;
+        let spare = self.bands(1) * self.keys.div_ceil(fewest_keys) / self.on.device.multiprocessors;
+        let together = (1 << (self.heads / self.groups).trailing_zeros()).min(1 << spare.max(1).ilog2());
+        let in_registers = 512 / self.features[0].max(self.features[1]).next_power_of_two();
+        let heads = together.min(in_registers.clamp(1, 4));
+        let abreast = (together / heads).min(8);
         let module = self.module(File::AttentionRows).with("PACK", pack.unwrap_or(1));
-        let kernel = SplitKernel { module, name: c"attend_rows", threads: 256, shared: 0, fewest_keys: 128 };
-        self.split(kernel, self.bands(1), output)
+        let module = module.with("HEADS", heads).with("ABREAST", abreast);
+        let kernel = SplitKernel { module, name: c"attend_rows", threads: 256, shared: 0, fewest_keys };
+        self.split(kernel, self.bands(1) / (heads * abreast), output)
     }
 
     fn by_groups(&self, output: &Operand) -> Result<()> {
