@@ -4,7 +4,7 @@ namespace unipool {
 
 template <class Pointer> struct Walk {
     // A recurrence has few threads, which would wait for memory at every step.
-    static constexpr long STEPS_AHEAD = 3;
+    static constexpr long STEPS_AHEAD = 6;
     const Pointer start;
     long offset = 0;
     mutable long latest = 0;
