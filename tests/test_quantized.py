@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import unipool.core as mx
-from support import same, to_numpy
+from support import peak_memory, same, to_numpy
 from unipool import pool
 
 AFFINE = [
@@ -148,6 +148,30 @@ def test_a_prompt_reads_unevenly_loaded_experts_in_place(format, order, device):
         if device == mx.cpu or not mx.cuda.is_available():
             assert pool.stats()["allocated_bytes"] < 9 * 70 * 256 * 4
         same(gradient, want, rtol=2e-3, atol=2e-3)
+
+
+@pytest.mark.parametrize("bits", [4, None])
+def test_experts_unsort_their_tokens_by_themselves(bits, device):
+    parts = mx.quantize(mx.array(normal(3, 2048, 64) / 8).astype(mx.float16))
+    w, x = mx.dequantize(*parts).swapaxes(1, 2), mx.array(normal(520, 1, 64)).astype(mx.float16)
+    chosen, order = mx.array(np.arange(520) // 200), mx.array(np.arange(520) * 7 % 520 - 9)
+    mx.eval(parts, w, x, chosen, order)
+
+    def product():
+        return (
+            mx.gather_qmm(x, *parts, rhs_indices=chosen) if bits else mx.gather_mm(x, w, rhs_indices=chosen)
+        )
+
+    held, got = product(), product()[order]
+    assert peak_memory(lambda: got) < 1.5 * got.nbytes
+    # One that the program holds is not computed twice.
+    both = [held, held[order]]
+    pool.reset_stats()
+    mx.eval(both)
+    assert pool.stats()["kernels"] == 2
+    same(got, to_numpy(held)[np.array(order)], rtol=1e-3, atol=1e-3)
+    with pytest.raises(IndexError, match="520"):
+        mx.eval(product()[order + 10])
 
 
 @pytest.mark.parametrize("bits", [4, None])

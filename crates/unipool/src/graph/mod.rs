@@ -17,7 +17,7 @@ mod trace;
 
 use std::sync::MutexGuard;
 
-pub(crate) use composition::Composition;
+pub(crate) use composition::{Composition, Results};
 pub(crate) use control::{Body, Control, Kind};
 pub use custom::{CustomRules, Mapped};
 pub(crate) use function::{Function, Memo};

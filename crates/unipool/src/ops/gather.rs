@@ -7,6 +7,7 @@
 use unipool_ir::{AxisSet, Dtype, Primitive, ReduceOp, Result, Routine, Tuple, ensure, error};
 
 use super::clamp::{admit, clamps};
+use super::matmul::reordered_product;
 use super::{
     add, astype, equal, expand_set, flatten, index_dtype, iota, minimum, narrow, permute, reshape_to,
     resolve_axis, select, zeros_like,
@@ -50,10 +51,14 @@ fn check_nonempty(a: &Array, axes: AxisSet, indices: &[Array]) -> Result<()> {
 pub(crate) fn gather(a: &Array, axes: AxisSet, indices: &[Array]) -> Result<Array> {
     let indices = common_indices(indices)?;
     check_nonempty(a, axes, &indices)?;
-    Array::apply(
-        Primitive::Routine(Routine::Gather(axes)),
-        &[a].into_iter().chain(&indices).collect::<Vec<_>>(),
-    )
+    let inputs: Vec<&Array> = [a].into_iter().chain(&indices).collect();
+    let gathered = Array::apply(Primitive::Routine(Routine::Gather(axes)), &inputs)?;
+    if axes == AxisSet::all(1)
+        && let Some(product) = reordered_product(a, &indices[0])?
+    {
+        return Ok(Array::unless_needed(std::slice::from_ref(a), &product, &gathered));
+    }
+    Ok(gathered)
 }
 
 /// `a` with `updates`, which broadcast to the shape of the same [`gather`], applied.

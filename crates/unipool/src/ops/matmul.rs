@@ -167,6 +167,29 @@ pub(crate) fn repeated_matrices(a: &Array) -> Result<Option<[Array; 2]>> {
     Ok(operands.filter(|[source, _]| source.ndim() == 3 && source.size() <= a.size()))
 }
 
+/// From so many elements on, reordering a gathered product costs more than reordering its indices.
+pub(crate) const LARGE_PRODUCT: usize = 1 << 20;
+
+/// The matrices of `a` in a new `order`, if it is a gathered product that has yet to be computed. A mixture of experts
+/// unsorts its tokens that way, and the product can put them there by itself.
+pub(super) fn reordered_product(a: &Array, order: &Array) -> Result<Option<Array>> {
+    let (primitive, places) = match a.0.primitive() {
+        Some(primitive @ Primitive::Routine(Routine::GatherMatmul { .. })) => (primitive, 2..4),
+        Some(primitive @ Primitive::Routine(Routine::GatherQuantizedMatmul(_))) => (primitive, 1..3),
+        _ => return Ok(None),
+    };
+    let mut inputs = a.inputs();
+    let is_pending =
+        !a.is_scheduled() && !a.is_traced() && !order.is_traced() && a.0.stream == Some(Stream::current()?);
+    if !is_pending || a.size() < LARGE_PRODUCT || a.ndim() != 3 || order.shape() != &a.shape()[..1] {
+        return Ok(None);
+    }
+    for indices in &mut inputs[places] {
+        *indices = super::gather(indices, AxisSet::all(1), std::slice::from_ref(order))?;
+    }
+    Array::apply(primitive.clone(), &inputs.iter().collect::<Vec<_>>()).map(Some)
+}
+
 /// Each side of a gathered product as one stack of matrices, and the indices with one shape and dtype.
 pub(crate) fn stacks_and_indices(
     [a, b]: [&Array; 2],

@@ -8,7 +8,7 @@ use unipool_ir::{Dtype, Result, Routine, ensure};
 use super::codec::global_factor;
 use super::{Format, Quantized, check_global_scale, quantize};
 use crate::fast::as_attention;
-use crate::graph::{Composition, Idiom, Trace};
+use crate::graph::{Composition, Idiom, Results, Trace};
 use crate::ops::{
     self, astype, flatten, gather_mm, matmul, matrix_transpose, reshape_to, stacks_and_indices, take,
 };
@@ -164,6 +164,13 @@ fn gather_packed(
             Array::try_kernel(gathered_routine(format, transpose), &inputs.iter().collect::<Vec<_>>())?;
         Ok(product.into_iter().collect())
     };
+    // A later reordering must see the routine itself.
+    if indices[1].is_some_and(|right| {
+        right.ndim() == 1
+            && right.size().saturating_mul(w.packed.shape()[w.packed.ndim() - 2]) >= ops::LARGE_PRODUCT
+    }) {
+        return compose(&inputs).map(|mut results: Results| results.pop());
+    }
     Ok(Composition::GatherQmm { format, transpose, indexed }.record(&inputs, compose)?.pop())
 }
 

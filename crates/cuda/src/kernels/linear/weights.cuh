@@ -194,8 +194,10 @@ struct Chunk {
                          : factors.of_raised(raised_codes(index));
 #else
         if (SPAN == 1) return factors.of_tops(code_at<31>(words, first), code_at<31>(words, first + 1));
-        const u32 tops = code_at<15>(words, first);
-        return factors.of_fields(tops & 0x80008000 | (tops & 0x70007000) >> 6);
+        // A product moves the signs and the magnitudes at once, and leaves the shifter free.
+        const u32 word = words[first / 8] >> first % 4 / 2 * 8;
+        return factors.of_fields((first % 2 ? (word & 0x00f000f0) * 0x104 : (word & 0x000f000f) * 0x1040)
+                                 & 0x81c081c0);
 #endif
     }
 
