@@ -87,7 +87,9 @@ pub(crate) fn dispatch<'a>(mut task: Task<'a>, parts: usize, machine: &Machine) 
         _ => {
             // A few short rows are bound by latency, so each point gets a thread.
             (unroll, threads) = (if large && !is_idle { unroll } else { 1 }, machine.threads);
-            length.div_ceil(unroll).next_power_of_two().min(machine.threads)
+            // Many rows share multiprocessors, so that one is loaded while another is in its second pass.
+            let most = if rows * threads >= machine.resident { threads.min(2 * WORKGROUP) } else { threads };
+            length.div_ceil(unroll).next_power_of_two().min(most)
         }
     };
     let slots = (WORKGROUP / lanes).max(1);

@@ -56,7 +56,7 @@ pub(super) fn supports(device: &Device, operands: &[(Dtype, &Layout)]) -> bool {
     let (queries, features) = (q.shape[2], features(operands));
     // Many wide heads that share their keys, as in sparse latent attention, are bound by arithmetic. cuBLASLt does
     // that on tensor cores, and their scores take less room than their keys.
-    let sharing = q.shape[1] / operands[1].1.shape[1] * queries;
+    let sharing = q.shape[1] / operands[1].1.shape[1].max(1) * queries;
     let is_batch_of_products = dtype == Dtype::F32
         && features[0] > WIDE
         && (16..=features[0]).contains(&sharing)
