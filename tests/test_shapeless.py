@@ -70,7 +70,29 @@ def outcome(function, arrays):
         return None
 
 
-def check(code, names, dtype):
+def through_compile(function, first, then):
+    compiled = mx.compile(lambda *arrays: function(*arrays), shapeless=True)
+    compiled(*first)
+    return zip(compiled(*then), function(*then), strict=True)
+
+
+@pytest.fixture
+def through_a_file(tmp_path):
+    """Like `through_compile`, but with no results if the imported function refuses the shapes."""
+
+    def call(function, first, then):
+        arrays = lambda *given: [result for result in function(*given) if isinstance(result, mx.array)]
+        mx.export_function(path := str(tmp_path / "f"), arrays, *first, shapeless=True)
+        try:
+            return zip(mx.import_function(path)(*then), arrays(*then), strict=True)
+        except ValueError as refusal:
+            assert "No trace takes" in str(refusal)
+            return []
+
+    return call
+
+
+def check(code, names, dtype, call=through_compile):
     """The number of comparisons that it made."""
     function = lambda *arrays: evaluate(code, mx, dtype, zip(names, arrays))
     usual, compared = inputs(names, dtype), 0
@@ -82,9 +104,7 @@ def check(code, names, dtype):
         if outcome(function, changed) is None:
             continue
         for first, then in [(usual, changed), (changed, usual)]:
-            compiled = mx.compile(lambda *arrays: function(*arrays), shapeless=True)
-            compiled(*first)
-            for got, want in zip(compiled(*then), function(*then), strict=True):
+            for got, want in call(function, first, then):
                 if isinstance(got, mx.array):
                     shapes = [each.shape for each in first], [each.shape for each in then]
                     assert (got.dtype, got.shape) == (want.dtype, want.shape), (code, *shapes)
@@ -93,8 +113,9 @@ def check(code, names, dtype):
     return compared
 
 
-def test_every_row_of_the_table():
-    compared = 0
+@pytest.mark.parametrize("exported, least", [(False, 2000), (True, 1000)])
+def test_every_row_of_the_table(exported, least, through_a_file):
+    compared, call = 0, through_a_file if exported else through_compile
     for row in ROWS:
         dtype = "float32" if "float32" in row.dtypes else row.dtypes[0]
         # A number that Python reads from a shape stays as it was.
@@ -103,14 +124,85 @@ def test_every_row_of_the_table():
             for member in expressions(row.code)
             if not {"shape", "len"} & set(member[0].replace(".", " ").replace("(", " ").split())
         ]
-        compared += sum(check(code, names, dtype) for code, names in members)
-    assert compared > 2000
+        compared += sum(check(code, names, dtype, call) for code, names in members)
+    assert compared > least
 
 
 @pytest.mark.parametrize("line", MORE)
-def test_other_operations(line):
+def test_other_operations(line, through_a_file):
     for code, names in expressions(line):
         assert check(code, names, "float32") > 0, code
+        check(code, names, "float32", through_a_file)
+
+
+# What an export stores whole.
+DEFERRED = lines("""
+    argmax(a), argmin(a, 1, True), array_equal(a, b), array_equal(a, a), broadcast_arrays(a, v)
+    zeros_like(a), ones_like(a, dtype=int8), full_like(a, v), hadamard_transform(tiles, 0.1)
+    topk(a, 1), partition(a, 0).max(-1), argpartition(a, -1).sum(-1), slice_update(a, a, array([0]), [0])
+    take_along_axis(a, argsort(a), 1), put_along_axis(a, argmax(a, 1, True), 0, 1)
+    fast.cross_entropy(a, argmin(a, 1)), fast.rope(x, 2, traditional=False, base=9.0, scale=0.5, offset=0)
+    fast.rope(x, 2, traditional=True, base=None, scale=1.0, offset=argmax(v), freqs=array([3.0]))
+    fast.scaled_dot_product_attention(*[expand_dims(x, 0)] * 3, scale=0.3, mask="causal")
+    fast.scaled_dot_product_attention(*[expand_dims(x, 0)] * 3, scale=0.3, mask=x @ x.swapaxes(1, 2) > 0)
+    fast.scaled_dot_product_attention(*[expand_dims(x, 0)] * 3, scale=0.3, sinks=x.sum((1, 2)))
+    quantize(tiles), dequantize(*quantize(tiles, mode="nvfp4"), mode="nvfp4", dtype=float32)
+    quantized_matmul(tiles, *quantize(tiles.sum(0))), gather_mm(x, x.swapaxes(1, 2), None, array([1, 0]))
+    gather_qmm(tiles, *quantize(tiles), array([0]), array([0, 0])), unflatten(tiles, -1, (2, -1))
+""")
+
+
+@pytest.mark.parametrize("line", DEFERRED)
+def test_an_export_takes_other_shapes(line, through_a_file):
+    for code, names in expressions(line):
+        assert check(code, names, "float32", through_a_file) == check(code, names, "float32") > 0, code
+
+
+class Decoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.norm, self.rope = nn.Embedding(96, 64), nn.RMSNorm(64), nn.RoPE(32)
+        self.projections = [nn.Linear(64, 64) for _ in range(3)]
+
+    def __call__(self, tokens, offset, keys, values):
+        x = self.embed(tokens)
+        q, k, v = (mx.unflatten(each(self.norm(x)), -1, (2, 32)).swapaxes(1, 2) for each in self.projections)
+        keys, values = mx.concatenate([keys, self.rope(k, offset)], 2), mx.concatenate([values, v], 2)
+        mixed = mx.fast.scaled_dot_product_attention(
+            self.rope(q, offset), keys, values, scale=0.2, mask="causal"
+        )
+        logits = self.embed.as_linear(x + nn.silu(mixed.swapaxes(1, 2).flatten(2)))
+        return logits, nn.losses.cross_entropy(logits, tokens), keys, values
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_an_exported_decoder_takes_any_batch_prompt_and_cache(quantized, device, tmp_path):
+    model = Decoder()
+    if quantized:
+        nn.quantize(model)
+
+    def arguments(batch, length, cached):
+        keys, values = mx.random.normal((2, batch, 2, cached, 32))
+        return mx.random.randint(0, 96, (batch, length)), mx.array(cached), keys, values
+
+    mx.export_function(path := str(tmp_path / "f"), model, *arguments(1, 1, 3), shapeless=True)
+    imported = mx.import_function(path)
+    for given in (arguments(1, 1, 4), arguments(3, 9, 1), arguments(2, 1, 70)):
+        for got, want in zip(imported(*given), model(*given), strict=True):
+            same(got, want, 1e-4, 1e-5)
+        slopes = [mx.grad(lambda v, f=f, given=given: f(*given[:3], v)[1].sum()) for f in (imported, model)]
+        same(*(slope(given[3]) for slope in slopes), 1e-4, 1e-5)
+
+
+@pytest.mark.parametrize("operation", [mx.argmax, lambda x: mx.conv1d(x, x).squeeze()])
+def test_each_example_of_an_exporter_keeps_its_own_trace(operation, tmp_path):
+    function, examples = lambda x: operation(x) + x.size, [mx.ones((1, 3, 1)), mx.ones((1, 5, 1))]
+    with mx.exporter(path := str(tmp_path / "f"), function, shapeless=True) as trace:
+        trace(examples[0]), trace(examples[1])
+        with pytest.raises(RuntimeError, match="already"):
+            trace(examples[1])
+    for x in examples:
+        same(mx.import_function(path)(x)[0], function(x))
 
 
 @pytest.mark.parametrize(
@@ -163,13 +255,14 @@ def test_a_signal_that_is_too_short_for_an_exported_convolution_is_refused(tmp_p
         mx.import_function(path)(mx.ones((1, 4, 1)))
 
 
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: x.reshape(x.shape[0], -1), lambda x: nn.RoPE(2)(x, offset=x.shape[1])],
+    ids=["reshape", "rope"],
+)
 @pytest.mark.parametrize("shapeless", [False, True])
-def test_an_imported_function_says_why_it_is_not_shapeless(shapeless, tmp_path):
-    path, arguments = (
-        str(tmp_path / "pick.fn"),
-        lambda rows: (mx.ones((rows, 5)), mx.zeros((rows, 1), mx.int32)),
-    )
-    mx.export_function(path, lambda x, i: mx.take_along_axis(x, i, -1), *arguments(2), shapeless=shapeless)
+def test_an_imported_function_says_why_it_is_not_shapeless(function, shapeless, tmp_path):
+    mx.export_function(path := str(tmp_path / "f"), function, mx.ones((2, 2, 2)), shapeless=shapeless)
     with pytest.raises(ValueError, match="No trace takes") as refusal:
-        mx.import_function(path)(*arguments(3))
+        mx.import_function(path)(mx.ones((3, 3, 2)))
     assert ("lengths built in" in str(refusal.value)) == shapeless

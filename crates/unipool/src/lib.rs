@@ -18,6 +18,7 @@
 #![deny(unsafe_code)]
 
 mod array;
+mod deferred;
 mod device;
 pub mod distributed;
 pub mod fast;

@@ -92,7 +92,8 @@ def export_function(
                 "[export_function] metadata can be saved only in a file, not given to a callback"
             )
         exported = io.BytesIO()
-        export_function(exported, fun, *args, shapeless=shapeless, metadata=None, **kwargs)
+        # Records have the examples' shapes either way.
+        export_function(exported, fun, *args, shapeless=False, metadata=None, **kwargs)
         for record in records(exported.getvalue()):
             file_or_callback(record)
         return

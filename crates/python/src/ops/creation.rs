@@ -37,7 +37,7 @@ fn range(start: Option<Real>, stop: Option<Real>, step: Option<Real>, dtype: Opt
 }
 
 fn like(a: &Array, value: Value, dtype: Option<Type>) -> unipool::Result<Array> {
-    ops::full(a.shape(), value, dtype.map_or(a.dtype(), |dtype| dtype.0))
+    ops::full_like(&ops::astype(a, dtype.map_or(a.dtype(), |dtype| dtype.0))?, value)
 }
 
 operations! {

@@ -5,7 +5,8 @@ use unipool_ir::{Attention, Dtype, Primitive, ReduceOp, Result, Routine, Scalar,
 
 use super::latent_attention::attend_with_product;
 use super::quantized_attention::attend_packed;
-use crate::graph::{check_rounds, has_kernel};
+use crate::deferred::Call;
+use crate::graph::{Trace, check_rounds, has_kernel};
 use crate::ops::{
     self, add, astype, broadcast_to, concatenate, exp, index_dtype, iota, matmul, matrix_transpose, maximum,
     multiply, narrow, reshape_to, select, subtract,
@@ -50,6 +51,12 @@ pub fn scaled_dot_product_attention(
     scale: f64,
     options: AttentionOptions,
 ) -> Result<Array> {
+    let mask = if let Mask::Array(mask) = options.mask { Some(mask) } else { None };
+    let causal = matches!(options.mask, Mask::Causal);
+    if Trace::defers() {
+        let call = Call::Attention { scale: scale.into(), causal, window: options.window };
+        return call.defer(&[Some(q), Some(k), Some(v), mask, options.sinks]);
+    }
     const OP: &str = "scaled_dot_product_attention";
     let mismatch = || {
         format!(
@@ -69,7 +76,6 @@ pub fn scaled_dot_product_attention(
     let dtype = q.dtype().promote(k.dtype()).promote(v.dtype());
     ensure!(dtype.is_float(), "[{OP}] Arrays of {dtype} are not supported.");
     ensure!(options.window != Some(0), "[{OP}] The window cannot be empty.");
-    let mask = if let Mask::Array(mask) = options.mask { Some(mask) } else { None };
     for extra in mask.iter().chain(&options.sinks) {
         ensure!(
             extra.dtype().promote(dtype) == dtype,
@@ -82,7 +88,7 @@ pub fn scaled_dot_product_attention(
         "[{OP}] The sinks must have shape ({heads})."
     );
     let before = options.window.and_then(|window| u32::try_from(window - 1).ok());
-    let after = if matches!(options.mask, Mask::Causal) { Some(0) } else { before };
+    let after = if causal { Some(0) } else { before };
     let scale = Scalar::from_f64(scale, dtype.widened());
     let settings = Attention {
         scale,

@@ -6,7 +6,8 @@ use std::ops::RangeInclusive;
 use unipool_ir::{AxisSet, Primitive, Result, Routine, Slice, Tuple, View, ensure};
 
 use super::result_dtype;
-use crate::graph::Op;
+use crate::deferred::Call;
+use crate::graph::{Op, Trace};
 use crate::ops::{
     add, astype, concatenate, depends, expand_dims, logsumexp_parts, narrow, reshape_to, squeeze, subtract,
     take_along_axis, take_slice,
@@ -25,6 +26,9 @@ const MAX_STEPS: usize = 16;
 
 /// `-log(softmax(logits)[target])` over the last axis, in `float32` or wider.
 pub fn cross_entropy(logits: &Array, targets: &Array) -> Result<Array> {
+    if Trace::defers() {
+        return Call::CrossEntropy.defer(&[Some(logits), Some(targets)]);
+    }
     result_dtype("cross_entropy", logits, [None; 2])?;
     let batch = &logits.shape()[..logits.ndim() - 1];
     ensure!(

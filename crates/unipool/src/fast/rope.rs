@@ -5,7 +5,8 @@ use std::sync::{Arc, Weak};
 
 use unipool_ir::{Dtype, Result, Slice, Tuple, ensure};
 
-use crate::graph::Node;
+use crate::deferred::Call;
+use crate::graph::{Node, Trace};
 use crate::ops::{
     add, astype, broadcast_to, concatenate, cos, expand_dims, flip, index_dtype, iota, multiply, narrow,
     reciprocal, reshape_to, sin, subtract, update_slice,
@@ -145,6 +146,17 @@ impl Rope<'_> {
         }
     }
 
+    fn defer(&self, x: &Array, offset: Arg) -> Result<Array> {
+        let (base, periods) = match self.frequencies {
+            Frequencies::Base(base) => (Some(base.into()), None),
+            Frequencies::Periods(periods) => (None, Some(periods)),
+        };
+        let offsets = if let Arg::Array(offsets) = offset { Some(offsets) } else { None };
+        let call =
+            Call::Rope { dims: self.dims, traditional: self.traditional, base, scale: self.scale.into() };
+        call.defer(&[Some(x), periods, offsets])
+    }
+
     fn pair_shape(&self) -> [usize; 2] {
         if self.traditional { [self.dims / 2, 2] } else { [2, self.dims / 2] }
     }
@@ -153,6 +165,10 @@ impl Rope<'_> {
 /// Turns pairs of features of `x [B, .., T, D]` by angles that grow with the position along `T`. The first
 /// position is `offset`: a number, or an array with one element or one for each of `B`.
 pub fn rope(x: &Array, settings: Rope, offset: impl Operand) -> Result<Array> {
+    // Any other number is likely to be the length of a cache.
+    if Trace::defers() && matches!(offset.arg(), Arg::Array(_) | Arg::Number(Number::Int(0))) {
+        return settings.defer(x, offset.arg());
+    }
     let (rank, dims) = (x.ndim(), settings.dims);
     ensure!(
         rank >= 3 && x.dtype().is_float(),

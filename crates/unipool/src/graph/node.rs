@@ -12,6 +12,7 @@ use super::aliasing::{Membership, Slot};
 use super::choice::Choice;
 use super::order::next_turn;
 use super::{Composition, Control, CustomRules, Function, Idiom, InOrder, Shortcut, Trace};
+use crate::deferred::Deferred;
 use crate::{Array, Stream};
 
 /// Writes an array's bytes, in row-major order.
@@ -46,6 +47,8 @@ pub(crate) enum Op {
     Shortcut(Shortcut),
     /// Its first input, which is an idiom of the others.
     Known(Idiom),
+    /// An operation on placeholders that a shapeless export stores whole. Nothing else sees one.
+    Deferred(Arc<Deferred>),
 }
 
 impl Op {
@@ -84,6 +87,7 @@ impl Op {
             Self::Known(Idiom::Decoded(_)) => "dequantize",
             Self::Known(Idiom::Scores(_)) => "quantized_matmul",
             Self::Shortcut(shortcut) => shortcut.name(),
+            Self::Deferred(_) => "deferred",
         }
         .to_owned()
     }

@@ -47,6 +47,10 @@ impl Step {
                 Ok(Array::record_joint(node.op.clone(), specs, None, inputs))
             }
             Op::Control(control) => control.apply(inputs),
+            Op::Deferred(_) => {
+                let specs = node.joint.iter().flat_map(|joint| joint.specs.clone()).collect();
+                Ok(Array::record_joint(node.op.clone(), specs, None, inputs))
+            }
             Op::Argument | Op::Copy | Op::Choice(_) => Ok(vec![inputs[0].clone()]),
             Op::Placeholder(transform) => {
                 Err(error!(Value, "[{transform}] A placeholder has left its function through a side effect."))

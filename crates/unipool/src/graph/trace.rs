@@ -21,6 +21,8 @@ pub(crate) struct Trace {
     is_staging: bool,
     /// Whether it recorded something that holds only for the shapes that it ran with.
     shape_bound: AtomicBool,
+    /// Whether it takes some operations [whole](crate::deferred).
+    defers: AtomicBool,
     /// Nodes that were evaluated meanwhile, and kept their inputs for the transform's sake.
     retained: Mutex<Vec<Weak<Node>>>,
     kept: Mutex<Vec<Kept>>,
@@ -84,6 +86,22 @@ impl Trace {
         });
     }
 
+    /// Whether this thread is tracing a shapeless export, with no transform in between.
+    #[inline]
+    pub(crate) fn defers() -> bool {
+        INNERMOST.with_borrow(|innermost| innermost.as_ref().is_some_and(|trace| trace.defers.load(Relaxed)))
+    }
+
+    /// Runs `record` so that the innermost trace neither defers its operations nor is bound by their lengths.
+    pub(crate) fn aside<T>(record: impl FnOnce() -> T) -> T {
+        let Some(trace) = Self::innermost() else { return record() };
+        let (defers, shape_bound) = (trace.defers.swap(false, Relaxed), trace.shape_bound.load(Relaxed));
+        let result = record();
+        trace.defers.store(defers, Relaxed);
+        trace.shape_bound.store(shape_bound, Relaxed);
+        result
+    }
+
     pub(crate) fn retain(&self, node: &Arc<Node>) {
         self.retained.lock().push(Arc::downgrade(node));
     }
@@ -103,6 +121,13 @@ impl TraceScope {
         Self::new(true)
     }
 
+    /// A trace that is to serve other shapes from a file, where the function cannot be run again.
+    pub(crate) fn begin_deferring() -> Self {
+        let scope = Self::begin();
+        scope.0.defers.store(true, Relaxed);
+        scope
+    }
+
     fn new(is_staging: bool) -> Self {
         static COUNT: AtomicU64 = AtomicU64::new(0);
         let (id, outer) = (COUNT.fetch_add(1, Relaxed), INNERMOST.take());
@@ -112,6 +137,7 @@ impl TraceScope {
             running: AtomicBool::new(true),
             is_staging,
             shape_bound: AtomicBool::new(false),
+            defers: AtomicBool::new(false),
             retained: Mutex::default(),
             kept: Mutex::default(),
         });

@@ -3,6 +3,7 @@
 use unipool_ir::{BinaryOp, Dtype, Primitive, Result, UnaryOp};
 
 use super::{abs, add, all, astype, binary, imag, maximum, minimum, multiply, real, subtract, unary};
+use crate::deferred::Call;
 use crate::graph::Trace;
 use crate::{Arg, Array, Number, Operand};
 
@@ -168,6 +169,9 @@ pub fn allclose(a: &Array, b: &Array, rtol: f64, atol: f64, equal_nan: bool) -> 
 
 /// Whether the shapes and all elements are equal.
 pub fn array_equal(a: &Array, b: &Array, equal_nan: bool) -> Result<Array> {
+    if Trace::defers() {
+        return Call::ArrayEqual { equal_nan }.defer(&[Some(a), Some(b)]);
+    }
     Trace::note_fixed_shape();
     if a.shape() == b.shape() { all(&same(a, b, equal_nan)?, .., false) } else { Array::constant(false) }
 }

@@ -8,6 +8,7 @@ use super::{
     abs, add, astype, broadcast_to, contiguous, cos, diagonal, divide, equal, expand_dims, flatten,
     greater_equal, less_equal, multiply, reshape, select, signed, subtract,
 };
+use crate::deferred::Call;
 use crate::graph::Trace;
 use crate::{Arg, Array, Number, Operand};
 
@@ -36,6 +37,9 @@ pub fn ones(shape: &[usize], dtype: Dtype) -> Result<Array> {
 
 /// [`full`] with the shape and dtype of `a`.
 pub fn full_like(a: &Array, value: impl Operand) -> Result<Array> {
+    if Trace::defers() {
+        return Call::FullLike.defer(&[Some(a), Some(&astype(value, a.dtype())?)]);
+    }
     full(a.shape(), value, a.dtype())
 }
 

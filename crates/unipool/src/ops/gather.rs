@@ -12,7 +12,8 @@ use super::{
     add, astype, equal, expand_set, flatten, index_dtype, iota, minimum, narrow, permute, reshape_to,
     resolve_axis, select, zeros_like,
 };
-use crate::graph::Composition;
+use crate::deferred::Call;
+use crate::graph::{Composition, Trace};
 use crate::transforms::{CustomRules, custom_function};
 use crate::{Array, Operand};
 
@@ -116,6 +117,9 @@ fn along_axis(op: &str, a: &Array, indices: &Array, axis: isize) -> Result<(Arra
 
 /// From each line along `axis`, the elements that the matching line of `indices` names.
 pub fn take_along_axis(a: &Array, indices: &Array, axis: Option<isize>) -> Result<Array> {
+    if Trace::defers() {
+        return Call::TakeAlongAxis { axis }.defer(&[Some(a), Some(indices)]);
+    }
     let Some(axis) = axis else { return take_along_axis(&flatten(a, 0, -1)?, indices, Some(0)) };
     const OP: &str = "take_along_axis";
     let axis = resolve_axis(OP, axis, a.ndim())?;
@@ -165,6 +169,9 @@ pub fn put_along_axis(
     axis: Option<isize>,
 ) -> Result<Array> {
     let values = astype(values, a.dtype())?;
+    if Trace::defers() {
+        return Call::PutAlongAxis { axis }.defer(&[Some(a), Some(indices), Some(&values)]);
+    }
     match axis {
         Some(axis) => scatter_along_axis(a, indices, &values, axis, None),
         None => reshape_to(&scatter_along_axis(&flatten(a, 0, -1)?, indices, &values, 0, None)?, a.shape()),
@@ -221,6 +228,9 @@ pub fn slice(a: &Array, starts: &Array, axes: &[isize], lengths: &[usize]) -> Re
 
 /// `a` with `update` where [`slice()`] would read.
 pub fn slice_update(a: &Array, update: &Array, starts: &Array, axes: &[isize]) -> Result<Array> {
+    if Trace::defers() {
+        return Call::SliceUpdate { axes: axes.to_vec() }.defer(&[Some(a), Some(update), Some(starts)]);
+    }
     let update =
         expand_set(&astype(update, a.dtype())?, AxisSet::all(a.ndim().saturating_sub(update.ndim())))?;
     let (set, indices, order) = window("slice_update", a, starts, axes, update.shape())?;

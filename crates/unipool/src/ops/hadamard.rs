@@ -4,6 +4,8 @@ use unipool_ir::{Result, Routine, ensure};
 
 use super::{astype, multiply, product, reshape_to};
 use crate::Array;
+use crate::deferred::Call;
+use crate::graph::Trace;
 
 /// The largest factor is 2 to this power: a product that small is still bound by memory.
 const FACTOR_BITS: u32 = 6;
@@ -11,6 +13,9 @@ const FACTOR_BITS: u32 = 6;
 /// The last axis times a Hadamard matrix, and by `scale`, which by default makes that orthonormal. The
 /// length must be a power of two, or 12, 20 or 28 times one.
 pub fn hadamard_transform(a: &Array, scale: Option<f64>) -> Result<Array> {
+    if Trace::defers() {
+        return Call::HadamardTransform { scale: scale.map(Into::into) }.defer(&[Some(a)]);
+    }
     let length = a.shape().last().copied().unwrap_or(1);
     let odd = length.checked_shr(length.trailing_zeros()).unwrap_or(0);
     let base = if odd == 1 { 1 } else { 4 * odd };

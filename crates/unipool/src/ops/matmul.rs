@@ -11,6 +11,7 @@ use super::{
     index_dtype, iota, moveaxis, multiply, narrow, not_equal, permute, repeat, reshape_to, resolve_axis,
     select, squeeze, sum, zeros,
 };
+use crate::deferred::Call;
 use crate::graph::Trace;
 use crate::{Array, Operand, Stream, tf32};
 
@@ -139,6 +140,9 @@ pub fn kron(a: &Array, b: &Array) -> Result<Array> {
 /// The products `a[left] @ b[right]`, without making the gathered matrices. The indices count through
 /// all but the last two axes, and default to all matrices as they stand.
 pub fn gather_mm(a: &Array, b: &Array, left: Option<&Array>, right: Option<&Array>) -> Result<Array> {
+    if Trace::defers() {
+        return Call::GatherMm.defer(&[Some(a), Some(b), left, right]);
+    }
     if left.is_none() && right.is_none() {
         return matmul(a, b);
     }

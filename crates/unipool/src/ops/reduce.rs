@@ -10,7 +10,8 @@ use super::{
     sqrt, square, squeeze_set, stop_gradient, subtract,
 };
 use crate::Array;
-use crate::graph::{Composition, Idiom};
+use crate::deferred::Call;
+use crate::graph::{Composition, Idiom, Trace};
 use crate::transforms::straight_through;
 
 pub(crate) fn reduce(a: &Array, reduction: Reduction, axes: AxisSet, keepdims: bool) -> Result<Array> {
@@ -219,11 +220,17 @@ fn first_extreme(name: &str, op: ReduceOp, a: &Array, axis: Option<isize>, keepd
 
 /// The index of the first greatest element, or of the first NaN, along `axis` or in the flattened array.
 pub fn argmax(a: &Array, axis: Option<isize>, keepdims: bool) -> Result<Array> {
+    if Trace::defers() {
+        return Call::Argmax { axis, keepdims }.defer(&[Some(a)]);
+    }
     first_extreme("argmax", ReduceOp::Max, a, axis, keepdims)
 }
 
 /// The index of the first least element, or of the first NaN, along `axis` or in the flattened array.
 pub fn argmin(a: &Array, axis: Option<isize>, keepdims: bool) -> Result<Array> {
+    if Trace::defers() {
+        return Call::Argmin { axis, keepdims }.defer(&[Some(a)]);
+    }
     first_extreme("argmin", ReduceOp::Min, a, axis, keepdims)
 }
 

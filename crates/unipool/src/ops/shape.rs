@@ -10,6 +10,7 @@ use unipool_runtime::Tensor;
 use super::axes::resolve_set;
 use super::{Axes, resolve_axis};
 use crate::Array;
+use crate::deferred::Call;
 use crate::graph::Trace;
 
 #[inline]
@@ -130,6 +131,9 @@ pub fn flatten(a: &Array, start: isize, end: isize) -> Result<Array> {
 
 /// Splits `axis` into several, one of whose lengths may be -1.
 pub fn unflatten(a: &Array, axis: isize, lengths: &[isize]) -> Result<Array> {
+    if Trace::defers() {
+        return Call::Unflatten { axis, lengths: lengths.to_vec() }.defer(&[Some(a)]);
+    }
     ensure!(!lengths.is_empty(), "[unflatten] At least one length is needed.");
     let axis = resolve_axis("unflatten", axis, a.ndim())?;
     let parts = complete("unflatten", lengths, a.shape()[axis])?;
@@ -199,6 +203,9 @@ pub fn broadcast_shapes<'a>(shapes: impl IntoIterator<Item = &'a [usize]>) -> Re
 
 /// The arrays, each broadcast to their common shape.
 pub fn broadcast_arrays(arrays: &[Array]) -> Result<Vec<Array>> {
+    if Trace::defers() {
+        return Call::BroadcastArrays.defer_many(&Vec::from_iter(arrays.iter().map(Some)));
+    }
     let shape = broadcast_shapes(arrays.iter().map(Array::shape))?;
     arrays.iter().map(|array| broadcast_to(array, &shape)).collect()
 }

@@ -10,6 +10,7 @@ use super::{
     permute, reshape_to, resolve_axis, scatter, select, squeeze, swapaxes,
 };
 use crate::Array;
+use crate::deferred::Call;
 use crate::graph::Trace;
 
 /// Runs `work`, which looks at the last axis, on `axis` instead.
@@ -64,6 +65,9 @@ pub(crate) fn is_sorted(a: &Array) -> bool {
 }
 
 fn partitioned(name: &str, a: &Array, kth: isize, axis: Option<isize>, indices: bool) -> Result<Array> {
+    if Trace::defers() {
+        return Call::Partition { kth, axis, indices }.defer(&[Some(a)]);
+    }
     along(name, a, axis, |a, length| {
         let place = resolve_axis(name, kth, length);
         ensure!(place.is_ok(), "[{name}] There is no element {kth} in an axis of length {length}.");
@@ -83,6 +87,9 @@ pub fn argpartition(a: &Array, kth: isize, axis: Option<isize>) -> Result<Array>
 
 /// The `k` greatest elements along `axis`, in any order.
 pub fn topk(a: &Array, k: usize, axis: Option<isize>) -> Result<Array> {
+    if Trace::defers() {
+        return Call::Topk { k, axis }.defer(&[Some(a)]);
+    }
     along("topk", a, axis, |a, length| {
         ensure!(k <= length, "[topk] An axis of length {length} has no {k} elements.");
         let ranked = if k == 0 || k == length { a.clone() } else { partition(a, -(k as isize), Some(-1))? };

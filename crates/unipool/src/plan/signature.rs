@@ -124,7 +124,8 @@ fn describe(op: &Op, structure: &mut Words, parameters: &mut Words) {
         | Op::Load(_)
         | Op::Custom(_)
         | Op::Control(_)
-        | Op::Known(_) => {}
+        | Op::Known(_)
+        | Op::Deferred(_) => {}
     }
 }
 

@@ -7,7 +7,8 @@ use super::minifloat::{E2M1, E4M3, Minifloat, exponent_field};
 use super::packing::{in_runs, pack, unpack};
 use super::{Format, Mode, Quantized, check_global_scale};
 use crate::Array;
-use crate::graph::{Composition, Idiom};
+use crate::deferred::Call;
+use crate::graph::{Composition, Idiom, Trace};
 use crate::ops::{
     self, add, astype, divide, equal, expand_dims, flatten, left_shift, maximum, minimum, multiply, negative,
     reshape_to, round, select, squeeze, subtract, view,
@@ -62,6 +63,17 @@ fn affine_grid(groups: &Array, steps: f64) -> Result<(Array, Array)> {
 
 /// Quantizes `w`, whose last axis must be whole groups. `global_scale` is for nvfp4; see [`Quantized`].
 pub fn quantize(w: &Array, format: Format, global_scale: Option<&Array>) -> Result<Quantized> {
+    if Trace::defers() {
+        let mut parts = Call::Quantize { format }.defer_many(&[Some(w), global_scale])?;
+        let (packed, scales) = (parts.remove(0), parts.remove(0));
+        return Ok(Quantized {
+            format,
+            packed,
+            scales,
+            biases: parts.pop(),
+            global_scale: global_scale.cloned(),
+        });
+    }
     let group_size = format.group_size();
     ensure!(w.dtype().is_float() && w.ndim() >= 2, "[quantize] It needs a matrix of floats, not {w:?}.");
     let whole = w.shape()[w.ndim() - 1].is_multiple_of(group_size);
@@ -119,6 +131,9 @@ fn decode(format: Format, parts: &[&Array], dtype: Dtype) -> Result<Array> {
 impl Quantized {
     /// The values, by default in the dtype of the scales, or `bfloat16` if those are bytes.
     pub fn dequantize(&self, dtype: Option<Dtype>) -> Result<Array> {
+        if Trace::defers() {
+            return Call::Dequantize { format: self.format, dtype }.defer(&self.operands(&[]));
+        }
         let own = self.validate("dequantize")?;
         let (format, dtype) = (self.format, dtype.unwrap_or(own));
         ensure!(dtype.is_float(), "[dequantize] The dtype must be a real float, not {dtype}.");

@@ -7,6 +7,7 @@ use unipool_ir::{Dtype, Result, Routine, ensure};
 
 use super::codec::global_factor;
 use super::{Format, Quantized, check_global_scale, quantize};
+use crate::deferred::Call;
 use crate::fast::as_attention;
 use crate::graph::{Composition, Idiom, Results, Trace};
 use crate::ops::{
@@ -76,6 +77,9 @@ impl Quantized {
 
 /// `x @ wᵀ`, or without `transpose` `x @ w`. Gradients reach `x`, and affine scales and biases.
 pub fn quantized_matmul(x: &Array, w: &Quantized, transpose: bool) -> Result<Array> {
+    if Trace::defers() {
+        return Call::QuantizedMatmul { format: w.format, transpose }.defer(&w.operands(&[Some(x)]));
+    }
     let dtype = product_dtype("quantized_matmul", x, w)?;
     if transpose && w.global_scale.is_none() && w.packed.ndim() == 2 {
         let x = Arg::Array(x).cast(dtype)?;
@@ -182,6 +186,9 @@ pub fn gather_qmm(
     right: Option<&Array>,
     transpose: bool,
 ) -> Result<Array> {
+    if Trace::defers() {
+        return Call::GatherQmm { format: w.format, transpose }.defer(&w.operands(&[Some(x), left, right]));
+    }
     if let Some([source, picked]) = ops::repeated_matrices(x)?.filter(|_| left.is_none()) {
         return gather_qmm(&source, w, Some(&picked), right, transpose);
     }

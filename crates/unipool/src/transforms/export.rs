@@ -61,9 +61,11 @@ fn signature(inputs: &[Spec], keywords: &[String]) -> String {
 }
 
 impl Trace {
-    fn accepts(&self, inputs: &[Array], keywords: &[String]) -> bool {
+    /// Whether it takes these arguments; with `exactly`, as its own examples.
+    fn accepts(&self, inputs: &[Array], keywords: &[String], exactly: bool) -> bool {
         let fits = |(input, spec): (&Array, &Spec)| {
-            let alike = self.shapeless && input.dtype() == spec.dtype && input.ndim() == spec.shape.len();
+            let alike =
+                self.shapeless && !exactly && input.dtype() == spec.dtype && input.ndim() == spec.shape.len();
             alike && input.size() > 0 || input.spec() == spec
         };
         self.keywords == keywords
@@ -113,10 +115,12 @@ impl Exporter {
         named: &[(String, Array)],
     ) -> Result<()> {
         let (examples, keywords) = in_order(positional, named);
-        if self.header.traces.iter().any(|trace| trace.accepts(&examples, &keywords)) {
+        // Released programs give such a function an example of each shape, shapeless or not.
+        let repeats = |trace: &Trace| trace.accepts(&examples, &keywords, trace.program.refits());
+        if self.header.traces.iter().any(repeats) {
             return Err(error!(Runtime, "[export_function] There is a trace for such arguments already."));
         }
-        let scope = TraceScope::begin();
+        let scope = if self.shapeless { TraceScope::begin_deferring() } else { TraceScope::begin() };
         let inputs: Vec<Array> = examples
             .iter()
             .map(|example| scope.placeholder("export_function", example.spec().clone()))
@@ -251,13 +255,14 @@ impl ImportedFunction {
         let (inputs, keywords) = in_order(positional, named);
         let traces = &self.header.traces;
         ensure!(!traces.is_empty(), "[import_function] The file holds no trace.");
-        let Some(number) = traces.iter().position(|trace| trace.accepts(&inputs, &keywords)) else {
+        let find = |exactly| traces.iter().position(|trace| trace.accepts(&inputs, &keywords, exactly));
+        let Some(number) = find(true).or_else(|| find(false)) else {
             let known: Vec<_> =
                 traces.iter().map(|trace| signature(&trace.inputs, &trace.keywords)).collect();
             let given: Vec<_> = inputs.iter().map(|input| input.spec().clone()).collect();
             let cause = if traces.iter().any(|trace| trace.shape_bound) {
-                " The function was exported as shapeless, but an operation in it has lengths built in, as a reshape, \
-                 attention or take_along_axis has. Give an exporter an example of each shape."
+                " The function was exported as shapeless, but an operation in it has lengths built in, as a reshape \
+                 or a slice has. Give an exporter an example of each shape."
             } else {
                 ""
             };

@@ -5,6 +5,7 @@ use unipool_ir::{Primitive, Result, Routine, ensure, error};
 
 use super::tree::FlatFunction;
 use crate::Array;
+use crate::deferred::Deferred;
 use crate::fast::{attention_gradient, gradient_in_bands};
 use crate::graph::{Control, Kind, Op, Template};
 use crate::rules::apply_to;
@@ -20,6 +21,7 @@ pub(super) struct Program {
 pub(super) enum Operation {
     /// Each function takes all the inputs, with entries in place of what is scanned.
     Control(Kind, Vec<Program>),
+    Deferred(Deferred),
     #[serde(untagged)]
     Primitive(Primitive),
 }
@@ -50,6 +52,7 @@ impl Program {
                     });
                     Operation::Control(control.kind, programs.collect::<Result<_>>()?)
                 }
+                Op::Deferred(deferred) => Operation::Deferred(Deferred::clone(deferred)),
                 // Custom rules are code, and stay behind.
                 _ => return Ok(inputs[inputs.len() - results..].to_vec()),
             };
@@ -76,6 +79,7 @@ impl Program {
                 Operation::Primitive(primitive) => {
                     Array::apply_again(primitive, &inputs.iter().collect::<Vec<_>>())?
                 }
+                Operation::Deferred(deferred) => deferred.expand(&inputs)?,
                 Operation::Control(kind, programs) => {
                     ensure!(kind.arguments() <= inputs.len(), "[{}] It has too few inputs.", kind.name());
                     let (arguments, captured) = inputs.split_at(kind.arguments());
@@ -87,6 +91,16 @@ impl Program {
             });
         }
         pick(&values, &self.outputs)
+    }
+
+    /// Whether some operation is made anew for the lengths of each call.
+    pub(super) fn refits(&self) -> bool {
+        self.operations.iter().any(|(operation, _)| {
+            matches!(
+                operation,
+                Operation::Deferred(_) | Operation::Primitive(Primitive::Routine(Routine::Conv(_)))
+            )
+        })
     }
 
     /// How deeply its loops and branches nest.
@@ -106,7 +120,7 @@ impl Program {
     fn nested(&self) -> impl Iterator<Item = &Self> {
         self.operations.iter().flat_map(|(operation, _)| match operation {
             Operation::Control(_, programs) => &programs[..],
-            Operation::Primitive(_) => &[],
+            Operation::Primitive(_) | Operation::Deferred(_) => &[],
         })
     }
 }
