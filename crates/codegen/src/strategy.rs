@@ -87,8 +87,10 @@ pub(crate) fn dispatch<'a>(mut task: Task<'a>, parts: usize, machine: &Machine) 
         _ => {
             // A few short rows are bound by latency, so each point gets a thread.
             (unroll, threads) = (if large && !is_idle { unroll } else { 1 }, machine.threads);
-            // Many rows share multiprocessors, so that one is loaded while another is in its second pass.
-            let most = if rows * threads >= machine.resident { threads.min(2 * WORKGROUP) } else { threads };
+            // Many rows share multiprocessors, so that one is loaded while another is in its second pass. Very long
+            // ones would push each other out of the cache.
+            let overlaps = rows * threads >= machine.resident && length * width <= 1 << 16;
+            let most = if overlaps { threads.min(2 * WORKGROUP) } else { threads };
             length.div_ceil(unroll).next_power_of_two().min(most)
         }
     };
