@@ -290,6 +290,16 @@ RATES = {
 }
 
 
+def test_the_cost_of_a_launch_is_measured_on_separate_kernels(gpu, tmp_path):
+    code = """
+        from unipool import pool
+        mx.default_stream(mx.auto)
+        print(pool.stats()["kernels"])
+    """
+    # Each processor runs a chain of 256 at least twice.
+    assert int(python(code, UNIPOOL_CACHE_DIR=str(tmp_path))) >= 4 * 256
+
+
 def test_placement_follows_size_intensity_residence_and_explicit_streams(gpu, tmp_path):
     python("mx.default_stream(mx.auto)", UNIPOOL_CACHE_DIR=str(tmp_path))
     measured = list(tmp_path.glob("rates-*.json"))

@@ -138,12 +138,13 @@ fn measure() -> Result<Rates> {
         ))
     })?;
     let tiny = ones(&[16], Dtype::F32)?;
+    // A chain of scans, since elementwise kernels would be fused, even if they were independent.
     let kernels = |count: usize| {
         seconds(|| {
-            let (results, start) =
-                ((0..count).map(|_| ops::exp(&tiny)).collect::<Result<Vec<_>>>()?, Instant::now());
-            crate::eval(&results)?;
-            results[0].read().map(|_| start.elapsed())
+            let last =
+                (0..count).try_fold(tiny.clone(), |x, _| ops::cummax(&x, Some(0), Default::default()))?;
+            let start = Instant::now();
+            last.read().map(|_| start.elapsed())
         })
     };
     let (round_trip, launch) = (kernels(1)?, kernels(256)? / 256.0);
