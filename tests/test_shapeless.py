@@ -194,7 +194,9 @@ def test_an_exported_decoder_takes_any_batch_prompt_and_cache(quantized, device,
         same(*(slope(given[3]) for slope in slopes), 1e-4, 1e-5)
 
 
-@pytest.mark.parametrize("operation", [mx.argmax, lambda x: mx.conv1d(x, x).squeeze()])
+@pytest.mark.parametrize(
+    "operation", [mx.argmax, lambda x: mx.conv1d(x, x).squeeze(), lambda x: x + mx.argmax(mx.array([0, 1]))]
+)
 def test_each_example_of_an_exporter_keeps_its_own_trace(operation, tmp_path):
     function, examples = lambda x: operation(x) + x.size, [mx.ones((1, 3, 1)), mx.ones((1, 5, 1))]
     with mx.exporter(path := str(tmp_path / "f"), function, shapeless=True) as trace:

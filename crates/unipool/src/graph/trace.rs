@@ -23,6 +23,8 @@ pub(crate) struct Trace {
     shape_bound: AtomicBool,
     /// Whether it takes some operations [whole](crate::deferred).
     defers: AtomicBool,
+    /// Whether it has met one, even on constants alone or with a result that is dropped.
+    has_deferred: AtomicBool,
     /// Nodes that were evaluated meanwhile, and kept their inputs for the transform's sake.
     retained: Mutex<Vec<Weak<Node>>>,
     kept: Mutex<Vec<Kept>>,
@@ -98,6 +100,7 @@ impl Trace {
         let (defers, shape_bound) = (trace.defers.swap(false, Relaxed), trace.shape_bound.load(Relaxed));
         let result = record();
         trace.defers.store(defers, Relaxed);
+        trace.has_deferred.store(true, Relaxed);
         trace.shape_bound.store(shape_bound, Relaxed);
         result
     }
@@ -138,6 +141,7 @@ impl TraceScope {
             is_staging,
             shape_bound: AtomicBool::new(false),
             defers: AtomicBool::new(false),
+            has_deferred: AtomicBool::new(false),
             retained: Mutex::default(),
             kept: Mutex::default(),
         });
@@ -160,6 +164,10 @@ impl TraceScope {
     /// An argument without a value. `transform` is for the error if someone asks for one.
     pub(crate) fn placeholder(&self, transform: &'static str, spec: Spec) -> Array {
         Array::traced(Op::Placeholder(transform), spec, &[], &self.0)
+    }
+
+    pub(crate) fn has_deferred(&self) -> bool {
+        self.0.has_deferred.load(Relaxed)
     }
 
     pub(crate) fn is_shape_bound(&self) -> bool {

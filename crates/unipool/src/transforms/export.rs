@@ -37,6 +37,9 @@ struct Trace {
     /// Whether it was meant to, but has lengths built in.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     shape_bound: bool,
+    /// Whether other shapes may have traces beside it. Released programs give such a function an example of each.
+    #[serde(skip)]
+    refits: bool,
     constants: Vec<usize>,
     #[serde(flatten)]
     program: Program,
@@ -115,8 +118,7 @@ impl Exporter {
         named: &[(String, Array)],
     ) -> Result<()> {
         let (examples, keywords) = in_order(positional, named);
-        // Released programs give such a function an example of each shape, shapeless or not.
-        let repeats = |trace: &Trace| trace.accepts(&examples, &keywords, trace.program.refits());
+        let repeats = |trace: &Trace| trace.accepts(&examples, &keywords, trace.refits);
         if self.header.traces.iter().any(repeats) {
             return Err(error!(Runtime, "[export_function] There is a trace for such arguments already."));
         }
@@ -153,7 +155,16 @@ impl Exporter {
         let shapeless = self.shapeless && !is_shape_bound && template.is_shape_generic();
         let inputs = examples.iter().map(|example| example.spec().clone()).collect();
         let shape_bound = self.shapeless && !shapeless;
-        self.header.traces.push(Trace { keywords, inputs, shapeless, shape_bound, constants, program });
+        let refits = scope.has_deferred() || program.convolves();
+        self.header.traces.push(Trace {
+            keywords,
+            inputs,
+            shapeless,
+            shape_bound,
+            refits,
+            constants,
+            program,
+        });
         Ok(())
     }
 

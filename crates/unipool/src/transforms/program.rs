@@ -93,14 +93,10 @@ impl Program {
         pick(&values, &self.outputs)
     }
 
-    /// Whether some operation is made anew for the lengths of each call.
-    pub(super) fn refits(&self) -> bool {
-        self.operations.iter().any(|(operation, _)| {
-            matches!(
-                operation,
-                Operation::Deferred(_) | Operation::Primitive(Primitive::Routine(Routine::Conv(_)))
-            )
-        })
+    pub(super) fn convolves(&self) -> bool {
+        let mut operations = self.operations.iter().map(|(operation, _)| operation);
+        operations
+            .any(|operation| matches!(operation, Operation::Primitive(Primitive::Routine(Routine::Conv(_)))))
     }
 
     /// How deeply its loops and branches nest.
