@@ -4,12 +4,12 @@
 //! form. The space has kept axes and reduced axes; a *row* is the points that differ only in the
 //! reduced ones. Without reduced axes the kernel is a plain map.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use smallvec::SmallVec;
 
 use crate::{
-    AxisSet, BinaryOp, Dtype, Horizontal, Layout, Linear, ReduceOp, Routine, Scalar, Shape, Strides, UnaryOp,
+    AxisSet, BinaryOp, Dtype, Horizontal, Layout, Linear, ReduceOp, Routine, Scalar, Shape, Strides, UnaryOp, small_copy,
 };
 
 /// The result of an instruction: its index in [`Program::instructions`].
@@ -179,11 +179,18 @@ impl Fused {
 
     /// Copies its one input to its one output, converting the elements.
     pub fn copy(shape: &[usize], from: Dtype, to: Dtype) -> Self {
-        let mut builder = ProgramBuilder::default();
-        let loaded = builder.load(0, from, false);
-        let value = builder.cast(loaded, to);
-        builder.store(value, false);
-        builder.finish(shape, AxisSet::EMPTY)
+        const DTYPES: usize = Dtype::ALL.len();
+        // A decoding step writes to its caches at new places, and so asks for these again and again.
+        static COPIES: [[OnceLock<Box<Fused>>; DTYPES]; DTYPES] =
+            [const { [const { OnceLock::new() }; DTYPES] }; DTYPES];
+        let copy = COPIES[from as usize][to as usize].get_or_init(|| {
+            let mut builder = ProgramBuilder::default();
+            let loaded = builder.load(0, from, false);
+            let value = builder.cast(loaded, to);
+            builder.store(value, false);
+            Box::new(builder.finish(&[], AxisSet::EMPTY))
+        });
+        Self { shape: small_copy(shape), ..Self::clone(copy) }
     }
 
     /// Writes `value` to every element of its one output.

@@ -9,7 +9,7 @@ use unipool_ir::{Dtype, Layout, Result, Spec, StorageMode};
 
 use super::residency::Contents;
 use crate::sync::Mutex;
-use crate::{Event, Stream, gpu, has_lost_gpu};
+use crate::{Event, Stream, gpu, has_lost_gpu, prefetch_shared};
 
 /// A logical owner of bytes in the pool. Jobs keep the bytes alive too, but are not owners, so work
 /// in flight does not stand in the way of an update in place.
@@ -132,18 +132,10 @@ impl Buffer {
         }))
     }
 
-    /// Says that a job is about to be queued on it. A stream's thread had its counts last, and getting those back
-    /// from that core one buffer after the other is slow.
+    /// Says that a job is about to be queued on it.
     #[inline]
     pub fn prefetch(&self) {
-        #[cfg(target_arch = "x86_64")]
-        for offset in [-16, 48] {
-            let line = Arc::as_ptr(&self.0).wrapping_byte_offset(offset);
-            // SAFETY: a prefetch touches no memory, whatever its address.
-            unsafe {
-                std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly, preserves_flags));
-            }
-        }
+        prefetch_shared(&self.0, std::mem::offset_of!(Storage, contents));
     }
 
     /// Its size.

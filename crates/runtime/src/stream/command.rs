@@ -1,5 +1,6 @@
 //! One step of a plan, ready to run on any buffers that fit it.
 
+use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -21,6 +22,7 @@ pub struct Command {
     pub(crate) hands_over: bool,
     pub(crate) name: Option<String>,
     memo: Memo,
+    dependencies: OnceLock<Box<Dependencies>>,
     has_run: AtomicBool,
 }
 
@@ -43,8 +45,8 @@ impl Command {
 
     /// Waits for the first `inputs` views, and hands their failures on to the others.
     pub fn join(views: Views, inputs: usize) -> Self {
-        let (memo, has_run) = Default::default();
-        Self { kernel: None, views, inputs, on_gpu: false, hands_over: false, name: None, memo, has_run }
+        let (kernel, on_gpu, hands_over, name, memo, dependencies, has_run) = Default::default();
+        Self { kernel, views, inputs, on_gpu, hands_over, name, memo, dependencies, has_run }
     }
 
     /// Lets the copy of a whole buffer, which nothing later reads, take that buffer's memory instead if earlier readers
@@ -170,7 +172,11 @@ impl Command {
     }
 
     /// Which inputs each output depends on. Sharing a kernel must not spread a failure.
-    pub(crate) fn dependencies(&self) -> Dependencies {
+    pub(crate) fn dependencies(&self) -> &Dependencies {
+        self.dependencies.get_or_init(|| Box::new(self.find_dependencies()))
+    }
+
+    fn find_dependencies(&self) -> Dependencies {
         let of_program = |fused: &Fused| Some(fused.program.dependencies(|input| 1 << input));
         let (bits, members) = match &self.kernel {
             _ if self.views.len() == self.inputs + 1 => (None, 1),

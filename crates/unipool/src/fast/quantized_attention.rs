@@ -23,12 +23,19 @@ pub(super) fn attend_packed(settings: Attention, inputs: &[&Array]) -> Result<Op
         return Ok(None);
     }
     let over = |part: &Array| {
-        reshape_to(part, &[&inputs[1].shape()[..3], &part.shape()[part.ndim() - 1..]].concat())
+        let lines = inputs[1].shape();
+        reshape_to(&unexpanded(part), &[lines[0], lines[1], lines[2], part.shape()[part.ndim() - 1]])
     };
     let parts = keys.iter().chain(&values).map(over).collect::<Result<SmallVec<[Array; 6]>>>()?;
     let main = [inputs[0], &parts[0], &parts[3]].into_iter().chain(inputs[3..].iter().copied());
     let inputs: SmallVec<[&Array; 9]> = main.chain(&parts[1..3]).chain(&parts[4..]).collect();
     Array::try_kernel(Routine::QuantizedAttention(settings, format), &inputs)
+}
+
+/// `a` before it was given more axes, as the parts of a cache are for heads that share them.
+fn unexpanded(a: &Array) -> Array {
+    let is_expanded = matches!(a.0.primitive(), Some(Primitive::View(View::ExpandDims(_))));
+    is_expanded.then(|| a.inputs().pop()).flatten().unwrap_or_else(|| a.clone())
 }
 
 /// The format and parts that `values` are decoded from, perhaps with other axes before the last.

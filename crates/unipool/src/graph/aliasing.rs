@@ -60,9 +60,10 @@ impl Membership {
 
 /// A node's value. It is set once, and a borrower may then move once.
 #[derive(Default)]
+#[repr(C)]
 pub(crate) struct Slot {
-    first: OnceLock<Tensor>,
     moved: OnceLock<Box<Tensor>>,
+    first: OnceLock<Tensor>,
 }
 
 impl Slot {

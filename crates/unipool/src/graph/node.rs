@@ -1,12 +1,13 @@
 //! One array in the graph, and the ways to make one.
 
 use std::num::NonZeroU64;
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 use unipool_ir::{Dtype, Primitive, Result, Spec};
-use unipool_runtime::Tensor;
+use unipool_runtime::{Tensor, prefetch_shared};
 
 use super::aliasing::{Membership, Slot};
 use super::choice::Choice;
@@ -93,9 +94,12 @@ impl Op {
     }
 }
 
+/// The order of the fields keeps down the cache lines that an evaluation reads: a leaf needs none after its tensor.
+#[repr(C)]
 pub(crate) struct Node {
-    pub(crate) op: Op,
     pub(crate) spec: Spec,
+    /// Where the latest walk to reach it has put it; see [`Tape`](super::Tape).
+    pub(super) visit: AtomicU64,
     /// `None` where nothing runs.
     pub(crate) stream: Option<Stream>,
     /// The innermost transform whose arguments it depends on.
@@ -105,11 +109,12 @@ pub(crate) struct Node {
     pub(crate) joint: Option<Box<Joint>>,
     /// Its place among the nodes that run in the order of their recording.
     pub(crate) turn: Option<NonZeroU64>,
-    /// Dropped once the node is scheduled, unless a transform still needs them.
-    pub(crate) inputs: Mutex<SmallVec<[Array; 4]>>,
+    pub(super) membership: Membership,
     /// Set when it is scheduled, under the lock of the graph.
     pub(crate) tensor: Slot,
-    pub(super) membership: Membership,
+    /// Dropped once the node is scheduled, unless a transform still needs them.
+    pub(crate) inputs: Mutex<SmallVec<[Array; 4]>>,
+    pub(crate) op: Op,
 }
 
 pub(crate) struct Joint {
@@ -126,6 +131,7 @@ impl Node {
             membership: Membership::of(&op, inputs),
             op,
             spec,
+            visit: AtomicU64::new(0),
             stream,
             trace,
             joint: None,
@@ -247,6 +253,12 @@ impl Array {
         })
     }
 
+    /// Asks for the memory of its node, up to the start of the op.
+    #[inline(always)]
+    pub(crate) fn prefetch(&self) {
+        prefetch_shared(&self.0, std::mem::offset_of!(Node, op) + size_of::<usize>());
+    }
+
     /// Whether a running transform may come to look at how it was made.
     #[inline]
     pub(crate) fn is_traced(&self) -> bool {
@@ -293,6 +305,7 @@ impl Array {
         Self(Arc::new(Node {
             op: Op::Data,
             spec: Spec::new(&tensor.layout.shape, tensor.dtype),
+            visit: AtomicU64::new(0),
             stream: None,
             trace: None,
             joint: None,

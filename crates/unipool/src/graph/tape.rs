@@ -1,7 +1,8 @@
 //! A graph laid out flat, each node after its inputs. Evaluation and every transform start here.
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
@@ -12,7 +13,7 @@ use crate::Array;
 
 /// A graph that outgrows this is most likely a model's, and gets room for that at once.
 const SMALL: usize = 64;
-const LARGE: usize = 1536;
+const LARGE: usize = 8192;
 
 /// One node of a [`Tape`].
 pub(crate) struct Step {
@@ -45,8 +46,6 @@ pub(crate) struct Tape {
 /// A node whose inputs are being visited.
 struct Frame {
     array: Array,
-    /// Whether another edge may lead here.
-    shared: bool,
     /// Where its inputs start on the stack of those still to be visited, and on that of those which have been.
     unvisited: usize,
     visited: usize,
@@ -56,12 +55,12 @@ impl Tape {
     /// Walks depth first, with a stack on the heap, and stops where `is_leaf` says so. That is also
     /// told whether the node has been scheduled. Nodes that have a turn are visited first.
     pub(crate) fn record<'a>(
-        _lock: &GraphLock,
+        lock: &GraphLock,
         roots: impl IntoIterator<Item = &'a Array>,
         is_leaf: impl Fn(&Node, bool) -> bool,
     ) -> Self {
         let roots: Vec<&Array> = roots.into_iter().collect();
-        let tape = Self::walk(&roots, &is_leaf);
+        let tape = Self::walk(lock, &roots, &is_leaf);
         let has_turn =
             |step: &&Step| !step.is_leaf && step.node().turn.is_some() && step.node().joint.is_none();
         let mut first: Vec<Array> =
@@ -71,27 +70,24 @@ impl Tape {
         }
         first.sort_unstable_by_key(|array| array.0.turn);
         drop(tape);
-        let mut tape = Self::walk(&first.iter().chain(roots).collect::<Vec<_>>(), &is_leaf);
+        let mut tape = Self::walk(lock, &first.iter().chain(roots).collect::<Vec<_>>(), &is_leaf);
         tape.roots.drain(..first.len());
         tape
     }
 
-    fn walk(roots: &[&Array], is_leaf: &impl Fn(&Node, bool) -> bool) -> Self {
-        let mut walk = Walk::default();
+    fn walk(lock: &GraphLock, roots: &[&Array], is_leaf: &impl Fn(&Node, bool) -> bool) -> Self {
+        let mut walk = Walk::begin(lock);
         let mut frames: Vec<Frame> = Vec::new();
         let mut unvisited: Vec<Array> = roots.iter().rev().map(|&root| root.clone()).collect();
         loop {
             if let Some(frame) = frames.pop_if(|frame| frame.unvisited == unvisited.len()) {
                 let inputs = small_copy(&walk.visited[frame.visited..]);
                 walk.visited.truncate(frame.visited);
-                walk.finish(Step { array: frame.array, inputs, is_leaf: false }, frame.shared);
+                walk.finish(Step { array: frame.array, inputs, is_leaf: false });
                 continue;
             }
             let Some(array) = unvisited.pop() else { return Self { steps: walk.steps, roots: walk.visited } };
-            // Two references are an edge and our clone of it, so the map can be skipped.
-            let shared =
-                frames.is_empty() || Arc::strong_count(&array.0) > 2 || matches!(array.0.op, Op::Output(_));
-            if let Some(&index) = shared.then(|| walk.places.get(&array.id())).flatten() {
+            if let Some(index) = walk.place_of(&array) {
                 walk.visited.push(index);
                 continue;
             }
@@ -101,13 +97,15 @@ impl Tape {
                 if let Op::Choice(choice) = &array.0.op {
                     choice.settle(&array.0);
                 }
-                array.0.inputs.lock().iter().rev().for_each(|input| unvisited.push(input.clone()));
+                let inputs = array.0.inputs.lock();
+                inputs.iter().for_each(Array::prefetch);
+                inputs.iter().rev().for_each(|input| unvisited.push(input.clone()));
             }
             // A scheduled node that has let go of its inputs is just a value.
             if stops || scheduled && unvisited.len() == first {
-                walk.finish(Step { array, inputs: SmallVec::new(), is_leaf: true }, shared);
+                walk.finish(Step { array, inputs: SmallVec::new(), is_leaf: true });
             } else {
-                frames.push(Frame { array, shared, unvisited: first, visited: walk.visited.len() });
+                frames.push(Frame { array, unvisited: first, visited: walk.visited.len() });
             }
         }
     }
@@ -133,36 +131,63 @@ impl Tape {
     }
 }
 
-#[derive(Default)]
+/// From the roots down, so that each node goes in its turn rather than in a cascade at the end.
+impl Drop for Tape {
+    fn drop(&mut self) {
+        const AHEAD: usize = 8;
+        while let Some(step) = self.steps.pop() {
+            if let Some(later) = self.steps.get(self.steps.len().wrapping_sub(AHEAD)) {
+                later.array.prefetch();
+            }
+            drop(step);
+        }
+    }
+}
+
+/// The steps of all walks are numbered on from one. A node keeps its latest number, so a walk needs no table.
+static NEXT_VISIT: AtomicU64 = AtomicU64::new(1);
+
 struct Walk {
     steps: Vec<Step>,
-    /// The step of each shared node so far.
-    places: FxHashMap<usize, usize>,
+    /// The number of its first step.
+    first: u64,
     /// The steps of the roots so far, and then of the inputs so far of each open frame.
     visited: Vec<usize>,
 }
 
 impl Walk {
+    fn begin(_lock: &GraphLock) -> Self {
+        Self { steps: Vec::new(), first: NEXT_VISIT.load(Relaxed), visited: Vec::new() }
+    }
+
     #[inline]
-    fn finish(&mut self, step: Step, shared: bool) {
+    fn place_of(&self, array: &Array) -> Option<usize> {
+        array.0.visit.load(Relaxed).checked_sub(self.first).map(|place| place as usize)
+    }
+
+    #[inline]
+    fn push(&mut self, step: Step) {
+        let number = self.first + self.steps.len() as u64;
+        step.node().visit.store(number, Relaxed);
+        NEXT_VISIT.store(number + 1, Relaxed);
+        self.steps.push(step);
+    }
+
+    #[inline]
+    fn finish(&mut self, step: Step) {
         if let Some(&Op::Output(output)) = step.op() {
             return self.visited.push(step.inputs[0] + 1 + output);
         }
         let index = self.steps.len();
-        if shared {
-            self.places.insert(step.array.id(), index);
-        }
         let outputs = step.node().joint.as_ref().map_or(0, |joint| joint.specs.len());
         if index == SMALL {
             self.steps.reserve(LARGE);
-            self.places.reserve(LARGE / 2);
         }
-        self.steps.push(step);
+        self.push(step);
         self.visited.push(index);
         for output in 0..outputs {
             let array = self.steps[index].array.joint_output(output);
-            self.places.insert(array.id(), self.steps.len());
-            self.steps.push(Step { array, inputs: small_copy(&[index]), is_leaf: false });
+            self.push(Step { array, inputs: small_copy(&[index]), is_leaf: false });
         }
     }
 }

@@ -271,7 +271,7 @@ pub fn diagonal(a: &Array, offset: isize, row_axis: isize, column_axis: isize) -
 
 /// `a`, which gradients treat as a constant.
 pub fn stop_gradient(a: &Array) -> Result<Array> {
-    view_as(a, View::StopGradient)
+    if a.is_traced() || Trace::innermost().is_some() { view_as(a, View::StopGradient) } else { Ok(a.clone()) }
 }
 
 /// The `inputs`, such that evaluating any of them first evaluates the `dependencies`. It only orders the work:

@@ -76,23 +76,24 @@ impl Executable {
 
     /// The executable for `request`, from that for an earlier one.
     pub(super) fn update(mut self, plan: &Plan, request: &Request, parameters: Parameters) -> Self {
-        match self.patch(plan, request, parameters.changes(&self.parameters)) {
+        match self.patch(plan, request, &parameters.changes(&self.parameters)) {
             Some(()) => Self { parameters, ..self },
             None => Self::new(plan, request, parameters),
         }
     }
 
-    /// Lowers again the tasks that a `changed` step concerns. It gives up, and leaves a mess, unless they use
-    /// their memory as they did before.
-    fn patch(&mut self, plan: &Plan, request: &Request, mut changed: Vec<bool>) -> Option<()> {
+    /// Lowers again the tasks with a `changed` step, or with an input that has moved. It gives up, and leaves a mess,
+    /// unless they use their memory as they did before.
+    fn patch(&mut self, plan: &Plan, request: &Request, changed: &[bool]) -> Option<()> {
         let &Request { flat, reasons, leaves, named } = request;
         (named == self.named && leaves.regions.len() == self.marks[0].regions).then_some(())?;
+        let mut moved = vec![false; flat.len()];
         for &Leaf { step, region, tensor } in &leaves.tensors {
             let (new, old) = (&leaves.regions[region], &self.lowered.regions[region]);
             let known = self.values[step].as_mut().filter(|known| known.region == region)?;
             (Region { bytes: new.bytes, ..*old } == *new).then_some(())?;
             if new.bytes != old.bytes || !is_same(&known.layout, &tensor.layout) {
-                changed[step] = true;
+                moved[step] = true;
                 known.layout = tensor.layout.clone();
             }
         }
@@ -101,11 +102,12 @@ impl Executable {
         let mut before = Vec::new();
         let mut lowerer = Lowerer::new(&mut self.lowered, named);
         let mut frame = Frame { flat, reasons, values: &mut self.values, uses: Vec::new() };
-        for (task, marks) in plan.tasks.iter().zip(self.marks.windows(2)) {
-            let concerns = |steps: &[usize]| steps.iter().any(|&step| changed[step]);
-            if !concerns(&task.inputs) && !concerns(&task.members) && !concerns(&task.watched) {
+        let concerns = plan.concerns();
+        for (place, (task, marks)) in plan.tasks.iter().zip(self.marks.windows(2)).enumerate() {
+            if !concerns.any(place, &moved, changed) {
                 continue;
             }
+            lowerer.lowered.actions[marks[0].actions..marks[1].actions].iter().for_each(Action::prefetch);
             for &output in &task.outputs {
                 let value = frame.values[output].take()?;
                 before.push((output, lowerer.lowered.regions[value.region].bytes, value));
@@ -122,7 +124,7 @@ impl Executable {
                 let new = frame.values[output].as_ref().filter(|new| new.region == old.region)?;
                 // A view or an update has the size of a region that is not its own, and that may have changed.
                 let is_borrowed = new.region < marks[0].regions;
-                changed[output] |=
+                moved[output] =
                     is_borrowed || bytes != regions[new.region].bytes || !is_same(&new.layout, &old.layout);
             }
         }

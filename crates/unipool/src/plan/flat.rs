@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use smallvec::SmallVec;
 use unipool_ir::{AxisSet, Primitive, Spec, View};
+use unipool_runtime::prefetch;
 
 use super::{Norm, Rotation, Shortcut};
 use crate::graph::{Function, Node, Op, Tape};
@@ -39,10 +40,10 @@ impl<'a> Flat<'a> {
     pub(super) fn new(tape: &'a Tape, wanted: impl IntoIterator<Item = usize>) -> Self {
         let count = tape.steps.len();
         let (at, roots, pinned, calls) = Default::default();
-        let steps = Vec::with_capacity(count + count / 2);
+        let steps = Vec::with_capacity(2 * count);
         let mut flat = Self {
             steps,
-            edges: Vec::with_capacity(2 * count),
+            edges: Vec::with_capacity(3 * count),
             at,
             wanted: Vec::new(),
             roots,
@@ -116,6 +117,17 @@ impl<'a> Flat<'a> {
 
     pub(super) fn node(&self, index: usize) -> &'a Node {
         self.steps[index].node
+    }
+
+    /// Asks for the spec and the op of a step, if there is one.
+    #[inline]
+    pub(super) fn prefetch(&self, index: usize) {
+        if let Some(&Step { node, is_leaf, .. }) = self.steps.get(index) {
+            prefetch(&node.spec);
+            if !is_leaf {
+                prefetch(&node.op);
+            }
+        }
     }
 
     pub(super) fn is_leaf(&self, index: usize) -> bool {

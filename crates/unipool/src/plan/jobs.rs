@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use unipool_comm::Group;
 use unipool_ir::Result;
-use unipool_runtime::{Batch, Buffer, Command, Donation, Tensor, Wiring};
+use unipool_runtime::{Batch, Buffer, Command, Donation, Tensor, Wiring, prefetch_shared};
 
 use super::StreamRef;
 use super::lower::{Action, Kind, Lowered, Lowerer, Region, Value};
@@ -47,6 +47,11 @@ impl Buffers<'_> {
 impl Action {
     fn command(&self) -> Option<&Arc<Command>> {
         if let Kind::Command(command) = &self.kind { Some(command) } else { None }
+    }
+
+    /// Says that it is about to be replaced.
+    pub(super) fn prefetch(&self) {
+        self.command().inspect(|command| prefetch_shared(command, size_of::<Command>()));
     }
 }
 
@@ -121,8 +126,10 @@ impl Jobs {
         for job in &self.jobs {
             match job {
                 Job::Commands(places, wiring, bound) => {
+                    let own = actions[places.clone()].iter().filter_map(Action::command);
+                    own.clone().for_each(|command| prefetch_shared(command, 0));
                     let mut commands = Vec::with_capacity(places.len());
-                    commands.extend(actions[places.clone()].iter().filter_map(Action::command).cloned());
+                    commands.extend(own.cloned());
                     batch.run(
                         actions[places.start].stream,
                         commands,

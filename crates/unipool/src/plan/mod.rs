@@ -31,6 +31,7 @@ mod signature;
 mod task;
 mod wanted;
 
+use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -44,7 +45,7 @@ use unipool_runtime::Limits;
 
 use self::flat::Flat;
 use self::guard::Guard;
-use self::task::Task;
+use self::task::{Concerns, Task};
 
 /// The stream that a step runs on, once automatic ones have been resolved.
 type StreamRef = &'static unipool_runtime::Stream;
@@ -57,6 +58,8 @@ struct Plan {
     uses: Vec<u32>,
     /// What it assumes about lengths.
     guards: Vec<Guard>,
+    /// Made for the first replay.
+    concerns: OnceLock<Concerns>,
 }
 
 impl Plan {
@@ -74,7 +77,12 @@ impl Plan {
         tasks.shrink_to_fit();
         let mut uses: Vec<u32> = flat.wanted.iter().map(|&wanted| wanted.into()).collect();
         tasks.iter().flat_map(|task| &task.inputs).for_each(|&input| uses[input] += 1);
-        Ok(Self { id: COUNT.fetch_add(1, Relaxed), tasks, uses, guards: graph.into_guards() })
+        let (id, guards) = (COUNT.fetch_add(1, Relaxed), graph.into_guards());
+        Ok(Self { id, tasks, uses, guards, concerns: OnceLock::new() })
+    }
+
+    fn concerns(&self) -> &Concerns {
+        self.concerns.get_or_init(|| Concerns::new(&self.tasks))
     }
 }
 

@@ -9,6 +9,9 @@ use super::flat::Flat;
 use super::{Norm, Rotation, Shortcut, StreamRef};
 use crate::graph::Op;
 
+/// How many steps ahead a node is asked for.
+const AHEAD: usize = 8;
+
 /// Takes down what is hashed into it. Derived hashes are prefix-free, so equal words mean equal values.
 #[derive(Default, PartialEq, Eq, Hash)]
 pub(super) struct Words(Vec<u64>);
@@ -73,6 +76,7 @@ impl Signature {
         flat.pinned.hash(&mut structure);
         flat.roots.hash(&mut structure);
         for (index, stream) in streams.iter().enumerate() {
+            flat.prefetch(index + AHEAD);
             let (spec, operands) = (flat.spec(index), flat.operands(index));
             let (mut long_axes, mut is_empty) = (0, false);
             for (axis, &length) in spec.shape.iter().enumerate() {

@@ -138,3 +138,31 @@ impl Task {
         matches!(self.work, Work::Step).then(|| self.members[0])
     }
 }
+
+/// For each task, the steps that its lowering depends on. A replay goes through all of these, so they lie together.
+pub(super) struct Concerns {
+    steps: Vec<u32>,
+    /// Where each task's inputs start, and then its other steps; and where the last one's end.
+    bounds: Vec<usize>,
+}
+
+impl Concerns {
+    pub(super) fn new(tasks: &[Task]) -> Self {
+        let (mut steps, mut bounds) = (Vec::new(), vec![0]);
+        for task in tasks {
+            steps.extend(task.inputs.iter().map(|&step| step as u32));
+            bounds.push(steps.len());
+            steps.extend(task.members.iter().chain(&task.watched).map(|&step| step as u32));
+            bounds.push(steps.len());
+        }
+        Self { steps, bounds }
+    }
+
+    /// Whether an input of `task` has `moved` to another layout, or its own lengths or scalars have `changed`.
+    pub(super) fn any(&self, task: usize, moved: &[bool], changed: &[bool]) -> bool {
+        let any = |list: usize, marks: &[bool]| {
+            self.steps[self.bounds[list]..self.bounds[list + 1]].iter().any(|&step| marks[step as usize])
+        };
+        any(2 * task, moved) || any(2 * task + 1, changed)
+    }
+}
