@@ -9,7 +9,8 @@ use std::sync::{Arc, OnceLock};
 use smallvec::SmallVec;
 
 use crate::{
-    AxisSet, BinaryOp, Dtype, Horizontal, Layout, Linear, ReduceOp, Routine, Scalar, Shape, Strides, UnaryOp, small_copy,
+    AxisSet, BinaryOp, Dtype, Horizontal, Layout, Linear, ReduceOp, Routine, Scalar, Shape, Strides, UnaryOp,
+    small_copy,
 };
 
 /// The result of an instruction: its index in [`Program::instructions`].

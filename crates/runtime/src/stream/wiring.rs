@@ -41,6 +41,15 @@ pub struct Wiring {
 }
 
 impl Wiring {
+    /// The room for an intermediate whose size varies. Small ones get up to an eighth more, so that one which
+    /// grows with each token, as a mask does, seldom needs a new wiring.
+    pub fn room_for(bytes: usize) -> usize {
+        match bytes {
+            ..=MAX_PART => bytes.next_multiple_of((bytes.next_power_of_two() / 16).max(1)),
+            _ => bytes,
+        }
+    }
+
     /// `operands` has the slot of each operand of each command; slots are numbered by their first use. Each is
     /// an intermediate of some size or, with `None`, a buffer that comes with the job.
     pub fn new<'a>(

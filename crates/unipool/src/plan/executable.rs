@@ -70,7 +70,7 @@ impl Executable {
         let descriptions = lowerer.labels.map(|labels| labels.actions).unwrap_or_default();
         // Lowering has used up what may be donated, and the next request is compared with this one.
         lowered.regions[..leaves.regions.len()].copy_from_slice(&leaves.regions);
-        let jobs = wire(&lowered, request, &values);
+        let jobs = wire(&lowered, request, &values, false);
         Self { parameters, named, values, lowered, marks, jobs, descriptions }
     }
 
@@ -130,16 +130,16 @@ impl Executable {
         }
         self.lowered.regions[..leaves.regions.len()].copy_from_slice(&leaves.regions);
         if !self.jobs.fit(&self.lowered) {
-            self.jobs = wire(&self.lowered, request, &self.values);
+            self.jobs = wire(&self.lowered, request, &self.values, true);
         }
         Some(())
     }
 }
 
-fn wire(lowered: &Lowered, request: &Request, values: &[Option<Value>]) -> Jobs {
+fn wire(lowered: &Lowered, request: &Request, values: &[Option<Value>], vary: bool) -> Jobs {
     let results =
         values.iter().zip(&request.flat.wanted).filter(|step| *step.1).filter_map(|step| step.0.as_ref());
-    Jobs::new(lowered, request.leaves.regions.len(), results.map(|value| value.region))
+    Jobs::new(lowered, request.leaves.regions.len(), results.map(|value| value.region), vary)
 }
 
 /// `==` calls `memcmp` twice, which shows in a model's hundreds of leaves.

@@ -56,8 +56,13 @@ impl Action {
 }
 
 impl Jobs {
-    /// The first regions are those of `leaves` leaves.
-    pub(super) fn new(lowered: &Lowered, leaves: usize, results: impl Iterator<Item = usize>) -> Self {
+    /// The first regions are those of `leaves` leaves. If sizes `vary`, intermediates get room to grow.
+    pub(super) fn new(
+        lowered: &Lowered,
+        leaves: usize,
+        results: impl Iterator<Item = usize>,
+        vary: bool,
+    ) -> Self {
         let Lowered { actions, regions, .. } = lowered;
         let runs = || actions.chunk_by(|a, b| a.stream == b.stream && a.command().and(b.command()).is_some());
         let mut is_shared: Vec<bool> = regions.iter().map(|region| region.mode.is_some()).collect();
@@ -85,12 +90,14 @@ impl Jobs {
                 if let Some((_, slot)) = latest[region].filter(|&(user, _)| user == job) {
                     return slot;
                 }
+                let bytes = regions[region].bytes;
+                let room = if vary { Wiring::room_for(bytes) } else { bytes };
                 if is_shared[region] {
                     bound.push(region);
                 } else {
-                    private.push((region, regions[region].bytes));
+                    private.push((region, room));
                 }
-                slots.push((!is_shared[region]).then_some(regions[region].bytes));
+                slots.push((!is_shared[region]).then_some(room));
                 latest[region].insert((job, slots.len() as u32 - 1)).1
             };
             let operands = run.iter().flat_map(|action| &action.regions).map(slot).collect();
@@ -106,7 +113,10 @@ impl Jobs {
 
     /// Whether the intermediates still have the sizes that their memory was planned for.
     pub(super) fn fit(&self, lowered: &Lowered) -> bool {
-        self.private.iter().all(|&(region, bytes)| lowered.regions[region].bytes == bytes)
+        self.private.iter().all(|&(region, room)| {
+            let bytes = lowered.regions[region].bytes;
+            room == bytes || room == Wiring::room_for(bytes)
+        })
     }
 
     /// `source` gives the file of a step that is loaded.
@@ -185,6 +195,6 @@ pub(crate) fn queue_copy(
     let mut lowered = Lowered { regions: vec![region], ..Lowered::default() };
     let value = Value { region: 0, dtype: from.dtype, layout: from.layout.clone() };
     let copy = Lowerer::new(&mut lowered, unipool_runtime::profile::is_recording()).copy_on(stream, &value);
-    let jobs = Jobs::new(&lowered, 1, [copy.region].into_iter());
+    let jobs = Jobs::new(&lowered, 1, [copy.region].into_iter(), false);
     Ok(jobs.queue(&lowered, &[&from.buffer], |_| unreachable!("nothing is loaded"), batch).tensor(&copy))
 }
