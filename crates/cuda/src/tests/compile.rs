@@ -11,6 +11,7 @@ use unipool_ir::{
 use super::layers;
 use crate::arguments::{self, Argument};
 use crate::compile::Compiler;
+use crate::routines::attention::hopper::Warpgroups;
 use crate::routines::attention::tiles::Tiles;
 use crate::routines::linear::grouped::Grouped;
 use crate::routines::linear::tiling::{Hardware, Tiling, with_format};
@@ -176,6 +177,7 @@ fn hand_written_kernels_compile() {
 #[test]
 fn attention_kernels_compile() {
     let module = crate::routines::attention::module;
+    let pair = Warpgroups { consumers: 2, blocks: 1 };
     let mut modules = vec![
         module(File::AttentionRows, Dtype::BF16, [128, 256], Some(Dtype::Bool), 1.0)
             .with("PACK", 4)
@@ -185,7 +187,7 @@ fn attention_kernels_compile() {
             .with("PACK", 1)
             .with("HEADS", 1)
             .with("ABREAST", 1),
-        module(File::AttentionHopper, Dtype::BF16, [200, 256], None, 1.0),
+        pair.module(module(File::AttentionHopper, Dtype::BF16, [200, 256], None, 1.0)),
         module(File::AttentionHopperTf32, Dtype::F32, [80, 48], Some(Dtype::U32), 1.0),
         Module::new(File::AttentionMask, []),
         module(File::AttentionGroups, Dtype::BF16, [576, 512], None, 1.0).with("TEAM", 4),
@@ -207,8 +209,12 @@ fn attention_kernels_compile() {
         modules.push(backward.module(module(File::AttentionGradient, dtype, features, mask, 1.0), exact));
     }
     for file in [File::AttentionGroups, File::AttentionHopper, File::AttentionGradientHopper] {
-        modules.push(module(file, Dtype::BF16, [128, 128], None, 1.0).with("TEAM", 1));
-        modules.push(module(file, Dtype::F16, [80, 16], Some(Dtype::F16), 1.0).with("TEAM", 1));
+        modules.push(pair.module(module(file, Dtype::BF16, [128, 128], None, 1.0)).with("TEAM", 1));
+        modules.push(pair.module(module(file, Dtype::F16, [80, 16], Some(Dtype::F16), 1.0)).with("TEAM", 1));
+    }
+    for (file, blocks) in [(File::AttentionHopper, 2), (File::AttentionGradientHopper, 3)] {
+        let alone = Warpgroups { consumers: 1, blocks };
+        modules.push(alone.module(module(file, Dtype::BF16, [64, 64], None, 1.0)));
     }
     compile_all(90, modules.iter().map(Module::text));
 }
@@ -244,6 +250,8 @@ fn products_with_weights_compile() {
             sources.push(product(90, &plain(dtype, format, [rows, depth, 4096]), gathered));
         }
         if format.is_some() {
+            let rows = [48, 80, 112, 144][number % 4];
+            sources.push(product(90, &plain(half, format, [rows, depth, 4096]), false));
             sources.push(with_format(File::Dequantize, &plain(half, format, [1; 3]), true).text());
         }
     }

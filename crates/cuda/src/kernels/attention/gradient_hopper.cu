@@ -1,8 +1,8 @@
-// Attention's backward pass on Hopper. Two warpgroups hold 64 queries or keys each, and a third streams tiles
-// of the other side past them. They do not wait for each other, so one has the tensor cores while the other
-// weighs.
+// Attention's backward pass on Hopper. Consumer warpgroups hold 64 queries or keys each, and a producer
+// streams tiles of the other side past them. They do not wait for each other, so one has the tensor cores
+// while another weighs.
 
-constexpr int TILE = 64, HELD = 2 * TILE, STAGES = 4;
+constexpr int TILE = 64, HELD = CONSUMERS * TILE, STAGES = BLOCKS > 2 ? 3 : 4;
 // A *pair* is a tile of queries or keys, and one of the cotangents or values that go with them.
 constexpr int SECOND = KEY_PANELS * TILE * 128, PAIR = SECOND + VALUE_PANELS * TILE * 128;
 
@@ -11,7 +11,7 @@ struct WithMaps {
     Backward b;
 };
 
-// Shared memory: the two pairs that are held, a ring of those that pass, and the `Row`s of those.
+// Shared memory: the pairs that are held, a ring of those that pass, and the `Row`s of those.
 struct Ring {
     u32 pairs, barriers;
 
@@ -21,7 +21,7 @@ struct Ring {
         __shared__ u64 words[2 * STAGES + 1];
         pairs = shared_address(memory), barriers = shared_address(words);
         if (threadIdx.x < STAGES) here(threadIdx.x).expect(copies), used(threadIdx.x).expect(HELD / 16);
-        if (threadIdx.x == 0) held_here().expect(4);
+        if (threadIdx.x == 0) held_here().expect(2 * CONSUMERS);
         __syncthreads();
     }
 
@@ -29,8 +29,8 @@ struct Ring {
     INLINE Barrier used(u32 step) const { return {barriers + (STAGES + step % STAGES) * 8}; }
     INLINE Barrier held_here() const { return {barriers + 2 * STAGES * 8}; }
     INLINE u32 held(int group) const { return pairs + group * PAIR; }
-    INLINE u32 passing(u32 step) const { return held(2 + step % STAGES); }
-    INLINE u32 rows(u32 step) const { return held(2 + STAGES) + step % STAGES * TILE * sizeof(Row); }
+    INLINE u32 passing(u32 step) const { return held(CONSUMERS + step % STAGES); }
+    INLINE u32 rows(u32 step) const { return held(CONSUMERS + STAGES) + step % STAGES * TILE * sizeof(Row); }
 
     INLINE static void fetch(Barrier barrier, u32 pair, const TensorMap& first, const TensorMap& second,
                              int batch, int head, int line) {
@@ -39,7 +39,7 @@ struct Ring {
     }
 
     INLINE void hold(const TensorMap& first, const TensorMap& second, int batch, int head, int line) const {
-        for (int group = 0; group < 2; group++)
+        for (int group = 0; group < CONSUMERS; group++)
             fetch(held_here(), held(group), first, second, batch, head, line + group * TILE);
     }
 
@@ -63,15 +63,15 @@ struct Ring {
     }
 };
 
-extern "C" __global__ void __launch_bounds__(384, 1) dq_pass(const __grid_constant__ WithMaps all) {
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) dq_pass(const __grid_constant__ WithMaps all) {
     const Arguments& p = all.b.forward;
     const Ring ring(2);
     const Band<HELD> band(p);
     const int steps = max(0, band.end - band.start + TILE - 1) / TILE, group = warpgroup();
     pdl_sync();
-    if (group == 2) {
+    if (group == CONSUMERS) {
         give_registers();
-        if (threadIdx.x > 256 || steps == 0) return;
+        if (threadIdx.x > 128 * CONSUMERS || steps == 0) return;
         ring.hold(all.q, all.cotangent, band.batch, band.head, band.top);
         for (int step = 0; step < steps; step++)
             ring.pass(step, all.k, all.v, band.batch, band.group, band.start + step * TILE);
@@ -99,15 +99,16 @@ extern "C" __global__ void __launch_bounds__(384, 1) dq_pass(const __grid_consta
     }
 }
 
-extern "C" __global__ void __launch_bounds__(384, 1) dkdv_pass(const __grid_constant__ WithMaps all) {
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
+    dkdv_pass(const __grid_constant__ WithMaps all) {
     const Ring ring(3);
     const KeyPass<HELD, TILE> pass(all.b);
     const int steps = pass.steps(), group = warpgroup();
     auto at = pass.begin();
     pdl_sync();
-    if (group == 2) {
+    if (group == CONSUMERS) {
         give_registers();
-        if (threadIdx.x > 256 || steps == 0) return;
+        if (threadIdx.x > 128 * CONSUMERS || steps == 0) return;
         ring.hold(all.k, all.v, pass.batch, pass.group, pass.top);
         for (int step = 0; step < steps; step++, at = pass.after(at)) {
             ring.pass(step, all.q, all.cotangent, pass.batch, at.head, at.first);

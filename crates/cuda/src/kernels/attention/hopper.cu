@@ -1,8 +1,9 @@
-// Flash attention on Hopper. Two warpgroups take 64 queries each, and multiply straight from shared memory,
-// which TMA fills for a third. While one group weighs its scores, the other has the tensor cores.
+// Flash attention on Hopper. Consumer warpgroups take 64 queries each, and multiply straight from shared
+// memory, which TMA fills for a producer. Two of them take turns: one weighs its scores while the other has
+// the tensor cores.
 
 // With more than 128 features, registers and shared memory have room for only half as many keys.
-constexpr int QUERIES = 128, TILE = DEPTH > 128 || WIDTH > 128 ? 64 : 128, STAGES = 2;
+constexpr int QUERIES = 64 * CONSUMERS, TILE = DEPTH > 128 || WIDTH > 128 ? 64 : 128, STAGES = 2;
 constexpr int PANEL = TILE * 128, QUERY_PANEL = QUERIES * 128;
 
 struct WithMaps {
@@ -10,7 +11,8 @@ struct WithMaps {
     Arguments p;
 };
 
-extern "C" __global__ void __launch_bounds__(384, 1) attend_hopper(const __grid_constant__ WithMaps all) {
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
+    attend_hopper(const __grid_constant__ WithMaps all) {
     extern __shared__ uint4 memory[];
     __shared__ u64 barriers[4 * STAGES + 1];
     const Arguments& p = all.p;
@@ -24,7 +26,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) attend_hopper(const __grid_
         return Barrier{shared_address(barriers + kind * STAGES + tile % STAGES)};
     };
     if (threadIdx.x <= 4 * STAGES) {
-        Barrier{shared_address(barriers + threadIdx.x)}.expect(threadIdx.x / STAGES / 2 == 1 ? 2 : 1);
+        Barrier{shared_address(barriers + threadIdx.x)}.expect(threadIdx.x / STAGES / 2 == 1 ? CONSUMERS : 1);
     }
     __syncthreads();
     Band<QUERIES> band(p);
@@ -32,9 +34,9 @@ extern "C" __global__ void __launch_bounds__(384, 1) attend_hopper(const __grid_
     band.narrow(p);
     const int tiles = max(0, band.end - band.start + TILE - 1) / TILE, group = warpgroup();
 
-    if (group == 2) {
+    if (group == CONSUMERS) {
         give_registers();
-        if (threadIdx.x == 256 && tiles > 0) {
+        if (threadIdx.x == 128 * CONSUMERS && tiles > 0) {
             signal(QUERIES_HERE, 0)
                 .fetch<KEY_PANELS, QUERIES>(queries, all.q, band.batch, band.head, band.top);
             // Keys run a tile ahead of values, as they are used.
@@ -55,12 +57,17 @@ extern "C" __global__ void __launch_bounds__(384, 1) attend_hopper(const __grid_
         }
     } else {
         take_registers();
-        const auto await_turn = [&] { asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory"); };
-        const auto pass_turn = [&] { asm volatile("bar.arrive %0, 256;" ::"r"(2 - group) : "memory"); };
+        const auto await_turn = [&] {
+            if (CONSUMERS > 1) asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory");
+        };
+        const auto pass_turn = [&] {
+            if (CONSUMERS > 1)
+                asm volatile("bar.arrive %0, 256;" ::"r"(1 + (group + 1) % CONSUMERS) : "memory");
+        };
         const auto release = [&](Signal kind, int tile) {
             if (threadIdx.x % 128 == 0) signal(kind, tile).arrive();
         };
-        const u32 own_queries = queries + group * QUERY_PANEL / 2;
+        const u32 own_queries = queries + group * QUERY_PANEL / CONSUMERS;
         Softmax softmax = band.softmax();
         f32 sums[8 * VALUE_PANELS][4] = {}, scores[TILE / 8][4] = {};
         u32 weights[TILE / 16][4];
@@ -72,7 +79,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) attend_hopper(const __grid_
             softmax.weigh(p, scores);
         };
         if (tiles > 0) {
-            if (group == 1 && tiles > 1) pass_turn();
+            if (group == CONSUMERS - 1 && tiles > 1) pass_turn();
             signal(QUERIES_HERE, 0).wait(0);
             signal(KEYS_HERE, 0).wait(0);
             start_dots<DEPTH, QUERIES>(scores, own_queries, keys(0));
@@ -85,7 +92,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) attend_hopper(const __grid_
                 start_dots<DEPTH, QUERIES>(scores, own_queries, keys(tile));
                 signal(VALUES_HERE, tile - 1).wait((tile - 1) / STAGES);
                 start_sums(sums, weights, values(tile - 1));
-                if (group == 0 || tile + 1 < tiles) pass_turn();
+                if (group < CONSUMERS - 1 || tile + 1 < tiles) pass_turn();
                 await_products<1>();
                 weigh(tile);
                 await_products<0>();

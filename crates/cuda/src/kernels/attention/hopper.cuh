@@ -92,7 +92,10 @@ template <int STEPS> INLINE void as_left_sides(u32 (&sides)[STEPS][4], const f32
     for (int step = 0; step < STEPS; step++) as_left_side(sides[step], weights, step);
 }
 
-// Of a block's three warpgroups the last only fetches, and leaves its registers to the others.
-INLINE void give_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 40;"); }
-INLINE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 232;"); }
+// The last warpgroup is the producer. It only fetches, and leaves most of its registers to the consumers.
+constexpr int THREADS = 128 * (CONSUMERS + 1), AT_LAUNCH = (1 << 16) / (BLOCKS * THREADS) / 8 * 8;
+constexpr int KEPT = BLOCKS == 1 ? 40 : 24, TAKEN = AT_LAUNCH + (AT_LAUNCH - KEPT) / CONSUMERS / 8 * 8;
+
+INLINE void give_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(KEPT)); }
+INLINE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(TAKEN)); }
 INLINE int warpgroup() { return __shfl_sync(WHOLE_WARP, threadIdx.x / 128, 0); }

@@ -4,8 +4,9 @@ use unipool_codegen::{sink_terms, sum_into, temporary};
 use unipool_ir::{Attention, AxisSet, Dtype, Layout, Result};
 use unipool_runtime::Operand;
 
+use super::hopper::Warpgroups;
 use super::tiles::Tiles;
-use super::{HOPPER_TILE, NARROW, Problem, TILE, aligned, hopper};
+use super::{HOPPER_TILE, NARROW, Problem, TILE, aligned};
 use crate::arguments::{Argument, Backward, BackwardWithMaps, Lines};
 use crate::device::Device;
 use crate::launcher::Launcher;
@@ -13,8 +14,7 @@ use crate::memory::address;
 use crate::routines::linear::tiling::Hardware;
 use crate::source::{File, Module};
 
-/// The tiles on their way to Hopper's kernels, and the floats that one pass leaves of a query for the other.
-const STAGES: usize = 4;
+/// The floats that one pass leaves of a query for the other.
 const ROW: usize = 4;
 /// The fewest queries, over all its heads, that are worth a split.
 const QUERIES_A_SPLIT: usize = 256;
@@ -79,31 +79,38 @@ fn run_passes(problem: &Problem, cotangent: &Operand, backward: Backward) -> Res
         && let Some([q, k, v, cotangent]) =
             problem.tensor_maps([q, k, v, cotangent].map(|operand| (operand, TILE)))
     {
-        // Panels of 64 features, for the two pairs of tiles that are held and for each stage.
         let pair: usize = problem.features.iter().map(|features| features.div_ceil(64) * TILE * 128).sum();
-        let passes = Passes {
-            module: problem.module(File::AttentionGradientHopper),
-            held: HOPPER_TILE,
-            layers: 1,
-            threads: hopper::THREADS,
-            shared: (2 + STAGES) * pair + STAGES * TILE * ROW * size_of::<f32>(),
+        let pass = |groups: Warpgroups| {
+            let stages = if groups.blocks > 2 { 3 } else { 4 };
+            Pass {
+                module: groups.module(problem.module(File::AttentionGradientHopper)),
+                held: groups.rows(),
+                layers: 1,
+                threads: groups.threads(),
+                // Panels of 64 features, for the pairs of tiles that are held and for each stage.
+                shared: (groups.consumers + stages) * pair + stages * TILE * ROW * size_of::<f32>(),
+            }
         };
-        return passes.run(problem, splits, &BackwardWithMaps { q, k, v, cotangent, b: backward });
+        // Without a mask, the dQ pass needs so few registers that there is room for a third block.
+        let passes =
+            [if problem.settings.masked { 2 } else { 3 }, 2].map(|blocks| pass(problem.warpgroups(blocks)));
+        let arguments = BackwardWithMaps { q, k, v, cotangent, b: backward };
+        return run(problem, passes.each_ref(), splits, &arguments);
     }
     let tiles =
         Tiles::backward(Hardware::of(problem.on.device), dtype, problem.features).expect("it is supported");
-    let passes = Passes {
+    let pass = Pass {
         module: tiles.module(problem.module(File::AttentionGradient), problem.is_exact()),
         held: tiles.rows,
         layers: 1 + usize::from(tiles.apart),
         threads: tiles.threads(),
         shared: tiles.shared,
     };
-    passes.run(problem, splits, &backward)
+    run(problem, [&pass; 2], splits, &backward)
 }
 
-/// The dQ pass and the dK/dV pass.
-struct Passes {
+/// The dQ pass or the dK/dV pass.
+struct Pass {
     module: Module,
     /// The queries, or keys, of a block.
     held: usize,
@@ -113,12 +120,11 @@ struct Passes {
     shared: usize,
 }
 
-impl Passes {
-    fn run(&self, problem: &Problem, splits: usize, arguments: &impl Argument) -> Result<()> {
-        let pass =
-            |name, blocks| problem.on.grid(&self.module, name, blocks, self.threads, self.shared, arguments);
-        pass(c"dq_pass", [problem.bands(self.held), 1])?;
-        let lines = problem.batch * problem.groups * splits;
-        pass(c"dkdv_pass", [lines * problem.keys.div_ceil(self.held), self.layers])
-    }
+fn run(problem: &Problem, [dq, dkdv]: [&Pass; 2], splits: usize, arguments: &impl Argument) -> Result<()> {
+    let start = |pass: &Pass, name, blocks| {
+        problem.on.grid(&pass.module, name, blocks, pass.threads, pass.shared, arguments)
+    };
+    start(dq, c"dq_pass", [problem.bands(dq.held), 1])?;
+    let lines = problem.batch * problem.groups * splits;
+    start(dkdv, c"dkdv_pass", [lines * problem.keys.div_ceil(dkdv.held), dkdv.layers])
 }

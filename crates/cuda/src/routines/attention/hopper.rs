@@ -8,7 +8,7 @@ use crate::arguments::{AttentionWithMaps, TensorMap};
 use crate::driver::Address;
 use crate::library::functions;
 use crate::memory::address;
-use crate::source::File;
+use crate::source::{File, Module};
 
 functions! {
     struct Tma in ["libcuda.so.1"], after [];
@@ -22,10 +22,38 @@ const SWIZZLE_128B: i32 = 3;
 const L2_PROMOTION_128B: i32 = 2;
 const OOB_FILL_NONE: i32 = 0;
 
-/// Two warpgroups that multiply, and one that fetches.
-pub(super) const THREADS: usize = 384;
+/// The warpgroups of a block that multiply, beside one that fetches; and the blocks on a multiprocessor.
+#[derive(Clone, Copy)]
+pub(crate) struct Warpgroups {
+    pub consumers: usize,
+    pub blocks: usize,
+}
+
+impl Warpgroups {
+    /// The queries, or keys, that a block holds.
+    pub(super) fn rows(self) -> usize {
+        TILE * self.consumers
+    }
+
+    pub(super) fn threads(self) -> usize {
+        128 * (self.consumers + 1)
+    }
+
+    pub(crate) fn module(self, module: Module) -> Module {
+        module.with("CONSUMERS", self.consumers).with("BLOCKS", self.blocks)
+    }
+}
 
 impl Problem<'_> {
+    /// Heads of one panel leave room for several `blocks`, which hide each other's start and end.
+    pub(super) fn warpgroups(&self, blocks: usize) -> Warpgroups {
+        if self.features.iter().all(|&features| features <= 64) {
+            Warpgroups { consumers: 1, blocks }
+        } else {
+            Warpgroups { consumers: 2, blocks: 1 }
+        }
+    }
+
     /// The tensor maps for tiles of so many lines of these operands, if Hopper's kernels suit them and the problem.
     pub(super) fn tensor_maps<const N: usize>(
         &self,
@@ -40,16 +68,16 @@ impl Problem<'_> {
     pub(super) fn on_hopper(&self, output: &Operand) -> Result<bool> {
         let (on, [depth, width]) = (self.on, self.features.map(|features| features.div_ceil(64)));
         let keys = if self.fits(8, NARROW) { HOPPER_TILE } else { HOPPER_TILE / 2 };
-        let [q, k, v] = &self.main;
-        let Some([q, k, v]) = self.tensor_maps([(q, HOPPER_TILE), (k, keys), (v, keys)]) else {
+        let ([q, k, v], groups) = (&self.main, self.warpgroups(2));
+        let Some([q, k, v]) = self.tensor_maps([(q, groups.rows()), (k, keys), (v, keys)]) else {
             return Ok(false);
         };
         // One tile of queries and two each of keys and values, in panels of 64 features, and room to align them.
-        let shared = 128 * (HOPPER_TILE * depth + 2 * keys * (depth + width)) + 1024;
+        let shared = 128 * (groups.rows() * depth + 2 * keys * (depth + width)) + 1024;
         let arguments = AttentionWithMaps { q, k, v, p: self.arguments(Some(output), None) };
-        let module = self.module(File::AttentionHopper);
-        on.grid(&module, c"attend_hopper", [self.bands(HOPPER_TILE), 1], THREADS, shared, &arguments)
-            .map(|()| true)
+        let module = groups.module(self.module(File::AttentionHopper));
+        let blocks = [self.bands(groups.rows()), 1];
+        on.grid(&module, c"attend_hopper", blocks, groups.threads(), shared, &arguments).map(|()| true)
     }
 
     /// Whether it ran. The features are multiples of 16, and aligned.

@@ -1,7 +1,7 @@
 //! Attention: tiles for many queries, and a split over the keys for few.
 
 mod gradient;
-mod hopper;
+pub(crate) mod hopper;
 pub(crate) mod tiles;
 
 use unipool_codegen::temporary;
