@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Whole workloads as MLX's users run them, on published shapes with random weights. One JSON line each.
 
-    workloads.py [--tiny] [NAME...]      (on unipool: `python -m unipool workloads.py`)
+    workloads.py [--tiny] [NAME...]      (on unipool: `unipool run python workloads.py`)
 
 `--tiny` shrinks every model, to try the script without a GPU. Each figure is from a second, warm run.
 """

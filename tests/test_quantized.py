@@ -62,13 +62,13 @@ def test_products_on_tensor_cores_for_any_number_of_rows(format, dtype, toleranc
         if format:
             parts = mx.quantize(w, **format)
             w = mx.dequantize(*parts, **format, dtype=w.dtype)
-        for rows in (1, 7, 13, 25, 40, 70, 228):
+        for rows in (1, 7, 13, 25, 40, 70, 140, 220):
             x = mx.array(normal(rows, depth)).astype(w.dtype)
             got = mx.quantized_matmul(x, *parts, **format) if format else x @ w.T
             same(got, to_numpy(x).astype(float) @ to_numpy(w).T, rtol=tolerance, atol=tolerance)
 
 
-@pytest.mark.parametrize("width", [6500, 13000])
+@pytest.mark.parametrize("width", [6500, 13000, 29000])
 @pytest.mark.parametrize("format", [{"bits": 4}, {"bits": 8}], ids=str)
 def test_products_whose_tiles_fill_a_large_gpu(format, width, cuda):
     parts = mx.quantize(mx.array(normal(width, 448) / 21).astype(mx.float16), **format)

@@ -12,9 +12,12 @@ INLINE u64 matrix(u32 address, u32 panel = 1024) {
 #define SUMS_32(sums, n) SUMS_16(sums, n), SUMS_16(sums, n + 4)
 #define FIRST_8 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define FIRST_16 FIRST_8 ", %8, %9, %10, %11, %12, %13, %14, %15"
-#define FIRST_32 FIRST_16 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
-#define FIRST_48 FIRST_32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
-#define FIRST_64 FIRST_48 ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define FIRST_24 FIRST_16 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define FIRST_32 FIRST_24 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define FIRST_40 FIRST_32 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define FIRST_48 FIRST_40 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define FIRST_56 FIRST_48 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define FIRST_64 FIRST_56 ", %56, %57, %58, %59, %60, %61, %62, %63"
 #define WGMMA(shape) "wgmma.mma_async.sync.aligned." shape ".f32." NAME_OF(T) "." NAME_OF(T)
 
 // Keeps the compiler from moving the use of these registers past the start or the end of a product.
@@ -42,11 +45,20 @@ template <int N, bool TRANSPOSED> INLINE void start_product(f32 (*sums)[4], cons
         PRODUCT("m64n16k16", FIRST_8, "{%8, %9, %10, %11}, %12, 1, 1, 1, %13", SUMS_8(sums, 0));
     } else if constexpr (N == 32) {
         PRODUCT("m64n32k16", FIRST_16, "{%16, %17, %18, %19}, %20, 1, 1, 1, %21", SUMS_16(sums, 0));
+    } else if constexpr (N == 48) {
+        PRODUCT("m64n48k16", FIRST_24, "{%24, %25, %26, %27}, %28, 1, 1, 1, %29", SUMS_16(sums, 0),
+                SUMS_8(sums, 4));
     } else if constexpr (N == 64) {
         PRODUCT("m64n64k16", FIRST_32, "{%32, %33, %34, %35}, %36, 1, 1, 1, %37", SUMS_32(sums, 0));
+    } else if constexpr (N == 80) {
+        PRODUCT("m64n80k16", FIRST_40, "{%40, %41, %42, %43}, %44, 1, 1, 1, %45", SUMS_32(sums, 0),
+                SUMS_8(sums, 8));
     } else if constexpr (N == 96) {
         PRODUCT("m64n96k16", FIRST_48, "{%48, %49, %50, %51}, %52, 1, 1, 1, %53", SUMS_32(sums, 0),
                 SUMS_16(sums, 8));
+    } else if constexpr (N == 112) {
+        PRODUCT("m64n112k16", FIRST_56, "{%56, %57, %58, %59}, %60, 1, 1, 1, %61", SUMS_32(sums, 0),
+                SUMS_16(sums, 8), SUMS_8(sums, 12));
     } else {
         static_assert(N == 128);
         PRODUCT("m64n128k16", FIRST_64, "{%64, %65, %66, %67}, %68, 1, 1, 1, %69", SUMS_32(sums, 0),

@@ -35,6 +35,7 @@ struct Mainloop {
             commit_copies();
         }
         if constexpr (ROWS == 128 && UNEVEN) {
+            if (count <= 32) return run_with<32>(weights, rows);
             if (count <= 64) return run_with<64>(weights, rows);
             if (count <= 96) return run_with<96>(weights, rows);
         }

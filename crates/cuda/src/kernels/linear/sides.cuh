@@ -21,9 +21,9 @@ template <class E> INLINE void keep(const E*& pointer) {
 struct Rows {
     static constexpr int PANEL = ROWS * 128, BYTES = STEP / 64 * PANEL;
     // A thread copies 16 bytes of every few rows in each panel, or with very few rows, in every few panels.
-    static constexpr int APART = THREADS / 8 < ROWS ? THREADS / 8 : ROWS, FETCHED = ROWS / APART,
-                         PANELS_APART = THREADS / 8 / APART;
-    static_assert(ROWS % APART == 0 && STEP / 64 % PANELS_APART == 0);
+    static constexpr int APART = THREADS / 8 < ROWS ? THREADS / 8 : ROWS,
+                         FETCHED = (ROWS + APART - 1) / APART, PANELS_APART = THREADS / 8 / APART;
+    static_assert(STEP / 64 % PANELS_APART == 0);
     const T* sources[FETCHED];
     // Where its copies go in a stage, and the rows and terms from its first on.
     u32 place, rows_left, terms_left;
@@ -44,6 +44,7 @@ struct Rows {
     INLINE void fetch(u32 stage) {
 #pragma unroll
         for (int n = 0; n < FETCHED; n++) {
+            if ((n + 1) * APART > ROWS && threadIdx.x / 8 >= ROWS % APART) break;
 #pragma unroll
             for (int panel = 0; panel < STEP / 64; panel += PANELS_APART) {
                 const bool present = n * APART < int(rows_left) && (!RAGGED || 64 * panel < int(terms_left));

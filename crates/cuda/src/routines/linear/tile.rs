@@ -6,10 +6,12 @@ use super::tiling::{Hardware, bits, chunk, with_format};
 use crate::source::{File, Module};
 
 /// The most rows of a tile whose block shares a multiprocessor's registers, and of one that has them all.
-const TALL: usize = 128;
+const TALL: usize = 144;
 const TALLEST: usize = 256;
 /// Up to this many, a tile is bound by decoding its weights, and small blocks share that most evenly.
 const SHORT: usize = 32;
+/// Decoding a tile's weights takes as long as multiplying them with so many rows.
+const DECODING: usize = 128;
 /// Room for a block's tables, and what the driver keeps for itself.
 const RESERVED: usize = 5 << 10;
 const MOST_STAGES: usize = 6;
@@ -32,13 +34,13 @@ pub(crate) struct Tile {
 
 /// The least that a tile can have for so many rows.
 fn height(rows: usize) -> usize {
-    rows.next_multiple_of(if rows <= 16 { 16 } else { 32 }).max(16)
+    rows.next_multiple_of(if rows <= TALL { 16 } else { 32 }).max(16)
 }
 
 impl Tile {
     /// That for groups of up to about so many `rows`.
     pub(crate) fn grouped(on: Hardware, linear: &Linear, rows: usize, across: bool) -> Self {
-        let rows = height(rows.min(TALL).next_power_of_two());
+        let rows = height(rows.min(1 << TALL.ilog2()).next_power_of_two());
         let shape = match rows {
             _ if across => [4, 2, 2],
             ..=SHORT => [4, 1, 4],
@@ -49,6 +51,8 @@ impl Tile {
 
     /// That for one product, which takes so many `blocks` of some lines; and the parts of its split-K.
     pub(super) fn dense(on: Hardware, linear: &Linear, blocks: impl Fn(usize) -> usize) -> (Self, usize) {
+        // Codes of 8 bits leave too few registers for the last rows.
+        let tall = if bits(linear) < 8 { TALL } else { TALL - 16 };
         let stacked = |most: usize| linear.rows.div_ceil(most);
         let rows = |most| height(linear.rows.div_ceil(stacked(most)));
         // Blocks that fill most multiprocessors once get one each. Only clusters of two can reach them all.
@@ -56,11 +60,18 @@ impl Tile {
             (on.multiprocessors * 3 / 4..=on.multiprocessors).contains(&(split * stacked(most) * blocks(128)))
         };
         if let Some((most, split)) =
-            [(TALLEST, 1), (TALLEST, 2), (TALL, 1), (TALL, 2)].into_iter().find(fills_once)
+            [(TALLEST, 1), (TALLEST, 2), (tall, 1), (tall, 2)].into_iter().find(fills_once)
         {
             return (Self::fitted(on, linear, rows(most), [8, 1, 1], false), split);
         }
-        let (rows, tiles) = (rows(TALL), |lines| stacked(TALL) * blocks(lines));
+        // With several waves of blocks, the tallest decode the weights least often. Two others that share a
+        // multiprocessor hide a seventh of each other's time.
+        let waves = |most| (stacked(most) * blocks(128)).div_ceil(on.multiprocessors);
+        let time = |most| waves(most) * (DECODING + rows(most));
+        if waves(TALLEST) > 1 && 7 * time(TALLEST) < 6 * time(tall) {
+            return (Self::fitted(on, linear, rows(TALLEST), [8, 1, 1], false), 1);
+        }
+        let (rows, tiles) = (rows(tall), |lines| stacked(tall) * blocks(lines));
         let fitted = |shape| Self::fitted(on, linear, rows, shape, false);
         let tile =
             fitted(if rows <= SHORT && tiles(128) < on.multiprocessors { [4, 1, 4] } else { [8, 1, 2] });
