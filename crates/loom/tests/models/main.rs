@@ -16,6 +16,8 @@ mod fork;
 mod gpu;
 #[path = "../../../runtime/src/memory/mod.rs"]
 mod memory;
+#[path = "../../../runtime/src/prefetch.rs"]
+mod prefetch;
 #[path = "../../../runtime/src/profile.rs"]
 mod profile;
 #[path = "../../../runtime/src/stream/mod.rs"]
@@ -29,6 +31,7 @@ use self::memory::access::*;
 use self::memory::buffer::*;
 use self::memory::capacity::*;
 use self::memory::pool;
+use self::prefetch::*;
 use self::stream::Stream;
 use self::stream::batch::*;
 use self::stream::command::*;
